@@ -1,0 +1,228 @@
+"""The client's public face."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from .. import options
+from ..delivery import Delivery
+from ..errors import Closed, Error, QueueFull
+from ..handlers import H
+from ..protocol.bodies import Codec
+from ..protocol.formats import WIRES
+from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
+from ..protocol.messages import Message
+from ..signals import require_plain
+from . import closing
+from .backoff import Backoff
+from .config import Config
+from .endpoint import Endpoint
+from .multiplexer import Multiplexer
+from .runtime import Runtime
+
+
+class Client:
+    """Sends and receives messages by long polling ``uri``. Every method is safe from any thread.
+
+    Making one starts nothing; a bad option raises ``ValueError`` or ``TypeError``. Handlers, signal
+    receivers and delivery callbacks run one at a time, in order, on the client's dispatch thread.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        *,
+        client_id: str | int | None = None,
+        protocol: str = "lpio",
+        overlap: bool = True,
+        receive: bool = True,
+        disconnected_after: int = 5,
+        multiplex: Multiplexer | None = None,
+        backoff: Backoff | None = None,
+        headers: Mapping[str, str] | None = None,
+        params: Any = None,
+        auth: Any = None,
+        cookies: Any = None,
+        verify: bool | str = True,
+        cert: str | tuple[str, str] | None = None,
+        proxies: Mapping[str, str] | None = None,
+        poll_timeout: float = 35,
+        ack_timeout: float = 10,
+        max_pending: int = MAX_QUEUE,
+        max_pending_bytes: int = MAX_QUEUE_BYTES,
+        max_message_size: int = MAX_MESSAGE,
+        max_response_size: int = MAX_REQUEST,
+        queue_timeout: float = 5,
+        json_default: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if protocol not in WIRES:
+            raise ValueError(f"unknown protocol {protocol!r}: choose {' or '.join(map(repr, WIRES))}")
+        config = self._config = Config(
+            endpoint=Endpoint(
+                uri,
+                headers=headers,
+                params=params,
+                auth=auth,
+                cookies=cookies,
+                verify=verify,
+                cert=cert,
+                proxies=proxies,
+            ),
+            wire=WIRES[protocol],
+            client_id=WIRES[protocol].client_id(client_id),
+            overlap=overlap,
+            receive=receive,
+            disconnected_after=disconnected_after,
+            multiplex=Multiplexer() if multiplex is None else multiplex,
+            backoff=Backoff() if backoff is None else backoff,
+            poll_timeout=poll_timeout,
+            ack_timeout=ack_timeout,
+            max_pending=max_pending,
+            max_pending_bytes=max_pending_bytes,
+            max_response_size=max_response_size,
+            queue_timeout=queue_timeout,
+            codec=Codec(options.count("max_message_size", max_message_size), json_default),
+        )
+        self.signals = config.signals
+        self._encode = config.codec.encode
+        self._only = Runtime(config, config.client_id, config.multiplex, weakref.ref(self))
+        self.signals.message.receiver_connected.connect(self._handler_added)
+
+    def _runtime(self) -> Runtime:
+        return self._only
+
+    @property
+    def id(self) -> str | int:
+        """The client id. On an anonymous server it is the only secret, so keep it out of logs."""
+        return self._runtime().id
+
+    @property
+    def connected(self) -> bool:
+        """Whether the last of the signals ``connected`` and ``disconnected`` was the first."""
+        return self._runtime().link.connected
+
+    def connect(self) -> "Client":
+        """Start polling in the background, and return at once. Raises ``Closed`` after `close`."""
+        runtime = self._runtime()
+        with runtime.lock:
+            if runtime.closed:
+                raise Closed("the client is closed: make a new one")
+            self._config.running = True
+            runtime.start()
+        return self
+
+    def wait_connected(self, timeout: float | None = None) -> None:
+        """Block until connected. Raises ``TimeoutError``, whose cause is the last failure, or ``Closed``."""
+        self._runtime().wait_connected(timeout)
+
+    def send(
+        self,
+        body: Any = None,
+        event: str | None = None,
+        callback: Callable[[Delivery], object] | None = None,
+        ttl: float | None = None,
+    ) -> Delivery:
+        """Queue a message, connected or not. It blocks only while the queue is full.
+
+        Unconfirmed after ``ttl`` seconds, it fails with ``Expired``. Raises ``TypeError`` or ``ValueError``
+        for a body that is not JSON, ``MessageTooLarge``, ``QueueFull`` and ``Closed``.
+        """
+        if event is not None or ttl is not None:
+            options.message(event, ttl)
+        if callback is not None:
+            require_plain(callback)
+        data = self._encode(body)
+        delivery = self._runtime().send([data], len(data), event, ttl)[0]
+        if callback is not None:
+            delivery.add_done_callback(callback)
+        return delivery
+
+    def send_many(
+        self, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
+    ) -> list[Delivery]:
+        """Like `send` for each body, but queue all of them or none."""
+        options.message(event, ttl)
+        encoded = self._config.codec.encode_all(bodies)
+        size = sum(map(len, encoded))
+        if len(encoded) > self._config.max_pending or size > self._config.max_pending_bytes:
+            raise QueueFull("these messages can never fit together: see max_pending and max_pending_bytes")
+        return self._runtime().send(encoded, size, event, ttl)
+
+    def on(self, event: str | None = None) -> Callable[[H], H]:
+        """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
+
+        It gets a `Message` on the dispatch thread, and what it returns is the reply.
+        """
+        return self._config.handlers.on(event, self._handler_added)
+
+    def _handler_added(self, *_: object, **__: object) -> None:
+        runtime = self._runtime()
+        with runtime.lock:
+            runtime.reception.schedule()
+
+    def receive(self, timeout: float | None = None) -> Message:
+        """Block for the next message, and acknowledge it. For a client that has no handlers.
+
+        Raises ``TimeoutError`` or ``Closed``.
+        """
+        if not self._config.receive:
+            raise Error("this client was made with receive=False")
+        return self._runtime().receive(timeout)
+
+    def __iter__(self) -> Iterator[Message]:
+        """`receive` until the client is closed."""
+        while True:
+            try:
+                message = self.receive()
+            except Closed:
+                return
+            yield message
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Block until all that was sent so far is confirmed. False on timeout, or if one was given up."""
+        return self._runtime().flush(timeout)
+
+    def open(self) -> None:
+        """Replace the idle request now, or end a backoff delay."""
+        self._runtime().replace_poll(delayed=False)
+
+    def reopen(self) -> None:
+        """Replace the idle request after the next backoff delay."""
+        self._runtime().replace_poll(delayed=True)
+
+    def disconnect(self) -> None:
+        """Abort now and stop retrying. The queue is kept, and `connect` resumes."""
+        self._config.running = False
+        self._runtime().stop()
+
+    def close(self, timeout: float = 5) -> list[Delivery]:
+        """Flush messages and acks for up to ``timeout`` seconds, then stop for good.
+
+        Returns the deliveries that were left, failed with ``Closed``. In a handler or callback it returns
+        an empty list at once, and closes when that has returned.
+        """
+        return closing.close(self._runtime(), options.seconds("timeout", timeout, zero=True))
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since the client was made, the depth of its queues, and the last error."""
+        runtime = self._runtime()
+        with runtime.lock:
+            return {
+                "connected": runtime.link.connected,
+                "pending": len(runtime.sender.pending),
+                "inbox": runtime.inbox.unhandled,
+                "received": runtime.inbox.received,
+                **runtime.counts,
+                "last_error": runtime.link.last_error,
+            }
+
+    def __enter__(self) -> "Client":
+        return self.connect()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        runtime = self._runtime()
+        queues = f"{len(runtime.sender.pending)} pending, {runtime.inbox.unhandled} in the inbox"
+        return f"<Client {self._config.endpoint.shown}, {queues}, {runtime.explain()[0]}>"

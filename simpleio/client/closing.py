@@ -1,0 +1,81 @@
+"""The orderly end of a client, within one deadline."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from ..delivery import Delivery
+from ..errors import Closed
+from ..threads import join
+from .runtime import JOIN, Runtime, fate
+
+log = logging.getLogger("simpleio")
+
+GOODBYE = 0.5  # seconds; without one, the server only takes longer to see that we have gone
+UNHEARD_ACKS = 1.0  # seconds; another implementation may read our last acks and still hold their request
+
+
+def close(runtime: Runtime, timeout: float) -> list[Delivery]:
+    if runtime.dispatcher.is_current and not runtime.closed:
+        with runtime.lock:
+            runtime.reception.accepting = False
+        runtime.dispatcher.submit(partial(_close, runtime, timeout))
+        return []
+    return _close(runtime, timeout)
+
+
+def _close(runtime: Runtime, timeout: float) -> list[Delivery]:
+    deadline = time.monotonic() + timeout
+    left: list[Delivery] = []
+    try:
+        with runtime.lock:
+            if not runtime.closed:
+                _wind_down(runtime, deadline, left)
+    finally:  # Ctrl-C cuts the waiting short, but still closes
+        with runtime.lock:
+            runtime.closed = runtime.config.closed = True
+            runtime.config.running = False
+            left += _give_up(runtime)
+        runtime.stop()
+        runtime.alarm.stop()
+        join([runtime.alarm.thread], JOIN)
+    return left
+
+
+def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
+    engine, sender, inbox, reception = runtime.engine, runtime.sender, runtime.inbox, runtime.reception
+    on_dispatcher = runtime.dispatcher.is_current
+
+    def wait(done: Callable[[], object], longest: float = float("inf")) -> None:
+        sender.queue.hurry()
+        runtime.progressed()
+        runtime.changed.wait_for(lambda: done() or runtime.closed, min(longest, deadline - time.monotonic()))
+
+    def flushed() -> bool:
+        return not sender.pending or runtime.poller is None
+
+    sender.queue.duration = 0
+    wait(flushed)  # messages still come in: a handler on the server may need our answer
+    engine.closing = True
+    reception.accepting = False
+    wait(lambda: on_dispatcher or not (reception.busy or reception.has_work))
+    if runtime.poller is None:  # stay disconnected for messages, but what was handled must not come again
+        left += _give_up(runtime)
+        if inbox.owed and not runtime.closed:
+            runtime.start()
+    wait(flushed)
+    unheard = engine.session is None and not engine.overlapping
+    wait(lambda: not inbox.owed or runtime.poller is None, UNHEARD_ACKS if unheard else float("inf"))
+    if engine.session is not None and not runtime.link.doubtful and not sender.pending:
+        engine.leaving = True
+        wait(lambda: not engine.leaving, GOODBYE)
+    if inbox.ack_on_arrival and inbox.letters and not runtime.config.handlers:
+        log.warning("Closed with %d confirmed message(s) that receive() has not taken", len(inbox.letters))
+
+
+def _give_up(runtime: Runtime) -> list[Delivery]:
+    items = runtime.sender.remove(list(runtime.sender.pending.values()))
+    if items:
+        log.warning("Closed with %d message(s) unconfirmed: %s", len(items), runtime.explain()[0])
+    return runtime.fail([(item, Closed(f"the client was closed, {fate(item)}")) for item in items], told=True)

@@ -1,0 +1,107 @@
+"""The server's messages, from their arrival until their acks are confirmed. Pure."""
+
+from collections import deque
+
+from ..protocol.limits import WINDOW, WINDOW_BYTES
+from ..protocol.messages import Ack, Letter, Response, ack_weight, sequence
+from ..protocol.recent import Recent
+from .multiplexer import Multiplexer
+
+
+class Inbox:
+    """Drops repeats, and bounds both what waits to be handled and the acks that wait to leave."""
+
+    def __init__(self, queue: Multiplexer, ack_on_arrival: bool, window: int = WINDOW) -> None:
+        self._queue = queue
+        self.ack_on_arrival = ack_on_arrival
+        self._window = window
+        self.letters: deque[Letter] = deque()
+        self.cursor: str | None = None
+        self.unhandled = 0  # in `letters`, or being handled
+        self.owed = 0  # acks that no 200 has confirmed
+        self.received = 0
+        self._bytes = 0
+        self._owed_bytes = 0
+        # Without a cursor, repeats are known by their ids.
+        self._unhandled_ids: set[str] = set()
+        self._recent = Recent(keep=2 * window)
+
+    def room(self, leaving: int = 0) -> int:
+        """How many more messages fit, once ``leaving`` acks have been confirmed."""
+        if self._bytes >= WINDOW_BYTES:
+            return 0
+        return max(0, self._window - self.unhandled - self.owed + leaving)
+
+    @property
+    def roomy(self) -> bool:
+        """Whether it is worth asking for more."""
+        return 2 * (self.unhandled + self.owed) <= self._window and 2 * self._bytes <= WINDOW_BYTES
+
+    def accept(self, response: Response, now: float) -> int:
+        """Take in a response's messages. Returns how many were new."""
+        cursor = response.extra.cursor
+        if cursor is None:
+            fresh = self._new_by_id(response.letters, now)
+        else:
+            fresh = response.letters if response.extra.missed else self._new_by_cursor(response.letters)
+            if fresh or response.extra.missed or not response.letters:
+                self.cursor = cursor
+        if self.letters:
+            for letter in fresh:
+                letter.body = letter.body.copy()  # or one small letter could pin a whole response
+        self.letters += fresh
+        self.unhandled += len(fresh)
+        self.received += len(fresh)
+        self._bytes += sum([len(letter.body) for letter in fresh])
+        if self.ack_on_arrival:
+            for letter in fresh:
+                self._acknowledge(Ack(letter.id), now)
+        return len(fresh)
+
+    def take(self) -> Letter | None:
+        """The next message to handle. None while too many bytes of replies wait to leave."""
+        return self.letters.popleft() if self.letters and self._owed_bytes < WINDOW_BYTES else None
+
+    def handled(self, letter: Letter, ack: Ack, now: float | None = None) -> bool:
+        """Returns whether there may now be a request to make."""
+        self.unhandled -= 1
+        self._bytes -= len(letter.body)
+        return self.ack_on_arrival or self._acknowledge(ack, now) or not self.unhandled
+
+    def confirmed(self, acks: list[Ack]) -> None:
+        self.owed -= len(acks)
+        self._owed_bytes -= sum([ack_weight(ack) for ack in acks if ack.body or ack.error])
+
+    def owe(self, ack: Ack, now: float | None) -> bool:
+        self.owed += 1
+        if ack.body or ack.error:
+            self._owed_bytes += ack_weight(ack)
+        return self._queue.add(ack, now)
+
+    def _acknowledge(self, ack: Ack, now: float | None) -> bool:
+        if self._unhandled_ids and ack.id in self._unhandled_ids:
+            self._unhandled_ids.remove(ack.id)
+            self._recent.add(ack)
+        return self.owe(ack, now)
+
+    def _new_by_cursor(self, letters: list[Letter]) -> list[Letter]:
+        if self.cursor is None or not letters:
+            return letters
+        stream = self.cursor.rpartition(".")[0]
+        seen = sequence(self.cursor, stream)
+        if not 0 < sequence(letters[0].id, stream) <= seen:
+            return letters
+        return [letter for letter in letters if sequence(letter.id, stream) > seen]
+
+    def _new_by_id(self, letters: list[Letter], now: float) -> list[Letter]:
+        # This server knows no window. What does not fit stays unconfirmed, so it will come again.
+        room = self._window if self.room() else 0
+        fresh: list[Letter] = []
+        for letter in letters:
+            if (ack := self._recent.acks.get(letter.id)) is not None:
+                if self.owed < 2 * self._window:
+                    self.owe(ack, now)
+            elif letter.id not in self._unhandled_ids and len(fresh) < room:
+                self._unhandled_ids.add(letter.id)
+                fresh.append(letter)
+        return fresh

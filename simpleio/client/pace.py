@@ -1,0 +1,47 @@
+"""How long a poll asks to be held, and when the next may start. Pure."""
+
+import math
+
+QUICK = 0.25  # seconds: a poll that ends sooner than this was not held
+FREE_POLLS = 3  # quick, empty polls in a row before pacing starts
+SLOWEST = 1.0  # seconds between paced polls, at most
+RELEARN = 600.0  # seconds after which a shortened hold is tried at full length again
+
+
+class Pace:
+    def __init__(self, poll_timeout: float) -> None:
+        self._longest = poll_timeout * 5 / 7  # 25 of the default 35: the rest is for a slow network
+        self._shortened = self._longest
+        self._shortened_until = -math.inf
+        self._cut_after = 0.0
+        self._empty = 0
+        self.next_poll = -math.inf
+
+    def hold(self, now: float) -> float:
+        hold = self._shortened if now < self._shortened_until else self._longest
+        return int(hold) if hold >= 1 else round(hold, 3)
+
+    def cut(self, age: float, now: float) -> None:
+        """A held poll failed. Twice running suggests a proxy with a shorter limit, so stay under it."""
+        if age < 2 * QUICK:
+            return
+        if self._cut_after:
+            self._shortened = min(self._longest, 0.7 * max(age, self._cut_after))
+            self._shortened_until = now + RELEARN
+        self._cut_after = age
+
+    def answered(self, started: float, now: float, news: bool) -> None:
+        if now - started > self._cut_after:
+            self._cut_after = 0.0
+        if news:
+            self.reset()
+        elif now - started >= QUICK:
+            self._empty = max(0, self._empty - 1)
+        else:
+            self._empty = min(self._empty + 1, FREE_POLLS + 10)
+            if self._empty >= FREE_POLLS:
+                self.next_poll = started + min(0.1 * 2 ** (self._empty - FREE_POLLS), SLOWEST)
+
+    def reset(self) -> None:
+        self._empty = 0
+        self.next_poll = -math.inf

@@ -1,0 +1,90 @@
+"""Hands the inbox to the user: to handlers on the dispatch thread, or to `receive`."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ..errors import Error
+from ..protocol.messages import Ack, Letter, Message
+from ..threads import Dispatcher, log
+from .config import Config
+from .inbox import Inbox
+
+
+class Reception:
+    def __init__(
+        self,
+        config: Config,
+        inbox: Inbox,
+        lock: "threading.RLock",
+        dispatcher: Dispatcher,
+        owner: Callable[[], object],
+        progressed: Callable[[], None],
+    ) -> None:
+        self._config = config
+        self._inbox = inbox
+        self._lock = lock
+        self._dispatcher = dispatcher
+        self._owner = owner
+        self._progressed = progressed
+        self._scheduled = False
+        self.accepting = False  # while false, only messages that are already confirmed are handled
+        self.busy = False  # a handler is running
+
+    @property
+    def has_work(self) -> bool:
+        """Whether handlers have something to do. Needs the lock, as do `schedule` and `take`."""
+        allowed = self.accepting or self._inbox.ack_on_arrival
+        return allowed and bool(self._inbox.letters) and bool(self._config.handlers)
+
+    def schedule(self) -> None:
+        if not self._scheduled and self.has_work:
+            self._scheduled = True
+            self._dispatcher.submit(self._drain)
+
+    def take(self) -> Message | None:
+        """The next message for `receive`, acknowledged."""
+        while not self._config.handlers and (letter := self._inbox.take()) is not None:
+            try:
+                body = self._config.codec.decode(letter.body)
+            except Error as error:
+                log.warning("A message failed: %s", error)
+                self._done(letter, Ack(letter.id, error=str(error)))
+            else:
+                self._done(letter, Ack(letter.id))
+                return Message(letter.id, letter.event, body, letter.date)
+        return None
+
+    def _done(self, letter: Letter, ack: Ack) -> None:
+        inbox = self._inbox
+        cramped = not inbox.roomy
+        if inbox.handled(letter, ack) or (cramped and inbox.roomy) or not self.accepting:
+            self._progressed()
+
+    def _drain(self) -> None:
+        """Handle messages for a moment, then go to the back of the queue so that callbacks get a turn."""
+        inbox, run, owner = self._inbox, self._config.handlers.run, self._owner()
+        replies = not inbox.ack_on_arrival
+        until = time.monotonic() + 0.01
+        with self._lock:
+            letter = self._next(until)
+        while letter is not None:
+            try:
+                ack = run(owner, letter, replies, letter.date)
+            except BaseException:  # such as CancelledError; this thread has nobody to pass it to
+                log.exception("The handler for event %r failed", letter.event)
+                ack = Ack(letter.id, error="the handler failed")
+            with self._lock:
+                self.busy = False
+                self._done(letter, ack)
+                letter = self._next(until)
+
+    def _next(self, until: float) -> Letter | None:
+        in_time = time.monotonic() < until
+        letter = self._inbox.take() if in_time and (self.accepting or self._inbox.ack_on_arrival) else None
+        self.busy = letter is not None
+        if letter is None:
+            self._scheduled = False
+            if not in_time:
+                self.schedule()
+        return letter

@@ -1,0 +1,276 @@
+"""A client as it runs in one process: the engine under one lock, and everything that waits on it."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..delivery import Deliveries, Delivery
+from ..errors import Closed, Error, Expired, QueueFull, Timeout
+from ..protocol.messages import Message, new_token
+from ..signals import Signal
+from ..threads import Alarm, Dispatcher, join, patience
+from .config import Config
+from .engine import Attempt, Engine, Lane, Outcome
+from .inbox import Inbox
+from .link import Link
+from .multiplexer import Multiplexer
+from .poller import Poller
+from .reception import Reception
+from .sender import Outgoing, Sender
+from .transport import Transport
+
+log = logging.getLogger("simpleio")
+
+JOIN = 0.2  # seconds that a stop waits for threads; one that is still connecting ends later, by itself
+
+
+class Runtime:
+    """``owner`` gives the Client, for signals. No thread holds it, so that a dropped one is collected."""
+
+    def __init__(
+        self, config: Config, id: str | int, queue: Multiplexer, owner: Callable[[], object]
+    ) -> None:
+        self.config = config
+        self.id = id
+        self._owner = owner
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self.sender = Sender(queue, new_token(), config.ack_timeout)
+        self.inbox = Inbox(queue, not config.wire.acknowledged)
+        self.link = Link(config.backoff, config.disconnected_after)
+        self.engine = Engine(
+            str(id),
+            self.sender,
+            self.inbox,
+            self.link,
+            config.wire.acknowledged,
+            config.overlap,
+            config.receive,
+            config.poll_timeout,
+        )
+        self.dispatcher = Dispatcher()
+        self.deliveries = Deliveries(self, self.dispatcher, config.codec)
+        self.reception = Reception(config, self.inbox, self.lock, self.dispatcher, owner, self.progressed)
+        self.alarm = Alarm("expiry", self._expire)
+        self.poller: Poller | None = None
+        self.closed = config.closed
+        self.counts = dict.fromkeys(("confirmed", "failed", "requests", "errors"), 0)
+        self._jar = config.endpoint.new_jar()
+        self._announced = False  # which of the two signals fired last
+        self._warned = False
+        queue.on_reset = self._withdraw_all
+
+    # Running
+
+    def start(self) -> None:
+        with self.lock:
+            if self.poller is None:
+                config = self.config
+                connect = partial(
+                    Transport, config.endpoint, self._jar, config.poll_timeout, config.max_response_size
+                )
+                self.poller = Poller(self.engine, self.lock, config.wire, connect, self._began, self._ended)
+                self.dispatcher.stay(True)
+                self.reception.accepting = not self.engine.closing
+                self.reception.schedule()
+
+    def stop(self) -> None:
+        with self.lock:
+            poller, self.poller = self.poller, None
+            if poller is not None:
+                poller.stop()
+            self.link.stop()
+            self.engine.hurry()
+            self.reception.accepting = False
+            self._announce()
+            self.dispatcher.stay(False)
+            self.changed.notify_all()
+            idle = None if self.reception.busy else self.dispatcher.thread
+        join([*(poller.threads if poller else ()), idle], JOIN)
+
+    def replace_poll(self, delayed: bool) -> None:
+        with self.lock:
+            if self.poller is not None:
+                poll = self.engine.flying.get(Lane.POLL)
+                if poll is not None and not poll.items:
+                    self.poller.abort(Lane.POLL)
+                self.engine.hurry()
+                if delayed:
+                    self.link.delay(time.monotonic())
+                self.poller.kick()
+
+    def progressed(self) -> None:
+        """Let the lanes and the waiting callers see a change. Needs the lock."""
+        if self.poller is not None:
+            self.poller.kick()
+        self.changed.notify_all()
+
+    def _began(self, attempt: Attempt) -> None:
+        self.counts["requests"] += 1
+        queue = self.sender.queue
+        if queue.signals.messages.receivers and (batch := [*attempt.request.acks, *attempt.items]):
+            self.dispatcher.submit(partial(queue.signals.messages.emit, queue, messages=batch))
+
+    def _ended(self, outcome: Outcome) -> None:
+        if outcome.confirmed:
+            self.counts["confirmed"] += len(outcome.confirmed)
+            self.deliveries.confirm(outcome.confirmed)
+        if outcome.refused:
+            self.fail(outcome.refused)
+        if outcome.error is not None:
+            self.counts["errors"] += 1
+            self._emit(self.config.signals.error, error=outcome.error)
+        self._announce()
+        self._log_outage()
+        if outcome.missed:
+            log.warning("%s may have had messages that this client never got", self.config.endpoint.shown)
+            self._emit(self.config.signals.missed)
+        self.reception.schedule()
+        self.progressed()
+
+    def _announce(self) -> None:
+        if self._announced != self.link.connected:
+            self._announced = self.link.connected
+            self._emit(self.config.signals.connected if self._announced else self.config.signals.disconnected)
+
+    def _log_outage(self) -> None:
+        """One line when it starts and one when it ends. A single cut that a retry mends is no outage."""
+        link = self.link
+        if not self._warned and link.failures > link.connected:
+            self._warned = True
+            log.warning("Retrying until it works: %s", link.last_error)
+        elif self._warned and not link.doubtful:
+            self._warned = False
+            log.info("Connected to %s again", self.config.endpoint.shown)
+
+    def _emit(self, signal: Signal, **arguments: Any) -> None:
+        if signal.receivers:
+            self.dispatcher.submit(lambda: signal.emit(self._owner(), **arguments))
+
+    # Sending
+
+    def send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
+        sender, config = self.sender, self.config
+        deadline = math.inf if ttl is None else time.monotonic() + ttl
+        deliveries = []
+        first = False
+        with self.lock:
+            if self.closed or not self._fits(len(bodies), size):
+                self._wait_for_room(len(bodies), size, config.queue_timeout)
+            for body in bodies:
+                item = sender.number(body, event, deadline)
+                deliveries.append(self.deliveries.open(item.id))
+                first |= sender.add(item)
+            if first and self.poller is not None:
+                self.poller.kick()
+        if ttl is not None:
+            self.alarm.set(sender.next_expiry)
+        return deliveries
+
+    def _fits(self, count: int, size: int) -> bool:
+        sender, config = self.sender, self.config
+        return len(sender.pending) + count <= config.max_pending and (
+            sender.size + size <= config.max_pending_bytes or not sender.pending
+        )
+
+    def _wait_for_room(self, count: int, size: int, timeout: float) -> None:
+        self.changed.wait_for(lambda: self.closed or self._fits(count, size), timeout)
+        if self.closed:
+            raise Closed("the client is closed")
+        if not self._fits(count, size):
+            why, cause = self.explain()
+            raise QueueFull(
+                f"no room after {timeout} s, behind {len(self.sender.pending)} messages: {why}"
+            ) from cause
+
+    def fail(self, failures: list[tuple[Outgoing, Error]], *, told: bool = False) -> list[Delivery]:
+        """Settle messages that the sender has given up. Needs the lock."""
+        self.counts["failed"] += len(failures)
+        failed = self.deliveries.fail(
+            [(item.id, item.sends > 0, error) for item, error in failures], told=told
+        )
+        self.progressed()
+        return failed
+
+    def _expire(self) -> float:
+        with self.lock:
+            if expired := self.sender.expire(time.monotonic()):
+                why = self.explain()[0]
+                self.fail(
+                    [
+                        (item, Expired(f"not confirmed within its ttl, {fate(item)}: {why}"))
+                        for item in expired
+                    ]
+                )
+            return self.sender.next_expiry
+
+    def was_sent(self, id: str) -> bool:
+        item = self.sender.pending.get(id)
+        return item is None or item.sends > 0
+
+    def withdraw(self, id: str) -> None:
+        with self.lock:
+            if not self.was_sent(id):
+                self.sender.remove([self.sender.pending[id]])
+                self.deliveries.cancel(id)
+                self.progressed()
+
+    def _withdraw_all(self) -> list[Any]:
+        with self.lock:
+            unsent = [item for item in self.sender.pending.values() if not item.sends]
+            for item in unsent:
+                self.withdraw(item.id)
+            return unsent
+
+    # Waiting
+
+    def flush(self, timeout: float | None) -> bool:
+        with self.lock:
+            target, failed = self.sender.next_seq, self.counts["failed"]
+            self.sender.queue.hurry()
+            self.progressed()
+            done = self.changed.wait_for(lambda: self.sender.floor >= target, patience(timeout))
+            return done and self.counts["failed"] == failed
+
+    def wait_connected(self, timeout: float | None) -> None:
+        with self.lock:
+            self._wait_for(lambda: self.link.connected, timeout, "no connection")
+
+    def receive(self, timeout: float | None) -> Message:
+        with self.lock:
+            if self.closed and not self.inbox.ack_on_arrival:
+                raise Closed("the client is closed")
+            what = "no message (handlers take them all)" if self.config.handlers else "no message"
+            message: Message = self.reception.take() or self._wait_for(self._take, timeout, what)
+            return message
+
+    def _take(self) -> Message | None:
+        return None if self.closed else self.reception.take()
+
+    def _wait_for(self, find: Callable[[], Any], timeout: float | None, what: str) -> Any:
+        found = self.changed.wait_for(lambda: find() or (self.closed and Closed), patience(timeout))
+        if found is Closed:
+            raise Closed("the client is closed")
+        if not found:
+            why, cause = self.explain()
+            raise Timeout(f"{what} in time: {why}") from cause
+        return found
+
+    def explain(self) -> tuple[str, BaseException | None]:
+        link = self.link
+        if self.poller is None:
+            return ("closed" if self.closed else "not running: call connect()"), None
+        if link.failures:
+            state = (
+                "retrying" if link.connected else "disconnected" if link.ever_connected else "never connected"
+            )
+            return f"{state}, last error: {link.last_error}", link.last_error
+        return ("connected" if link.connected else "connecting, no answer yet"), None
+
+
+def fate(item: Outgoing) -> str:
+    return "outcome unknown" if item.sends else "never sent"

@@ -1,0 +1,229 @@
+"""One HTTP connection, whose request another thread can abort."""
+
+import contextlib
+import email.utils
+import socket
+import ssl
+import threading
+import time
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import msgspec
+import requests
+from requests.adapters import HTTPAdapter
+from requests.cookies import RequestsCookieJar, extract_cookies_to_jar
+from urllib3.exceptions import ReadTimeoutError
+
+from ..errors import Error, ProtocolError, TransportError
+from ..protocol.wire import ADDITIONS_HEADER, Encoded
+from .endpoint import Endpoint, displayed
+
+MAX_REDIRECTS = 5
+
+
+class Silence(TransportError):
+    """The request went out, and nothing came back in time."""
+
+
+class Unreachable(TransportError):
+    """The request certainly did not go out."""
+
+
+class _Line:
+    """A second handle on the connection's socket. Only `shutdown` wakes a thread that is reading it.
+
+    It is a duplicate so that TLS state is left alone, and so that its number cannot be reused under us.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None
+        self.aborted = False
+        self.connecting = False
+
+    def attach(self, connected: Any) -> None:
+        with self._lock:
+            self._close()
+            if self.aborted:  # connecting cannot be interrupted, so look now
+                raise ConnectionAbortedError("the request was aborted")
+            self._socket = socket.socket(fileno=socket.dup(connected.fileno()))
+        self.connecting = False
+
+    def abort(self) -> None:
+        with self._lock:
+            self.aborted = True
+            if self._socket is not None:
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def _close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+
+class _Adapter(HTTPAdapter):
+    """Every request goes to one origin, so there is one pool, of one connection."""
+
+    def __init__(self, line: _Line) -> None:
+        super().__init__(pool_connections=1, pool_maxsize=1)
+        self._line = line
+        self._pool: Any = None
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        if self._pool is None:
+            pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+            line = self._line
+
+            class Connection(pool.ConnectionCls):  # type: ignore[misc]
+                def connect(self) -> None:
+                    line.connecting = True
+                    super().connect()
+                    line.attach(self.sock)
+
+            pool.ConnectionCls = Connection
+            self._pool = pool
+        return self._pool
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        super().close()
+
+
+class Transport:
+    """One thread makes the requests. `arm` and `abort` are called under the poller's lock."""
+
+    def __init__(
+        self, endpoint: Endpoint, jar: RequestsCookieJar, connect_timeout: float, max_size: int
+    ) -> None:
+        self._endpoint = endpoint
+        self._jar = jar
+        self._connect_timeout = connect_timeout
+        self._max_size = max_size
+        self._line = _Line()
+        self._adapter = _Adapter(self._line)
+        self.abort = self._line.abort
+
+    def arm(self) -> None:
+        """Forget an earlier abort. Any from here on applies to the next `exchange`."""
+        self._line.aborted = False
+
+    def close(self) -> None:
+        self._adapter.close()
+        self._line.close()
+
+    def exchange(self, encoded: Encoded, wait: float | None, timeout: float) -> bytes:
+        """The body of a 200. Raises TransportError or ProtocolError, whose text holds no secret."""
+        url = self._endpoint.url
+        if encoded.query:
+            url += ("&" if "?" in url else "?") + encoded.query
+        self._line.connecting = False
+        try:
+            for _ in range(MAX_REDIRECTS):
+                with self._send(url, encoded, wait, timeout) as response:
+                    body = self._read(response)
+                if response.status_code == 200:
+                    return body
+                url = self._follow(url, response, body)
+            raise TransportError(f"more than {MAX_REDIRECTS} redirects", response.status_code)
+        except Error:
+            raise
+        except Exception as error:  # the user's `auth` runs here too, and may raise anything
+            self._line.close()
+            root = _root_cause(error)
+            failure = self._translate(error, root)
+        raise failure from root  # outside the handler: requests' own exceptions quote the query
+
+    def _send(self, url: str, encoded: Encoded, wait: float | None, timeout: float) -> requests.Response:
+        request = requests.PreparedRequest()
+        request.method = "GET" if encoded.body is None else "POST"
+        request.url = url
+        request.body = encoded.body
+        headers = request.headers = self._endpoint.headers.copy()
+        headers["Prefer"] = f"wait={wait}"
+        if encoded.additions is not None:
+            headers[ADDITIONS_HEADER] = encoded.additions
+        if encoded.body is not None:
+            headers["Content-Type"] = "application/json;charset=UTF-8"
+            headers["Content-Length"] = str(len(encoded.body))
+        if self._endpoint.auth is not None or self._has_cookies():
+            request.prepare_cookies(self._jar)
+        if self._endpoint.auth is not None:
+            request.prepare_auth(self._endpoint.auth)
+        if self._line.aborted:
+            raise Unreachable("the request was aborted")
+        settings: dict[str, Any] = {**self._endpoint.settings, "timeout": (self._connect_timeout, timeout)}
+        response = self._adapter.send(request, **settings)
+        for hook in request.hooks["response"]:  # digest authentication answers its challenge in one
+            answer = hook(response, **settings)
+            response = response if answer is None else answer
+        if "Set-Cookie" in response.headers:
+            extract_cookies_to_jar(self._jar, request, response.raw)  # type: ignore[no-untyped-call]
+        return response
+
+    def _has_cookies(self) -> bool:
+        try:
+            return len(self._jar) > 0
+        except RuntimeError:  # another connection is storing one
+            return True
+
+    def _read(self, response: requests.Response) -> bytes:
+        chunks = []
+        size = 0
+        while chunk := response.raw.read(1 << 20, decode_content=True):
+            size += len(chunk)
+            if size > self._max_size:
+                raise ProtocolError(f"the response is larger than {self._max_size} bytes")
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    def _follow(self, url: str, response: requests.Response, body: bytes) -> str:
+        """The URL to try next, if this is a redirect that keeps the body and the credentials at home."""
+        status = response.status_code
+        text = f"HTTP {status} from {self._endpoint.shown}"
+        if response.is_redirect:
+            target = urljoin(url, response.headers["Location"])
+            if status in (307, 308) and _origin(target) == _origin(url):
+                return target
+            raise TransportError(f"{text}: not following a redirect to {displayed(target)}", status)
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError):
+            text += ": " + " ".join(str(msgspec.json.decode(body)["error"])[:300].split())
+        raise TransportError(text, status, _retry_after(response.headers.get("Retry-After", "")))
+
+    def _translate(self, error: Exception, root: BaseException) -> TransportError:
+        where = self._endpoint.shown
+        if isinstance(root, ssl.SSLCertVerificationError):
+            return Unreachable(f"the TLS certificate of {where} is not valid: {root.verify_message}")
+        if self._line.connecting:
+            through = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
+            return Unreachable(f"cannot connect to {where}{through}: {root}")
+        if isinstance(error, requests.Timeout | ReadTimeoutError):
+            return Silence(f"{where} did not answer in time")
+        return TransportError(f"the request to {where} failed: {type(root).__name__}: {root}")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while (
+        cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    ) is not None:
+        error = cause
+    return error
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _retry_after(value: str) -> float | None:
+    try:
+        return max(0.0, float(value))
+    except ValueError:
+        date = email.utils.parsedate_tz(value)
+        return None if date is None else email.utils.mktime_tz(date) - time.time()

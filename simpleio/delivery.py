@@ -1,0 +1,237 @@
+"""The future that stands for a sent message, and the table that settles them in batches."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from functools import partial
+from typing import Any, Protocol
+
+from .errors import Closed, Error, RemoteError, Timeout
+from .protocol.bodies import Codec
+from .protocol.messages import Ack
+from .signals import require_plain
+from .threads import Dispatcher, handling, patience
+
+log = logging.getLogger("simpleio")
+
+
+class Source(Protocol):
+    """What a pending delivery asks of the end that sent it."""
+
+    def was_sent(self, id: str) -> bool: ...
+
+    def withdraw(self, id: str) -> None:
+        """Cancel the message if it has not left."""
+
+    def explain(self) -> tuple[str, BaseException | None]:
+        """Why a wait is taking so long, and the last failure."""
+
+
+class Delivery(Future[Any]):
+    """A sent message: a ``concurrent.futures.Future`` for the reply, with the message's ``id``."""
+
+    # A Future's Condition costs more than sending a message does. So the defaults stand on the class,
+    # and the Condition is made only when somebody has to wait. Until then the table's lock guards us.
+    _state = PENDING
+    _result: Any = None
+    _exception: BaseException | None = None
+    _watch: threading.Condition | None = None
+    _callbacks: tuple[Callable[["Delivery"], object], ...] = ()
+    _unread: "_Unread | None" = None
+    _sent = True
+
+    def __init__(self, id: str, table: "Deliveries", about: Any) -> None:
+        self.id = id
+        self.about = about  # the sender's own notes
+        self._table = table
+
+    @property
+    def _condition(self) -> threading.Condition:  # type: ignore[override]
+        if self._watch is None:
+            with self._table.lock:
+                if self._watch is None:
+                    self._waiters = []
+                    self._watch = threading.Condition()
+        return self._watch
+
+    @property
+    def sent(self) -> bool:
+        """Whether the message may have reached the other side."""
+        return (self.done() or self._table.source.was_sent(self.id)) and self._sent
+
+    def done(self) -> bool:
+        return self._state != PENDING
+
+    def cancelled(self) -> bool:
+        return self._state == CANCELLED_AND_NOTIFIED
+
+    def running(self) -> bool:
+        return self.sent and not self.done()
+
+    def cancel(self) -> bool:
+        """Withdraw the message, unless it is already ``sent``."""
+        if not self.done():
+            self._table.source.withdraw(self.id)
+        return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Block for what the other side's handler returned.
+
+        Raises ``RemoteError``, ``Expired``, ``Closed``, ``MessageTooLarge`` or ``TimeoutError``.
+        Inside a handler or callback, ``timeout`` defaults to 30 seconds.
+        """
+        error = self.exception(timeout)
+        if error is not None:
+            raise error.with_traceback(None)
+        return self._result
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Like `result`, but return the failure, or None."""
+        if self._state == PENDING:
+            self._wait(timeout)
+        if self._state != FINISHED:
+            raise CancelledError
+        if (unread := self._unread) is not None:
+            unread.ids.discard(self.id)
+        return self._exception
+
+    def add_done_callback(self, fn: Callable[["Delivery"], object]) -> None:
+        """Have ``fn(delivery)`` called on the dispatch thread once this is settled."""
+        require_plain(fn)
+        with self._table.lock:
+            if not self.done():
+                self._callbacks += (fn,)
+                return
+        self._table.dispatcher.submit(partial(fn, self))
+
+    def __repr__(self) -> str:
+        if not self.done():
+            state = "sent, unconfirmed" if self.sent else "queued"
+        elif self.cancelled():
+            state = "cancelled"
+        elif self._exception is not None:
+            state = f"failed: {self._exception!r}"
+        else:
+            state = f"confirmed, reply={self._result!r:.60}"
+        return f"<Delivery {self.id} {state}>"
+
+    def _wait(self, timeout: float | None) -> None:
+        if self._table.pid != os.getpid():
+            raise Closed("this message was sent before the fork: only the parent learns its outcome")
+        with self._condition:
+            if self._condition.wait_for(self.done, patience(timeout)):
+                return
+        why, cause = self._table.source.explain()
+        if handling.get():
+            why += "; this wait is inside a handler, so the other side's handler may be waiting for this one"
+        raise Timeout(f"message {self.id} was not confirmed in time: {why}") from cause
+
+    def _finish(self, state: str) -> None:
+        """Publish the outcome. The caller has taken this delivery from the table, and holds no lock of it."""
+        with self._condition:
+            with self._table.lock:
+                self._state = state
+                callbacks, self._callbacks = self._callbacks, ()
+            for waiter in self._waiters:
+                if state != FINISHED:
+                    waiter.add_cancelled(self)
+                elif self._exception is None:
+                    waiter.add_result(self)
+                else:
+                    waiter.add_exception(self)
+            self._condition.notify_all()
+        for callback in callbacks:
+            self._table.dispatcher.submit(partial(callback, self))
+
+
+class _Unread:
+    """Shared by deliveries that failed together. Logs one line if the last is dropped with some unread."""
+
+    def __init__(self) -> None:
+        self.ids: set[str] = set()
+        self.example = ""
+
+    def __del__(self) -> None:
+        if self.ids:
+            log.warning("%d message(s) failed and nobody read why: %s", len(self.ids), self.example)
+
+
+class Deliveries:
+    """The unsettled deliveries of one client or server. Any thread may settle them."""
+
+    def __init__(self, source: Source, dispatcher: Dispatcher, codec: Codec) -> None:
+        self.source = source
+        self.dispatcher = dispatcher
+        self.lock = threading.RLock()
+        self.pid = os.getpid()
+        self.pending: dict[str, Delivery] = {}
+        self._codec = codec
+
+    def open(self, id: str, about: Any = None) -> Delivery:
+        delivery = self.pending[id] = Delivery(id, self, about)
+        return delivery
+
+    def forget(self, delivery: Delivery) -> None:
+        """Its `send` raised, so nobody has it."""
+        with self.lock:
+            if self.pending.get(delivery.id) is delivery:
+                del self.pending[delivery.id]
+
+    def waiting(self) -> list[Delivery]:
+        return list(self.pending.copy().values())
+
+    def confirm(self, acks: Iterable[Ack]) -> None:
+        watched = []
+        unread = _Unread()
+        with self.lock:
+            for ack in acks:
+                delivery = self.pending.pop(ack.id, None)
+                if delivery is None:
+                    continue
+                if ack.error is not None:
+                    _blame(delivery, RemoteError(ack.error), unread)
+                elif ack.body:
+                    try:
+                        delivery._result = self._codec.decode(ack.body)
+                    except Error as error:
+                        why = f"the handler did run, but its reply cannot be read: {error}"
+                        _blame(delivery, RemoteError(why), unread)
+                if delivery._watch is None and not delivery._callbacks:
+                    delivery._state = FINISHED
+                else:
+                    watched.append(delivery)
+        for delivery in watched:
+            delivery._finish(FINISHED)
+
+    def fail(self, failures: Iterable[tuple[str, bool, Error]], *, told: bool = False) -> list[Delivery]:
+        """Fail each ``(id, was sent, error)``. ``told`` says that the caller reports them itself."""
+        failed = []
+        unread = None if told else _Unread()
+        for id, sent, error in failures:
+            if (delivery := self._take(id, sent)) is not None:
+                _blame(delivery, error, unread)
+                delivery._finish(FINISHED)
+                failed.append(delivery)
+        return failed
+
+    def cancel(self, id: str) -> None:
+        if (delivery := self._take(id, False)) is not None:
+            delivery._finish(CANCELLED_AND_NOTIFIED)
+
+    def _take(self, id: str, sent: bool) -> Delivery | None:
+        with self.lock:
+            delivery = self.pending.pop(id, None)
+            if delivery is not None:
+                delivery._sent = sent
+            return delivery
+
+
+def _blame(delivery: Delivery, error: Error, unread: _Unread | None) -> None:
+    delivery._exception = error
+    if unread is not None:
+        delivery._unread = unread
+        unread.ids.add(delivery.id)
+        unread.example = unread.example or repr(error)

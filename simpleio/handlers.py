@@ -1,0 +1,101 @@
+"""Routes a message to users' code, and turns what happens there into an ack."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Raw
+
+from . import options
+from .errors import Error, ProtocolError, Reject
+from .protocol.bodies import Codec
+from .protocol.limits import MAX_ERROR, MAX_EVENT
+from .protocol.messages import Ack, Letter, Message
+from .signals import PeerSignals, require_plain
+
+log = logging.getLogger("simpleio")
+
+Handler = Callable[[Message], Any]
+H = TypeVar("H", bound=Handler)
+
+
+class Handlers:
+    """The handlers of one client or server."""
+
+    def __init__(self, signals: PeerSignals, codec: Codec) -> None:
+        self._signals = signals
+        self._codec = codec
+        self._by_event: dict[str | None, Handler] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_event or self._signals.message.receivers)
+
+    def on(self, event: str | None, added: Callable[[], object] = lambda: None) -> Callable[[H], H]:
+        if callable(event):
+            raise TypeError("write @on() or @on('event'), with the brackets")
+        if event is not None:
+            options.text("event", event, MAX_EVENT)
+
+        def register(handler: H) -> H:
+            require_plain(handler)
+            self._by_event[event] = handler
+            added()
+            return handler
+
+        return register
+
+    def run(
+        self,
+        owner: object,
+        letter: Letter,
+        replies: bool,
+        date: str | None,
+        user: str | None = None,
+        client_id: str | None = None,
+    ) -> Ack:
+        """Handle one message in this thread. Without ``replies``, what its handler returns is dropped."""
+        try:
+            body = self._codec.decode(letter.body)
+        except Error as error:
+            return self._refuse(owner, letter, error)
+        message = Message(letter.id, letter.event, body, date, user, client_id)
+        heard = self._signals.message.receivers
+        failures = self._announce(owner, message) if heard else ()
+        handler = self._by_event.get(letter.event) or self._by_event.get(None)
+        if handler is None:
+            if not heard:
+                return self._refuse(owner, letter, ProtocolError(f"no handler for event {letter.event!r}"))
+            return _failed(letter, failures[0]) if failures else Ack(letter.id)
+        try:
+            reply = handler(message)
+        except (Exception, SystemExit) as error:
+            level = logging.WARNING if isinstance(error, Reject) else logging.ERROR
+            log.log(level, "The handler for event %r failed", letter.event, exc_info=True)
+            self._signals.error.emit(owner, error=error)
+            return _failed(letter, error)
+        if reply is None or not replies:
+            return Ack(letter.id)
+        try:
+            return Ack(letter.id, Raw(self._codec.encode(reply)))
+        except Exception as error:
+            why = error if isinstance(error, Error) else "it is not JSON"
+            refusal = ProtocolError(f"the handler did run, but its reply cannot be sent: {why}")
+            refusal.__cause__ = error
+            return self._refuse(owner, letter, refusal)
+
+    def _announce(self, owner: object, message: Message) -> list[BaseException]:
+        failures = self._signals.message.emit(owner, message=message)
+        for failure in failures:
+            self._signals.error.emit(owner, error=failure)
+        return failures
+
+    def _refuse(self, owner: object, letter: Letter, error: Error) -> Ack:
+        log.warning("A message failed: %s", error, exc_info=error.__cause__)
+        self._signals.error.emit(owner, error=error)
+        return Ack(letter.id, error=str(error))
+
+
+def _failed(letter: Letter, error: BaseException) -> Ack:
+    """Only a Reject's text is meant for the sender: any other may hold secrets."""
+    why = str(error)[:MAX_ERROR] if isinstance(error, Reject) else "the handler failed"
+    return Ack(letter.id, error=why.encode(errors="replace").decode())

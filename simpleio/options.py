@@ -1,0 +1,39 @@
+"""Checks for the values that callers pass in. Each error names the option."""
+
+import math
+
+from .protocol.limits import MAX_EVENT
+
+
+def seconds(name: str, value: float, *, zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+        raise ValueError(f"{name} must be finite and {'0 or more' if zero else 'above 0'}, not {value!r}")
+    return value
+
+
+def count(name: str, value: int, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def text(name: str, value: str, longest: int) -> str:
+    """Check a name. It may be a secret, so the error does not repeat it."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    if not 0 < len(value) <= longest:
+        raise ValueError(f"{name} must have 1 to {longest} characters, not {len(value)}")
+    if not value.isascii():
+        value.encode()  # refuses a lone surrogate
+    return value
+
+
+def message(event: str | None, ttl: float | None) -> None:
+    if event is not None:
+        text("event", event, MAX_EVENT)
+    if ttl is not None:
+        seconds("ttl", ttl)

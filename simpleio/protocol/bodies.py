@@ -1,0 +1,120 @@
+"""Bodies to and from JSON, within the limits of size and nesting."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from ..errors import MessageTooLarge, ProtocolError
+from .limits import MAX_DEPTH
+
+T = TypeVar("T")
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_TOO_DEEP = f"the body is nested more than {MAX_DEPTH} deep"
+
+
+class Codec:
+    def __init__(self, max_size: int, default: Callable[[Any], Any] | None = None) -> None:
+        if default is not None and not callable(default):
+            raise TypeError("json_default must be a function")
+        self._max_size = max_size
+        # Not msgspec: it would send NaN as null, and bytes, sets and dates as something else.
+        self._dumps = json.JSONEncoder(
+            ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":"), default=default
+        ).encode
+
+    def encode(self, body: Any) -> bytes:
+        """Raises TypeError or ValueError for what is not JSON, and MessageTooLarge past a limit."""
+        try:
+            data = _encode(body) if type(body) in (str, int) else self._dumps(body).encode()
+        except RecursionError:
+            raise MessageTooLarge(f"{_TOO_DEEP}, or contains itself") from None
+        if len(data) > 2 * MAX_DEPTH or len(data) > self._max_size:
+            self._check(data)
+        return data
+
+    def encode_all(self, bodies: Iterable[Any]) -> list[bytes]:
+        if isinstance(bodies, str | bytes | dict):
+            raise TypeError(f"send_many takes a list of bodies, not one {type(bodies).__name__}")
+        return [self.encode(body) for body in bodies]
+
+    def decode(self, raw: Raw) -> Any:
+        size = len(raw)
+        if size > 2 * MAX_DEPTH or size > self._max_size:
+            self._check(bytes(raw))
+        try:
+            return _decode(raw) if size else None
+        except UnicodeError:
+            raise ProtocolError("the body is not valid Unicode") from None
+        except (ValueError, msgspec.MsgspecError) as error:
+            raise ProtocolError(f"the body cannot be decoded: {error}") from None
+
+    def _check(self, data: bytes) -> None:
+        if len(data) > self._max_size:
+            raise MessageTooLarge(f"the body has {len(data)} bytes, and the limit is {self._max_size}")
+        if data[0] in b"[{" and data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(data):
+            raise MessageTooLarge(_TOO_DEEP)
+
+
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def _too_deep(data: bytes) -> bool:
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_SQUARE, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    for _ in range(MAX_DEPTH):
+        if not (brackets := brackets.replace(b"[]", b"")):  # each pass takes off one level
+            return False
+    return True
+
+
+def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:
+    """Decode a request or response whose bodies stay raw. Raises ProtocolError, which names the field."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        try:
+            return decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except RecursionError:
+            return decoder.decode(_clip(_spoil_surrogates(data)))
+        except msgspec.DecodeError:
+            return decoder.decode(_clip(_spoil_surrogates(data)) if b"\\u" in data else data)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise ProtocolError(
+            "a field is not valid Unicode" if isinstance(error, UnicodeError) else str(error)
+        ) from None
+
+
+# A lone surrogate or very deep nesting in one body stops the decoder for the whole document. These two
+# rewrite such a body so that the document decodes, and the body is still refused when its turn comes.
+_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE | re.DOTALL)
+_NESTING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|(\[+|\{)|([\]}]+)', re.DOTALL)
+_CLIP = MAX_DEPTH + 10
+
+
+def _spoil_surrogates(data: bytes) -> bytes:
+    return _ESCAPE.sub(lambda match: b"\xff" if match[1] else match[0], data)
+
+
+def _clip(data: bytes) -> bytes:
+    """Replace each value that is nested below _CLIP with a zero."""
+    kept, start, depth = [], 0, 0
+    for match in _NESTING.finditer(data):
+        before = depth
+        if match[1]:
+            depth += len(match[1])
+            if before <= _CLIP < depth:
+                kept.append(data[start : match.start() + _CLIP - before] + b"0")
+        elif match[2]:
+            depth -= len(match[2])
+            if depth <= _CLIP < before:
+                start = match.start() + before - _CLIP
+    return b"".join(kept) + (data[start:] if depth <= _CLIP else b"")

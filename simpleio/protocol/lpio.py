@@ -1,0 +1,55 @@
+"""The ``lpio`` wire format: user messages and acks in one list, each way."""
+
+import secrets
+
+import msgspec
+from msgspec.structs import asdict
+
+from .. import options
+from .bodies import parse
+from .limits import MAX_ID
+from .messages import Ack, Additions, Advice, Id, Letter, Request, Response
+from .wire import Encoded
+
+
+class _Request(Additions, kw_only=True):
+    client: Id
+    messages: list[Letter | Ack] | None = None
+
+
+class _Response(Advice, kw_only=True):
+    messages: list[Letter | Ack]
+
+
+_encode = msgspec.json.Encoder().encode
+_requests = msgspec.json.Decoder(_Request)
+_responses = msgspec.json.Decoder(_Response)
+
+
+def _split(messages: list[Letter | Ack]) -> tuple[list[Letter], list[Ack]]:
+    return [m for m in messages if type(m) is Letter], [m for m in messages if type(m) is Ack]
+
+
+class Lpio:
+    name = "lpio"
+    acknowledged = True
+
+    def client_id(self, given: str | int | None) -> str:
+        if given is None:
+            return secrets.token_hex(16)
+        return options.text("client_id", given, MAX_ID)  # type: ignore[arg-type]
+
+    def encode_request(self, request: Request) -> Encoded:
+        messages: list[Letter | Ack] = [*request.acks, *request.letters]
+        return Encoded(_encode(_Request(client=request.client, messages=messages, **asdict(request.extra))))
+
+    def decode_request(self, encoded: Encoded) -> Request:
+        body = parse(_requests, encoded.body or b"")
+        return Request(body.client, *_split(body.messages or []), body)
+
+    def encode_response(self, response: Response, request: Request) -> bytes:
+        return _encode(_Response(messages=[*response.acks, *response.letters], **asdict(response.extra)))
+
+    def decode_response(self, data: bytes, request: Request) -> Response:
+        body = parse(_responses, data)
+        return Response(*_split(body.messages), body)

@@ -1,0 +1,110 @@
+"""What travels, whichever wire format carries it."""
+
+import secrets
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+
+from .limits import MAX_ERROR, MAX_EVENT, MAX_SEQUENCE, OVERHEAD
+
+Id = Annotated[str, Meta(min_length=1)]
+Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+Cursor = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\.[0-9]{1,16}\Z")]
+Count = Annotated[int, Meta(ge=0, le=MAX_SEQUENCE)]
+
+NO_BODY = Raw()
+
+
+class Message(Struct):
+    """A received message.
+
+    ``id`` is the same on every repeat, ``event`` is its name or None, and ``date`` is the server's
+    ISO 8601 time. On the server, ``user`` and ``client_id`` say who sent it.
+    """
+
+    id: str
+    event: str | None
+    body: Any
+    date: str | None = None
+    user: str | None = None
+    client_id: str | None = None
+
+    def __repr__(self) -> str:
+        # A client id can be a secret, and on an anonymous server it is also the user.
+        user = "" if self.user == self.client_id else f" user={self.user!r}"
+        body = repr(self.body)
+        return f"<Message {self.id} event={self.event!r}{user} body={body[:200]}{'...' * (len(body) > 200)}>"
+
+
+class Letter(Struct, tag_field="type", tag="user", omit_defaults=True, gc=False):
+    """A user message in transit, its body still JSON."""
+
+    id: Id
+    body: Raw = NO_BODY
+    event: Annotated[str, Meta(max_length=MAX_EVENT)] | None = None
+    date: str | None = None
+
+
+class Ack(Struct, tag_field="type", tag="ack", omit_defaults=True, gc=False):
+    """Confirms one letter, with its handler's reply or failure."""
+
+    id: Id
+    body: Raw = NO_BODY
+    error: Annotated[str, Meta(max_length=2 * MAX_ERROR)] | None = None
+
+
+class Additions(Struct, kw_only=True, omit_defaults=True):
+    """What our client adds to a request. Without a ``stream``, the client is somebody else's."""
+
+    stream: Token | None = None
+    session: Token | None = None
+    floor: Count = 0
+    cursor: Cursor | None = None
+    window: Count | None = None
+    poll: bool = True
+    receive: bool = True
+    bye: bool = False
+
+
+class Advice(Struct, kw_only=True, omit_defaults=True):
+    """What our server adds to a response."""
+
+    overlap: bool = False
+    session: Token | None = None
+    cursor: Cursor | None = None
+    missed: bool = False
+    pause: Annotated[float, Meta(ge=0)] = 0.0
+
+
+class Request(Struct):
+    client: str
+    letters: list[Letter]
+    acks: list[Ack]
+    extra: Additions
+    wait: float | None = None
+
+
+class Response(Struct):
+    letters: list[Letter]
+    acks: list[Ack]
+    extra: Advice
+
+
+def new_token() -> str:
+    """A name that no other stream or session will have."""
+    return secrets.token_urlsafe(9)
+
+
+def sequence(id: str, stream: str) -> int:
+    """The number in ``<stream>.<number>``, or 0 if the id is not of that stream."""
+    head, _, number = id.rpartition(".")
+    return int(number) if head == stream and number.isdecimal() and len(number) <= 16 else 0
+
+
+def weight(id: str, body: Raw | bytes, text: str | None) -> int:
+    """At least the bytes that a message takes on the wire. An escaped character can take six."""
+    return OVERHEAD + len(id) + len(body) + (6 * len(text) if text else 0)
+
+
+def ack_weight(ack: Ack) -> int:
+    return weight(ack.id, ack.body, ack.error)

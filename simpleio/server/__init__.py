@@ -1,0 +1,7 @@
+"""The WSGI server."""
+
+from .api import Server
+from .auth import anonymous, bearer_tokens
+from .embedded import Running, serve
+
+__all__ = ["Running", "Server", "anonymous", "bearer_tokens", "serve"]

@@ -1,0 +1,158 @@
+"""The server's public face."""
+
+import os
+from collections.abc import Callable, Iterable
+from http import HTTPStatus
+from typing import Any
+
+from .. import options
+from ..delivery import Delivery
+from ..errors import Error
+from ..handlers import H, Handlers
+from ..process import PerProcess
+from ..protocol.bodies import Codec
+from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
+from ..signals import PeerSignals, require_plain
+from . import stores, wsgi
+from .auth import Authenticate
+from .desk import Desk
+from .hub import Hub
+from .rules import Rules
+
+
+class Server:
+    """A WSGI application that exchanges messages with clients. Every method is safe from any thread.
+
+    ``store`` is a URL. ``authenticate`` gets each request, and returns its user's name or None for a 401.
+    Handlers run in the request's thread. Delivery callbacks, ``connected`` and ``disconnected`` run on a
+    dispatch thread. A bad option raises ``ValueError`` or ``TypeError``.
+    """
+
+    def __init__(
+        self,
+        store: str,
+        *,
+        authenticate: Authenticate,
+        hold: float = 25,
+        ttl: float = 86_400,
+        offline_after: float = 40,
+        max_held: int | None = None,
+        max_message_size: int = MAX_MESSAGE,
+        max_request_size: int = MAX_REQUEST,
+        max_mailbox: int = MAX_QUEUE,
+        max_mailbox_bytes: int = MAX_QUEUE_BYTES,
+        max_id_length: int = MAX_ID,
+        max_clients: int = 256,
+        json_default: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if not callable(authenticate):
+            raise TypeError("authenticate must be a function, such as simpleio.server.anonymous")
+        require_plain(authenticate)
+        self._authenticate = authenticate
+        self._max_held = None if max_held is None else options.count("max_held", max_held, least=0)
+        self._rules = Rules(
+            hold=hold,
+            ttl=ttl,
+            offline_after=offline_after,
+            max_message_size=max_message_size,
+            max_request_size=max_request_size,
+            max_mailbox=max_mailbox,
+            max_mailbox_bytes=max_mailbox_bytes,
+            max_id_length=max_id_length,
+            max_clients=max_clients,
+        )
+        self.signals = PeerSignals()
+        self._codec = Codec(max_message_size, json_default)
+        self._handlers = Handlers(self.signals, self._codec)
+        self._opener = stores.opener(store)
+        self._pid = os.getpid()
+        self._desks = PerProcess(self._new_desk)
+
+    def _new_desk(self) -> Desk:
+        return Desk(Hub(self, self._opener, self._rules, self.signals, self._codec), self._handlers)
+
+    def _hub(self) -> Hub:
+        hub = self._desks.get().hub
+        if not (hub.serving or hub.store.shared or os.getpid() == self._pid):
+            raise Error(
+                f"this forked process has its own copy of memory://, and no client: {wsgi.SHARED_STORES}"
+            )
+        hub.start()
+        return hub
+
+    def _name(self, kind: str, name: str) -> str:
+        return options.text(kind, name, self._rules.max_id_length)
+
+    def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:
+        status, headers, body = self.respond(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read)
+        start_response(f"{status} {HTTPStatus(status).phrase}", headers)
+        return [body]
+
+    def respond(self, environ: dict[str, Any], request: object, read: Callable[[int], bytes]) -> wsgi.Reply:
+        """Answer inside a framework's view, with ``(status, headers, body)``. Blocks while a poll is held.
+
+        ``authenticate`` gets ``request``, and ``read(size)`` gives the request's body.
+        """
+        return wsgi.respond(self._desks.get(), self._authenticate, self._max_held, environ, request, read)
+
+    def on(self, event: str | None = None) -> Callable[[H], H]:
+        """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
+
+        It gets a `Message` in the request's thread, and what it returns is the reply.
+        """
+        return self._handlers.on(event)
+
+    def send(
+        self, user: str, body: Any = None, event: str | None = None, ttl: float | None = None
+    ) -> Delivery:
+        """Put a message in a user's mailbox. It is stored when this returns.
+
+        Raises ``TypeError`` or ``ValueError`` for a body that is not JSON, ``MessageTooLarge``,
+        ``QueueFull``, ``StoreError`` and ``Closed``.
+        """
+        if event is not None or ttl is not None:
+            options.message(event, ttl)
+        return self._hub().send(
+            self._name("user", user), [self._codec.encode(body)], event, ttl or self._rules.ttl
+        )[0]
+
+    def send_many(
+        self, user: str, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
+    ) -> list[Delivery]:
+        """Like `send` for each body, but store all of them or none."""
+        options.message(event, ttl)
+        user, encoded = self._name("user", user), self._codec.encode_all(bodies)
+        return self._hub().send(user, encoded, event, ttl or self._rules.ttl) if encoded else []
+
+    def join(self, user: str, channel: str) -> None:
+        """Make a user a member of a channel, online or not, until `leave`."""
+        self._hub().store.set_member(self._name("channel", channel), self._name("user", user), True)
+
+    def leave(self, user: str, channel: str) -> None:
+        """Take a user out of a channel. What is already in the mailbox stays."""
+        self._hub().store.set_member(self._name("channel", channel), self._name("user", user), False)
+
+    def publish(
+        self, channel: str, body: Any = None, event: str | None = None, ttl: float | None = None
+    ) -> list[str]:
+        """Put a message in every member's mailbox. Returns the members whose mailbox was full."""
+        options.message(event, ttl)
+        hub, encoded = self._hub(), self._codec.encode(body)
+        members = sorted(hub.store.members(self._name("channel", channel)))
+        return hub.publish(members, encoded, event, ttl or self._rules.ttl)
+
+    def online(self) -> list[str]:
+        """The users who have a live client, on any worker, sorted."""
+        hub = self._hub()
+        hub.sweep()
+        return sorted(hub.store.online())
+
+    def stats(self) -> dict[str, int]:
+        """This process's counters, the polls that it holds, and its unsettled deliveries."""
+        hub = self._desks.get().hub
+        counts = {name: hub.counts[name] for name in ("requests", "refused", "handled")}
+        return {**counts, "held": hub.holds.count, "pending": len(hub.deliveries.pending)}
+
+    def close(self) -> None:
+        """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
+        self._desks.get().close()

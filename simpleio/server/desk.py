@@ -1,0 +1,140 @@
+"""Answers a request in its own thread: runs its handlers under a lease, or holds it for messages."""
+
+import contextlib
+import itertools
+import logging
+import math
+import threading
+import time
+from functools import partial
+
+from ..errors import StoreError
+from ..handlers import Handlers
+from ..protocol.messages import Ack, Request, Response, ack_weight
+from ..threads import Alarm, handling, join
+from .holds import Hold
+from .hub import Hub
+from .visit import Visit
+
+log = logging.getLogger("simpleio")
+
+SLICE = 1.0  # seconds of handling after which a batch is answered as far as it got
+RENEW = 1.0  # seconds between renewals of a lease
+UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
+REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
+
+
+class Desk:
+    def __init__(self, hub: Hub, handlers: Handlers) -> None:
+        self.hub = hub
+        self._handlers = handlers
+        self._numbers = itertools.count()
+        self._leases: dict[Visit, str] = {}  # with their users
+        self._unrecorded: dict[Visit, list[Ack]] = {}
+        self._idle = threading.Condition()
+        self._renewer = Alarm("lease", self._renew)
+        self._told_of_limit = False
+
+    def answer(self, user: str, request: Request, replies: bool, max_held: int) -> Response:
+        hub = self.hub
+        longest = hub.rules.longest_hold
+        wanted = longest if request.wait is None else min(request.wait, longest)
+        visit = Visit(request, f"{hub.origin}.{next(self._numbers)}", wanted)
+        started = time.monotonic()
+        # The slot is taken first, so that a message stored just after `arrive` still wakes us.
+        hold = hub.holds.enter(user, visit.key, max_held if visit.hold else 0) if visit.polls else None
+        try:
+            (hub.run_in_order if request.extra.bye else hub.run)(user, visit.arrive)
+            if visit.todo:
+                self._handle(user, visit, replies)
+            elif visit.waiting and hold is not None:
+                self._hold(user, visit, hold, started)
+            elif visit.waiting or (visit.polls and not longest and not visit.response.letters):
+                self._turn_away(user, visit, max_held)
+        finally:
+            if hold is not None:
+                hub.holds.leave(user, visit.key, hold)
+        return visit.response
+
+    def _hold(self, user: str, visit: Visit, hold: Hold, started: float) -> None:
+        while visit.waiting:
+            limit = min(visit.hold, REPEAT_AFTER) if visit.only_repeats else visit.hold
+            woken = hold.woken.wait(started + limit - time.monotonic())
+            if hold.released or not (woken or visit.only_repeats):
+                return
+            hold.woken.clear()
+            last = time.monotonic() >= started + limit or not woken
+            self.hub.run(user, partial(visit.look, last=last))
+            if last:
+                return
+
+    def _turn_away(self, user: str, visit: Visit, max_held: int) -> None:
+        if visit.only_repeats:
+            self.hub.run(user, partial(visit.look, last=True))
+        advice = visit.response.extra
+        advice.pause = advice.pause or min(UNHELD_PAUSE, self.hub.rules.offline_after / 2)
+        if visit.hold and not self._told_of_limit and not self.hub.closed:
+            self._told_of_limit = True
+            log.warning(
+                "More clients are polling than the %d that this process may hold, so their messages can be "
+                "%s s late. Run a threaded or gevent worker, and set Server(max_held=...) a little below "
+                "its number of threads.",
+                max_held,
+                UNHELD_PAUSE,
+            )
+
+    def _handle(self, user: str, visit: Visit, replies: bool) -> None:
+        acks: list[Ack] = []
+        self._leases[visit] = user
+        self._renewer.set(time.monotonic() + RENEW)
+        inside = handling.set(True)
+        try:
+            self._run_handlers(user, visit, replies, acks)
+        finally:  # even if the worker is being stopped, what ran must not run again
+            handling.reset(inside)
+            self.hub.counts["handled"] += len(acks)
+            self._record(visit, acks)
+
+    def _run_handlers(self, user: str, visit: Visit, replies: bool, acks: list[Ack]) -> None:
+        run, owner, client = self._handlers.run, self.hub.owner, visit.request.client
+        until = time.monotonic() + SLICE if visit.ledger.partial else math.inf
+        room = self.hub.rules.response_budget
+        for letter in visit.todo:
+            ack = run(owner, letter, replies, visit.date, user, client)
+            acks.append(ack)
+            if replies and (ack.body or ack.error):
+                room -= ack_weight(ack)
+            if room < 0 or visit.lost or time.monotonic() > until:
+                return
+
+    def _record(self, visit: Visit, acks: list[Ack]) -> None:
+        try:
+            self.hub.run(self._leases[visit], partial(visit.record, acks=acks))
+        except StoreError:
+            self._unrecorded[visit] = acks  # the renewer keeps trying, so a short outage repeats nothing
+            raise
+        self._unrecorded.pop(visit, None)
+        del self._leases[visit]
+        if self.hub.closed:
+            with self._idle:
+                self._idle.notify_all()
+
+    def _renew(self) -> float:
+        for visit, user in list(self._leases.items()):
+            with contextlib.suppress(StoreError):
+                if visit in self._unrecorded:
+                    self._record(visit, self._unrecorded[visit])
+                else:
+                    self.hub.run(user, visit.renew)
+        return time.monotonic() + RENEW if self._leases else math.inf
+
+    def close(self) -> None:
+        """Release the polls, and give running batches a moment to be recorded."""
+        self.hub.closed = True
+        self.hub.holds.close()
+        if not handling.get():
+            with self._idle:
+                self._idle.wait_for(lambda: not self._leases, 2 * SLICE)
+        self._renewer.stop()
+        join([self._renewer.thread], 1)
+        self.hub.close()

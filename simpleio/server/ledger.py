@@ -1,0 +1,68 @@
+"""Makes sure that a client's messages run once, in order, in one thread at a time. Pure."""
+
+from ..errors import ProtocolError
+from ..protocol.limits import RECENT_IDS
+from ..protocol.messages import Ack, Letter, Request, sequence
+from ..protocol.recent import Recent
+from .mailbox import Mailbox
+from .state import Peer
+
+LEASE = 5.0  # seconds for which a killed worker keeps others from its client's messages
+
+
+class Numbered:
+    """Our client's batch starts at its oldest unconfirmed message, so only the last one's replies matter."""
+
+    partial = True  # the client sends the rest again at once
+
+    def __init__(self, request: Request) -> None:
+        self._letters = request.letters
+        self._floor = request.extra.floor
+        stream = request.extra.stream or ""
+        self._seqs = [sequence(letter.id, stream) for letter in request.letters]
+        if any(map(int.__ge__, [0, *self._seqs], self._seqs)):
+            raise ProtocolError("each `id` in `messages` must be <stream>.<number>, in rising order")
+
+    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Letter]]:
+        """The acks that are on record, and the letters to run."""
+        if self._floor > peer.done:
+            peer.done = self._floor - 1
+            if peer.owed:
+                peer.owed = False
+                box.save(f"replies {peer.session}", [])
+        if not self._seqs or self._seqs[0] > peer.done:
+            return [], self._letters
+        replies = {ack.id: ack for ack in box.load(f"replies {peer.session}")}
+        ran = [letter.id for seq, letter in zip(self._seqs, self._letters, strict=True) if seq <= peer.done]
+        return [replies.get(id) or Ack(id) for id in ran], []
+
+    def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
+        peer.done = max(peer.done, self._seqs[len(acks) - 1])
+        peer.owed = True
+        box.save(f"replies {peer.session}", [ack for ack in acks if ack.body or ack.error is not None])
+
+
+class Opaque:
+    """Another implementation's ids say nothing of order, so the latest of them are remembered."""
+
+    partial = False  # it would send later messages before the rest
+
+    def __init__(self, request: Request) -> None:
+        self._letters = {letter.id: letter for letter in reversed(request.letters)}
+        self._order = list(dict.fromkeys(letter.id for letter in request.letters))
+        self._known: list[Ack] = []
+
+    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Letter]]:
+        if not self._order:
+            return [], []
+        self._known = box.load(f"replies {peer.session}")
+        known = {ack.id: ack for ack in self._known}
+        return (
+            [known[id] for id in self._order if id in known],
+            [self._letters[id] for id in self._order if id not in known],
+        )
+
+    def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
+        peer.owed = True
+        recent = Recent(self._known + acks, keep=max(RECENT_IDS, len(self._order)))
+        box.save(f"replies {peer.session}", list(recent.acks.values()))

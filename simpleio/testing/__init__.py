@@ -1,0 +1,5 @@
+"""Help for testing programs that use simpleio."""
+
+from .link import FaultyLink
+
+__all__ = ["FaultyLink"]
