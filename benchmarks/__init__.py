@@ -1,0 +1,1 @@
+"""simpleio against its peers, on loopback. From a checkout: ``python -m benchmarks --help``."""

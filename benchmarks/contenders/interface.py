@@ -1,0 +1,93 @@
+"""What a contender provides: two ends that send to each other, and keep what arrives."""
+
+import gc
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..bodies import numbered
+from ..trials import PATIENCE, CheckFailed
+
+Request = Callable[[Any], Any]
+
+
+class End(ABC):
+    """A client or a server. A contender writes `send_all`, and has its handler call `arrived`."""
+
+    keeps_order = True  # whether the library promises to run this end's handlers in order
+
+    def __init__(self) -> None:
+        self._bodies: list[Any] = []
+        self._times: list[float] = []
+
+    @abstractmethod
+    def send_all(self, bodies: Sequence[Any]) -> None:
+        """Send each in a plain loop, then block until all are confirmed."""
+
+    def arrived(self, body: Any) -> None:
+        self._times.append(time.monotonic())
+        self._bodies.append(body)
+
+    def burst(self, template: Any, count: int) -> float:
+        """The seconds from the first send to the last confirmation."""
+        bodies = numbered(template, count)
+        gc.collect()
+        start = time.perf_counter()
+        self.send_all(bodies)
+        return time.perf_counter() - start
+
+    def trickle(self, template: Any, count: int, gap: float) -> list[float]:
+        """Send one at a time, each ``gap`` seconds after the last was confirmed. Returns when each left."""
+        departures = []
+        for body in numbered(template, count):
+            time.sleep(gap)
+            departures.append(time.monotonic())
+            self.send_all([body])
+        return departures
+
+    def check(self, template: Any, count: int) -> None:
+        """Fail unless exactly these bodies have arrived since the last check."""
+        self.arrival_times(template, count)
+
+    def arrival_times(self, template: Any, count: int) -> list[float]:
+        """Like `check`, and return when each arrived."""
+        deadline = time.monotonic() + PATIENCE
+        while len(self._bodies) < count and time.monotonic() < deadline:
+            time.sleep(0.005)  # a broker confirms before it has delivered
+        bodies, times, self._bodies, self._times = self._bodies, self._times, [], []
+        if len(bodies) != count:
+            raise CheckFailed(f"{count} messages were confirmed, but {len(bodies)} arrived")
+        if (bodies if self.keeps_order else sorted(bodies)) != numbered(template, count):
+            raise CheckFailed("messages arrived changed, repeated or out of order")
+        return times
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A client in this process, connected to a server in another."""
+
+    client: End
+    server: End
+    request: Request  # sends a body from the client, and blocks for the server's echo
+
+
+class Countdown:
+    """A callback for libraries that confirm by calling one, from any thread."""
+
+    def __init__(self, count: int) -> None:
+        self._left = count
+        self._lock = threading.Lock()
+        self._done = threading.Event()
+
+    def tick(self, *_: object) -> None:
+        with self._lock:
+            self._left -= 1
+            if not self._left:
+                self._done.set()
+
+    def wait(self) -> None:
+        if not self._done.wait(PATIENCE):
+            raise CheckFailed(f"{self._left} messages were never confirmed")

@@ -1,0 +1,85 @@
+"""python-socketio in threading mode, with every setting that we know to help it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import engineio.payload
+import requests
+import socketio
+
+from ..processes import gunicorn
+from ..trials import PATIENCE
+from .interface import Countdown, End, Pair
+from .remote import App, RemoteEnd, controlled
+
+UNLIMITED = 2**31 - 1
+
+# By default it drops any burst of over 16 packets. Both processes import this module.
+engineio.payload.Payload.max_decode_packets = UNLIMITED
+
+
+class ClientEnd(End):
+    keeps_order = False  # it starts a thread for each message, and has no option not to
+
+    def __init__(self, client: socketio.Client) -> None:
+        super().__init__()
+        self.client = client
+        client.on("data", self.arrived)
+
+    def send_all(self, bodies: Sequence[Any]) -> None:
+        confirmations = Countdown(len(bodies))
+        for body in bodies:
+            self.client.emit("data", body, callback=confirmations.tick)
+        confirmations.wait()
+
+    def request(self, body: Any) -> Any:
+        return self.client.call("echo", body, timeout=PATIENCE)
+
+
+class ServerEnd(End):
+    def __init__(self, server: socketio.Server) -> None:
+        super().__init__()
+        self.server = server
+        server.on("data", lambda sid, body: self.arrived(body))
+        server.on("echo", lambda sid, body: body)
+
+    def address(self, sid: str) -> None:
+        self.sid = sid
+
+    def send_all(self, bodies: Sequence[Any]) -> None:
+        confirmations = Countdown(len(bodies))
+        for body in bodies:
+            self.server.emit("data", body, to=self.sid, callback=confirmations.tick)
+        confirmations.wait()
+
+
+def application() -> App:
+    server = socketio.Server(
+        async_mode="threading",
+        async_handlers=False,
+        max_http_buffer_size=UNLIMITED,
+        http_compression=False,  # on loopback it only costs time
+    )
+    return controlled(ServerEnd(server), socketio.WSGIApp(server))
+
+
+@contextmanager
+def start(transport: str) -> Iterator[Pair]:
+    """``transport`` is ``"polling"`` or ``"websocket"``."""
+    with gunicorn(f"{__name__}:application()") as served, requests.Session() as http:
+        http.trust_env = False  # or each request searches the environment for proxies
+        client = socketio.Client(
+            reconnection=False,
+            handle_sigint=False,
+            request_timeout=PATIENCE,
+            http_session=http,
+            websocket_extra_options={"skip_utf8_validation": True},  # a loop in Python over every byte
+        )
+        near, far = ClientEnd(client), RemoteEnd(served.url)
+        client.connect(served.url, transports=[transport], wait_timeout=PATIENCE)
+        try:
+            far.call("address", client.get_sid())
+            yield Pair(near, far, near.request)
+        finally:
+            client.disconnect()
