@@ -183,7 +183,8 @@ class Deliveries:
     def waiting(self) -> list[Delivery]:
         return list(self.pending.copy().values())
 
-    def confirm(self, acks: Iterable[Ack]) -> None:
+    def confirm(self, acks: Iterable[Ack]) -> object:
+        """Dropping the result may log, as may dropping that of `fail`."""
         watched = []
         unread = _Unread()
         with self.lock:
@@ -205,6 +206,7 @@ class Deliveries:
                     watched.append(delivery)
         for delivery in watched:
             delivery._finish(FINISHED)
+        return unread
 
     def fail(self, failures: Iterable[tuple[str, bool, Error]], *, told: bool = False) -> list[Delivery]:
         """Fail each ``(id, was sent, error)``. ``told`` says that the caller reports them itself."""

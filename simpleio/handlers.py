@@ -11,7 +11,7 @@ from .errors import Error, ProtocolError, Reject
 from .protocol.bodies import Codec
 from .protocol.limits import MAX_ERROR, MAX_EVENT
 from .protocol.messages import Ack, Letter, Message
-from .signals import PeerSignals, require_plain
+from .signals import PeerSignals, require_plain, stops_the_worker
 
 log = logging.getLogger("simpleio")
 
@@ -59,7 +59,7 @@ class Handlers:
         except Error as error:
             return self._refuse(owner, letter, error)
         message = Message(letter.id, letter.event, body, date, user, client_id)
-        heard = self._signals.message.receivers
+        heard = bool(self._signals.message.receivers)
         failures = self._announce(owner, message) if heard else ()
         handler = self._by_event.get(letter.event) or self._by_event.get(None)
         if handler is None:
@@ -68,7 +68,9 @@ class Handlers:
             return _failed(letter, failures[0]) if failures else Ack(letter.id)
         try:
             reply = handler(message)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if stops_the_worker(error):
+                raise
             level = logging.WARNING if isinstance(error, Reject) else logging.ERROR
             log.log(level, "The handler for event %r failed", letter.event, exc_info=True)
             self._signals.error.emit(owner, error=error)

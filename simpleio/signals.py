@@ -19,6 +19,11 @@ def require_plain(function: object) -> None:
         raise TypeError("simpleio calls plain functions: an `async def` would never be awaited")
 
 
+def stops_the_worker(error: BaseException) -> bool:
+    """Anything else is the failure of users' code, CancelledError and gevent's Timeout included."""
+    return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "GreenletExit"
+
+
 class _OrderedSet(dict[Any, None]):
     def add(self, item: Any) -> None:
         self[item] = None
@@ -43,7 +48,9 @@ class Signal(blinker.Signal):
         for receiver in () if self.is_muted else self.receivers_for(sender):
             try:
                 receiver(sender, **arguments)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
+                if stops_the_worker(error):
+                    raise
                 log.exception("A signal receiver failed")
                 errors.append(error)
         return errors

@@ -1,5 +1,6 @@
 """The two kinds of background thread that client and server share, and how long callers wait."""
 
+import contextlib
 import logging
 import math
 import threading
@@ -7,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 
 log = logging.getLogger("simpleio")
 
@@ -40,6 +42,25 @@ def join(threads: list[threading.Thread | None], timeout: float) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
+class Afterwards:
+    """Logging that waits until a lock has been released, because a log handler may call `send`."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[Callable[[], object]] = deque()
+
+    def log(self, level: int, text: str, *values: object) -> None:
+        self._jobs.append(partial(log.log, level, text, *values))
+
+    def keep(self, value: object) -> None:
+        """Keep alive something that may log when it is dropped."""
+        self._jobs.append(lambda: value)
+
+    def run(self) -> None:
+        while self._jobs:
+            with contextlib.suppress(IndexError):  # another thread took the last one
+                self._jobs.popleft()()
+
+
 class Dispatcher:
     """Runs users' code one job at a time, in order, on a thread that exists only while it is needed."""
 
@@ -52,6 +73,10 @@ class Dispatcher:
     @property
     def is_current(self) -> bool:
         return self.thread is threading.current_thread()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._jobs)
 
     def submit(self, job: Callable[[], object]) -> None:
         with self._wake:

@@ -10,8 +10,6 @@ from ..errors import Closed
 from ..threads import join
 from .runtime import JOIN, Runtime, fate
 
-log = logging.getLogger("simpleio")
-
 GOODBYE = 0.5  # seconds; without one, the server only takes longer to see that we have gone
 UNHEARD_ACKS = 1.0  # seconds; another implementation may read our last acks and still hold their request
 
@@ -40,6 +38,7 @@ def _close(runtime: Runtime, timeout: float) -> list[Delivery]:
         runtime.stop()
         runtime.alarm.stop()
         join([runtime.alarm.thread], JOIN)
+        runtime.afterwards.run()
     return left
 
 
@@ -56,7 +55,9 @@ def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
         return not sender.pending or runtime.poller is None
 
     sender.queue.duration = 0
-    wait(flushed)  # messages still come in: a handler on the server may need our answer
+    runtime.link.retry_now()
+    # Messages still come in, since a handler on the server may need our answer. Their acks need time too.
+    wait(flushed, (deadline - time.monotonic()) / 2)
     engine.closing = True
     reception.accepting = False
     wait(lambda: on_dispatcher or not (reception.busy or reception.has_work))
@@ -70,12 +71,16 @@ def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
     if engine.session is not None and not runtime.link.doubtful and not sender.pending:
         engine.leaving = True
         wait(lambda: not engine.leaving, GOODBYE)
-    if inbox.ack_on_arrival and inbox.letters and not runtime.config.handlers:
-        log.warning("Closed with %d confirmed message(s) that receive() has not taken", len(inbox.letters))
+    warn = partial(runtime.afterwards.log, logging.WARNING)
+    if inbox.ack_on_arrival and inbox.letters:
+        warn("Closed with %d confirmed message(s) that only receive() can still give", len(inbox.letters))
+    if (unheard_of := inbox.owed + reception.busy) and not unheard:
+        warn("Closed before %d message(s) were acknowledged, so they may be handled again", unheard_of)
 
 
 def _give_up(runtime: Runtime) -> list[Delivery]:
     items = runtime.sender.remove(list(runtime.sender.pending.values()))
     if items:
-        log.warning("Closed with %d message(s) unconfirmed: %s", len(items), runtime.explain()[0])
+        text = "Closed with %d message(s) unconfirmed: %s"
+        runtime.afterwards.log(logging.WARNING, text, len(items), runtime.explain()[0])
     return runtime.fail([(item, Closed(f"the client was closed, {fate(item)}")) for item in items], told=True)

@@ -9,7 +9,7 @@ from ..protocol.limits import BATCH
 from ..protocol.messages import Ack, Additions, Letter, Request, Response
 from .inbox import Inbox
 from .link import MAX_RETRY_AFTER, Link
-from .pace import Pace
+from .pace import RELEARN, Pace
 from .sender import Outgoing, Sender
 
 NEVER = math.inf
@@ -69,11 +69,14 @@ class Engine:
         self.session: str | None = None  # only our server gives one
         self.closing = False  # take nothing more in, and have every ack confirmed
         self.leaving = False  # a goodbye is due
+        self._gone = False  # the goodbye has been said
+        self._pauses = 0  # answers in a row which said that our last batch is still running
         self._pace = Pace(self.poll_timeout)
         self._queue = self.sender.queue
         self._offered = False
         self._greeted = not self.acknowledged
         self._budget = BATCH
+        self._refused_at = NOW  # when a 413 last shrank the budget
         self._acks_first = True
         self._polled = NOW  # when the last poll ended
         self._poll_paused = NOW
@@ -87,7 +90,7 @@ class Engine:
 
     def ready_at(self, lane: Lane) -> float:
         """When ``lane`` should begin its next request."""
-        if lane in self.flying:
+        if lane in self.flying or self._gone:
             return NEVER
         if self.leaving:
             return NOW if lane is (Lane.SEND if self.overlapping else Lane.POLL) else NEVER
@@ -193,7 +196,10 @@ class Engine:
         if acks and (self._acks_first or not messages):
             taken, size = self._queue.take_acks(self._budget, True)
         if messages:
-            items, more = self.sender.take(self._budget - size, not taken, not self.acknowledged, now)
+            budget = self._budget - size
+            if self._pauses and self._queue.messages:  # one message is enough to ask with
+                budget = min(budget, self._queue.messages[0].size)
+            items, more = self.sender.take(budget, not taken, not self.acknowledged, now)
             size += more
         if acks and not taken:
             taken, more = self._queue.take_acks(self._budget - size, not items)
@@ -225,6 +231,8 @@ class Engine:
             self.sender.await_acks(unconfirmed, attempt.started)
         else:
             self.sender.put_back(unconfirmed)
+            for item in unconfirmed if outcome.confirmed else ():
+                item.overdue = 0
         if self.session is not None:
             self.sender.rewind()
         arrived = 0
@@ -233,7 +241,12 @@ class Engine:
             outcome.missed = advice.missed
         pause = min(advice.pause, MAX_RETRY_AFTER)
         if unconfirmed and heard and not outcome.confirmed:
-            self._send_paused = now + (pause or (0.1 if advice.session else 0))
+            self._send_paused = now + (pause or (0.1 if advice.session else 0)) * min(1 + self._pauses, 4)
+            self._pauses += bool(pause)
+        elif outcome.confirmed:
+            self._pauses = 0
+            if self._budget < BATCH and now > self._refused_at + RELEARN:
+                self._budget = BATCH
         if attempt.lane is Lane.POLL:
             self._poll_paused = now + pause if pause else NOW
             # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
@@ -254,7 +267,7 @@ class Engine:
         if isinstance(error, TransportError) and error.status == 413 and (attempt.items or acks):
             self.link.last_error = error
             if len(attempt.items) + len(acks) > 1:
-                self._budget = attempt.size // 2
+                self._budget, self._refused_at = attempt.size // 2, now
             elif attempt.items:
                 refusal = MessageTooLarge(f"the message was refused for its size: {error}")
                 outcome.refused = [(item, refusal) for item in self.sender.remove(attempt.items)]
@@ -299,5 +312,5 @@ class Engine:
         if attempt.lane is Lane.POLL:
             self._polled = now
         if attempt.request.extra.bye:
-            self.leaving = False
+            self.leaving, self._gone = False, True
         return True

@@ -5,7 +5,7 @@ import math
 QUICK = 0.25  # seconds: a poll that ends sooner than this was not held
 FREE_POLLS = 3  # quick, empty polls in a row before pacing starts
 SLOWEST = 1.0  # seconds between paced polls, at most
-RELEARN = 600.0  # seconds after which a shortened hold is tried at full length again
+RELEARN = 600.0  # seconds after which a proxy's limit, of time or size, is tried again
 
 
 class Pace:

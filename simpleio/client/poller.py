@@ -22,7 +22,8 @@ class _Worker:
 class Poller:
     """One run of a client, from `connect` to `disconnect`: a thread and a connection for each lane.
 
-    Its methods are called with ``lock`` held, and so are ``began`` and ``ended``.
+    Its methods are called with ``lock`` held, and so are ``began`` and ``ended``. ``after`` follows
+    ``ended``, without it.
     """
 
     def __init__(
@@ -33,12 +34,14 @@ class Poller:
         connect: Callable[[], Transport],
         began: Callable[[Attempt], None],
         ended: Callable[[Outcome], None],
+        after: Callable[[], None],
     ) -> None:
         self._engine = engine
         self._lock = lock
         self._wire = wire
         self._began = began
         self._ended = ended
+        self._after = after
         self._stopped = False
         self._workers = {lane: _Worker(lock, connect()) for lane in Lane}
         self.threads = [spawn(lane.value, partial(self._run, lane)) for lane in Lane]
@@ -72,6 +75,7 @@ class Poller:
                 report = self._perform(attempt, worker.transport)
                 with self._lock:
                     self._ended(report(time.monotonic()))
+                self._after()
                 del attempt, report  # an idle lane keeps no batch alive
         finally:
             worker.transport.close()

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ..errors import Error
 from ..protocol.messages import Ack, Letter, Message
@@ -48,7 +49,7 @@ class Reception:
             try:
                 body = self._config.codec.decode(letter.body)
             except Error as error:
-                log.warning("A message failed: %s", error)
+                self._dispatcher.submit(partial(log.warning, "A message failed: %s", error))
                 self._done(letter, Ack(letter.id, error=str(error)))
             else:
                 self._done(letter, Ack(letter.id))
@@ -71,7 +72,7 @@ class Reception:
         while letter is not None:
             try:
                 ack = run(owner, letter, replies, letter.date)
-            except BaseException:  # such as CancelledError; this thread has nobody to pass it to
+            except BaseException:  # such as KeyboardInterrupt; this thread has nobody to pass it to
                 log.exception("The handler for event %r failed", letter.event)
                 ack = Ack(letter.id, error="the handler failed")
             with self._lock:
@@ -81,7 +82,7 @@ class Reception:
 
     def _next(self, until: float) -> Letter | None:
         in_time = time.monotonic() < until
-        letter = self._inbox.take() if in_time and (self.accepting or self._inbox.ack_on_arrival) else None
+        letter = self._inbox.take() if in_time and self.has_work else None
         self.busy = letter is not None
         if letter is None:
             self._scheduled = False

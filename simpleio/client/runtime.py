@@ -12,7 +12,7 @@ from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Error, Expired, QueueFull, Timeout
 from ..protocol.messages import Message, new_token
 from ..signals import Signal
-from ..threads import Alarm, Dispatcher, join, patience
+from ..threads import Afterwards, Alarm, Dispatcher, join, patience
 from .config import Config
 from .engine import Attempt, Engine, Lane, Outcome
 from .inbox import Inbox
@@ -22,8 +22,6 @@ from .poller import Poller
 from .reception import Reception
 from .sender import Outgoing, Sender
 from .transport import Transport
-
-log = logging.getLogger("simpleio")
 
 JOIN = 0.2  # seconds that a stop waits for threads; one that is still connecting ends later, by itself
 
@@ -53,6 +51,7 @@ class Runtime:
             config.poll_timeout,
         )
         self.dispatcher = Dispatcher()
+        self.afterwards = Afterwards()
         self.deliveries = Deliveries(self, self.dispatcher, config.codec)
         self.reception = Reception(config, self.inbox, self.lock, self.dispatcher, owner, self.progressed)
         self.alarm = Alarm("expiry", self._expire)
@@ -73,7 +72,15 @@ class Runtime:
                 connect = partial(
                     Transport, config.endpoint, self._jar, config.poll_timeout, config.max_response_size
                 )
-                self.poller = Poller(self.engine, self.lock, config.wire, connect, self._began, self._ended)
+                self.poller = Poller(
+                    self.engine,
+                    self.lock,
+                    config.wire,
+                    connect,
+                    self._began,
+                    self._ended,
+                    self.afterwards.run,
+                )
                 self.dispatcher.stay(True)
                 self.reception.accepting = not self.engine.closing
                 self.reception.schedule()
@@ -118,7 +125,7 @@ class Runtime:
     def _ended(self, outcome: Outcome) -> None:
         if outcome.confirmed:
             self.counts["confirmed"] += len(outcome.confirmed)
-            self.deliveries.confirm(outcome.confirmed)
+            self.afterwards.keep(self.deliveries.confirm(outcome.confirmed))
         if outcome.refused:
             self.fail(outcome.refused)
         if outcome.error is not None:
@@ -127,7 +134,11 @@ class Runtime:
         self._announce()
         self._log_outage()
         if outcome.missed:
-            log.warning("%s may have had messages that this client never got", self.config.endpoint.shown)
+            self.afterwards.log(
+                logging.WARNING,
+                "%s may have had messages that this client never got",
+                self.config.endpoint.shown,
+            )
             self._emit(self.config.signals.missed)
         self.reception.schedule()
         self.progressed()
@@ -142,10 +153,10 @@ class Runtime:
         link = self.link
         if not self._warned and link.failures > link.connected:
             self._warned = True
-            log.warning("Retrying until it works: %s", link.last_error)
+            self.afterwards.log(logging.WARNING, "Retrying until it works: %s", link.last_error)
         elif self._warned and not link.doubtful:
             self._warned = False
-            log.info("Connected to %s again", self.config.endpoint.shown)
+            self.afterwards.log(logging.INFO, "Connected to %s again", self.config.endpoint.shown)
 
     def _emit(self, signal: Signal, **arguments: Any) -> None:
         if signal.receivers:
@@ -173,19 +184,22 @@ class Runtime:
 
     def _fits(self, count: int, size: int) -> bool:
         sender, config = self.sender, self.config
+        if self.dispatcher.backlog > max(config.max_pending, 1000) and not self.dispatcher.is_current:
+            return False  # slow callbacks hold on to their deliveries
         return len(sender.pending) + count <= config.max_pending and (
             sender.size + size <= config.max_pending_bytes or not sender.pending
         )
 
     def _wait_for_room(self, count: int, size: int, timeout: float) -> None:
-        self.changed.wait_for(lambda: self.closed or self._fits(count, size), timeout)
+        deadline = time.monotonic() + timeout
+        while not (self.closed or self._fits(count, size)) and (left := deadline - time.monotonic()) > 0:
+            self.changed.wait(min(left, 0.05))  # a callback that ends notifies nobody
         if self.closed:
             raise Closed("the client is closed")
         if not self._fits(count, size):
             why, cause = self.explain()
-            raise QueueFull(
-                f"no room after {timeout} s, behind {len(self.sender.pending)} messages: {why}"
-            ) from cause
+            ahead = f"{len(self.sender.pending)} messages and {self.dispatcher.backlog} callbacks"
+            raise QueueFull(f"no room after {timeout} s, behind {ahead}: {why}") from cause
 
     def fail(self, failures: list[tuple[Outgoing, Error]], *, told: bool = False) -> list[Delivery]:
         """Settle messages that the sender has given up. Needs the lock."""
@@ -193,6 +207,7 @@ class Runtime:
         failed = self.deliveries.fail(
             [(item.id, item.sends > 0, error) for item, error in failures], told=told
         )
+        self.afterwards.keep(failed)
         self.progressed()
         return failed
 
@@ -206,7 +221,8 @@ class Runtime:
                         for item in expired
                     ]
                 )
-            return self.sender.next_expiry
+        self.afterwards.run()
+        return self.sender.next_expiry
 
     def was_sent(self, id: str) -> bool:
         item = self.sender.pending.get(id)
@@ -242,14 +258,14 @@ class Runtime:
 
     def receive(self, timeout: float | None) -> Message:
         with self.lock:
-            if self.closed and not self.inbox.ack_on_arrival:
-                raise Closed("the client is closed")
             what = "no message (handlers take them all)" if self.config.handlers else "no message"
-            message: Message = self.reception.take() or self._wait_for(self._take, timeout, what)
+            message: Message = self._take() or self._wait_for(self._take, timeout, what)
             return message
 
     def _take(self) -> Message | None:
-        return None if self.closed else self.reception.take()
+        """Once closing has begun, an ack might not leave, and then the message would come again."""
+        ending = self.closed or self.engine.closing
+        return None if ending and not self.inbox.ack_on_arrival else self.reception.take()
 
     def _wait_for(self, find: Callable[[], Any], timeout: float | None, what: str) -> Any:
         found = self.changed.wait_for(lambda: find() or (self.closed and Closed), patience(timeout))

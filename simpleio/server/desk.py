@@ -29,7 +29,7 @@ class Desk:
         self.hub = hub
         self._handlers = handlers
         self._numbers = itertools.count()
-        self._leases: dict[Visit, str] = {}  # with their users
+        self._leases: dict[str, tuple[str, Visit]] = {}  # by token, with their users
         self._unrecorded: dict[Visit, list[Ack]] = {}
         self._idle = threading.Condition()
         self._renewer = Alarm("lease", self._renew)
@@ -39,7 +39,7 @@ class Desk:
         hub = self.hub
         longest = hub.rules.longest_hold
         wanted = longest if request.wait is None else min(request.wait, longest)
-        visit = Visit(request, f"{hub.origin}.{next(self._numbers)}", wanted)
+        visit = Visit(request, f"{hub.origin}.{next(self._numbers)}", wanted, self._leases)
         started = time.monotonic()
         # The slot is taken first, so that a message stored just after `arrive` still wakes us.
         hold = hub.holds.enter(user, visit.key, max_held if visit.hold else 0) if visit.polls else None
@@ -85,7 +85,7 @@ class Desk:
 
     def _handle(self, user: str, visit: Visit, replies: bool) -> None:
         acks: list[Ack] = []
-        self._leases[visit] = user
+        self._leases[visit.token] = user, visit
         self._renewer.set(time.monotonic() + RENEW)
         inside = handling.set(True)
         try:
@@ -93,7 +93,7 @@ class Desk:
         finally:  # even if the worker is being stopped, what ran must not run again
             handling.reset(inside)
             self.hub.counts["handled"] += len(acks)
-            self._record(visit, acks)
+            self._record(user, visit, acks)
 
     def _run_handlers(self, user: str, visit: Visit, replies: bool, acks: list[Ack]) -> None:
         run, owner, client = self._handlers.run, self.hub.owner, visit.request.client
@@ -107,23 +107,23 @@ class Desk:
             if room < 0 or visit.lost or time.monotonic() > until:
                 return
 
-    def _record(self, visit: Visit, acks: list[Ack]) -> None:
+    def _record(self, user: str, visit: Visit, acks: list[Ack]) -> None:
         try:
-            self.hub.run(self._leases[visit], partial(visit.record, acks=acks))
+            self.hub.run(user, partial(visit.record, acks=acks))
         except StoreError:
             self._unrecorded[visit] = acks  # the renewer keeps trying, so a short outage repeats nothing
             raise
         self._unrecorded.pop(visit, None)
-        del self._leases[visit]
+        del self._leases[visit.token]
         if self.hub.closed:
             with self._idle:
                 self._idle.notify_all()
 
     def _renew(self) -> float:
-        for visit, user in list(self._leases.items()):
+        for user, visit in list(self._leases.values()):
             with contextlib.suppress(StoreError):
                 if visit in self._unrecorded:
-                    self._record(visit, self._unrecorded[visit])
+                    self._record(user, visit, self._unrecorded[visit])
                 else:
                     self.hub.run(user, visit.renew)
         return time.monotonic() + RENEW if self._leases else math.inf

@@ -41,8 +41,8 @@ class Running:
             threads=self._threads,
             connection_limit=4 * MAX_HELD,
             asyncore_use_poll=True,
-            max_request_body_size=2
-            * server._rules.max_request_size,  # waitress spools a body before we see it
+            # waitress spools a body before we see it
+            max_request_body_size=2 * server._rules.max_request_size,
         )
         self._loop = spawn("http", self._waitress.run)
 
@@ -67,12 +67,14 @@ class Running:
             self._closed = True
         self.server.close()
         self._waitress.task_dispatcher.shutdown(timeout=2)
-        self._waitress.trigger.pull_trigger(self._close_sockets)
+        with self._lock:
+            self._waitress.trigger.pull_trigger(self._close_sockets)
         join([self._loop], 2)
 
     def _close_sockets(self) -> None:
         """Runs in waitress's own loop, which ends when it has no sockets."""
-        self._waitress.close()
+        with self._lock:  # not before `close` has finished pulling the trigger, which this closes
+            self._waitress.close()
         for channel in list(self._sockets.values()):
             channel.handle_close()
 

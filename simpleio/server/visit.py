@@ -1,5 +1,6 @@
 """One request's way through the protocol, as steps that each take one transaction. Pure."""
 
+from collections.abc import Container
 from datetime import datetime, timezone
 from functools import lru_cache
 
@@ -25,9 +26,10 @@ class Visit:
     """First `arrive`. If that leaves letters in ``todo``, run them, then `record`. While ``waiting``, `look`.
 
     ``token`` is unique to the request, and begins with its process's origin. ``hold`` is in seconds.
+    ``running`` has the tokens whose handlers are running in this process, whatever the clock says.
     """
 
-    def __init__(self, request: Request, token: str, hold: float) -> None:
+    def __init__(self, request: Request, token: str, hold: float, running: Container[str] = ()) -> None:
         extra = request.extra
         self.request = request
         self.key = roster.key_of(request)
@@ -41,7 +43,8 @@ class Visit:
         self.waiting = False
         self.only_repeats = False  # there are messages, but this client has been offered them before
         self.lost = False  # the lease has passed to another request
-        self._token = token
+        self.token = token
+        self._running = running
 
     def arrive(self, box: Mailbox) -> None:
         request = self.request
@@ -61,15 +64,15 @@ class Visit:
         if self.polls:
             if peer.poll_until > box.now and not peer.poll.startswith(box.origin):
                 box.shelf.announce(POLLS)  # so that another process releases the older poll
-            peer.poll, peer.poll_until = self._token, box.now + self.hold
+            peer.poll, peer.poll_until = self.token, box.now + self.hold
             if not self.todo:
                 self.look(box)
 
     def _claim(self, box: Mailbox, peer: Peer, letters: list[Letter]) -> None:
-        if peer.lease_until > box.now:
+        if peer.lease_until > box.now or peer.lease in self._running:
             self.response.extra.pause = BUSY_PAUSE
         else:
-            peer.lease, peer.lease_until = self._token, box.now + LEASE
+            peer.lease, peer.lease_until = self.token, box.now + LEASE
             self.todo = letters
             self.date = _date(int(box.now * 1000))
 
@@ -90,14 +93,14 @@ class Visit:
 
     def _leaseholder(self, box: Mailbox) -> Peer | None:
         peer = box.state.peers.get(self.key)
-        self.lost = peer is None or peer.lease != self._token
+        self.lost = peer is None or peer.lease != self.token
         return None if self.lost else peer
 
     def look(self, box: Mailbox, last: bool = False) -> None:
         """Put the client's next messages in the response. On the ``last`` look, repeats will do."""
         self.waiting = self.only_repeats = False
         peer = box.state.peers.get(self.key)
-        if peer is None or peer.poll != self._token or peer.live_until <= box.now:
+        if peer is None or peer.poll != self.token or peer.live_until <= box.now:
             return
         extra, advice = self.request.extra, self.response.extra
         if not peer.receives:

@@ -17,10 +17,10 @@ _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 
 
 class _Connection:
-    def __init__(self, near: socket.socket, far: socket.socket, budget: float) -> None:
+    def __init__(self, near: socket.socket, far: socket.socket) -> None:
         self.near = near
         self.far = far
-        self.budget = budget  # bytes that pass, in both directions together, before the cut
+        self.budget: int | None = None  # bytes that pass, in both directions together, before the cut
         self.pumps = 2
         self.ended = False
         self.request = bytearray()
@@ -126,8 +126,7 @@ class FaultyLink:
                     if far is not None:
                         far.close()
                     continue
-                budget = self._random.randint(*self.cut_after) if self.cut_after else float("inf")
-                connection = _Connection(near, far, budget)
+                connection = _Connection(near, far)
                 self._connections.add(connection)
                 for source, sink in ((near, far), (far, near)):
                     source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -169,8 +168,11 @@ class FaultyLink:
                 return False
             if self.late_copies and sink is connection.far:
                 self._copy(connection.request, data)
-            allowed = int(min(len(data), max(0, connection.budget))) if self.cut_after else len(data)
-            connection.budget -= allowed
+            allowed = len(data)
+            if cut_after := self.cut_after:
+                budget = self._random.randint(*cut_after) if connection.budget is None else connection.budget
+                allowed = min(allowed, budget)
+                connection.budget = budget - allowed
         sink.sendall(data[:allowed])
         if allowed < len(data):
             with self._changed:

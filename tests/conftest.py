@@ -1,0 +1,75 @@
+import contextlib
+import os
+
+import pytest
+from support import QUICK, Scripted
+
+import simpleio
+from simpleio.testing import FaultyLink
+
+MODES = {"overlap": {}, "one-at-a-time": {"overlap": False}}
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    """Client options for each way of speaking lpio."""
+    return MODES[request.param]
+
+
+@pytest.fixture
+def store():
+    return "memory://"
+
+
+@pytest.fixture
+def serve(stack, store):
+    def serve(port=0, **options):
+        options.setdefault("authenticate", simpleio.server.anonymous)
+        return stack.enter_context(simpleio.serve(simpleio.Server(store, **options), port=port))
+
+    return serve
+
+
+@pytest.fixture
+def running(serve):
+    return serve()
+
+
+@pytest.fixture
+def server(running):
+    return running.server
+
+
+@pytest.fixture
+def new_client(stack):
+    def new_client(url, **options):
+        client = simpleio.Client(url, **{"backoff": QUICK, **options})
+        stack.callback(client.close, 0)
+        return client
+
+    return new_client
+
+
+@pytest.fixture
+def new_link(stack):
+    return lambda url, **options: stack.enter_context(FaultyLink(url, **options))
+
+
+@pytest.fixture
+def scripted(stack):
+    return stack.enter_context(contextlib.closing(Scripted()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every program that a test needs, so a skip there is a mistake."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
+    return report

@@ -1,0 +1,102 @@
+"""What the end of a client leaves behind, and code that calls back into it at awkward moments."""
+
+import asyncio
+import logging
+import threading
+import time
+
+import pytest
+from support import PATIENCE, Seen, eventually, watch
+
+import simpleio
+
+
+def test_what_receive_handed_over_during_close_does_not_come_again(running, server, new_client, mode):
+    server.send_many("c", range(3000))
+    first, got = new_client(running.url, client_id="c", **mode).connect(), Seen()
+    reader = threading.Thread(target=lambda: [got.body(message) or time.sleep(0.0002) for message in first])
+    reader.start()
+    got.wait(20)
+    first.close(PATIENCE)
+    reader.join(PATIENCE)
+    second = new_client(running.url, client_id="c", **mode).connect()
+    assert got + [second.receive(PATIENCE).body for _ in range(3000 - len(got))] == list(range(3000))
+
+
+def test_a_closed_client_is_offline_at_once(running, server, new_client, mode):
+    for _ in range(30):
+        client = new_client(running.url, **mode).connect()
+        client.wait_connected(PATIENCE)
+        client.close(PATIENCE)
+    assert server.online() == []
+
+
+def test_a_stuck_send_leaves_time_for_acks(running, server, new_client):
+    finish, got = threading.Event(), Seen()
+    server.on()(lambda message: finish.wait(PATIENCE))
+    client = new_client(running.url)
+    client.on()(lambda message: got.body(message) or time.sleep(0.002))
+    deliveries = server.send_many(client.id, range(5000))
+    stuck = client.connect().send()
+    got.wait(1)
+    assert client.close(2) == [stuck]
+    finish.set()
+    assert sum(delivery.done() for delivery in deliveries) == len(got) < 5000
+
+
+def test_a_log_handler_may_send(running, server, new_client):
+    server.on("bad")(lambda message: 1 / 0)
+    server.on("log")(lambda message: None)
+    client, logged = new_client(running.url).connect(), Seen()
+
+    class Shipper(logging.Handler):
+        def emit(self, record):
+            if "nobody read" in record.getMessage():  # another thread must be able to use the client now
+                other = threading.Thread(target=client.send, args=(1, "log"))
+                other.start()
+                other.join(5)
+                logged.add(other.is_alive())
+
+    logging.getLogger("simpleio").addHandler(handler := Shipper())
+    try:
+        client.send(event="bad")
+        assert logged.wait(1)[0] is False
+    finally:
+        logging.getLogger("simpleio").removeHandler(handler)
+
+
+def test_a_handler_that_is_cancelled_fails_once(running, server, new_client):
+    client = new_client(running.url).connect()
+
+    def handler(message):
+        raise asyncio.CancelledError
+
+    for peer, send in [(server, client.send), (client, lambda: server.send(client.id))]:
+        errors = watch(peer, "error")
+        peer.on()(handler)
+        assert isinstance(send().exception(PATIENCE), simpleio.RemoteError) and len(errors) == 1
+
+
+def test_slow_callbacks_hold_the_sender_back(running, server, new_client):
+    server.on()(lambda message: None)
+    finish = threading.Event()
+    client = new_client(running.url, max_pending=500, queue_timeout=0.5).connect()
+    with pytest.raises(simpleio.QueueFull, match="callbacks"):
+        for n in range(5000):
+            client.send(n, callback=lambda _: finish.wait(PATIENCE))
+    finish.set()
+    assert client.send().result(PATIENCE) is None
+
+
+def test_a_clock_jump_does_not_run_a_handler_twice(running, server, new_link, new_client, monkeypatch):
+    link, calls, finish = new_link(running.url), Seen(), threading.Event()
+    server.on()(lambda message: calls.body(message) or finish.wait(PATIENCE))
+    client = new_client(link.url).connect()
+    delivery = client.send(1)
+    calls.wait(1)
+    now, requests = time.time, server.stats()["requests"]
+    monkeypatch.setattr(time, "time", lambda: now() + 30)
+    link.cut()
+    eventually(lambda: server.stats()["requests"] > requests + 3)
+    finish.set()
+    assert delivery.result(PATIENCE) and calls == [1]

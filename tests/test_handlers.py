@@ -1,0 +1,192 @@
+"""What users' code may do when it is called."""
+
+import threading
+
+import pytest
+from support import PATIENCE, Seen, eventually, our_threads, watch
+
+import simpleio
+
+
+@pytest.fixture(params=["up", "down"])
+def way(request, running, server, new_client, mode):
+    """``(receiver, send, send_back)`` for each direction."""
+    client = new_client(running.url, **mode).connect()
+
+    def down(*arguments, **options):
+        return server.send(client.id, *arguments, **options)
+
+    return (server, client.send, down) if request.param == "up" else (client, down, client.send)
+
+
+def test_a_handler_raises(way, caplog):
+    receiver, send, _ = way
+    errors = watch(receiver, "error")
+
+    @receiver.on()
+    def handler(message):
+        if message.body == "reject":
+            raise simpleio.Reject("out of stock")
+        if message.body == "exit":
+            raise SystemExit
+        return {"fine": "ok"}[message.body]
+
+    secret, rejected, exited, fine = (send(body) for body in ["secret", "reject", "exit", "fine"])
+    assert fine.result(PATIENCE) == "ok"
+    for delivery, text in [
+        (secret, "the handler failed"),
+        (rejected, "out of stock"),
+        (exited, "the handler failed"),
+    ]:
+        with pytest.raises(simpleio.RemoteError, match=f"^{text}$"):
+            delivery.result(0)
+    assert [type(error) for error in errors] == [KeyError, simpleio.Reject, SystemExit]
+    assert "Traceback" in caplog.text and "KeyError: 'secret'" in caplog.text
+
+
+@pytest.mark.parametrize("reply", [{1, 2}, float("nan"), "x" * 2**20], ids=["set", "nan", "large"])
+def test_a_reply_that_cannot_be_sent_says_that_the_handler_ran(way, reply):
+    receiver, send, _ = way
+    receiver.on()(lambda message: reply)
+    with pytest.raises(simpleio.RemoteError, match="did run"):
+        send(1).result(PATIENCE)
+
+
+def test_routing_and_falsy_bodies(way):
+    receiver, send, _ = way
+    receiver.on("named")(lambda message: message.body)
+    for body in [None, 0, "", [], {}, False, 10**30, 'ü\u2028"\\\n😀', {"type": "ack", "id": "1"}]:
+        assert repr(send(body, "named").result(PATIENCE)) == repr(body)
+    with pytest.raises(simpleio.RemoteError, match="no handler for event 'other'"):
+        send(1, "other").result(PATIENCE)
+    receiver.on()(lambda message: [message.event, message.id, message.date[:2]])
+    delivery = send(1, "other")
+    assert delivery.result(PATIENCE) == ["other", delivery.id, "20"]
+
+
+def test_receivers_are_held_strongly_run_in_order_and_survive_each_other(way):
+    receiver, send, _ = way
+    calls = []
+    for n in range(20):
+        receiver.signals.message.connect(
+            lambda sender, message, n=n: calls.append((n, sender)) or 1 / (n - 5)
+        )
+    assert isinstance(send("alone").exception(PATIENCE), simpleio.RemoteError)
+    assert calls == [(n, receiver) for n in range(20)]
+    receiver.on()(lambda message: "handled")
+    assert send("with a handler").result(PATIENCE) == "handled" and len(calls) == 40
+
+
+def test_coroutines_are_refused(server):
+    async def handler(message): ...
+
+    for register in (server.on(), server.signals.message.connect):
+        with pytest.raises(TypeError, match="async def"):
+            register(handler)
+
+
+def test_a_client_handler_sends_and_waits(running, server, new_client, mode):
+    client = new_client(running.url, **mode)
+    server.on()(lambda message: message.body + 1)
+    client.on()(lambda message: client.send(message.body).result() * 2)
+    client.connect()
+    assert server.send(client.id, 1).result(PATIENCE) == 4
+
+
+def test_a_server_handler_sends_to_its_caller_and_waits(running, server, new_client, mode):
+    client = new_client(running.url, ack_timeout=0.3 if mode else 60, **mode)
+    server.on()(lambda message: server.send(message.user, message.body).result() * 2)
+    client.on()(lambda message: message.body + 1)
+    assert client.connect().send(1).result(PATIENCE) == 4
+
+
+def test_two_handlers_that_wait_for_each_other_time_out(running, server, new_client, monkeypatch):
+    monkeypatch.setattr("simpleio.threads.HANDLER_WAIT", 0.3)
+    client = new_client(running.url)
+    errors = watch(server, "error")
+    server.on("outer")(lambda message: server.send(message.user).result())
+    server.on("inner")(lambda message: None)
+    client.on()(lambda message: client.send(event="inner").result(PATIENCE))
+    assert isinstance(client.connect().send(event="outer").exception(PATIENCE), simpleio.RemoteError)
+    assert isinstance(errors[0], TimeoutError) and "inside a handler" in str(errors[0])
+
+
+@pytest.mark.parametrize("side", ["server", "client"])
+def test_a_handler_outlasts_every_timeout(serve, new_client, mode, side):
+    running = serve(hold=0.4, offline_after=0.8)
+    server = running.server
+    client = new_client(running.url, poll_timeout=0.7, ack_timeout=0.2, **mode)
+    changes, calls, finish = watch(client, "connected", "disconnected"), Seen(), threading.Event()
+    (server if side == "server" else client).on()(
+        lambda message: calls.body(message) or finish.wait(PATIENCE)
+    )
+    client.connect()
+    delivery = client.send(1) if side == "server" else server.send(client.id, 1)
+    calls.wait(1)
+    with pytest.raises(TimeoutError):
+        delivery.result(2)
+    assert client.stats()["requests"] < 30 and client.connected
+    finish.set()
+    delivery.result(PATIENCE)
+    assert calls == [1] and changes.wait(1) == ["connected"]
+
+
+def test_a_handler_closes(running, server, new_client, mode):
+    before = our_threads()
+    client = new_client(running.url, **mode)
+    client.on()(lambda message: client.close() or "goodbye")
+    own, later = server.send_many(client.id, [1, 2])
+    client.connect()
+    assert own.result(PATIENCE) == "goodbye"
+    eventually(
+        lambda: (
+            not {thread.name for thread in our_threads() - before} & {"simpleio-poll", "simpleio-dispatch"}
+        )
+    )
+    assert not later.done()
+    with pytest.raises(simpleio.Closed):
+        client.send(1)
+
+
+def test_a_handler_disconnects_and_close_still_acknowledges(running, server, new_client, mode):
+    client = new_client(running.url, **mode)
+    changes = watch(client, "disconnected")
+    client.on()(lambda message: client.disconnect() or "done")
+    delivery = server.send(client.id, 1)
+    client.connect()
+    changes.wait(1)
+    client.close(PATIENCE)
+    assert delivery.result(0) == "done"
+
+
+def test_user_code_runs_on_one_thread(running, server, new_client):
+    multiplex = simpleio.Multiplexer()
+    client = new_client(running.url, multiplex=multiplex)
+    threads = Seen()
+
+    def note(*_, **__):
+        threads.add(threading.current_thread().name)
+
+    server.on()(lambda message: None)
+    client.on()(note)
+    for signal in (client.signals.connected, client.signals.message, multiplex.signals.messages):
+        signal.connect(note)
+    client.connect().send(1, callback=note).result(PATIENCE)
+    server.send(client.id, 1).result(PATIENCE)
+    assert set(threads.wait(6)) == {"simpleio-dispatch"}
+
+
+def test_messages_wait_for_receive_or_a_late_handler(running, server, new_client):
+    client = new_client(running.url).connect()
+    first, second = server.send_many(client.id, [1, 2], "n")
+    message = client.receive(PATIENCE)
+    assert (message.id, message.event, message.body) == (first.id, "n", 1)
+    assert first.result(PATIENCE) is None and not second.done()
+    client.on()(lambda message: "late")
+    assert second.result(PATIENCE) == "late"
+
+
+def test_iteration_ends_at_close(running, server, new_client):
+    client = new_client(running.url).connect()
+    server.send(client.id, 1).add_done_callback(lambda _: client.close())
+    assert [message.body for message in client] == [1]
