@@ -73,7 +73,7 @@ class Delivery(Future[Any]):
 
     def cancel(self) -> bool:
         """Withdraw the message, unless it is already ``sent``."""
-        if not self.done():
+        if not self.done() and self._table.pid == os.getpid():
             self._table.source.withdraw(self.id)
         return self.cancelled()
 
@@ -101,6 +101,7 @@ class Delivery(Future[Any]):
     def add_done_callback(self, fn: Callable[["Delivery"], object]) -> None:
         """Have ``fn(delivery)`` called on the dispatch thread once this is settled."""
         require_plain(fn)
+        self._require_own_process()
         with self._table.lock:
             if not self.done():
                 self._callbacks += (fn,)
@@ -118,9 +119,12 @@ class Delivery(Future[Any]):
             state = f"confirmed, reply={self._result!r:.60}"
         return f"<Delivery {self.id} {state}>"
 
-    def _wait(self, timeout: float | None) -> None:
+    def _require_own_process(self) -> None:
         if self._table.pid != os.getpid():
             raise Closed("this message was sent before the fork: only the parent learns its outcome")
+
+    def _wait(self, timeout: float | None) -> None:
+        self._require_own_process()
         with self._condition:
             if self._condition.wait_for(self.done, patience(timeout)):
                 return

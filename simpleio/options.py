@@ -32,6 +32,11 @@ def text(name: str, value: str, longest: int) -> str:
     return value
 
 
+def name(kind: str, value: str | int, longest: int) -> str:
+    """A user or a channel. A whole number, such as a primary key, stands for its digits."""
+    return text(kind, str(value) if type(value) is int else value, longest)  # type: ignore[arg-type]
+
+
 def message(event: str | None, ttl: float | None) -> None:
     if event is not None:
         text("event", event, MAX_EVENT)

@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+from programs import Programs
 from support import QUICK, Scripted
 
 import simpleio
@@ -20,6 +21,17 @@ def stack():
 def mode(request):
     """Client options for each way of speaking lpio."""
     return MODES[request.param]
+
+
+@pytest.fixture(params=[*MODES, "simpleio"])
+def any_mode(request):
+    """Client options for each way of speaking either protocol."""
+    return MODES.get(request.param, {"protocol": "simpleio"})
+
+
+@pytest.fixture(params=["lpio", "simpleio"])
+def protocol(request):
+    return request.param
 
 
 @pytest.fixture
@@ -59,6 +71,11 @@ def new_client(stack):
 @pytest.fixture
 def new_link(stack):
     return lambda url, **options: stack.enter_context(FaultyLink(url, **options))
+
+
+@pytest.fixture
+def programs(stack, tmp_path):
+    return stack.enter_context(contextlib.closing(Programs(tmp_path)))
 
 
 @pytest.fixture

@@ -24,6 +24,11 @@ def eventually(check, timeout=PATIENCE):
     return found
 
 
+def reply(mode, value):
+    """What a delivery gives: the simpleio protocol has no replies."""
+    return None if mode.get("protocol") == "simpleio" else value
+
+
 def our_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith(("simpleio", "waitress"))}
 

@@ -44,14 +44,18 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_body_raises_and_the_rest_go(client, server, name):
+def test_a_bad_body_raises_and_the_rest_go(running, server, new_client, name, protocol):
+    got = []
+    server.on()(lambda message: got.append(message.body))
+    client = new_client(running.url, protocol=protocol)
     body, error = BAD[name]
-    before = client.send("before")
+    client.send("before")
     for send in (client.send, lambda body: client.send_many([1, body]), lambda body: server.send("u", body)):
         with pytest.raises(error):
             send(body)
     assert client.stats()["pending"] == 1
-    assert (client.connect().send("after").result(PATIENCE), before.result(0)) == ("after", "before")
+    client.connect().send("after").result(PATIENCE)
+    assert got == ["before", "after"]
 
 
 def test_bodies_at_the_limits(client):
@@ -152,12 +156,12 @@ def test_disconnect_keeps_the_queue(client):
 
 
 @pytest.mark.parametrize("stop", ["disconnect", "close"])
-def test_stopping_during_a_held_poll_leaves_no_thread_or_socket(running, server, new_client, mode, stop):
+def test_stopping_during_a_held_poll_leaves_no_thread_or_socket(running, server, new_client, any_mode, stop):
     def sockets():
         return [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == running.port]
 
     before = our_threads()
-    client = new_client(running.url, **mode).connect()
+    client = new_client(running.url, **any_mode).connect()
     eventually(lambda: server.stats()["held"])
     assert sockets()
     getattr(client, stop)()

@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import PATIENCE, Seen, eventually, our_threads, watch
+from support import PATIENCE, Seen, eventually, our_threads, reply, watch
 
 import simpleio
 
@@ -85,6 +85,15 @@ def test_coroutines_are_refused(server):
             register(handler)
 
 
+def test_handlers_send_and_wait_in_the_simpleio_protocol(running, server, new_client):
+    client, done = new_client(running.url, protocol="simpleio"), Seen()
+    server.on("outer")(lambda message: done.add(server.send(message.user).result()))
+    server.on("inner")(lambda message: None)
+    client.on()(lambda message: done.add(client.send(event="inner").result()))
+    client.connect().send(event="outer")
+    assert done.wait(2) == [None, None]
+
+
 def test_a_client_handler_sends_and_waits(running, server, new_client, mode):
     client = new_client(running.url, **mode)
     server.on()(lambda message: message.body + 1)
@@ -112,10 +121,10 @@ def test_two_handlers_that_wait_for_each_other_time_out(running, server, new_cli
 
 
 @pytest.mark.parametrize("side", ["server", "client"])
-def test_a_handler_outlasts_every_timeout(serve, new_client, mode, side):
+def test_a_handler_outlasts_every_timeout(serve, new_client, any_mode, side):
     running = serve(hold=0.4, offline_after=0.8)
     server = running.server
-    client = new_client(running.url, poll_timeout=0.7, ack_timeout=0.2, **mode)
+    client = new_client(running.url, poll_timeout=0.7, ack_timeout=0.2, **any_mode)
     changes, calls, finish = watch(client, "connected", "disconnected"), Seen(), threading.Event()
     (server if side == "server" else client).on()(
         lambda message: calls.body(message) or finish.wait(PATIENCE)
@@ -123,40 +132,40 @@ def test_a_handler_outlasts_every_timeout(serve, new_client, mode, side):
     client.connect()
     delivery = client.send(1) if side == "server" else server.send(client.id, 1)
     calls.wait(1)
-    with pytest.raises(TimeoutError):
-        delivery.result(2)
+    assert not finish.wait(2)
+    assert delivery.done() == (side == "client" and "protocol" in any_mode)  # confirmed on arrival
     assert client.stats()["requests"] < 30 and client.connected
     finish.set()
     delivery.result(PATIENCE)
     assert calls == [1] and changes.wait(1) == ["connected"]
 
 
-def test_a_handler_closes(running, server, new_client, mode):
+def test_a_handler_closes(running, server, new_client, any_mode):
     before = our_threads()
-    client = new_client(running.url, **mode)
+    client = new_client(running.url, **any_mode)
     client.on()(lambda message: client.close() or "goodbye")
     own, later = server.send_many(client.id, [1, 2])
     client.connect()
-    assert own.result(PATIENCE) == "goodbye"
+    assert own.result(PATIENCE) == reply(any_mode, "goodbye")
     eventually(
         lambda: (
             not {thread.name for thread in our_threads() - before} & {"simpleio-poll", "simpleio-dispatch"}
         )
     )
-    assert not later.done()
+    assert later.done() == ("protocol" in any_mode)
     with pytest.raises(simpleio.Closed):
         client.send(1)
 
 
-def test_a_handler_disconnects_and_close_still_acknowledges(running, server, new_client, mode):
-    client = new_client(running.url, **mode)
+def test_a_handler_disconnects_and_close_still_acknowledges(running, server, new_client, any_mode):
+    client = new_client(running.url, **any_mode)
     changes = watch(client, "disconnected")
     client.on()(lambda message: client.disconnect() or "done")
     delivery = server.send(client.id, 1)
     client.connect()
     changes.wait(1)
     client.close(PATIENCE)
-    assert delivery.result(0) == "done"
+    assert delivery.result(0) == reply(any_mode, "done")
 
 
 def test_user_code_runs_on_one_thread(running, server, new_client):

@@ -143,14 +143,17 @@ def test_the_delays_and_their_reset(scripted, new_client):
     assert all(gap >= delay for gap, delay in zip(gaps, [0.1, 0.2, 0.4, 0, 0.1], strict=True))
 
 
-def test_an_outage_of_thousands_of_attempts(new_client):
+def test_an_outage_of_thousands_of_attempts(new_client, protocol):
     assert simpleio.Backoff().delay(10**9) == 10
     assert all(5 <= simpleio.Backoff(jitter=0.5).delay(5000) <= 10 for _ in range(100))
     with responses.RequestsMock() as mock:
-        mock.post("http://127.0.0.1:9/", status=502)
-        client = new_client("http://127.0.0.1:9/", backoff=simpleio.Backoff(min=1e-6, max=1e-5))
+        method = "POST" if protocol == "lpio" else "GET"
+        mock.add(method, "http://127.0.0.1:9/", status=502)
+        client = new_client(
+            "http://127.0.0.1:9/", protocol=protocol, backoff=simpleio.Backoff(min=1e-6, max=1e-5)
+        )
         watch(client.connect(), "error").wait(2000, 60)
-        mock.replace("POST", "http://127.0.0.1:9/", json={"messages": []})
+        mock.replace(method, "http://127.0.0.1:9/", json={"messages": []})
         client.wait_connected(PATIENCE)
         client.disconnect()
 

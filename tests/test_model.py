@@ -37,7 +37,7 @@ picks = st.integers(0, 1000)
 
 
 class Conversation(RuleBasedStateMachine):
-    @initialize(mode=st.sampled_from([("lpio", True), ("lpio", False)]))
+    @initialize(mode=st.sampled_from([("lpio", True), ("lpio", False), ("simpleio", True)]))
     def start(self, mode):
         self.wire = WIRES[mode[0]]
         queue = simpleio.Multiplexer()

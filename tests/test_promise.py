@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import PATIENCE, Seen, eventually, free_port, watch
+from support import PATIENCE, Seen, eventually, free_port, reply, watch
 
 import simpleio
 
@@ -26,10 +26,10 @@ def test_ten_thousand_each_way_through_cuts_and_late_copies(running, server, new
 
 
 def test_a_lost_response_brings_the_same_replies_and_no_second_call(
-    running, server, new_link, new_client, mode
+    running, server, new_link, new_client, any_mode
 ):
     link = new_link(running.url)
-    client = new_client(link.url, **mode)
+    client = new_client(link.url, **any_mode)
     calls = []
 
     @server.on()
@@ -43,16 +43,20 @@ def test_a_lost_response_brings_the_same_replies_and_no_second_call(
 
     a, b, c = client.send_many(["a", "b", "c"])
     client.connect()
-    assert (a.result(PATIENCE), str(b.exception(PATIENCE)), c.result(PATIENCE)) == (1, "not b", 3)
+    assert (a.result(PATIENCE), str(b.exception(PATIENCE)), c.result(PATIENCE)) == (
+        reply(any_mode, 1),
+        "not b",
+        reply(any_mode, 3),
+    )
     assert calls == ["a", "b", "c"] and client.stats()["errors"]
 
 
 @pytest.mark.parametrize("threads", [1, 8])
-def test_a_hundred_thousand_sends_in_a_tight_loop(serve, new_client, threads):
+def test_a_hundred_thousand_sends_in_a_tight_loop(serve, new_client, threads, protocol):
     running = serve(max_request_size=1_000_000, max_message_size=1000)
     got = []
     running.server.on()(lambda message: got.append(message.body))
-    client = new_client(running.url).connect()
+    client = new_client(running.url, protocol=protocol).connect()
     each = 100_000 // threads
     senders = [
         threading.Thread(target=lambda t=t: [client.send([t, n]) for n in range(each)])
@@ -68,10 +72,10 @@ def test_a_hundred_thousand_sends_in_a_tight_loop(serve, new_client, threads):
     assert running.server.stats()["refused"] == 0
 
 
-def test_a_server_that_restarts_empty(serve, new_client, mode):
+def test_a_server_that_restarts_empty(serve, new_client, any_mode):
     port = free_port()
     first = serve(port)
-    client = new_client(first.url, **mode)
+    client = new_client(first.url, **any_mode)
     missed, got = watch(client, "missed"), Seen()
     client.on()(got.body)
     client.connect()
@@ -83,8 +87,8 @@ def test_a_server_that_restarts_empty(serve, new_client, mode):
     server.on()(lambda message: message.body.upper())
     with simpleio.serve(server, port=port):
         server.send(client.id, 4).result(PATIENCE)
-        assert waiting.result(PATIENCE) == "SENT MEANWHILE"
-    assert got == [1, 2, 3, 4] and missed == ["missed"]
+        assert waiting.result(PATIENCE) == reply(any_mode, "SENT MEANWHILE")
+    assert got.wait(4) == [1, 2, 3, 4] and missed == ["missed"]
 
 
 def test_a_slow_consumer_stops_the_producer(serve, new_client, mode):
@@ -104,10 +108,21 @@ def test_a_slow_consumer_stops_the_producer(serve, new_client, mode):
     deliveries[-1].result(PATIENCE)
 
 
+def test_a_slow_consumer_that_confirms_on_arrival_stops_the_producer_too(serve, new_client):
+    running = serve(max_mailbox=10_000)
+    client, sent = new_client(running.url, protocol="simpleio").connect(), 0
+    with pytest.raises(TimeoutError):
+        while sent <= 20_000:
+            sent += 5000
+            running.server.send_many(client.id, range(sent - 5000, sent))[-1].result(2)
+    assert client.stats()["inbox"] <= 20_000 and client.stats()["requests"] < 50
+    assert [client.receive(PATIENCE).body for _ in range(sent)] == list(range(sent))
+
+
 @pytest.mark.parametrize("limit", [{"max_pending": 3}, {"max_pending_bytes": 3500}])
-def test_a_full_queue_blocks_then_refuses(running, server, new_client, limit):
+def test_a_full_queue_blocks_then_refuses(running, server, new_client, limit, protocol):
     server.on()(lambda message: None)
-    client = new_client(running.url, queue_timeout=0.05, **limit)
+    client = new_client(running.url, protocol=protocol, queue_timeout=0.05, **limit)
     client.send_many(["x" * 1000] * 2)
     with pytest.raises(simpleio.QueueFull):
         client.send_many(["x" * 1000] * 2)

@@ -1,8 +1,7 @@
 """The client's public face."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import options
 from ..delivery import Delivery
@@ -17,6 +16,7 @@ from . import closing
 from .backoff import Backoff
 from .config import Config
 from .endpoint import Endpoint
+from .life import Life
 from .multiplexer import Multiplexer
 from .runtime import Runtime
 
@@ -85,11 +85,15 @@ class Client:
         )
         self.signals = config.signals
         self._encode = config.codec.encode
-        self._only = Runtime(config, config.client_id, config.multiplex, weakref.ref(self))
+        self._runtime = Life(config, self).runtime
         self.signals.message.receiver_connected.connect(self._handler_added)
 
-    def _runtime(self) -> Runtime:
-        return self._only
+    def _in_use(self) -> Runtime:
+        """This process's runtime, which starts now if the parent was running at the fork."""
+        runtime = self._runtime()
+        if runtime.dormant:
+            runtime.wake()
+        return runtime
 
     @property
     def id(self) -> str | int:
@@ -113,7 +117,7 @@ class Client:
 
     def wait_connected(self, timeout: float | None = None) -> None:
         """Block until connected. Raises ``TimeoutError``, whose cause is the last failure, or ``Closed``."""
-        self._runtime().wait_connected(timeout)
+        self._in_use().wait_connected(timeout)
 
     def send(
         self,
@@ -132,7 +136,7 @@ class Client:
         if callback is not None:
             require_plain(callback)
         data = self._encode(body)
-        delivery = self._runtime().send([data], len(data), event, ttl)[0]
+        delivery = self._in_use().send([data], len(data), event, ttl)[0]
         if callback is not None:
             delivery.add_done_callback(callback)
         return delivery
@@ -146,7 +150,7 @@ class Client:
         size = sum(map(len, encoded))
         if len(encoded) > self._config.max_pending or size > self._config.max_pending_bytes:
             raise QueueFull("these messages can never fit together: see max_pending and max_pending_bytes")
-        return self._runtime().send(encoded, size, event, ttl)
+        return self._in_use().send(encoded, size, event, ttl)
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
@@ -167,7 +171,7 @@ class Client:
         """
         if not self._config.receive:
             raise Error("this client was made with receive=False")
-        return self._runtime().receive(timeout)
+        return self._in_use().receive(timeout)
 
     def __iter__(self) -> Iterator[Message]:
         """`receive` until the client is closed."""
@@ -184,11 +188,11 @@ class Client:
 
     def open(self) -> None:
         """Replace the idle request now, or end a backoff delay."""
-        self._runtime().replace_poll(delayed=False)
+        self._in_use().replace_poll(delayed=False)
 
     def reopen(self) -> None:
         """Replace the idle request after the next backoff delay."""
-        self._runtime().replace_poll(delayed=True)
+        self._in_use().replace_poll(delayed=True)
 
     def disconnect(self) -> None:
         """Abort now and stop retrying. The queue is kept, and `connect` resumes."""
@@ -219,8 +223,11 @@ class Client:
     def __enter__(self) -> "Client":
         return self.connect()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close(1 if kind is KeyboardInterrupt else 5)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Client cannot be pickled or copied: make one in each process, or at import")
 
     def __repr__(self) -> str:
         runtime = self._runtime()

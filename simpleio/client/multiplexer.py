@@ -28,6 +28,10 @@ class Multiplexer:
     def __init__(self, duration: float = 0) -> None:
         self.duration = options.seconds("Multiplexer duration", duration, zero=True)
         self.signals = MultiplexerSignals()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """After a fork, what is queued is the parent's, and the lock may be held."""
         self.messages: deque[Any] = deque()
         self.acks: deque[Ack] = deque()
         self.on_reset: Callable[[], list[Any]] | None = None

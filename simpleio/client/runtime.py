@@ -17,7 +17,6 @@ from .config import Config
 from .engine import Attempt, Engine, Lane, Outcome
 from .inbox import Inbox
 from .link import Link
-from .multiplexer import Multiplexer
 from .poller import Poller
 from .reception import Reception
 from .sender import Outgoing, Sender
@@ -29,9 +28,8 @@ JOIN = 0.2  # seconds that a stop waits for threads; one that is still connectin
 class Runtime:
     """``owner`` gives the Client, for signals. No thread holds it, so that a dropped one is collected."""
 
-    def __init__(
-        self, config: Config, id: str | int, queue: Multiplexer, owner: Callable[[], object]
-    ) -> None:
+    def __init__(self, config: Config, id: str | int, owner: Callable[[], object]) -> None:
+        queue = config.multiplex
         self.config = config
         self.id = id
         self._owner = owner
@@ -57,6 +55,7 @@ class Runtime:
         self.alarm = Alarm("expiry", self._expire)
         self.poller: Poller | None = None
         self.closed = config.closed
+        self.dormant = config.running  # the parent was running at the fork, and this has not been used yet
         self.counts = dict.fromkeys(("confirmed", "failed", "requests", "errors"), 0)
         self._jar = config.endpoint.new_jar()
         self._announced = False  # which of the two signals fired last
@@ -67,6 +66,7 @@ class Runtime:
 
     def start(self) -> None:
         with self.lock:
+            self.dormant = False
             if self.poller is None:
                 config = self.config
                 connect = partial(
@@ -85,8 +85,14 @@ class Runtime:
                 self.reception.accepting = not self.engine.closing
                 self.reception.schedule()
 
+    def wake(self) -> None:
+        with self.lock:
+            if self.dormant:
+                self.start()
+
     def stop(self) -> None:
         with self.lock:
+            self.dormant = False
             poller, self.poller = self.poller, None
             if poller is not None:
                 poller.stop()
@@ -278,6 +284,8 @@ class Runtime:
 
     def explain(self) -> tuple[str, BaseException | None]:
         link = self.link
+        if self.dormant:
+            return "forked: starts on first use", None
         if self.poller is None:
             return ("closed" if self.closed else "not running: call connect()"), None
         if link.failures:

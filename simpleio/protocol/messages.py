@@ -82,6 +82,7 @@ class Request(Struct):
     acks: list[Ack]
     extra: Additions
     wait: float | None = None
+    has_ids: bool = True  # otherwise the server made up the letters' ids, and cannot know a repeat
 
 
 class Response(Struct):

@@ -80,8 +80,8 @@ class Server:
         hub.start()
         return hub
 
-    def _name(self, kind: str, name: str) -> str:
-        return options.text(kind, name, self._rules.max_id_length)
+    def _name(self, kind: str, name: str | int) -> str:
+        return options.name(kind, name, self._rules.max_id_length)
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:
         status, headers, body = self.respond(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read)
@@ -103,7 +103,7 @@ class Server:
         return self._handlers.on(event)
 
     def send(
-        self, user: str, body: Any = None, event: str | None = None, ttl: float | None = None
+        self, user: str | int, body: Any = None, event: str | None = None, ttl: float | None = None
     ) -> Delivery:
         """Put a message in a user's mailbox. It is stored when this returns.
 
@@ -117,18 +117,18 @@ class Server:
         )[0]
 
     def send_many(
-        self, user: str, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
+        self, user: str | int, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
     ) -> list[Delivery]:
         """Like `send` for each body, but store all of them or none."""
         options.message(event, ttl)
-        user, encoded = self._name("user", user), self._codec.encode_all(bodies)
-        return self._hub().send(user, encoded, event, ttl or self._rules.ttl) if encoded else []
+        name, encoded = self._name("user", user), self._codec.encode_all(bodies)
+        return self._hub().send(name, encoded, event, ttl or self._rules.ttl) if encoded else []
 
-    def join(self, user: str, channel: str) -> None:
+    def join(self, user: str | int, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave`."""
         self._hub().store.set_member(self._name("channel", channel), self._name("user", user), True)
 
-    def leave(self, user: str, channel: str) -> None:
+    def leave(self, user: str | int, channel: str) -> None:
         """Take a user out of a channel. What is already in the mailbox stays."""
         self._hub().store.set_member(self._name("channel", channel), self._name("user", user), False)
 

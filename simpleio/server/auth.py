@@ -7,7 +7,7 @@ from typing import Any
 from .. import options
 from ..protocol.limits import MAX_ID
 
-Authenticate = Callable[[Any], str | None]
+Authenticate = Callable[[Any], str | int | None]
 
 #: Stands for the client id, which is not yet read when ``authenticate`` runs. Compared by identity.
 CLIENT_ID = type("ClientId", (str,), {})("the client id")

@@ -102,7 +102,7 @@ class Desk:
         for letter in visit.todo:
             ack = run(owner, letter, replies, visit.date, user, client)
             acks.append(ack)
-            if replies and (ack.body or ack.error):
+            if (ack.body or ack.error) and visit.request.has_ids:
                 room -= ack_weight(ack)
             if room < 0 or visit.lost or time.monotonic() > until:
                 return

@@ -42,6 +42,21 @@ class Numbered:
         box.save(f"replies {peer.session}", [ack for ack in acks if ack.body or ack.error is not None])
 
 
+class Nameless:
+    """Messages with no ids all run, as often as they come."""
+
+    partial = False  # a 200 confirms them all
+
+    def __init__(self, request: Request) -> None:
+        self._letters = request.letters
+
+    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Letter]]:
+        return [], self._letters
+
+    def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
+        """No retry can ask for them."""
+
+
 class Opaque:
     """Another implementation's ids say nothing of order, so the latest of them are remembered."""
 
@@ -66,3 +81,7 @@ class Opaque:
         peer.owed = True
         recent = Recent(self._known + acks, keep=max(RECENT_IDS, len(self._order)))
         box.save(f"replies {peer.session}", list(recent.acks.values()))
+
+
+def ledger_for(request: Request) -> Numbered | Opaque | Nameless:
+    return (Numbered if request.extra.stream else Opaque if request.has_ids else Nameless)(request)

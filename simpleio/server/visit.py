@@ -9,7 +9,7 @@ from msgspec import Raw
 from ..protocol.limits import BATCH, WINDOW
 from ..protocol.messages import Ack, Advice, Letter, Request, Response, ack_weight
 from . import roster
-from .ledger import LEASE, Numbered, Opaque
+from .ledger import LEASE, ledger_for
 from .mailbox import POLLS, Mailbox
 from .state import Peer
 
@@ -33,7 +33,7 @@ class Visit:
         extra = request.extra
         self.request = request
         self.key = roster.key_of(request)
-        self.ledger = Numbered(request) if extra.stream else Opaque(request)
+        self.ledger = ledger_for(request)
         self.response = Response([], [], Advice(overlap=True))
         self.todo: list[Letter] = []
         self.date = ""

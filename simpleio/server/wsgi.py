@@ -121,14 +121,12 @@ def _answer(
 def _authenticate(authenticate: Authenticate, request: object, rules: Rules) -> str:
     try:
         user = authenticate(request)
-        if user:
-            options.text("the user that authenticate returns", user, rules.max_id_length)
+        if user or type(user) is int:
+            return options.name("the user that authenticate returns", user, rules.max_id_length)
     except Exception:
         log.exception("authenticate failed")
         raise TransportError("the server's authenticate function failed", 500) from None
-    if not user:
-        raise TransportError("not authenticated", 401)
-    return user
+    raise TransportError("not authenticated", 401)
 
 
 def _read(environ: Environ, read: Callable[[int], bytes], limit: int) -> Encoded:

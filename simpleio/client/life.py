@@ -1,0 +1,130 @@
+"""A client's runtime in each process, and its end there if nobody closes it."""
+
+import _thread
+import atexit
+import logging
+import sys
+import threading
+import time
+import warnings
+import weakref
+from functools import partial
+
+from ..process import PerProcess
+from ..threads import spawn
+from . import closing
+from .config import Config
+from .runtime import Runtime
+
+log = logging.getLogger("simpleio")
+
+DROPPED_FLUSH = 60.0  # seconds that a dropped client gets, in the background, for what it was given
+EXIT_FLUSH = 30.0  # seconds that an exit waits at most, while messages keep being confirmed
+EXIT_STALL = 5.0  # seconds that it waits for a server that is reachable and confirms nothing
+EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for acks
+
+
+class Life:
+    """Holds the client weakly. ``runtime()`` gives this process's runtime."""
+
+    def __init__(self, config: Config, client: object) -> None:
+        self._config = config
+        self._owner = weakref.ref(client)
+        self._forked = False
+        self._runtimes = PerProcess(self._new_runtime)
+        self.runtime = self._runtimes.get
+        self.runtime()
+        self._forked = True  # as any process must be that makes another
+        weakref.finalize(client, self._dropped).atexit = False
+
+    def _new_runtime(self) -> Runtime:
+        config = self._config
+        if self._forked:
+            config.multiplex.start_afresh()
+        runtime = Runtime(
+            config, config.wire.client_id(None) if self._forked else config.client_id, self._owner
+        )
+        _runtimes.get().add(runtime)
+        return runtime
+
+    def _dropped(self) -> None:
+        runtime = self._runtimes.peek()
+        if runtime is not None and not runtime.closed and (runtime.poller or runtime.sender.pending):
+            # The collector can run inside any lock, and starting a Thread waits for one.
+            _thread.start_new_thread(spawn, ("close", partial(_close_dropped, runtime)))
+            warnings.warn(f"unclosed client of {self._config.endpoint.shown}", ResourceWarning, stacklevel=3)
+
+
+def _close_dropped(runtime: Runtime) -> None:
+    log.warning("Closing a client of %s that nothing refers to any more", runtime.config.endpoint.shown)
+    closing.close(runtime, DROPPED_FLUSH)
+
+
+class _Runtimes:
+    """Those of one process, to be closed at its exit."""
+
+    def __init__(self) -> None:
+        self._all: weakref.WeakValueDictionary[int, Runtime] = weakref.WeakValueDictionary()
+        # A child of multiprocessing skips atexit, and forgets the finalisers of its own imports.
+        if (util := sys.modules.get("multiprocessing.util")) is not None:
+            util.register_after_fork(self, _Runtimes._hook)
+            if util.process.parent_process() is not None:
+                self._hook()
+
+    def _hook(self) -> None:
+        sys.modules["multiprocessing.util"].Finalize(None, _exit_after_threads, exitpriority=-100)
+
+    def add(self, runtime: Runtime) -> None:
+        self._all[id(runtime)] = runtime
+
+    def close(self) -> None:
+        started = time.monotonic()
+        for reference in self._all.valuerefs():
+            if (runtime := reference()) is not None and not runtime.closed:
+                try:
+                    _linger(runtime, started)
+                finally:
+                    closing.close(runtime, EXIT_OUTAGE)
+
+
+def _linger(runtime: Runtime, started: float) -> None:
+    """Wait for what was sent, while there is progress."""
+    with runtime.lock:
+        sender, progressed = runtime.sender, started
+        target, confirmed = sender.next_seq, runtime.counts["confirmed"]
+        sender.queue.hurry()
+        runtime.link.retry_now()
+        runtime.progressed()
+        while sender.floor < target and runtime.poller is not None:
+            now = time.monotonic()
+            if confirmed != runtime.counts["confirmed"]:
+                confirmed, progressed = runtime.counts["confirmed"], now
+            stall = EXIT_OUTAGE if runtime.link.failures else EXIT_STALL
+            if now > min(progressed + stall, started + EXIT_FLUSH):
+                return
+            runtime.changed.wait(0.1)
+
+
+def _exit_after_threads() -> None:
+    """multiprocessing may run its finalisers before it waits for the child's other threads."""
+    own = (threading.current_thread(), threading.main_thread())
+    others = [thread for thread in threading.enumerate() if not thread.daemon and thread not in own]
+
+    def finish() -> None:
+        for thread in others:
+            thread.join()
+        _exit()
+
+    if others:
+        threading.Thread(target=finish, name="simpleio-exit", daemon=False).start()
+    else:
+        _exit()
+
+
+def _exit() -> None:
+    if (runtimes := _runtimes.peek()) is not None:
+        runtimes.close()
+
+
+_runtimes = PerProcess(_Runtimes)
+atexit.register(_exit)  # now, so that the program's own exit functions run first and can still send

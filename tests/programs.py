@@ -1,0 +1,108 @@
+"""Real processes for tests: scripts, gunicorn, nginx and Redis, on loopback."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+
+import gunicorn.config
+import pytest
+from support import PATIENCE, eventually, free_port
+
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log nginx.log;
+events {{}}
+http {{
+    access_log off;
+    client_body_temp_path body; proxy_temp_path proxy;
+    fastcgi_temp_path f; uwsgi_temp_path u; scgi_temp_path s;
+    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; {settings} }} }}
+}}
+"""
+
+
+def need(program):
+    path = shutil.which(program) or shutil.which(program, path="/usr/sbin")
+    return path or pytest.skip(f"{program} is not installed")
+
+
+def listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+
+
+class Programs:
+    """Each runs in ``folder``, in a process group of its own, which `close` ends."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def start(self, *command, env=None, **options):
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            start_new_session=True,
+            **options,
+        )
+        self._started.append(process)
+        return process
+
+    def write(self, name, code):
+        (self.folder / name).write_text(textwrap.dedent(code))
+        return name
+
+    def piped(self, *command, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return self.start(*command, **{**pipes, "text": True, **options})
+
+    def python(self, code, *arguments, **options):
+        return self.piped(sys.executable, "-u", self.write("script.py", code), *arguments, **options)
+
+    def run(self, code, *arguments, **options):
+        """Run a script to its end, and give ``(stdout, stderr)``."""
+        process = self.python(code, *arguments, **options)
+        out, err = process.communicate(timeout=3 * PATIENCE)
+        assert process.returncode == 0 and "Traceback" not in err, err
+        return out, err
+
+    def gunicorn(self, app, *options, workers=1, port=None, **more):
+        """The process has a ``url``."""
+        port = port or free_port()
+        if "control_socket_disable" in gunicorn.config.Config().settings:
+            options += ("--no-control-socket",)
+        command = [sys.executable, "-m", "gunicorn", f"--bind=127.0.0.1:{port}", "--log-level=warning"]
+        marks = self.folder / f"ready-{len(list(self.folder.iterdir()))}"
+        marks.mkdir()
+        hook = f"def post_worker_init(worker): open(f'{marks}/{{worker.pid}}', 'w').close()"
+        options += (f"--workers={workers}", "--config", self.write("hooks.py", hook))
+        process = self._serving(self.start(*command, *options, app, **more), port)
+        eventually(lambda: len(list(marks.iterdir())) >= workers)  # one that is still booting misses signals
+        return process
+
+    def nginx(self, url, settings=""):
+        port = free_port()
+        self.write("nginx.conf", NGINX.format(port=port, url=url, settings=settings))
+        command = [need("nginx"), "-p", self.folder, "-e", "nginx.log", "-c", "nginx.conf"]
+        return self._serving(self.start(*command), port).url
+
+    def _serving(self, process, port):
+        eventually(lambda: process.poll() is not None or listening(port))
+        assert process.poll() is None
+        process.port, process.url = port, f"http://127.0.0.1:{port}/"
+        return process
+
+    def kill(self, process):
+        """kill -9 of a process and its children."""
+        self._started.remove(process)
+        with process, contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    def close(self):
+        for process in self._started[::-1]:
+            self.kill(process)

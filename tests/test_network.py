@@ -1,0 +1,282 @@
+"""TLS, proxies, cookies, tokens, redirects and silence, under both protocols."""
+
+import gzip
+import json
+import logging
+import select
+import socket
+import socketserver
+import ssl
+import threading
+import time
+from urllib.parse import urlsplit
+
+import pytest
+import trustme
+from support import PATIENCE, Scripted, Seen, eventually, free_port, our_threads, watch
+
+import simpleio
+
+
+@pytest.fixture
+def new_client(new_client, protocol):
+    return lambda url, **options: new_client(url, protocol=protocol, **options)
+
+
+def confirm(request, **options):
+    """Answer a send or a greeting in either protocol, and hold an idle poll."""
+    messages = request.json.get("messages", [])
+    if messages or request.headers["Prefer"] == "wait=0":
+        acks = [{"type": "ack", "id": message["id"]} for message in messages if isinstance(message, dict)]
+        request.reply(*acks, **options)
+
+
+@pytest.fixture
+def secure(stack, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    scripted = Scripted(tls=context)
+    stack.callback(scripted.close)
+    scripted.script, scripted.bundle = confirm, str(tmp_path / "ca.pem")
+    authority.cert_pem.write_to_path(scripted.bundle)
+    return scripted
+
+
+@pytest.fixture
+def proxy(stack, monkeypatch):
+    """An HTTP proxy to loopback, set in the environment. Gives the first line of each connection."""
+    lines = Seen()
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            first = self.request.recv(1 << 16)
+            method, target = first.decode("latin-1").split()[:2]
+            lines.add(method)
+            port = urlsplit(f"//{target}" if method == "CONNECT" else target).port
+            with socket.create_connection(("127.0.0.1", port)) as far:
+                self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n") if method == "CONNECT" else far.sendall(
+                    first
+                )
+                other = {far: self.request, self.request: far}
+                while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    other[ready].sendall(data)
+
+    server = stack.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler))
+    server.daemon_threads, server.handle_error = True, lambda *_: None
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    stack.callback(server.shutdown)
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_address[1]}")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    return lines
+
+
+def polling_threads(before):
+    return [thread for thread in our_threads() - before if thread.name == "simpleio-poll"]
+
+
+def test_tls_and_an_abort_during_its_poll(secure, new_client):
+    before = our_threads()
+    client = new_client(secure.url, verify=secure.bundle).connect()
+    client.send(1).result(PATIENCE)
+    eventually(lambda: any(not request.answered.is_set() for request in secure.requests))
+    client.disconnect()
+    eventually(lambda: not polling_threads(before), 5)
+    assert client.connect().send(2).result(PATIENCE) is None and client.stats()["errors"] == 0
+
+
+def test_a_bad_certificate_is_reported_as_such(secure, new_client):
+    client = new_client(secure.url)
+    delivery = client.send(1)
+    [error, *_] = watch(client.connect(), "error").wait(1)
+    assert "TLS certificate" in str(error) and isinstance(error.__cause__, ssl.SSLCertVerificationError)
+    client.disconnect()
+    assert not secure.requests and not delivery.done()
+
+
+def test_proxies_and_the_bundle_come_from_the_environment(secure, scripted, proxy, new_client, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", secure.bundle)
+    scripted.script, before = confirm, our_threads()
+    for server in (secure, scripted):
+        client = new_client(server.url).connect()
+        client.send(1).result(PATIENCE)
+        client.disconnect()
+    assert {"CONNECT", "POST"} <= set(proxy) and scripted.requests[0].path.startswith("http://127.0.0.1")
+    eventually(lambda: not polling_threads(before), 5)
+
+
+def test_cookies_reach_every_connection(scripted, new_client):
+    client = new_client(scripted.url, cookies={"given": "1"}).connect()
+    scripted.next().reply(overlap=True, headers={"Set-Cookie": "route=a; Path=/"})
+    poll = scripted.next()
+    client.send(1)
+    send = scripted.next()
+    assert send.socket is not poll.socket
+    assert poll.headers["Cookie"] == send.headers["Cookie"] == "given=1; route=a"
+    confirm(send, overlap=True, headers={"Set-Cookie": "route=b; Path=/"})
+    client.flush(PATIENCE)
+    poll.reply(overlap=True)
+    assert scripted.next().headers["Cookie"] == "given=1; route=b"
+
+
+def test_a_token_expires_and_a_fresh_one_resumes(serve, new_client):
+    valid, token, got = {"old"}, ["old"], []
+    running = serve(
+        authenticate=lambda request: "alice" if request.headers["Authorization"] in valid else None
+    )
+    running.server.on()(lambda message: got.append(message.body))
+
+    def auth(request):
+        request.headers["Authorization"] = token[0]
+        return request
+
+    client = new_client(running.url, auth=auth).connect()
+    client.send(1).result(PATIENCE)
+    valid.clear()
+    errors, delivery = watch(client, "error"), client.send(2)
+    assert errors.wait(1)[0].status == 401
+    with pytest.raises(TimeoutError, match="401"):
+        delivery.result(0.1)
+    valid.add("new")
+    token[0] = "new"
+    delivery.result(PATIENCE)
+    assert got == [1, 2]
+
+
+@pytest.mark.parametrize("status", [307, 308])
+def test_a_redirect_within_the_origin_keeps_the_body(scripted, new_client, status):
+    scripted.script = lambda request: (
+        confirm(request) if request.path == "/new" else request.raw(status, headers={"Location": "/new"})
+    )
+    client = new_client(scripted.url).connect()
+    assert client.send(1).result(PATIENCE) is None and client.stats()["errors"] == 0
+
+
+@pytest.mark.parametrize(("status", "away"), [(301, False), (302, False), (303, False), (307, True)])
+def test_other_redirects_fail_and_name_the_target(scripted, new_client, status, away):
+    target = f"http://127.0.0.1:{free_port()}/login" if away else "/login"
+    scripted.script = lambda request: request.raw(status, headers={"Location": target + "?secret"})
+    error = watch(new_client(scripted.url).connect(), "error").wait(1)[0]
+    assert error.status == status and str(error).endswith(target)
+    assert all(request.path.startswith("/messages") for request in scripted.requests)
+
+
+def test_gzip_and_the_limit_after_inflating(scripted, new_client):
+    client = new_client(scripted.url, max_response_size=100_000)
+    seen = watch(client, "error", "connected")
+    client.connect()
+    for size in (50_000_000, 99_000):
+        data = gzip.compress(json.dumps({"messages": [], "padding": " " * size}).encode(), 1)
+        scripted.next().raw(200, data, {"Content-Encoding": "gzip"})
+    error, connected = seen.wait(2)
+    assert "larger than 100000" in str(error) and connected == "connected"
+
+
+def test_a_kept_alive_connection_closes_as_we_send(scripted, new_client):
+    served = set()
+
+    def once_each(request):
+        if request.socket in served and request.json.get("messages"):
+            return request.hang_up()
+        served.add(request.socket)
+        confirm(request, overlap=True)
+
+    scripted.script = once_each
+    client = new_client(scripted.url)
+    changes = watch(client, "connected", "disconnected")
+    for n in range(10):
+        client.connect().send(n).result(PATIENCE)
+    assert changes == ["connected"] and client.stats()["errors"] >= 5
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_retry_after_is_honoured(scripted, new_client, status):
+    client = new_client(scripted.url).connect()
+    errors, refused = watch(client, "error"), scripted.next()
+    start = time.monotonic()
+    refused.raw(status, headers={"Retry-After": "1"})
+    errors.wait(1)
+    client.send(1), client.open()
+    assert scripted.next().at - start >= 1
+
+
+def test_the_network_goes_silent(running, server, new_link, new_client):
+    link, up, down = new_link(running.url), Seen(), Seen()
+    client = new_client(link.url, poll_timeout=0.5)
+    server.on()(up.body), client.on()(down.body)
+    errors = watch(client, "error")
+    client.connect().wait_connected(PATIENCE)
+    link.stall()
+    deliveries = [client.send(1), server.send(client.id, 2)]
+    assert "did not answer in time" in str(errors.wait(2)[0])
+    link.restore()
+    for delivery in deliveries:
+        delivery.result(PATIENCE)
+    assert (up, down.wait(1)) == ([1], [2])
+
+
+def test_two_live_clients_share_an_id(running, server, new_client, protocol):
+    server.on()(lambda message: None)
+    options = {"client_id": "same" if protocol == "lpio" else 5, "backoff": simpleio.Backoff()}
+    older = new_client(running.url, **options).connect()
+    older.send().result(PATIENCE)
+    errors, newer = watch(older, "error"), new_client(running.url, **options).connect()
+    assert "same client id" in str(errors.wait(4)[-1])
+    server.send(newer.id, 1)
+    assert newer.receive(PATIENCE).body == 1
+    assert server.stats()["requests"] < 30 and newer.stats()["errors"] == 0
+
+
+def test_a_backlog_passes_the_body_limit_of_nginx(programs, running, server, new_client):
+    client, got = new_client(programs.nginx(running.url)), []
+    server.on()(lambda message: got.append(message.body))
+    bodies = [f"{n:0100}" for n in range(100_000)]
+    client.send_many(bodies)
+    assert client.connect().flush(60) and got == bodies and client.stats()["errors"] == 0
+
+
+def test_nginx_cuts_polls_sooner_than_the_hold(programs, running, server, new_client):
+    client, got = new_client(programs.nginx(running.url, "proxy_read_timeout 600ms;")), Seen()
+    changes, errors = watch(client, "connected", "disconnected"), watch(client, "error")
+    client.on()(got.body)
+    client.connect()
+    for n in range(2):
+        assert errors.wait(n + 1)[-1].status == 504
+        server.send(client.id, n).result(PATIENCE)
+    requests, cuts = client.stats()["requests"], len(errors)
+    eventually(lambda: client.stats()["requests"] > requests + 5)
+    assert len(errors) <= cuts + 2  # it learns to ask for a shorter hold
+    assert got == [0, 1] and changes == ["connected"]
+
+
+def test_an_outage_logs_one_warning_and_one_recovery(running, new_link, new_client, caplog):
+    caplog.set_level(logging.INFO, "simpleio")
+    link = new_link(running.url)
+    client = new_client(link.url + "?key=secret", auth=("me", "secret")).connect()
+    client.wait_connected(PATIENCE)
+    link.refuse()
+    watch(client, "error").wait(10)
+    assert "disconnected, last error" in repr(client) and "secret" not in repr(client)
+    link.restore()
+    eventually(lambda: "again" in caplog.text)
+    assert [record.levelname for record in caplog.records if record.name == "simpleio"] == ["WARNING", "INFO"]
+    assert "secret" not in caplog.text
+
+
+def test_what_the_repl_shows(running, server, new_client):
+    url = f"http://127.0.0.1:{free_port()}/"
+    client = new_client(url)
+    delivery = client.send(1)
+    assert repr(client) == f"<Client {url}, 1 pending, 0 in the inbox, not running: call connect()>"
+    assert repr(delivery) == f"<Delivery {delivery.id} queued>"
+    watch(client.connect(), "error").wait(1)
+    for wait in (client.wait_connected, client.receive, delivery.result):
+        with pytest.raises(TimeoutError, match=r"never connected.*refused") as caught:
+            wait(0.01)
+        assert isinstance(caught.value.__cause__, simpleio.TransportError)
+    client = new_client(running.url).connect()
+    delivery = server.send(client.id, {"a": 1}, "news")
+    assert repr(client.receive(PATIENCE)) == f"<Message {delivery.id} event='news' body={{'a': 1}}>"
+    delivery.result(PATIENCE)
+    assert repr(delivery).endswith("confirmed, reply=None>")

@@ -1,0 +1,199 @@
+"""Forks, exits and Ctrl-C, in real processes."""
+
+import gc
+import signal
+import threading
+
+import pytest
+import requests
+from support import PATIENCE, Seen, eventually, free_port, our_threads
+
+import simpleio
+
+PRELUDE = """
+import logging, multiprocessing, os, sys, threading, time, warnings
+import simpleio
+warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
+client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"])
+"""
+
+
+@pytest.fixture
+def got(server):
+    """``(client id, body)`` of each message that the server handles."""
+    got = Seen()
+    server.on()(lambda message: got.add((message.client_id, message.body)))
+    return got
+
+
+@pytest.fixture
+def env(running, protocol):
+    return {"URL": running.url, "PROTOCOL": protocol}
+
+
+def bodies(got):
+    return [body for _, body in got]
+
+
+def test_a_fork_with_a_backlog_and_a_held_poll(programs, server, got, env):
+    server.on("ping")(lambda message: server.send(message.user, "pong") and None)
+    code = """
+slow = simpleio.Multiplexer(60)
+client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"], multiplex=slow)
+client.connect().wait_connected(20)
+backlog, parent = client.send("backlog"), client.id
+if os.fork() == 0:
+    assert client.id != parent and client.stats()["pending"] == 0 and not backlog.cancel()
+    try:
+        backlog.result()
+    except simpleio.Closed:
+        client.send("child")
+    sys.exit()
+assert os.wait()[1] == 0
+client.send(event="ping"), client.flush(20)
+print(client.receive(20).body, client.stats()["errors"])
+"""
+    assert programs.run(PRELUDE + code, env=env) == ("pong 0\n", "")
+    assert bodies(got) == ["child", "backlog"] and got[0][0] != got[1][0]
+
+
+def test_forks_while_other_threads_send(programs, got, env):
+    code = """
+def pump(name):
+    n = 0
+    while forking:
+        client.send([name, n])
+        n += 1
+        time.sleep(0 if n % 20 else 0.001)
+sys.setswitchinterval(1e-5)
+forking = client.connect()
+threads = [threading.Thread(target=pump, args=[name]) for name in "ab"]
+for thread in threads:
+    thread.start()
+for n in range(15):
+    if os.fork() == 0:
+        client.send(["child", n]).result(20)
+        os._exit(0)
+    assert os.wait()[1] == 0
+forking = False
+"""
+    programs.run(PRELUDE + code, env=env)
+    for name in ("a", "b", "child"):
+        numbers = [n for sender, n in bodies(got) if sender == name]
+        assert numbers == list(range(max(15, len(numbers))))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_of_multiprocessing_send_and_return(programs, got, env, method):
+    code = """
+client.connect()
+def work(n):
+    client.send_many([[n, i] for i in range(100)])
+    if n == 2:
+        threading.Timer(0.2, client.send, [[n, 100]]).start()
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    children = [context.Process(target=work, args=[n]) for n in range(3)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+"""
+    programs.run(PRELUDE + code, method, env=env)
+    assert sorted(bodies(got)) == [[n, i] for n in range(3) for i in range(100 + (n == 2))]
+
+
+@pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["", "preload"])
+@pytest.mark.parametrize("worker", ["sync", "gthread", "gevent"])
+def test_a_client_made_at_import_in_gunicorn(programs, got, env, worker, preload):
+    code = """
+client.connect()
+def app(environ, start_response):
+    for n in range(50):
+        last = client.send([environ["QUERY_STRING"], n])
+    if environ["QUERY_STRING"] != "last":
+        last.result(20)
+    start_response("200 OK", [("Connection", "close")])
+    return [b""]
+"""
+    programs.write("site_.py", PRELUDE + code)
+    site = programs.gunicorn(
+        "site_:app", "--threads", 1 + 3 * (worker == "gthread"), "-k", worker, *preload, workers=2, env=env
+    )
+    names = [*"abcdef", "last"]
+    threads = [threading.Thread(target=requests.get, args=[f"{site.url}?{name}"]) for name in names]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    site.terminate()
+    assert site.wait(PATIENCE) == 0
+    assert sorted(bodies(got)) == [[name, n] for name in names for n in range(50)]
+
+
+def test_a_script_sends_and_ends(programs, server, got, env):
+    code = """
+import atexit
+atexit.register(client.send, "at exit")
+client.connect().send_many(range(20_000))
+"""
+    assert programs.run(PRELUDE + code, env=env) == ("", "")
+    assert bodies(got) == [*range(20_000), "at exit"] and server.online() == []
+
+
+@pytest.mark.parametrize("start", ["client.connect()", "client"])
+def test_a_script_ends_with_the_server_down(programs, env, start):
+    env["URL"] = f"http://127.0.0.1:{free_port()}/"
+    process = programs.python(PRELUDE + f"{start}.send_many(range(3))", env=env)
+    assert "3 message(s) unconfirmed" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 0
+
+
+@pytest.mark.parametrize("wait", ["receive()", "flush()", "send().result()", "wait_connected()", "close(99)"])
+def test_ctrl_c_during_a_backoff(programs, scripted, env, wait):
+    scripted.script = lambda request: request.raw(500)
+    code = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+client.connect().send()
+try:
+    print("waiting")
+    client.{wait}
+except KeyboardInterrupt:
+    client.disconnect()
+    print("stopped", [thread.name for thread in threading.enumerate() if "poll" in thread.name])
+    input()
+"""
+    process = programs.python(PRELUDE + code, env={**env, "URL": scripted.url})
+    assert process.stdout.readline() == "waiting\n"
+    scripted.requests.wait(3)
+    process.send_signal(signal.SIGINT)
+    assert process.stdout.readline() == "stopped []\n"
+    with pytest.raises(AssertionError):
+        scripted.requests.wait(len(scripted.requests) + 3, 0.5)  # two may have been on their way
+    assert "Traceback" not in process.communicate("\n", PATIENCE)[1]
+
+
+def test_made_off_the_main_thread_with_no_signal_handler(programs, got, env):
+    code = """
+import signal, threading, os
+before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+def main():
+    import simpleio
+    global client
+    client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"]).connect()
+    client.send(1)
+thread = threading.Thread(target=main)
+thread.start(), thread.join()
+assert before == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+"""
+    programs.run(code, env=env)
+    assert bodies(got) == [1]
+
+
+def test_a_dropped_client_warns_delivers_and_ends(running, got, protocol):
+    before = our_threads()
+    with pytest.warns(ResourceWarning, match="unclosed client"):
+        delivery = simpleio.Client(running.url, protocol=protocol).connect().send(1)
+        gc.collect()
+    delivery.result(PATIENCE)
+    eventually(lambda: "simpleio-poll" not in {thread.name for thread in our_threads() - before})
