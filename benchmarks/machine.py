@@ -14,6 +14,7 @@ LIBRARIES = (
     "msgspec",
     "gunicorn",
     "gevent",
+    "launchdarkly-eventsource",
     "python-socketio",
     "python-engineio",
     "simple-websocket",

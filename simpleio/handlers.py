@@ -98,6 +98,10 @@ class Handlers:
 
 
 def _failed(letter: Letter, error: BaseException) -> Ack:
+    return Ack(letter.id, error=public_text(error))
+
+
+def public_text(error: BaseException) -> str:
     """Only a Reject's text is meant for the sender: any other may hold secrets."""
     why = str(error)[:MAX_ERROR] if isinstance(error, Reject) else "the handler failed"
-    return Ack(letter.id, error=why.encode(errors="replace").decode())
+    return why.encode(errors="replace").decode()

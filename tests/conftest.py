@@ -87,6 +87,6 @@ def scripted(stack):
 def pytest_runtest_makereport():
     """CI installs every program that a test needs, so a skip there is a mistake."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
     return report

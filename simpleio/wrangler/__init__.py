@@ -1,0 +1,20 @@
+"""Server-Sent Events on raw duplex streams, between clients and servers that are plain functions."""
+
+from .calls import app_connect, fire_and_forget, one_shot_command
+from .events import SSEParser, SSEvent, encode_event
+from .listener import Listener
+from .stream import SSE
+from .wrangler import ClientWrangler, default_wrangler
+
+__all__ = [
+    "SSE",
+    "ClientWrangler",
+    "Listener",
+    "SSEParser",
+    "SSEvent",
+    "app_connect",
+    "default_wrangler",
+    "encode_event",
+    "fire_and_forget",
+    "one_shot_command",
+]

@@ -1,0 +1,78 @@
+"""The wrangler's threads: one for each client, and one for its timers."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from ..threads import Alarm, spawn
+
+IDLE = 0.25  # seconds that a thread waits for another client; starting one costs more than a command does
+
+Job = Callable[[], object]
+
+
+class Crew:
+    def __init__(self) -> None:
+        self._idle: dict[queue.SimpleQueue[Job | None], bool] = {}
+        self.threads: set[threading.Thread] = set()
+        self._dismissed = False
+        self._timers: dict[object, tuple[float, Job]] = {}
+        self._alarm = Alarm("wrangler-timers", self._ring)
+
+    def run(self, job: Job) -> None:
+        try:
+            self._idle.popitem()[0].put(job)
+        except KeyError:
+            spawn("wrangler", partial(self._work, [job]))
+
+    def _work(self, first: list[Job]) -> None:
+        self.threads.add(threading.current_thread())
+        inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        job: Job | None = first.pop()
+        try:
+            while job is not None:
+                job()
+                job = None  # an idle thread keeps no client alive
+                job = self._next(inbox)
+        finally:
+            self.threads.discard(threading.current_thread())
+
+    def _next(self, inbox: "queue.SimpleQueue[Job | None]") -> Job | None:
+        self._idle[inbox] = True
+        try:
+            return inbox.get(timeout=0 if self._dismissed else IDLE)
+        except queue.Empty:
+            return None if self._idle.pop(inbox, False) else inbox.get()  # it may have been taken just now
+
+    def later(self, key: object, seconds: float, job: Job) -> None:
+        """Replace the timer of ``key``. ``job`` must not block."""
+        now = time.monotonic()
+        self._timers[key] = (now + seconds, job)
+        self._alarm.set(now + min(seconds, IDLE))
+
+    def cancel(self, key: object) -> None:
+        self._timers.pop(key, None)
+
+    def _ring(self) -> float:
+        now, soonest = time.monotonic(), math.inf
+        for key, (moment, job) in self._timers.copy().items():
+            if moment <= now:
+                self.cancel(key)
+                job()
+            else:
+                soonest = min(soonest, moment, now + IDLE)  # so that this thread ends soon after its work
+        return soonest
+
+    def dismiss(self) -> list[threading.Thread | None]:
+        """Have the threads end as soon as they are free, and return them."""
+        self._dismissed = True
+        threads = [*self.threads.copy(), self._alarm.thread]
+        self._alarm.stop()
+        while True:
+            try:
+                self._idle.popitem()[0].put(None)
+            except KeyError:
+                return threads

@@ -1,0 +1,344 @@
+"""The wrangler, from raw sockets and from the client's end."""
+
+import contextlib
+import gc
+import io
+import os
+import re
+import resource
+import socket
+import stat
+import subprocess
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from programs import need
+from support import PATIENCE, Seen, eventually, our_threads, watch
+
+import simpleio
+from simpleio.wrangler import (
+    ClientWrangler,
+    SSEParser,
+    SSEvent,
+    app_connect,
+    fire_and_forget,
+    one_shot_command,
+)
+
+SHOT = b"event: oneShotCommand\ndata: %s\n\n"
+APP = b"event: appConnect\n\n"
+
+
+class Shop:
+    """A wrangler with a server for each envelope."""
+
+    def __init__(self, stack, **options):
+        self.stack, self.wrangler = stack, stack.enter_context(ClientWrangler(**options))
+        self.fired, self.held, self.apps = Seen(), Seen(), Seen()
+        self.gone = watch(self.wrangler, "disconnect")
+        signals = self.wrangler.signals
+        signals.fire_and_forget.connect(lambda _, lines: self.fired.add(lines))
+        signals.one_shot_command.connect(self.command)
+        signals.app_connect.connect(self.app)
+        self.address = self.wrangler.listen(("127.0.0.1", 0)).address
+
+    def command(self, _, lines, send_success, send_error):
+        if lines == "hold":
+            self.held.add(send_success)
+        elif lines == "error":
+            send_error("no")
+        elif lines in ("raise", "reject"):
+            raise KeyError("secret") if lines == "raise" else simpleio.Reject("not today")
+        else:
+            send_success(lines.upper())
+
+    def app(self, _, lines, sse, drop_connection):
+        sse.signals.event.connect(lambda sse, event: sse.send_event(event.data.upper(), event.type))
+        sse.send_event(lines, "welcome")
+        self.apps.add((sse, drop_connection))
+
+    def raw(self, data=b""):
+        raw = self.stack.enter_context(socket.create_connection(self.address, PATIENCE))
+        raw.sendall(data)
+        return raw
+
+    def carries_on(self, gone):
+        """So many clients have gone, each once, and the next is served."""
+        self.gone.wait(gone)
+        assert one_shot_command(self.address, "ok") == "OK"
+        assert len(set(self.gone.wait(gone + 1))) == len(self.gone) == gone + 1
+
+
+def read_all(raw):
+    with raw, raw.makefile("rb") as file:
+        return [(event.type, event.data) for event in SSEParser().feed(file.read())]
+
+
+@pytest.fixture
+def new_shop(stack):
+    return lambda **options: Shop(stack, **options)
+
+
+@pytest.fixture
+def shop(new_shop):
+    return new_shop()
+
+
+@pytest.fixture(params=["in process", "IPv4", "IPv6", "Unix"])
+def target(request, shop, tmp_path, monkeypatch):
+    if request.param == "Unix":
+        monkeypatch.chdir(tmp_path)
+        return shop.wrangler.listen(Path("w.sock")).address
+    if request.param == "IPv6":
+        try:
+            return shop.wrangler.listen(("::1", 0)).address
+        except OSError:
+            pytest.xfail("this machine has no IPv6 loopback")
+    return shop.address if request.param == "IPv4" else shop.wrangler
+
+
+@pytest.mark.parametrize("half_close", [False, True])
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_each_envelope_typed_by_hand(shop, end, half_close):
+    def say(text):
+        raw = shop.raw(text.replace(b"\n", end))
+        if half_close:
+            raw.shutdown(socket.SHUT_WR)
+        return raw
+
+    assert read_all(say(b"event:fireAndForget\ndata: a\ndata: b\n\n")) == [] and shop.fired == ["a\nb"]
+    assert read_all(say(SHOT % b"hi")) == [("replySuccess", "HI")]
+    late = say(SHOT % b"hold")
+    shop.held.wait(1)[0]("later")
+    assert read_all(late) == [("replySuccess", "later")]
+    app = say(APP + b"data: same read\n\n")
+    if not half_close:
+        eventually(lambda: b"SAME" in app.recv(999, socket.MSG_PEEK))
+        shop.apps.wait(1)[0][1]()
+    assert read_all(app) == [("welcome", ""), ("message", "SAME READ")]
+    shop.carries_on(4)
+
+
+def test_the_clients_end(shop, target):
+    for n in range(20):
+        fire_and_forget(target, str(n))
+    assert shop.fired.wait(20) == [str(n) for n in range(20)]
+    assert one_shot_command(target, "é\r\n\nevent: x\u2028") == "É\n\nEVENT: X\u2028"
+    for lines, text in [("error", "no"), ("raise", "the handler failed"), ("reject", "not today")]:
+        with pytest.raises(simpleio.RemoteError, match=f"^{text}$"):
+            one_shot_command(target, lines)
+    with pytest.raises(TimeoutError):
+        one_shot_command(target, "hold", timeout=0.05)
+    shop.held.wait(1)[0]()
+    with app_connect(target, "me") as sse:
+        sse.send_event("hi", "chat")
+        assert [sse.receive(PATIENCE), next(iter(sse))] == [SSEvent("welcome", "me"), SSEvent("chat", "HI")]
+        with pytest.raises(TimeoutError):
+            sse.receive(0.01)
+        heard = watch(sse, "event")
+        shop.apps.wait(1)[0][0].send_event("pushed", id="7")
+        assert heard.wait(1) == [SSEvent("message", "pushed", "7")]
+    with pytest.raises(simpleio.Closed):
+        sse.send_event("late")
+    shop.carries_on(26)
+
+
+def test_two_servers_share_one_wrangler(stack):
+    wrangler, problems = stack.enter_context(ClientWrangler()), []
+    for name in "ab":
+        wrangler.signals.one_shot_command.connect(
+            lambda _, lines, send_success, send_error, name=name: (
+                name in lines and send_success(f"from {name}", problems.append)
+            )
+        )
+    assert [one_shot_command(wrangler, lines) for lines in ("b", "a", "ab")] == ["from b", "from a", "from a"]
+    eventually(lambda: len(problems) == 4)
+    assert sorted(map(str, problems)) == ["None", "None", "None", "already answered"]
+
+
+def test_a_server_that_reads_with_receive_from_another_thread(stack):
+    wrangler, streams = stack.enter_context(ClientWrangler()), Seen()
+    wrangler.signals.app_connect.connect(lambda _, lines, sse, drop_connection: streams.add(sse))
+    with app_connect(wrangler, "") as sse:
+        for n in range(100):
+            sse.send_event(str(n))
+        [far] = streams.wait(1)
+        assert [far.receive(PATIENCE).data for _ in range(100)] == [str(n) for n in range(100)]
+        far.send_event("bye")
+        far.close()
+        assert [event.data for event in sse] == ["bye"]
+
+
+def test_a_duplex_file(shop):
+    (up_out, up_in), (down_out, down_in) = os.pipe(), os.pipe()
+    shop.wrangler.new_client(io.BufferedRWPair(io.FileIO(up_out), io.FileIO(down_in, "w")))
+    with open(up_in, "wb", 0) as up, open(down_out, "rb") as down:
+        up.write(SHOT % b"file")
+        assert down.read() == b"event: replySuccess\ndata: FILE\n\n"
+    shop.carries_on(1)
+    with pytest.raises(TypeError, match="binary"):
+        shop.wrangler.new_client(io.StringIO())
+
+
+def test_the_example_in_the_docs(shop):
+    need("nc")
+    page = (Path(__file__).parent.parent / "docs" / "wrangler.rst").read_text()
+    command, *output = re.search(r"\$ (printf .*)\n +(.*)\n +(.*)\n", page).groups()
+    run = subprocess.run(
+        command.replace("7000", str(shop.address[1])), shell=True, capture_output=True, timeout=20
+    )
+    assert run.stdout.decode().split("\n") == [*output, "", ""]
+
+
+def test_nobody_subscribes_or_an_app_receiver_raises(stack):
+    wrangler = stack.enter_context(ClientWrangler())
+    for call in (fire_and_forget, one_shot_command):
+        with pytest.raises(simpleio.RemoteError, match="nobody subscribes"):
+            call(wrangler, "x")
+    for why in ("nobody subscribes to appConnect", "the handler failed"):
+        with app_connect(wrangler, "") as sse:
+            assert list(sse) == [SSEvent("replyError", why)]
+        wrangler.signals.app_connect.connect(lambda *_, **__: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "why"),
+    [
+        (b"", "within 0.3 s"),
+        (b"event: fireAndForget\ndata: x\n", "within 0.3 s"),
+        (b"data: x\n\n", "unknown first event 'message'"),
+        (b"x" * 3_000_000, "larger than 1000"),
+        (b"event: fireAndForget\n" + b"data: x\n" * 501 + b"\n", "larger than 1000"),
+        (SHOT % b"hold", "reply_timeout"),
+        (APP + b"data: " + b"x" * 1001 + b"\n\n", "larger than 1000"),
+    ],
+    ids=["silent", "late", "unknown", "endless line", "oversized", "unanswered", "oversized later"],
+)
+def test_a_clear_end(new_shop, data, why):
+    shop = new_shop(first_event_timeout=0.3, reply_timeout=0.3, max_event_size=1000)
+    type, text = read_all(shop.raw(data))[-1]
+    assert type == "replyError" and why in text and not shop.fired
+    shop.carries_on(1)
+
+
+def test_an_unfinished_event_is_never_run(shop):
+    raw = shop.raw(b"event: fireAndForget\ndata: x\n")
+    raw.shutdown(socket.SHUT_WR)
+    assert "unfinished" in read_all(raw)[0][1] and not shop.fired
+
+
+def test_a_receiver_that_blocks_past_the_reply_timeout(stack):
+    wrangler, finish = stack.enter_context(ClientWrangler(reply_timeout=0.05)), threading.Event()
+    wrangler.signals.one_shot_command.connect(lambda *_, **__: finish.wait(PATIENCE))
+    with pytest.raises(simpleio.RemoteError, match="reply_timeout"):
+        one_shot_command(wrangler, "", timeout=5)
+    finish.set()
+
+
+@pytest.mark.parametrize("piece", [1, 999])
+def test_a_stream_that_opens_like_http(shop, piece):
+    near, far = socket.socketpair()
+    shop.wrangler.new_client(far)
+    data = b"POST /a:b HTTP/1.1\r\nHost: x\r\n\r\nevent: fireAndForget\ndata: x\n\n"
+    for n in range(0, len(data), piece):
+        near.sendall(data[n : n + piece])
+    assert read_all(near) == []
+    shop.carries_on(1)
+    assert not shop.fired
+
+
+def test_more_than_max_clients(new_shop):
+    shop = new_shop(max_clients=2)
+    first, _ = shop.raw(APP), shop.raw(APP)
+    shop.apps.wait(2)
+    with pytest.raises(simpleio.RemoteError, match="max_clients=2"):
+        one_shot_command(shop.address, "x")
+    first.close()
+    shop.carries_on(2)
+
+
+def test_a_peer_that_never_reads(new_shop):
+    shop = new_shop(write_timeout=0.2)
+    shop.raw(APP)
+    [(sse, _)] = shop.apps.wait(1)
+    with pytest.raises(simpleio.Closed, match="not reading"):
+        for _ in range(100):
+            sse.send_event("x" * 1_000_000)
+    shop.carries_on(1)
+
+
+def test_a_peer_that_vanishes_mid_reply(shop):
+    raw, problems = shop.raw(SHOT % b"hold"), Seen()
+    threading.Thread(target=shop.held.wait(1)[0], args=["x" * 30_000_000, problems.add]).start()
+    raw.recv(1)
+    raw.close()
+    assert "the write failed" in problems.wait(1)[0]
+    shop.carries_on(1)
+
+
+@pytest.mark.parametrize(("unread", "size"), [(10_000, 1_000_000), (20_000_000, 20_000_000)])
+def test_a_large_reply_to_a_client_with_unread_input(shop, unread, size):
+    raw = shop.raw(SHOT % b"hold")
+    threading.Thread(target=shop.held.wait(1)[0], args=["x" * size]).start()
+    raw.sendall(b":" * unread)
+    assert read_all(raw) == [("replySuccess", "x" * size)]
+    shop.carries_on(1)
+
+
+def test_addresses(shop, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind("w.sock")
+    with shop.wrangler.listen("w.sock"):
+        assert stat.S_IMODE(os.stat("w.sock").st_mode) == 0o600
+        with pytest.raises(OSError, match="another program"):
+            ClientWrangler().listen("w.sock")
+        assert one_shot_command("w.sock", "a") == "A"
+    assert not os.path.exists("w.sock")
+    with pytest.raises(simpleio.TransportError, match=r"cannot connect to w\.sock"):
+        one_shot_command("w.sock", "a")
+    Path("notes").write_text("keep")
+    with pytest.raises(FileExistsError):
+        shop.wrangler.listen("notes")
+    for host in ("", "0.0.0.0", "::"):
+        with pytest.raises(ValueError, match="public=True"):
+            shop.wrangler.listen((host, 0))
+
+
+def test_close_with_idle_clients(new_shop):
+    before = our_threads()
+    shop = new_shop()
+    silent, app, waiting = shop.raw(), shop.raw(APP), shop.raw(SHOT % b"hold")
+    shop.apps.wait(1), shop.held.wait(1)
+    shop.wrangler.close()
+    eventually(lambda: our_threads() <= before, 2)
+    assert read_all(silent) == read_all(waiting) == [("replyError", "the wrangler is closing")]
+    assert read_all(app) == [("welcome", "")] and len(shop.gone) == 3
+
+
+def test_a_thousand_apps_at_once(shop):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))
+    with contextlib.ExitStack() as stack:
+        apps = [stack.enter_context(app_connect(shop.address, str(n))) for n in range(1000)]
+        for n, sse in enumerate(apps):
+            sse.send_event(f"x{n}")
+        for n, sse in enumerate(apps):
+            assert [sse.receive(PATIENCE).data for _ in "12"] == [str(n), f"X{n}"]
+    shop.carries_on(1000)
+
+
+def test_twenty_thousand_commands_leave_nothing_behind(stack):
+    wrangler = stack.enter_context(ClientWrangler())
+    wrangler.signals.one_shot_command.connect(lambda _, lines, send_success, send_error: send_success(lines))
+    address, process = wrangler.listen(("127.0.0.1", 0)).address, psutil.Process()
+    gc.collect()
+    threads, descriptors, objects = our_threads(), process.num_fds(), len(gc.get_objects())
+    memory = process.memory_info().rss
+    for n in range(20_000):
+        assert one_shot_command(address, str(n)) == str(n)
+    eventually(lambda: our_threads() <= threads and process.num_fds() <= descriptors)
+    gc.collect()
+    assert len(gc.get_objects()) < objects + 1000 and process.memory_info().rss < memory + 5_000_000
