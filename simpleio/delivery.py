@@ -13,7 +13,7 @@ from .errors import Closed, Error, RemoteError, Timeout
 from .protocol.bodies import Codec
 from .protocol.messages import Ack
 from .signals import require_plain
-from .threads import Dispatcher, handling, patience
+from .threads import Dispatcher, in_handler, patience
 
 log = logging.getLogger("simpleio")
 
@@ -129,7 +129,7 @@ class Delivery(Future[Any]):
             if self._condition.wait_for(self.done, patience(timeout)):
                 return
         why, cause = self._table.source.explain()
-        if handling.get():
+        if in_handler():
             why += "; this wait is inside a handler, so the other side's handler may be waiting for this one"
         raise Timeout(f"message {self.id} was not confirmed in time: {why}") from cause
 

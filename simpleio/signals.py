@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import blinker
 
+from .threads import forked_in_handler
+
 log = logging.getLogger("simpleio")
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,7 +23,9 @@ def require_plain(function: object) -> None:
 
 def stops_the_worker(error: BaseException) -> bool:
     """Anything else is the failure of users' code, CancelledError and gevent's Timeout included."""
-    return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "GreenletExit"
+    return (
+        isinstance(error, KeyboardInterrupt) or type(error).__name__ == "GreenletExit" or forked_in_handler()
+    )
 
 
 class _OrderedSet(dict[Any, None]):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -10,16 +11,27 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 
+from . import forks
+
 log = logging.getLogger("simpleio")
 
 HANDLER_WAIT = 30.0
-handling: ContextVar[bool] = ContextVar("simpleio.handling", default=False)
+handling: ContextVar[int] = ContextVar("simpleio.handling", default=0)  # the id of the process that is
+
+
+def in_handler() -> bool:
+    return handling.get() == os.getpid()
+
+
+def forked_in_handler() -> bool:
+    """Whether this is a child that users' code forked, on its way back into ours."""
+    return handling.get() not in (0, os.getpid())
 
 
 def patience(timeout: float | None) -> float | None:
     """The timeout to wait with. Two handlers that wait for each other must not do so for ever."""
     if timeout is None:
-        return HANDLER_WAIT if handling.get() else None
+        return HANDLER_WAIT if in_handler() else None
     return min(timeout, threading.TIMEOUT_MAX)
 
 
@@ -29,7 +41,7 @@ def sleep_until(condition: threading.Condition, moment: float) -> None:
 
 
 def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"simpleio-{name}", daemon=True)
+    thread = threading.Thread(None, forks.in_this_process, f"simpleio-{name}", [target], daemon=True)
     thread.start()
     return thread
 
@@ -92,7 +104,7 @@ class Dispatcher:
             self._wake.notify()
 
     def _run(self) -> None:
-        handling.set(True)
+        handling.set(os.getpid())
         while self._run_one():
             pass
 
@@ -107,8 +119,10 @@ class Dispatcher:
         try:
             job()
         except BaseException:
+            if forked_in_handler():
+                raise
             log.exception("A callback failed")
-        return True
+        return in_handler()
 
 
 class Alarm:

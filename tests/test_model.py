@@ -45,6 +45,7 @@ class Conversation(RuleBasedStateMachine):
         self.inbox = Inbox(queue, not self.wire.acknowledged, WINDOW)
         link = Link(simpleio.Backoff(), 5)
         self.engine = Engine("7", self.sender, self.inbox, link, self.wire.acknowledged, mode[1], True, 35)
+        self.engine.wanted = True
         self.shelf = MemoryShelf()
         self.now = 0.0
         self.tokens = itertools.count()

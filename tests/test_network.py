@@ -280,3 +280,20 @@ def test_what_the_repl_shows(running, server, new_client):
     assert repr(client.receive(PATIENCE)) == f"<Message {delivery.id} event='news' body={{'a': 1}}>"
     delivery.result(PATIENCE)
     assert repr(delivery).endswith("confirmed, reply=None>")
+
+
+@pytest.mark.parametrize("patch", ["", "import gevent.monkey; gevent.monkey.patch_all()"], ids=["", "gevent"])
+def test_tls_in_children_that_are_forked_as_the_parent_connects(programs, secure, protocol, patch):
+    code = f"""
+import os, sys, time, warnings, simpleio
+warnings.simplefilter("ignore")
+{patch}
+for n in range(8):
+    with simpleio.Client(sys.argv[1], protocol=sys.argv[2], verify=sys.argv[3]) as client:
+        time.sleep(0.001 * n)
+        if (child := os.fork()) == 0:
+            client.send(n).result(20)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+"""
+    programs.run(code, secure.url, protocol, secure.bundle)

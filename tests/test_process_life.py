@@ -3,6 +3,8 @@
 import gc
 import signal
 import threading
+import time
+import weakref
 
 import pytest
 import requests
@@ -197,3 +199,76 @@ def test_a_dropped_client_warns_delivers_and_ends(running, got, protocol):
         gc.collect()
     delivery.result(PATIENCE)
     eventually(lambda: "simpleio-poll" not in {thread.name for thread in our_threads() - before})
+
+
+def test_a_closed_client_is_freed_although_its_handler_refers_to_it(running):
+    def use():
+        with simpleio.Client(running.url) as client:
+            client.on()(lambda message: client.send())
+            return weakref.ref(client)
+
+    reference = use()
+    eventually(lambda: gc.collect() >= 0 and reference() is None)
+
+
+def test_an_exit_waits_for_each_client_that_makes_progress(programs, server, got, env):
+    server.on("slow")(lambda message: time.sleep(0.1) or got.add((None, message.body)))
+    code = """
+clients = [simpleio.Client(url).connect() for url in [sys.argv[1]] * 8 + [os.environ["URL"]] * 2]
+for client, count in zip(clients, [1] * 8 + [65, 90]):
+    client.send_many(range(count), "slow")
+"""
+    _, err = programs.run(PRELUDE + code, f"http://127.0.0.1:{free_port()}/", env=env)
+    assert len(got) == 155 and err.count("1 message(s) unconfirmed") == 8
+
+
+def test_a_pool_that_flushes(programs, got, env):
+    code = """
+def work(n):
+    client.send(n)
+    return client.flush(20)
+client.connect()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert all(pool.map(work, range(5)))
+"""
+    assert programs.run(PRELUDE + code, env=env)[1].count("call client.flush()") == 1
+    assert bodies(got) == list(range(5))
+
+
+@pytest.mark.parametrize(("ending", "status"), [("return", 0), ("sys.exit(3)", 3)])
+def test_a_fork_inside_a_handler(programs, server, got, env, ending, status):
+    server.on("ask")(lambda message: server.send_many(message.user, range(3)) and None)
+    code = f"""
+done = threading.Semaphore(0)
+@client.on()
+def handle(message):
+    if message.body == 0 and os.fork() == 0:
+        client.send("child")
+        {ending}
+    print(message.body or os.waitstatus_to_exitcode(os.wait()[1]))
+    done.release()
+client.connect().send(event="ask")
+assert all(done.acquire(timeout=20) for _ in range(3))
+"""
+    assert programs.run(PRELUDE + code, env=env) == (f"{status}\n1\n2\n", "")
+    assert bodies(got) == ["child"]
+
+
+def test_greenlets_of_the_parent_do_not_poll_in_the_child(programs, server, env):
+    server.on("ask")(lambda message: server.send(message.user, message.body) and None)
+    code = """
+client.connect().send(0, "ask")
+assert client.receive(20).body == 0
+wait, go = os.pipe()
+if os.fork() == 0:
+    gevent.os.tp_read(wait, 1)
+    sys.exit()
+for n in range(30):
+    client.send(n, "ask")
+    assert client.receive(20).body == n
+os.write(go, b"x")
+print(os.waitpid(-1, 0)[1], client.stats()["errors"])
+"""
+    patch = "import gevent.monkey, gevent.os; gevent.monkey.patch_all()"
+    assert programs.run(patch + PRELUDE + code, env=env) == ("0 0\n", "")
+    assert server.stats()["handled"] == 31

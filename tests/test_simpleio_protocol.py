@@ -228,3 +228,24 @@ def test_our_two_ends_keep_bodies_and_tell_of_failures(running, server, new_clie
     client.connect()
     assert up.wait(10) == down.wait(10) == sent
     assert isinstance(bad.exception(PATIENCE), simpleio.RemoteError)
+
+
+def test_a_client_with_no_taker_leaves_messages_on_our_server(running, server, new_client):
+    server.on()(lambda message: None)
+    waiting = server.send(7, "kept")
+    with new_client(running.url, protocol="simpleio", client_id=7) as sender:
+        for _ in range(3):
+            sender.send().result(PATIENCE)
+    assert not waiting.done()
+    reader = new_client(running.url, protocol="simpleio", client_id=7).connect()
+    eventually(lambda: server.stats()["held"])
+    assert reader.receive(PATIENCE).body == "kept"
+
+
+def test_close_gets_its_last_ids_past_a_server_that_holds_every_request(original, client, caplog):
+    client.connect()
+    for id in range(600):
+        original.push(id, id)
+    client.receive(PATIENCE)
+    client.close(PATIENCE)
+    assert "before" not in caplog.text and len(original.delivered) >= client.stats()["received"]

@@ -85,8 +85,13 @@ class Client:
         )
         self.signals = config.signals
         self._encode = config.codec.encode
-        self._runtime = Life(config, self).runtime
+        self._life = Life(config, self)
+        self._runtime = self._life.runtime
         self.signals.message.receiver_connected.connect(self._handler_added)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_life"):
+            self._life.dropped()
 
     def _in_use(self) -> Runtime:
         """This process's runtime, which starts now if the parent was running at the fork."""
@@ -162,7 +167,7 @@ class Client:
     def _handler_added(self, *_: object, **__: object) -> None:
         runtime = self._runtime()
         with runtime.lock:
-            runtime.reception.schedule()
+            runtime.want()
 
     def receive(self, timeout: float | None = None) -> Message:
         """Block for the next message, and acknowledge it. For a client that has no handlers.

@@ -68,6 +68,7 @@ class Engine:
         self.flying: dict[Lane, Attempt] = {}
         self.session: str | None = None  # only our server gives one
         self.closing = False  # take nothing more in, and have every ack confirmed
+        self.wanted = self.acknowledged  # otherwise to arrive is to be confirmed, so wait for a taker
         self.leaving = False  # a goodbye is due
         self._gone = False  # the goodbye has been said
         self._pauses = 0  # answers in a row which said that our last batch is still running
@@ -85,6 +86,10 @@ class Engine:
     @property
     def overlapping(self) -> bool:
         return (self._offered and self.overlap) or not self.acknowledged
+
+    @property
+    def _takes_more(self) -> bool:
+        return self.wanted and not self.closing
 
     # When to act
 
@@ -116,9 +121,10 @@ class Engine:
         request = poll.request
         if self.leaving:
             return NOW
-        if request.wait and self.closing and request.acks:
+        may_be_held = request.wait or (not self.acknowledged and self.session is None)
+        if may_be_held and self.closing and request.acks:
             return NOW
-        if request.wait and request.extra.window == 0 and self.inbox.roomy and not self.closing:
+        if request.wait and request.extra.window == 0 and self.inbox.roomy and self._takes_more:
             return NOW
         if self.overlapping or (self.session is not None and not request.wait):
             return NEVER
@@ -171,7 +177,9 @@ class Engine:
             extra.poll = polls
             if polls:
                 extra.cursor = self.inbox.cursor
-                extra.window = 0 if self.closing else self.inbox.room(len(acks))
+                extra.window = self.inbox.room(len(acks))
+        if not self.wanted or (polls and self.closing and self._offered):
+            extra.window = 0
         if not polls and self.session is None:
             self._pace.reset()  # this request may release the poll, and need the next to release it
             if Lane.POLL in self.flying:

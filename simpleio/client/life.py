@@ -8,8 +8,10 @@ import threading
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from functools import partial
 
+from .. import forks
 from ..process import PerProcess
 from ..threads import spawn
 from . import closing
@@ -35,7 +37,6 @@ class Life:
         self.runtime = self._runtimes.get
         self.runtime()
         self._forked = True  # as any process must be that makes another
-        weakref.finalize(client, self._dropped).atexit = False
 
     def _new_runtime(self) -> Runtime:
         config = self._config
@@ -47,8 +48,8 @@ class Life:
         _runtimes.get().add(runtime)
         return runtime
 
-    def _dropped(self) -> None:
-        runtime = self._runtimes.peek()
+    def dropped(self) -> None:
+        runtime = None if sys.is_finalizing() else self._runtimes.peek()
         if runtime is not None and not runtime.closed and (runtime.poller or runtime.sender.pending):
             # The collector can run inside any lock, and starting a Thread waits for one.
             _thread.start_new_thread(spawn, ("close", partial(_close_dropped, runtime)))
@@ -76,26 +77,40 @@ class _Runtimes:
 
     def add(self, runtime: Runtime) -> None:
         self._all[id(runtime)] = runtime
+        util = sys.modules.get("multiprocessing.util")
+        if util is not None and util.process.current_process().daemon and len(self._all) == 1:
+            log.warning(
+                "This is a daemonic process, which its parent kills without notice (as `with Pool()` does): "
+                "call client.flush() before a task returns"
+            )
 
     def close(self) -> None:
-        started = time.monotonic()
-        for reference in self._all.valuerefs():
-            if (runtime := reference()) is not None and not runtime.closed:
-                try:
-                    _linger(runtime, started)
-                finally:
-                    closing.close(runtime, EXIT_OUTAGE)
+        runtimes = [runtime for ref in self._all.valuerefs() if (runtime := ref()) and not runtime.closed]
+        try:
+            for wait in [_hurry(runtime) for runtime in runtimes]:  # all at once, on one clock
+                wait()
+        finally:
+            for runtime in runtimes:
+                closing.close(runtime, 0 if runtime.link.failures else EXIT_OUTAGE)
 
 
-def _linger(runtime: Runtime, started: float) -> None:
-    """Wait for what was sent, while there is progress."""
+def _hurry(runtime: Runtime) -> Callable[[], None]:
     with runtime.lock:
-        sender, progressed = runtime.sender, started
-        target, confirmed = sender.next_seq, runtime.counts["confirmed"]
-        sender.queue.hurry()
+        runtime.sender.queue.hurry()
         runtime.link.retry_now()
         runtime.progressed()
-        while sender.floor < target and runtime.poller is not None:
+        return partial(
+            _linger, runtime, time.monotonic(), runtime.sender.next_seq, runtime.counts["confirmed"]
+        )
+
+
+def _linger(runtime: Runtime, started: float, target: int, confirmed: int) -> None:
+    """Wait for what was sent, while there is progress."""
+    progressed = started
+    with runtime.lock:
+        while runtime.poller and (
+            runtime.sender.floor < target or (runtime.link.failures and runtime.inbox.owed)
+        ):
             now = time.monotonic()
             if confirmed != runtime.counts["confirmed"]:
                 confirmed, progressed = runtime.counts["confirmed"], now
@@ -127,4 +142,5 @@ def _exit() -> None:
 
 
 _runtimes = PerProcess(_Runtimes)
+forks.last_words.append(_exit)
 atexit.register(_exit)  # now, so that the program's own exit functions run first and can still send

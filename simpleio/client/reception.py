@@ -1,5 +1,6 @@
 """Hands the inbox to the user: to handlers on the dispatch thread, or to `receive`."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from functools import partial
 
 from ..errors import Error
 from ..protocol.messages import Ack, Letter, Message
-from ..threads import Dispatcher, log
+from ..threads import Dispatcher, forked_in_handler, log
 from .config import Config
 from .inbox import Inbox
 
@@ -66,15 +67,19 @@ class Reception:
         """Handle messages for a moment, then go to the back of the queue so that callbacks get a turn."""
         inbox, run, owner = self._inbox, self._config.handlers.run, self._owner()
         replies = not inbox.ack_on_arrival
-        until = time.monotonic() + 0.01
+        until, pid = time.monotonic() + 0.01, os.getpid()
         with self._lock:
             letter = self._next(until)
         while letter is not None:
             try:
                 ack = run(owner, letter, replies, letter.date)
             except BaseException:  # such as KeyboardInterrupt; this thread has nobody to pass it to
+                if forked_in_handler():
+                    raise
                 log.exception("The handler for event %r failed", letter.event)
                 ack = Ack(letter.id, error="the handler failed")
+            if os.getpid() != pid:
+                return
             with self._lock:
                 self.busy = False
                 self._done(letter, ack)

@@ -81,6 +81,7 @@ class Runtime:
                     self._ended,
                     self.afterwards.run,
                 )
+                self.engine.wanted |= bool(config.handlers)
                 self.dispatcher.stay(True)
                 self.reception.accepting = not self.engine.closing
                 self.reception.schedule()
@@ -115,6 +116,13 @@ class Runtime:
                 if delayed:
                     self.link.delay(time.monotonic())
                 self.poller.kick()
+
+    def want(self) -> None:
+        """There is a handler, or a caller of `receive`. Needs the lock."""
+        if not self.engine.wanted:
+            self.engine.wanted = True
+            self.progressed()
+        self.reception.schedule()
 
     def progressed(self) -> None:
         """Let the lanes and the waiting callers see a change. Needs the lock."""
@@ -264,6 +272,8 @@ class Runtime:
 
     def receive(self, timeout: float | None) -> Message:
         with self.lock:
+            if not self.engine.wanted:
+                self.want()
             what = "no message (handlers take them all)" if self.config.handlers else "no message"
             message: Message = self._take() or self._wait_for(self._take, timeout, what)
             return message

@@ -14,12 +14,27 @@ import requests
 from requests.adapters import HTTPAdapter
 from requests.cookies import RequestsCookieJar, extract_cookies_to_jar
 from urllib3.exceptions import ReadTimeoutError
+from urllib3.util import ssl_
 
+from .. import forks
 from ..errors import Error, ProtocolError, TransportError
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .endpoint import Endpoint, displayed
 
 MAX_REDIRECTS = 5
+HANDSHAKE = 1.0  # seconds for which a fork waits for TLS to be set up
+
+_handshakes: dict[object, float] = {}  # those in progress, and when they began
+
+
+def _await_handshakes() -> None:
+    """A child that is forked while OpenSSL holds one of its locks hangs at its own first connection."""
+    began = list(_handshakes.copy().items())
+    while any(key in _handshakes and time.monotonic() < at + HANDSHAKE for key, at in began):
+        time.sleep(0.001)
+
+
+forks.around_fork(before=_await_handshakes, after_in_child=_handshakes.clear)
 
 
 class Silence(TransportError):
@@ -83,7 +98,15 @@ class _Adapter(HTTPAdapter):
             class Connection(pool.ConnectionCls):  # type: ignore[misc]
                 def connect(self) -> None:
                     line.connecting = True
-                    super().connect()
+                    if forks.green():
+                        # urllib3 may have been imported before gevent's patch, and then recurses for ever.
+                        ssl_.SSLContext = ssl.SSLContext  # type: ignore[assignment]
+                    elif pool.scheme == "https":
+                        _handshakes[self] = time.monotonic()
+                    try:
+                        super().connect()
+                    finally:
+                        _handshakes.pop(self, None)
                     line.attach(self.sock)
 
             pool.ConnectionCls = Connection

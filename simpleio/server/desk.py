@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 import threading
 import time
 from functools import partial
@@ -11,7 +12,7 @@ from functools import partial
 from ..errors import StoreError
 from ..handlers import Handlers
 from ..protocol.messages import Ack, Request, Response, ack_weight
-from ..threads import Alarm, handling, join
+from ..threads import Alarm, handling, in_handler, join
 from .holds import Hold
 from .hub import Hub
 from .visit import Visit
@@ -87,7 +88,7 @@ class Desk:
         acks: list[Ack] = []
         self._leases[visit.token] = user, visit
         self._renewer.set(time.monotonic() + RENEW)
-        inside = handling.set(True)
+        inside = handling.set(os.getpid())
         try:
             self._run_handlers(user, visit, replies, acks)
         finally:  # even if the worker is being stopped, what ran must not run again
@@ -132,7 +133,7 @@ class Desk:
         """Release the polls, and give running batches a moment to be recorded."""
         self.hub.closed = True
         self.hub.holds.close()
-        if not handling.get():
+        if not in_handler():
             with self._idle:
                 self._idle.wait_for(lambda: not self._leases, 2 * SLICE)
         self._renewer.stop()

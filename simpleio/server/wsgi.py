@@ -2,13 +2,12 @@
 
 import logging
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from .. import options
+from .. import forks, options
 from ..errors import Closed, ProtocolError, StoreError, TransportError
 from ..protocol.formats import identify
 from ..protocol.messages import Request
@@ -173,8 +172,7 @@ def _check(request: Request, rules: Rules) -> None:
 
 def _max_held(environ: Environ, chosen: int | None) -> int:
     """WSGI does not say how many threads there are. Two leaves half of a stock waitress free."""
-    monkey = sys.modules.get("gevent.monkey")
-    green = monkey is not None and monkey.is_module_patched("threading")
+    green = forks.green()
     if not green and not environ.get("wsgi.multithread"):
         return 0
     default: int = environ.get(MAX_HELD_KEY, 10_000 if green else 2)
