@@ -318,6 +318,27 @@ def test_close_with_idle_clients(new_shop):
     assert read_all(app) == [("welcome", "")] and len(shop.gone) == 3
 
 
+def test_a_stream_that_opens_like_http_while_a_write_is_stuck():
+    wrangler, problems = ClientWrangler(write_timeout=0.3), Seen()
+    gone, (near, far) = watch(wrangler, "disconnect"), socket.socketpair()
+    with near:
+        send_too_much(wrangler.new_client(far), problems)
+        near.recv(1)
+        near.sendall(b"GET / HTTP/1.1\r\n")
+        assert "not reading" in problems.wait(1)[0] and gone.wait(1)
+    wrangler.close()
+
+
+def send_too_much(sse, problems):
+    def send():
+        try:
+            sse.send_event("x" * 10_000_000)
+        except simpleio.Closed as error:
+            problems.add(str(error))
+
+    threading.Thread(target=send, daemon=True).start()
+
+
 def test_a_thousand_apps_at_once(shop):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))

@@ -44,7 +44,7 @@ class Guest(SSE):
         if _LINE_END.search(chunk):
             self._screen = None
             if _REQUEST_LINE.match(self._opening):
-                self.end()
+                self.answered = True  # it gets no reply; `end` would take the locks in the wrong order here
                 raise ProtocolError("this is not an HTTP server")
             self._opening.clear()
 
