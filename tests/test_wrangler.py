@@ -339,6 +339,35 @@ def send_too_much(sse, problems):
     threading.Thread(target=send, daemon=True).start()
 
 
+def test_a_large_reply_times_out_while_another_thread_reads(new_shop):
+    shop, problems, (near, far) = new_shop(write_timeout=0.5), Seen(), socket.socketpair()
+    with near:
+        near.sendall(SHOT % b"hold")
+        sse = shop.wrangler.new_client(far)
+        [send_success] = shop.held.wait(1)
+        threading.Thread(target=list, args=[sse], daemon=True).start()
+        threading.Thread(target=send_success, args=["x" * 10_000_000, problems.add], daemon=True).start()
+        assert "not reading" in problems.wait(1)[0]
+        shop.carries_on(1)
+
+
+def test_a_refusal_while_one_thread_reads_and_another_is_stuck_writing(stack):
+    wrangler, problems = stack.enter_context(ClientWrangler(write_timeout=0.3)), Seen()
+    gone, (near, far) = watch(wrangler, "disconnect"), socket.socketpair()
+
+    @wrangler.signals.app_connect.connect
+    def app(_, lines, sse, drop_connection):
+        threading.Thread(target=list, args=[sse], daemon=True).start()
+        send_too_much(sse, problems)
+        near.recv(1)
+        raise simpleio.Reject("no")
+
+    with near:
+        near.sendall(APP)
+        wrangler.new_client(far)
+        assert "not reading" in problems.wait(1)[0] and gone.wait(1)
+
+
 def test_a_thousand_apps_at_once(shop):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))

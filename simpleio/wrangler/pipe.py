@@ -47,8 +47,15 @@ class Pipe:
             except BlockingIOError:
                 if not self._wait(events, deadline):
                     raise TimeoutError("the peer is not reading") from None
-                if self.discarding and self.read(0) == b"":
+                if self.discarding and not self._discard():
                     events = selectors.EVENT_WRITE
+
+    def _discard(self) -> bool:
+        """False at the end of the stream. It takes no ``_reading``, which a reader may hold for ever."""
+        try:
+            return bool(self._socket.recv(CHUNK))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
 
     def _wait(self, events: int, deadline: float) -> bool:
         left = deadline - time.monotonic()

@@ -151,6 +151,8 @@ class SSE:
 
     def _take(self, chunk: bytes) -> None:
         self._ended = not chunk
+        if self._pipe.discarding:  # the writer may have taken the bytes before these
+            return
         self._backlog = self._backlog + len(chunk) if self._events else 0
         try:
             if self._screen is not None:
