@@ -10,6 +10,7 @@ import socket
 import stat
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -366,6 +367,23 @@ def test_a_refusal_while_one_thread_reads_and_another_is_stuck_writing(stack):
         near.sendall(APP)
         wrangler.new_client(far)
         assert "not reading" in problems.wait(1)[0] and gone.wait(1)
+
+
+def open_app(stack, data, **options):
+    """A client that has sent ``data``, and its stream, from which the server has taken nothing."""
+    wrangler, streams = stack.enter_context(ClientWrangler(**options)), Seen()
+    wrangler.signals.app_connect.connect(lambda _, lines, sse, drop_connection: streams.add(sse))
+    raw = stack.enter_context(socket.create_connection(wrangler.listen(("127.0.0.1", 0)).address, PATIENCE))
+    raw.sendall(APP + data)
+    return wrangler, raw, streams.wait(1)[0]
+
+
+def test_events_that_are_waiting_reach_a_late_receiver(stack):
+    _, raw, sse = open_app(stack, b"")
+    raw.sendall(b"data: a\n\ndata: b\n\n")
+    assert sse.receive(PATIENCE).data == "a"
+    time.sleep(0.1)  # a server that is slow to subscribe
+    assert watch(sse, "event").wait(1) == [SSEvent("message", "b")]
 
 
 def test_a_thousand_apps_at_once(shop):

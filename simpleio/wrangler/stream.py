@@ -16,6 +16,7 @@ from .events import MAX_EVENT_SIZE, SSEParser, SSEvent, encode_event
 from .pipe import CHUNK, Pipe
 
 LINGER = 1.0  # seconds that a peer gets to close its end, after we have closed ours
+RECHECK = 0.1  # seconds between looks for a receiver while events wait: subscribing cannot wake a read
 MAX_BACKLOG = 4 << 20  # bytes read for events that nobody has taken
 
 
@@ -191,5 +192,5 @@ class SSE:
                 elif self._ended or self._failure:
                     break
                 else:
-                    self._fill(math.inf)
+                    self._fill(time.monotonic() + RECHECK if self._events else math.inf)
             return None
