@@ -386,6 +386,28 @@ def test_events_that_are_waiting_reach_a_late_receiver(stack):
     assert watch(sse, "event").wait(1) == [SSEvent("message", "b")]
 
 
+def test_events_can_be_received_after_their_client_has_gone(stack):
+    wrangler, raw, sse = open_app(stack, b"data: a\n\ndata: b\n\n")
+    gone = watch(wrangler, "disconnect")
+    raw.close()
+    gone.wait(1)
+    assert [event.data for event in sse] == ["a", "b"]
+
+
+def test_a_slow_server_keeps_a_client_that_is_far_ahead(stack):
+    _, raw, sse = open_app(stack, b"", write_timeout=0.5)
+    events = b"".join(b"data: %-50000d\n\n" % n for n in range(120))
+    threading.Thread(target=raw.sendall, args=[events], daemon=True).start()
+    for n in range(120):
+        assert int(sse.receive(PATIENCE).data) == n
+        time.sleep(0.01)  # the server's work
+
+
+def test_a_client_whose_events_nobody_takes(stack):
+    _, raw, _ = open_app(stack, b"data: %s\n\n" % (b"x" * 50_000) * 120, write_timeout=0.1)
+    assert read_all(raw) == [("replyError", "nobody is taking this stream's events")]
+
+
 def test_a_thousand_apps_at_once(shop):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))

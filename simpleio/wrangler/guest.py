@@ -36,6 +36,8 @@ class Guest(SSE):
     def close(self) -> None:
         """Drop the client. What was sent to it is not cut off, and ``disconnect`` follows."""
         self.end()
+        with self._changed:
+            self._keeping = False
         self._later(self, LINGER, self._abort)
 
     def _refuse_http(self, chunk: bytes) -> None:
@@ -95,6 +97,8 @@ class Guest(SSE):
     def converse(self) -> None:
         """Pass events on until either side ends the stream."""
         self._pump()
+        with self._changed:
+            self._keeping = not self.closed
         if self._failure is not None:
             log.warning("Dropped a wrangler client: %s", self._failure)
             self.refuse(str(self._failure))

@@ -41,7 +41,8 @@ class SSE:
         self._pipe = Pipe(stream)
         self._changed = threading.Condition()
         self._events: deque[SSEvent] = deque()
-        self._backlog = 0
+        self._backlog = self._taken = 0
+        self._keeping = False  # the peer ended the stream, so `receive` still gives what came before
         self._reading = self._pumping = self._ended = self._spoken = False
         self._failure: Exception | None = None
         self._signals: SSESignals | None = None
@@ -67,13 +68,14 @@ class SSE:
         """Block for the next event. Raises ``TimeoutError``, ``Closed`` or ``MessageTooLarge``."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         with self._changed:
-            while not self._events or self.closed:
+            while not self._events or (self.closed and not self._keeping):
                 if self._ended or self._failure or self.closed:
                     raise self._failure or Closed("the stream is closed")
                 if not self._fill(deadline) and not self._events:
                     raise Timeout("no event in time")
             if self._pumping and len(self._events) == 1:
                 self._changed.notify_all()  # it may have stopped reading until the backlog is gone
+            self._taken += 1
             return self._events.popleft()
 
     def __iter__(self) -> Iterator[SSEvent]:
@@ -176,21 +178,25 @@ class SSE:
             signal.emit(self, event=event)
 
     def _next_for(self, signal: Signal) -> SSEvent | None:
-        def wanted() -> bool:
-            return self.closed or not self._events or bool(signal.receivers)
-
         with self._changed:
             while not self.closed:
                 if self._events and signal.receivers:
                     return self._events.popleft()
                 if self._events and (self._ended or self._failure or self._backlog > MAX_BACKLOG):
-                    if not self._changed.wait_for(wanted, LINGER if self._ended else self._write_timeout):
-                        self._failure = self._failure or ProtocolError(
-                            "nobody is taking this stream's events"
-                        )
+                    if not self._wait_for_taker(signal):
+                        if not self._ended and self._failure is None:
+                            self._failure = ProtocolError("nobody is taking this stream's events")
                         break
                 elif self._ended or self._failure:
                     break
                 else:
                     self._fill(time.monotonic() + RECHECK if self._events else math.inf)
             return None
+
+    def _wait_for_taker(self, signal: Signal) -> bool:
+        """False if no event is taken in time. Needs ``_changed``."""
+        taken = self._taken
+        return self._changed.wait_for(
+            lambda: self.closed or self._taken != taken or bool(signal.receivers),
+            LINGER if self._ended else self._write_timeout,
+        )
