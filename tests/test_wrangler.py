@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -406,6 +407,19 @@ def test_a_slow_server_keeps_a_client_that_is_far_ahead(stack):
 def test_a_client_whose_events_nobody_takes(stack):
     _, raw, _ = open_app(stack, b"data: %s\n\n" % (b"x" * 50_000) * 120, write_timeout=0.1)
     assert read_all(raw) == [("replyError", "nobody is taking this stream's events")]
+
+
+def test_a_file_whose_write_returns_nothing(shop):
+    written, closed = [], threading.Event()
+
+    def write(data):
+        written.append(data)
+        if len(written) > 9:
+            raise OSError("enough")
+
+    read = io.BytesIO(SHOT % b"file").read
+    shop.wrangler.new_client(SimpleNamespace(read=read, write=write, flush=lambda: None, close=closed.set))
+    assert closed.wait(PATIENCE) and b"".join(written) == b"event: replySuccess\ndata: FILE\n\n"
 
 
 def test_a_thousand_apps_at_once(shop):

@@ -115,7 +115,10 @@ def _copy_out(source: socket.socket, file: Any) -> None:
         try:
             while data := source.recv(CHUNK):
                 while data:
-                    data = data[file.write(data) :]
+                    written = file.write(data)
+                    if written is None and not isinstance(file, io.RawIOBase):
+                        break  # only a raw file means by this that it took nothing
+                    data = data[written:]
                 file.flush()
         finally:
             source.shutdown(socket.SHUT_RDWR)
