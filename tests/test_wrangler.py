@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import io
+import multiprocessing
 import os
 import re
 import resource
 import socket
 import stat
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -420,6 +422,18 @@ def test_a_file_whose_write_returns_nothing(shop):
     read = io.BytesIO(SHOT % b"file").read
     shop.wrangler.new_client(SimpleNamespace(read=read, write=write, flush=lambda: None, close=closed.set))
     assert closed.wait(PATIENCE) and b"".join(written) == b"event: replySuccess\ndata: FILE\n\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can shut a listening socket down")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_close_frees_an_address_that_a_forked_child_inherited(shop, stack):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+    child.start()
+    stack.callback(child.join)
+    stack.callback(child.kill)
+    shop.wrangler.close()
+    shop.wrangler.listen(shop.address)
+    shop.carries_on(0)
 
 
 def test_a_thousand_apps_at_once(shop):

@@ -95,6 +95,8 @@ class Listener:
             with contextlib.suppress(OSError):
                 if os.path.samestat(os.stat(self._file[0]), self._file[1]):
                     os.unlink(self._file[0])
+        with contextlib.suppress(OSError):  # a forked child's copy would keep the address, and take clients
+            self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.server_close()
 
     def __enter__(self) -> "Listener":
