@@ -436,6 +436,12 @@ def test_close_frees_an_address_that_a_forked_child_inherited(shop, stack):
     shop.carries_on(0)
 
 
+def test_a_fired_event_that_closes_the_wrangler_is_not_refused(shop):
+    shop.wrangler.signals.fire_and_forget.connect(lambda wrangler, lines: wrangler.close())
+    fire_and_forget(shop.address, "quit")
+    assert shop.fired.wait(1) == ["quit"] and shop.gone.wait(1)
+
+
 def test_a_thousand_apps_at_once(shop):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))

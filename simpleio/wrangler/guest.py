@@ -32,6 +32,7 @@ class Guest(SSE):
         self._opening = bytearray()
         self._screen = self._refuse_http
         self.answered = False
+        self.fired = False  # its fireAndForget is being run, so closing does not refuse it
 
     def close(self) -> None:
         """Drop the client. What was sent to it is not cut off, and ``disconnect`` follows."""
@@ -115,7 +116,7 @@ class Guest(SSE):
 
     def evict(self, why: str) -> None:
         """End it now, whatever it is doing."""
-        if not self.answered and not self._spoken and self._pipe.writing.acquire(blocking=False):
+        if not (self.answered or self._spoken or self.fired) and self._pipe.writing.acquire(blocking=False):
             try:
                 self._write_timeout = 0
                 self.refuse(why)

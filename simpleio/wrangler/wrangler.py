@@ -147,6 +147,7 @@ class ClientWrangler:
             self._tell(guest, event.type, signals.one_shot_command, lines=lines, **replies)
             guest.wait_answered()
         elif event.type == FIRE_AND_FORGET:
+            guest.fired = True
             self._tell(guest, event.type, signals.fire_and_forget, lines=lines)
         elif event.type != APP_CONNECT:
             known = f"{FIRE_AND_FORGET}, {ONE_SHOT_COMMAND} or {APP_CONNECT}"
