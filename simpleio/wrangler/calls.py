@@ -66,9 +66,10 @@ def _text_of(event: SSEvent) -> str:
 
 def _open(target: Target, envelope: str, lines: str, timeout: float) -> SSE:
     first = encode_event(lines, envelope)
+    deadline = time.monotonic() + timeout
     sse = SSE(_connect(target, timeout), write_timeout=timeout)
     try:
-        sse._write(first)
+        sse._write(first, deadline=deadline)
     except Closed as error:  # a refusal may be waiting to be read, and it says more
         if sse.closed:
             sse._pipe.close()

@@ -88,13 +88,14 @@ class SSE:
             yield event
 
     def close(self) -> None:
-        """End the stream. Blocks for up to a second, so that what was sent is not cut off."""
+        """End the stream. Waits for a write in progress, then up to a second, so that nothing is cut off."""
         self.end()
+        deadline = time.monotonic() + LINGER
         with self._changed:
             self._changed.wait_for(lambda: not self._reading, LINGER)
             idle = not self._reading
         if idle and not self._ended:
-            self._pipe.drain(LINGER)
+            self._pipe.drain(deadline - time.monotonic())
         self._pipe.close()
 
     def __enter__(self) -> "SSE":
@@ -103,12 +104,12 @@ class SSE:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, data: bytes, last: bool = False) -> None:
+    def _write(self, data: bytes, last: bool = False, deadline: float = math.inf) -> None:
         with self._pipe.writing:
             if self.closed:
                 raise Closed("the stream is closed")
             try:
-                self._pipe.write(data, time.monotonic() + self._write_timeout)
+                self._pipe.write(data, min(deadline, time.monotonic() + self._write_timeout))
             except OSError as error:
                 if isinstance(error, TimeoutError):  # otherwise the peer's last events can still be read
                     self._abort()
