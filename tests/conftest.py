@@ -35,8 +35,27 @@ def protocol(request):
 
 
 @pytest.fixture
-def store():
-    return "memory://"
+def redis_server(programs):
+    return programs.redis("--appendfsync", "always")
+
+
+@pytest.fixture
+def store(request, tmp_path):
+    kind = getattr(request, "param", "memory")
+    if kind == "redis":
+        return request.getfixturevalue("redis_server").url
+    return "memory://" if kind == "memory" else f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def new_server(stack, store):
+    """A server that serves no HTTP."""
+
+    def new_server(url=store, **options):
+        server = simpleio.Server(url, **{"authenticate": simpleio.server.anonymous, **options})
+        return stack.enter_context(contextlib.closing(server))
+
+    return new_server
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import textwrap
 
 import gunicorn.config
 import pytest
+import redis
 from support import PATIENCE, eventually, free_port
 
 NGINX = """
@@ -90,6 +91,26 @@ class Programs:
         self.write("nginx.conf", NGINX.format(port=port, url=url, settings=settings))
         command = [need("nginx"), "-p", self.folder, "-e", "nginx.log", "-c", "nginx.conf"]
         return self._serving(self.start(*command), port).url
+
+    def redis(self, *options, port=None):
+        """The process has a ``url``. Another one in this folder carries on with its data."""
+        port = port or free_port()
+        command = [
+            need("redis-server"),
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            port,
+            "--save",
+            "",
+            "--logfile",
+            "redis.log",
+        ]
+        process = self._serving(self.start(*command, "--appendonly", "yes", *options), port)
+        process.url = f"redis://127.0.0.1:{port}/0"
+        with redis.Redis.from_url(process.url) as client:
+            eventually(lambda: not client.info("persistence")["loading"])
+        return process
 
     def _serving(self, process, port):
         eventually(lambda: process.poll() is not None or listening(port))

@@ -9,10 +9,15 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 import simpleio
 
 PATIENCE = 20
 QUICK = simpleio.Backoff(min=0.005, max=0.05)
+
+on_every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis"], indirect=True)
+on_shared_stores = pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 
 
 def eventually(check, timeout=PATIENCE):

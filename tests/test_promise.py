@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import PATIENCE, Seen, eventually, free_port, reply, watch
+from support import PATIENCE, Seen, eventually, free_port, on_every_store, reply, watch
 
 import simpleio
 
@@ -25,6 +25,7 @@ def test_ten_thousand_each_way_through_cuts_and_late_copies(running, server, new
     assert link.cuts > 100 and link.copies > 50
 
 
+@on_every_store
 def test_a_lost_response_brings_the_same_replies_and_no_second_call(
     running, server, new_link, new_client, any_mode
 ):
@@ -157,6 +158,7 @@ def test_a_slow_batch_is_answered_in_parts(running, server, new_client, mode):
     assert got == [0, 1, 2]
 
 
+@on_every_store
 def test_large_replies_stay_within_the_response_limit(running, server, new_client, mode):
     client = new_client(running.url, **mode)
     for peer in (server, client):

@@ -1,4 +1,4 @@
-"""The server, as raw HTTP and as several clients see it."""
+"""The contract of the server on every store, as raw HTTP and as several clients see it."""
 
 import io
 import json
@@ -7,9 +7,11 @@ from wsgiref.util import setup_testing_defaults
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, our_threads, user, watch
+from support import PATIENCE, Seen, eventually, on_every_store, our_threads, user, watch
 
 import simpleio
+
+pytestmark = on_every_store
 
 JSON = {"Content-Type": "application/json", "Prefer": "wait=0"}
 TOKENS = simpleio.server.bearer_tokens({"a": "alice", "b": "bob"})
@@ -134,10 +136,10 @@ def call(server, **environ):
     return status[0], answer
 
 
-def test_what_wsgi_says_about_the_worker_and_the_body(server):
+def test_what_wsgi_says_about_the_worker_and_the_body(server, store):
     assert call(server, **{"wsgi.multithread": False})[1]["pause"] > 0
     status, answer = call(server, **{"wsgi.multiprocess": True})
-    assert status == 500 and "sqlite" in answer["error"]
+    assert (status == 500 and "sqlite" in answer["error"]) if store == "memory://" else status == 200
     assert [call(server, CONTENT_LENGTH=length)[0] for length in ("", "-1", "99")] == [411, 400, 400]
 
 
@@ -214,3 +216,70 @@ def test_max_clients_counts_only_live_ones(serve):
     assert [post(url, client=name, headers=bearer("a")).status_code for name in "xyz"] == [200, 200, 429]
     assert post(url, client="z", headers=bearer("b")).ok
     eventually(lambda: post(url, client="z", headers=bearer("a")).ok)
+
+
+def test_channels(serve, new_client):
+    running = serve(max_mailbox=2)
+    server = running.server
+    for name in ("a", "b", "full", "gone", "a"):
+        server.join(name, "room")
+    server.join("a", 7)
+    server.leave("gone", "room")
+    server.leave("stranger", "room")
+    server.send_many("full", [1, 2])
+    a = new_client(running.url, client_id="a").connect()
+    assert server.publish("room", "hello", "news") == ["full"]
+    assert server.publish("7", "second") == server.publish("empty", "nobody") == []
+    assert [(m.event, m.body) for m in (a.receive(PATIENCE), a.receive(PATIENCE))] == [
+        ("news", "hello"),
+        (None, "second"),
+    ]
+    assert new_client(running.url, client_id="b").connect().receive(PATIENCE).body == "hello"
+    assert post(running.url, client="gone").json()["messages"] == []
+
+
+def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(alice):
+    server, device = alice(offline_after=1)
+    came, went = watch(server, "connected"), watch(server, "disconnected")
+    first, second = device(), device()
+    first.close()
+    assert server.online() == came.wait(1) == ["alice"] and not went
+    second.disconnect()
+    assert went.wait(1) == ["alice"] and server.online() == []
+    device().close()
+    assert server.online() == [] and came.wait(2) == went.wait(2) == ["alice"] * 2
+
+
+NAMES = ["a b", "a", "{1}", "user:a", "a\x00b", "a'; --", "%", "ä", "a\u0308", "A", "1", "1.0"]
+
+
+def test_names_are_only_text(running, server):
+    for name in NAMES:
+        server.join(name, name)
+    for name in NAMES:
+        server.publish(name, name)
+    for name in NAMES:
+        assert [message["body"] for message in post(running.url, client=name).json()["messages"]] == [name]
+    assert server.online() == sorted(NAMES)
+
+
+def test_no_id_or_cursor_reaches_another_user(serve, new_client):
+    running = serve(authenticate=TOKENS, max_mailbox=2, max_clients=2)
+    server, url = running.server, running.url
+    server.on()(lambda message: message.user)
+    hers = {"client": "same", "stream": "s"}
+    hers["session"] = post(url, headers=bearer("a"), **hers).json()["session"]
+    secret = server.send("alice", "secret")
+    cursor = secret.id.rpartition(".")[0] + ".0"
+    post(url, user("s.1"), headers=bearer("a"), **hers)
+    ack = {"type": "ack", "id": secret.id}
+    assert post(url, ack, user("s.1"), headers=bearer("b"), cursor=cursor, **hers).json()["messages"] == []
+    his = {**hers, "session": post(url, headers=bearer("b"), client="same", stream="s").json()["session"]}
+    answer = post(url, ack, user("s.1"), headers=bearer("b"), cursor=cursor, floor=1, **his).json()
+    assert answer["messages"] == [{"type": "ack", "id": "s.1", "body": "bob"}]
+    server.send_many("bob", [1, 2])
+    assert [post(url, client=name, headers=bearer("b")).status_code for name in "xy"] == [200, 429]
+    server.send("alice", "room for more")
+    answer = post(url, headers=bearer("a"), **hers).json()
+    assert [message["body"] for message in answer["messages"]] == ["secret", "room for more"]
+    assert not secret.done()

@@ -14,13 +14,15 @@ from .remote import App, RemoteEnd, controlled
 
 
 class ClientEnd(End):
-    def __init__(self, client: simpleio.Client) -> None:
+    def __init__(self, client: simpleio.Client, many: bool) -> None:
         super().__init__()
+        self.many = many
         self.client = client
         client.on("data")(lambda message: self.arrived(message.body))
 
     def send_all(self, bodies: Sequence[Any]) -> None:
-        confirm([self.client.send(body, "data") for body in bodies])
+        client = self.client
+        confirm(client.send_many(bodies, "data") if self.many else [client.send(b, "data") for b in bodies])
 
     def request(self, body: Any) -> Any:
         return self.client.send(body, "echo").result(PATIENCE)
@@ -33,11 +35,16 @@ class ServerEnd(End):
         server.on("data")(lambda message: self.arrived(message.body))
         server.on("echo")(lambda message: message.body)
 
-    def address(self, user: str) -> None:
-        self.user = user
+    def address(self, user: str, many: bool) -> None:
+        self.user, self.many = user, many
 
     def send_all(self, bodies: Sequence[Any]) -> None:
-        confirm([self.server.send(self.user, body, "data") for body in bodies])
+        server, user = self.server, self.user
+        confirm(
+            server.send_many(user, bodies, "data")
+            if self.many
+            else [server.send(user, b, "data") for b in bodies]
+        )
 
 
 def confirm(deliveries: Iterable[simpleio.Delivery]) -> None:
@@ -54,11 +61,12 @@ def application() -> App:
 
 
 @contextmanager
-def start(store: str = "memory://", **client_options: Any) -> Iterator[Pair]:
+def start(store: str = "memory://", many: bool = False, **client_options: Any) -> Iterator[Pair]:
+    """With ``many``, each burst is one ``send_many``."""
     with gunicorn(f"{__name__}:application()", {"BENCHMARK_STORE": store}) as served:
         client = simpleio.Client(served.url, **client_options)
-        near, far = ClientEnd(client), RemoteEnd(served.url)
-        far.call("address", str(client.id))
+        near, far = ClientEnd(client, many), RemoteEnd(served.url)
+        far.call("address", str(client.id), many)
         with client:
             client.wait_connected(PATIENCE)
             yield Pair(near, far, near.request)

@@ -37,7 +37,7 @@ def run(plan: Plan, report: Report, body: Any = TEXT, count: int = BURST) -> Non
 def start_all(stack: ExitStack, report: Report) -> dict[str, Pair]:
     """Start ours, then each peer that is installed. They run until ``stack`` closes."""
     pairs = {"simpleio": stack.enter_context(ours.start())}
-    for name, start in (("python-socketio", _start_socketio), ("paho-mqtt", _start_mqtt)):
+    for name, start in (("python-socketio", start_socketio), ("paho-mqtt", _start_mqtt)):
         try:
             pairs |= start(stack, report)
         except (ModuleNotFoundError, Unavailable) as why:
@@ -45,7 +45,7 @@ def start_all(stack: ExitStack, report: Report) -> dict[str, Pair]:
     return pairs
 
 
-def _start_socketio(stack: ExitStack, report: Report) -> dict[str, Pair]:
+def start_socketio(stack: ExitStack, report: Report) -> dict[str, Pair]:
     from ..contenders import socket_io
 
     report.note("python-socketio's client does not keep order, so order is checked on its server alone.")

@@ -1,5 +1,6 @@
 """The client's public face."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -18,13 +19,15 @@ from .config import Config
 from .endpoint import Endpoint
 from .life import Life
 from .multiplexer import Multiplexer
+from .outbox import Outbox
 from .runtime import Runtime
 
 
 class Client:
     """Sends and receives messages by long polling ``uri``. Every method is safe from any thread.
 
-    Making one starts nothing; a bad option raises ``ValueError`` or ``TypeError``. Handlers, signal
+    Making one starts nothing; a bad option raises ``ValueError`` or ``TypeError``, and an outbox
+    that cannot be used raises ``StoreError``. Handlers, signal
     receivers and delivery callbacks run one at a time, in order, on the client's dispatch thread.
     """
 
@@ -53,6 +56,7 @@ class Client:
         max_message_size: int = MAX_MESSAGE,
         max_response_size: int = MAX_REQUEST,
         queue_timeout: float = 5,
+        outbox: str | os.PathLike[str] | None = None,
         json_default: Callable[[Any], Any] | None = None,
     ) -> None:
         if protocol not in WIRES:
@@ -85,7 +89,7 @@ class Client:
         )
         self.signals = config.signals
         self._encode = config.codec.encode
-        self._life = Life(config, self)
+        self._life = Life(config, self, None if outbox is None else Outbox(outbox, config.wire, client_id))
         self._runtime = self._life.runtime
         self.signals.message.receiver_connected.connect(self._handler_added)
 
@@ -115,7 +119,7 @@ class Client:
         runtime = self._runtime()
         with runtime.lock:
             if runtime.closed:
-                raise Closed("the client is closed: make a new one")
+                raise Closed(runtime.why_closed)
             self._config.running = True
             runtime.start()
         return self
@@ -131,10 +135,10 @@ class Client:
         callback: Callable[[Delivery], object] | None = None,
         ttl: float | None = None,
     ) -> Delivery:
-        """Queue a message, connected or not. It blocks only while the queue is full.
+        """Queue a message, connected or not. It blocks only while the queue is full, or for the outbox.
 
         Unconfirmed after ``ttl`` seconds, it fails with ``Expired``. Raises ``TypeError`` or ``ValueError``
-        for a body that is not JSON, ``MessageTooLarge``, ``QueueFull`` and ``Closed``.
+        for a body that is not JSON, ``MessageTooLarge``, ``QueueFull``, ``StoreError`` and ``Closed``.
         """
         if event is not None or ttl is not None:
             options.message(event, ttl)

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..delivery import Delivery
-from ..errors import Closed
-from ..threads import join
-from .runtime import JOIN, Runtime, fate
+from .runtime import Runtime
 
 GOODBYE = 0.5  # seconds; without one, the server only takes longer to see that we have gone
 UNHEARD_ACKS = 1.0  # seconds; another implementation may read our last acks and still hold their request
@@ -25,24 +23,21 @@ def close(runtime: Runtime, timeout: float) -> list[Delivery]:
 
 def _close(runtime: Runtime, timeout: float) -> list[Delivery]:
     deadline = time.monotonic() + timeout
-    left: list[Delivery] = []
     try:
         with runtime.lock:
             if not runtime.closed:
-                _wind_down(runtime, deadline, left)
+                _wind_down(runtime, deadline)
     finally:  # Ctrl-C cuts the waiting short, but still closes
         with runtime.lock:
             runtime.closed = runtime.config.closed = True
             runtime.config.running = False
-            left += _give_up(runtime)
-        runtime.stop()
-        runtime.alarm.stop()
-        join([runtime.alarm.thread], JOIN)
-        runtime.afterwards.run()
+            runtime.engine.gone = True  # a later request would say that what is given up is settled
+            left = runtime.give_up()
+        runtime.release()
     return left
 
 
-def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
+def _wind_down(runtime: Runtime, deadline: float) -> None:
     engine, sender, inbox, reception = runtime.engine, runtime.sender, runtime.inbox, runtime.reception
     on_dispatcher = runtime.dispatcher.is_current
 
@@ -52,7 +47,7 @@ def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
         runtime.changed.wait_for(lambda: done() or runtime.closed, min(longest, deadline - time.monotonic()))
 
     def flushed() -> bool:
-        return not sender.pending or runtime.poller is None
+        return not sender.pending or engine.withholding or runtime.poller is None
 
     sender.queue.duration = 0
     runtime.link.retry_now()
@@ -62,14 +57,16 @@ def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
     reception.accepting = False
     wait(lambda: on_dispatcher or not (reception.busy or reception.has_work))
     if runtime.poller is None:  # stay disconnected for messages, but what was handled must not come again
-        left += _give_up(runtime)
+        engine.withholding = True
         if inbox.owed and not runtime.closed:
             runtime.start()
     wait(flushed)
     unheard = engine.session is None and not engine.overlapping
     wait(lambda: not inbox.owed or runtime.poller is None, UNHEARD_ACKS if unheard else float("inf"))
-    if engine.session is not None and not runtime.link.doubtful and not sender.pending:
-        engine.leaving = True
+    if engine.session is not None and not runtime.link.doubtful and flushed():
+        engine.withholding = True
+        wait(runtime.forgotten, GOODBYE)  # after a goodbye the server may forget what it has run
+        engine.leaving = runtime.forgotten()
         wait(lambda: not engine.leaving, GOODBYE)
     warn = partial(runtime.afterwards.log, logging.WARNING)
     if inbox.ack_on_arrival and inbox.letters:
@@ -79,11 +76,3 @@ def _wind_down(runtime: Runtime, deadline: float, left: list[Delivery]) -> None:
         )
     if (unheard_of := inbox.owed + reception.busy) and not unheard:
         warn("Closed before %d message(s) were acknowledged, so they may be handled again", unheard_of)
-
-
-def _give_up(runtime: Runtime) -> list[Delivery]:
-    items = runtime.sender.remove(list(runtime.sender.pending.values()))
-    if items:
-        text = "Closed with %d message(s) unconfirmed: %s"
-        runtime.afterwards.log(logging.WARNING, text, len(items), runtime.explain()[0])
-    return runtime.fail([(item, Closed(f"the client was closed, {fate(item)}")) for item in items], told=True)

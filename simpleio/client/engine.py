@@ -70,7 +70,8 @@ class Engine:
         self.closing = False  # take nothing more in, and have every ack confirmed
         self.wanted = self.acknowledged  # otherwise to arrive is to be confirmed, so wait for a taker
         self.leaving = False  # a goodbye is due
-        self._gone = False  # the goodbye has been said
+        self.withholding = False  # send acks, but no more messages
+        self.gone = False  # make no more requests
         self._pauses = 0  # answers in a row which said that our last batch is still running
         self._pace = Pace(self.poll_timeout)
         self._queue = self.sender.queue
@@ -95,7 +96,7 @@ class Engine:
 
     def ready_at(self, lane: Lane) -> float:
         """When ``lane`` should begin its next request."""
-        if lane in self.flying or self._gone:
+        if lane in self.flying or self.gone:
             return NEVER
         if self.leaving:
             return NOW if lane is (Lane.SEND if self.overlapping else Lane.POLL) else NEVER
@@ -136,7 +137,11 @@ class Engine:
         return min(self._messages_at(), max(self._acks_at(), settled))
 
     def _messages_at(self) -> float:
-        return max(self.sender.ready_at(), self._send_paused) if self._greeted else NEVER
+        return (
+            max(self.sender.ready_at(), self._send_paused)
+            if self._greeted and not self.withholding
+            else NEVER
+        )
 
     def _acks_at(self) -> float:
         if not self._queue.acks:
@@ -320,5 +325,5 @@ class Engine:
         if attempt.lane is Lane.POLL:
             self._polled = now
         if attempt.request.extra.bye:
-            self.leaving, self._gone = False, True
+            self.leaving, self.gone = False, True
         return True

@@ -16,6 +16,8 @@ from ..process import PerProcess
 from ..threads import spawn
 from . import closing
 from .config import Config
+from .durable import DurableRuntime
+from .outbox import Outbox
 from .runtime import Runtime
 
 log = logging.getLogger("simpleio")
@@ -29,8 +31,9 @@ EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for
 class Life:
     """Holds the client weakly. ``runtime()`` gives this process's runtime."""
 
-    def __init__(self, config: Config, client: object) -> None:
+    def __init__(self, config: Config, client: object, outbox: Outbox | None) -> None:
         self._config = config
+        self._outbox = outbox
         self._owner = weakref.ref(client)
         self._forked = False
         self._runtimes = PerProcess(self._new_runtime)
@@ -42,15 +45,27 @@ class Life:
         config = self._config
         if self._forked:
             config.multiplex.start_afresh()
-        runtime = Runtime(
-            config, config.wire.client_id(None) if self._forked else config.client_id, self._owner
-        )
+            runtime = Runtime(config, config.wire.client_id(None), self._owner)
+            if self._outbox is not None:
+                runtime.closed, runtime.dormant = True, False
+                runtime.why_closed = (
+                    f"the outbox {self._outbox.path} belongs to the process that this one was forked from: "
+                    "make a client after the fork, with an outbox of its own"
+                )
+        elif self._outbox is None:
+            runtime = Runtime(config, config.client_id, self._owner)
+        else:
+            runtime = DurableRuntime(config, self._outbox, self._owner)
         _runtimes.get().add(runtime)
         return runtime
 
     def dropped(self) -> None:
         runtime = None if sys.is_finalizing() else self._runtimes.peek()
-        if runtime is not None and not runtime.closed and (runtime.poller or runtime.sender.pending):
+        if (
+            runtime is not None
+            and not runtime.closed
+            and (runtime.poller or runtime.sender.pending or runtime.durable)
+        ):
             # The collector can run inside any lock, and starting a Thread waits for one.
             _thread.start_new_thread(spawn, ("close", partial(_close_dropped, runtime)))
             warnings.warn(f"unclosed client of {self._config.endpoint.shown}", ResourceWarning, stacklevel=3)

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,8 @@ JOIN = 0.2  # seconds that a stop waits for threads; one that is still connectin
 
 class Runtime:
     """``owner`` gives the Client, for signals. No thread holds it, so that a dropped one is collected."""
+
+    durable = False
 
     def __init__(self, config: Config, id: str | int, owner: Callable[[], object]) -> None:
         queue = config.multiplex
@@ -55,12 +57,13 @@ class Runtime:
         self.alarm = Alarm("expiry", self._expire)
         self.poller: Poller | None = None
         self.closed = config.closed
+        self.why_closed = "the client is closed: make a new one"
         self.dormant = config.running  # the parent was running at the fork, and this has not been used yet
         self.counts = dict.fromkeys(("confirmed", "failed", "requests", "errors"), 0)
         self._jar = config.endpoint.new_jar()
         self._announced = False  # which of the two signals fired last
         self._warned = False
-        queue.on_reset = self._withdraw_all
+        queue.on_reset = lambda: self._cancel(lambda: list(self.sender.pending))
 
     # Running
 
@@ -106,6 +109,13 @@ class Runtime:
             idle = None if self.reception.busy else self.dispatcher.thread
         join([*(poller.threads if poller else ()), idle], JOIN)
 
+    def release(self) -> None:
+        """The last step of closing."""
+        self.stop()
+        self.alarm.stop()
+        join([self.alarm.thread], JOIN)
+        self.afterwards.run()
+
     def replace_poll(self, delayed: bool) -> None:
         with self.lock:
             if self.poller is not None:
@@ -139,6 +149,7 @@ class Runtime:
     def _ended(self, outcome: Outcome) -> None:
         if outcome.confirmed:
             self.counts["confirmed"] += len(outcome.confirmed)
+            self._forget(ack.id for ack in outcome.confirmed)
             self.afterwards.keep(self.deliveries.confirm(outcome.confirmed))
         if outcome.refused:
             self.fail(outcome.refused)
@@ -179,21 +190,25 @@ class Runtime:
     # Sending
 
     def send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
-        sender, config = self.sender, self.config
         deadline = math.inf if ttl is None else time.monotonic() + ttl
-        deliveries = []
-        first = False
         with self.lock:
             if self.closed or not self._fits(len(bodies), size):
-                self._wait_for_room(len(bodies), size, config.queue_timeout)
-            for body in bodies:
-                item = sender.number(body, event, deadline)
-                deliveries.append(self.deliveries.open(item.id))
-                first |= sender.add(item)
-            if first and self.poller is not None:
-                self.poller.kick()
+                self._wait_for_room(len(bodies), size)
+            deliveries = self._queue(bodies, event, deadline)
         if ttl is not None:
-            self.alarm.set(sender.next_expiry)
+            self.alarm.set(self.sender.next_expiry)
+        return deliveries
+
+    def _queue(self, bodies: list[bytes], event: str | None, deadline: float) -> list[Delivery]:
+        sender = self.sender
+        deliveries = []
+        first = False
+        for body in bodies:
+            item = sender.number(body, event, deadline)
+            deliveries.append(self.deliveries.open(item.id))
+            first |= sender.add(item)
+        if first and self.poller is not None:
+            self.poller.kick()
         return deliveries
 
     def _fits(self, count: int, size: int) -> bool:
@@ -204,12 +219,13 @@ class Runtime:
             sender.size + size <= config.max_pending_bytes or not sender.pending
         )
 
-    def _wait_for_room(self, count: int, size: int, timeout: float) -> None:
+    def _wait_for_room(self, count: int, size: int) -> None:
+        timeout = self.config.queue_timeout
         deadline = time.monotonic() + timeout
         while not (self.closed or self._fits(count, size)) and (left := deadline - time.monotonic()) > 0:
             self.changed.wait(min(left, 0.05))  # a callback that ends notifies nobody
         if self.closed:
-            raise Closed("the client is closed")
+            raise Closed(self.why_closed)
         if not self._fits(count, size):
             why, cause = self.explain()
             ahead = f"{len(self.sender.pending)} messages and {self.dispatcher.backlog} callbacks"
@@ -218,12 +234,35 @@ class Runtime:
     def fail(self, failures: list[tuple[Outgoing, Error]], *, told: bool = False) -> list[Delivery]:
         """Settle messages that the sender has given up. Needs the lock."""
         self.counts["failed"] += len(failures)
+        self._forget(item.id for item, _ in failures)
         failed = self.deliveries.fail(
             [(item.id, item.sends > 0, error) for item, error in failures], told=told
         )
         self.afterwards.keep(failed)
         self.progressed()
         return failed
+
+    def give_up(self) -> list[Delivery]:
+        """Fail what a closed client still holds. Needs the lock."""
+        items = self.sender.remove(list(self.sender.pending.values()))
+        if items:
+            text = "Closed with %d message(s) unconfirmed%s: %s"
+            self.afterwards.log(logging.WARNING, text, len(items), self._aftermath, self.explain()[0])
+        return self.fail([(item, self._left(item)) for item in items], told=True)
+
+    def _left(self, item: Outgoing) -> Closed:
+        return Closed(f"the client was closed, {fate(item)}")
+
+    @property
+    def _aftermath(self) -> str:
+        return ""
+
+    def _forget(self, ids: Iterable[str]) -> None:
+        """These messages are settled. Needs the lock."""
+
+    def forgotten(self) -> bool:
+        """Whether no later run can send a settled message again. Needs the lock."""
+        return True
 
     def _expire(self) -> float:
         with self.lock:
@@ -243,17 +282,15 @@ class Runtime:
         return item is None or item.sends > 0
 
     def withdraw(self, id: str) -> None:
-        with self.lock:
-            if not self.was_sent(id):
-                self.sender.remove([self.sender.pending[id]])
-                self.deliveries.cancel(id)
-                self.progressed()
+        self._cancel(lambda: [id])
 
-    def _withdraw_all(self) -> list[Any]:
+    def _cancel(self, ids: Callable[[], list[str]]) -> list[Any]:
         with self.lock:
-            unsent = [item for item in self.sender.pending.values() if not item.sends]
+            unsent = self.sender.remove([self.sender.pending[id] for id in ids() if not self.was_sent(id)])
+            self._forget(item.id for item in unsent)
             for item in unsent:
-                self.withdraw(item.id)
+                self.deliveries.cancel(item.id)
+            self.progressed()
             return unsent
 
     # Waiting
@@ -286,7 +323,7 @@ class Runtime:
     def _wait_for(self, find: Callable[[], Any], timeout: float | None, what: str) -> Any:
         found = self.changed.wait_for(lambda: find() or (self.closed and Closed), patience(timeout))
         if found is Closed:
-            raise Closed("the client is closed")
+            raise Closed(self.why_closed)
         if not found:
             why, cause = self.explain()
             raise Timeout(f"{what} in time: {why}") from cause

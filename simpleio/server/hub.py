@@ -107,7 +107,7 @@ class Hub:
 
         try:
             stored = self.run(user, append)
-        except StoreError:
+        except BaseException:
             for delivery in deliveries:
                 self.deliveries.forget(delivery)
             raise

@@ -7,7 +7,8 @@ from ..protocol.recent import Recent
 from .mailbox import Mailbox
 from .state import Peer
 
-LEASE = 5.0  # seconds for which a killed worker keeps others from its client's messages
+LEASE = 3.0  # seconds for which a killed worker keeps others from its client's messages
+GRACE = 2.0  # seconds more, once that is noticed: it may be the store that was away, and not the worker
 
 
 class Numbered:

@@ -36,7 +36,13 @@ class Mailbox:
 
     def wake(self) -> None:
         self.woken = True
-        self.shelf.announce(POLLS)
+        for peer in self.state.peers.values():
+            self.wake_elsewhere(peer)
+
+    def wake_elsewhere(self, peer: Peer) -> None:
+        """Tell the process that holds this client's poll, if it is another."""
+        if peer.poll_until > self.now and not peer.poll.startswith(self.origin):
+            self.shelf.announce(POLLS)
 
     def load(self, key: str) -> list[Ack]:
         return _acks.decode(self.shelf.note(key) or b"[]")
@@ -79,6 +85,7 @@ class Mailbox:
             return [], after, False
         wanted = spans.minus([(after + 1, state.next)], peer.acked)
         entries: list[Entry] = []
+        count = min(count, 1 + budget // (2 * OVERHEAD))  # no more can fit
         while not entries and (stored := spans.minus(wanted, state.gone)) and count:
             entries = self.shelf.read(spans.first(stored, count), budget)
             if expired := [entry.seq for entry in entries if entry.expires <= self.now]:

@@ -37,6 +37,7 @@ class Peer(Struct):
     owed: bool = False  # it may not have seen the acks of its last batch
     lease: str = ""  # the token of the request that is running its batch
     lease_until: float = 0.0
+    overdue: bool = False  # the lease has run out, and is in its grace
 
 
 class Post(Struct):

@@ -9,8 +9,8 @@ from msgspec import Raw
 from ..protocol.limits import BATCH, WINDOW
 from ..protocol.messages import Ack, Advice, Letter, Request, Response, ack_weight
 from . import roster
-from .ledger import LEASE, ledger_for
-from .mailbox import POLLS, Mailbox
+from .ledger import GRACE, LEASE, ledger_for
+from .mailbox import Mailbox
 from .state import Peer
 
 BUSY_PAUSE = 0.25  # seconds that a retry is told to wait while its batch is still running
@@ -62,23 +62,24 @@ class Visit:
             if request.extra.bye:
                 roster.dismiss(box, request, peer)
         if self.polls:
-            if peer.poll_until > box.now and not peer.poll.startswith(box.origin):
-                box.shelf.announce(POLLS)  # so that another process releases the older poll
+            box.wake_elsewhere(peer)  # so that the older poll is released
             peer.poll, peer.poll_until = self.token, box.now + self.hold
             if not self.todo:
                 self.look(box)
 
     def _claim(self, box: Mailbox, peer: Peer, letters: list[Letter]) -> None:
+        if peer.lease and peer.lease_until <= box.now and not peer.overdue:
+            peer.overdue, peer.lease_until = True, box.now + GRACE
         if peer.lease_until > box.now or peer.lease in self._running:
             self.response.extra.pause = BUSY_PAUSE
         else:
-            peer.lease, peer.lease_until = self.token, box.now + LEASE
+            peer.lease, peer.lease_until, peer.overdue = self.token, box.now + LEASE, False
             self.todo = letters
             self.date = _date(int(box.now * 1000))
 
     def renew(self, box: Mailbox) -> None:
         if (peer := self._leaseholder(box)) is not None:
-            peer.lease_until = box.now + LEASE
+            peer.lease_until, peer.overdue = box.now + LEASE, False
 
     def record(self, box: Mailbox, acks: list[Ack]) -> None:
         """``acks`` answer the first letters of ``todo``. They are not sent unless they are on record."""

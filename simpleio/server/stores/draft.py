@@ -1,0 +1,78 @@
+"""The shelf of a durable store: reads go to the store, and changes wait for the commit."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import msgspec
+
+from ...errors import StoreError
+from .. import spans
+from ..spans import Spans
+from ..state import Entry, State
+from .contract import within
+
+_encode = msgspec.msgpack.Encoder().encode
+_states = msgspec.msgpack.Decoder(State)
+_entries = msgspec.msgpack.Decoder(list[Entry])
+_DAMAGED = "a user's data in the store is damaged"
+
+
+class Draft(ABC):
+    """Each message is kept as two MessagePack values: its head, which is small, and the whole entry."""
+
+    def __init__(self, user: str, now: float, saved: bytes | None) -> None:
+        self.user = user
+        self.now = now
+        self.saved = saved
+        self.state: State = State() if saved is None else _decode(_states, saved)
+        self.added: list[tuple[int, bytes, bytes]] = []  # number, head, entry
+        self.dropped: Spans = []
+        self.notes: dict[str, bytes | None] = {}
+        self.topics: set[str] = set()
+
+    @abstractmethod
+    def fetch(self, seqs: Spans, whole: bool) -> bytes:
+        """The heads, or whole entries, in order and joined together."""
+
+    @abstractmethod
+    def fetch_note(self, key: str) -> bytes | None: ...
+
+    def packed(self) -> bytes | None:
+        """The state to save, or None if the user is to be forgotten."""
+        return None if self.state.empty else _encode(self.state)
+
+    def append(self, entries: list[Entry]) -> None:
+        self.added += [(e.seq, _encode((e.seq, e.expires, e.origin, e.size)), _encode(e)) for e in entries]
+
+    def heads(self, seqs: Spans) -> list[Entry]:
+        return self._load(seqs, False)
+
+    def read(self, seqs: Spans, budget: int) -> list[Entry]:
+        if self.state.size > budget:
+            seqs = spans.first(seqs, within(self.heads(seqs), budget))
+        return self._load(seqs, True)
+
+    def _load(self, seqs: Spans, whole: bool) -> list[Entry]:
+        count = sum(end - start for start, end in seqs)
+        array = b"\xdd" + count.to_bytes(4, "big")  # with this header, a missing entry fails to decode
+        entries: list[Entry] = _decode(_entries, array + self.fetch(seqs, whole)) if count else []
+        return entries
+
+    def drop(self, seqs: Spans) -> None:
+        self.dropped += seqs
+
+    def note(self, key: str) -> bytes | None:
+        return self.notes[key] if key in self.notes else self.fetch_note(key)
+
+    def set_note(self, key: str, value: bytes | None) -> None:
+        self.notes[key] = value
+
+    def announce(self, topic: str) -> None:
+        self.topics.add(topic)
+
+
+def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Any:
+    try:
+        return decoder.decode(data)
+    except (msgspec.MsgspecError, ValueError, TypeError) as error:
+        raise StoreError(f"{_DAMAGED}: {error}") from None

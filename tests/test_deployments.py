@@ -1,0 +1,220 @@
+"""Several processes on one store, and what happens when they are killed."""
+
+import itertools
+import json
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import requests
+from support import PATIENCE, Seen, eventually, on_shared_stores, watch
+
+import simpleio
+
+APP = """
+    import json, os, time, simpleio
+    server = simpleio.Server(os.environ["STORE"], authenticate=simpleio.server.anonymous, max_held=4)
+    server.online()  # with --preload, the store is in use at the fork
+    log = os.open("handled", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    @server.on()
+    def handle(message):
+        os.write(log, json.dumps([os.getpid(), message.id, message.body]).encode() + b"\\n")
+        time.sleep(float(message.event or 0))
+        return -message.body
+"""
+
+
+@pytest.fixture
+def site(programs, store):
+    def site(*options, workers=4, **more):
+        programs.write("app.py", APP)
+        options = ("--threads=8", *options)
+        return programs.gunicorn("app:server", *options, workers=workers, env={"STORE": store}, **more)
+
+    return site
+
+
+def handled(programs):
+    return [json.loads(line) for line in (programs.folder / "handled").read_text().splitlines()]
+
+
+def exchange(client, sender, count, step=20, each_step=lambda start: None):
+    """Send numbers both ways, and check the replies. Gives what the client handled."""
+    down, deliveries = [], []
+    client.on()(lambda message: down.append(message.body) or -message.body)
+    client.connect()
+    for start in range(0, count, step):
+        numbers = range(start, start + step)
+        deliveries += zip(client.send_many(numbers), sender.send_many(client.id, numbers), strict=True)
+        each_step(start)
+        for delivery in deliveries[-1]:
+            delivery.result(PATIENCE)
+    assert [(up.result(0), down.result(PATIENCE)) for up, down in deliveries] == [
+        (-n, -n) for n in range(count)
+    ]
+    return down
+
+
+@on_shared_stores
+@pytest.mark.parametrize("options", [[], ["--preload"], ["--worker-class=gevent"]], ids=str)
+def test_four_workers_behind_a_link_that_cuts(site, programs, new_server, new_link, new_client, options):
+    link = new_link(site(*options).url, cut_after=(1, 10_000), late_copies=0.2, seed=5)
+    down = exchange(new_client(link.url), new_server(), 2000)
+    pids, _, up = zip(*handled(programs), strict=True)
+    assert list(up) == down == list(range(2000))
+    assert len(set(pids)) > 1 and link.cuts > 20
+
+
+@on_shared_stores
+def test_two_servers_with_requests_alternating(serve, new_server, new_client, scripted, mode):
+    servers, up = [serve(), serve()], []
+    for running in servers:
+        running.server.on()(lambda message: up.append(message.body) or -message.body)
+    turns = itertools.cycle(servers)
+
+    def forward(request):
+        headers = {name: request.headers[name] for name in ("Content-Type", "Prefer")}
+        answer = requests.post(next(turns).url, request.data, headers=headers, timeout=60)
+        request.raw(answer.status_code, answer.content)
+
+    scripted.script = forward
+    assert exchange(new_client(scripted.url, **mode), new_server(), 400) == up == list(range(400))
+    assert all(running.server.stats()["requests"] > 10 for running in servers)
+
+
+@on_shared_stores
+def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_server, new_client):
+    master = site(workers=2)
+    client = new_client(master.url)
+
+    def kill_once(start):
+        if start == 100:
+            client.flush(PATIENCE)
+            slow.append(client.send(1000, "0.5"))
+            eventually(lambda: handled(programs)[-1][2] == 1000)
+            for worker in psutil.Process(master.pid).children():
+                os.kill(worker.pid, signal.SIGKILL)
+
+    slow = []
+    assert exchange(client, new_server(), 200, each_step=kill_once) == list(range(200))
+    _, ids, up = zip(*handled(programs), strict=True)
+    assert list(up) == [*range(120), 1000, 1000, *range(120, 200)]
+    assert ids[120] == ids[121] and slow[0].result(0) == -1000
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_redis_is_killed_while_a_handler_runs(site, programs, redis_server, new_server, new_client):
+    url, sender = site(workers=2).url, new_server()
+    client = new_client(url)
+
+    def kill_once(start):
+        if start == 100:
+            client.flush(PATIENCE)
+            client.send(1000, "0.3")
+            eventually(lambda: handled(programs)[-1][2] == 1000)
+            programs.kill(redis_server)
+            with pytest.raises(simpleio.StoreError):
+                sender.send(client.id, "refused")
+            answer = requests.post(url, json={"client": "c"}, timeout=PATIENCE)
+            assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
+            time.sleep(3.5)  # past the lease
+            assert client.stats()["pending"] == 1
+            programs.redis("--appendfsync", "always", port=redis_server.port)
+
+    assert exchange(client, sender, 200, each_step=kill_once) == list(range(200))
+    assert [body for _, _, body in handled(programs)] == [*range(120), 1000, *range(120, 200)]
+
+
+@on_shared_stores
+def test_a_restart_keeps_messages_channels_and_what_was_handled(serve, new_client, new_link):
+    first, calls = serve(), []
+    link = new_link(first.url)
+    client = new_client(link.url)
+    first.server.on()(lambda message: calls.append(link.refuse()) or "first")
+    first.server.join(client.id, "room")
+    missed = watch(client, "missed")
+    delivery = client.connect().send()
+    eventually(lambda: calls)
+    kept = first.server.send(client.id, "kept")
+    first.close()
+    assert "stays in the store" in str(kept.exception(0))
+    second = serve(first.port).server
+    second.on()(lambda message: "second")
+    second.publish("room", "published")
+    link.restore()
+    assert delivery.result(PATIENCE) == "first"
+    assert [client.receive(PATIENCE).body for _ in range(2)] == ["kept", "published"] and not missed
+
+
+@on_shared_stores
+def test_presence_fires_once_for_each_change_across_servers(serve, new_client):
+    servers, seen = [serve(offline_after=1) for _ in range(3)], Seen()
+    for running in servers:
+        running.server.signals.connected.connect(lambda _, user: seen.add(f"+{user}"))
+        running.server.signals.disconnected.connect(lambda _, user: seen.add(f"-{user}"))
+    with ThreadPoolExecutor() as pool:
+        for name in "ab":
+            body = {"json": {"client": name}, "headers": {"Prefer": "wait=0"}, "timeout": PATIENCE}
+            assert all(pool.map(lambda running, body=body: requests.post(running.url, **body).ok, servers))
+    seen.wait(4)
+    assert [running.server.online() for running in servers] == [[], [], []]
+    assert sorted(seen) == ["+a", "+b", "-a", "-b"]
+
+
+@on_shared_stores
+def test_senders_in_many_threads_and_forked_processes(programs, store, running, new_client):
+    got = Seen()
+    client = new_client(running.url, client_id="c")
+    client.on()(lambda message: got.body(message) or message.body)
+    client.connect()
+    script = """
+        import multiprocessing, sys, simpleio
+        from concurrent.futures import ThreadPoolExecutor
+        server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
+        def send(name):
+            deliveries = [server.send("c", [name, n]) for n in range(100)]
+            assert [delivery.result(20) for delivery in deliveries] == [[name, n] for n in range(100)]
+        with ThreadPoolExecutor(4) as pool:
+            sending = pool.map(send, "abcd")
+            children = [multiprocessing.get_context("fork").Process(target=send, args=[x]) for x in "xyz"]
+            for child in children:
+                child.start()
+            list(sending)
+        assert [child.join() or child.exitcode for child in children] == [0, 0, 0]
+    """
+    programs.run(script, store)
+    for name in "abcdxyz":
+        assert [n for sender, n in got if sender == name] == list(range(100))
+
+
+def test_memory_refuses_several_workers(site, new_client):
+    client = new_client(site(workers=2).url).connect()
+    assert "sqlite" in str(eventually(lambda: client.stats()["last_error"]))
+
+
+@on_shared_stores
+def test_more_polling_clients_than_threads(programs, store, new_server, new_client):
+    site = """
+        import os, simpleio
+        server = simpleio.Server(os.environ["STORE"], authenticate=simpleio.server.anonymous)
+        server.on()(lambda message: "heard")
+        def app(environ, start_response):
+            if environ["PATH_INFO"] == "/":
+                return server(environ, start_response)
+            start_response("200 OK", [])
+            return [b"a page"]
+    """
+    programs.write("app.py", site)
+    url = programs.gunicorn("app:app", "--threads=4", env={"STORE": store}).url
+    clients, sender = [new_client(url).connect() for _ in range(12)], new_server()
+    for client in clients:
+        client.on()(lambda message: threading.current_thread().name)
+        client.wait_connected(PATIENCE)
+    assert requests.get(url + "page", timeout=5).text == "a page"
+    assert {client.send().result(5) for client in clients} == {"heard"}
+    assert all(delivery.result(5) for delivery in [sender.send(client.id) for client in clients])
