@@ -92,7 +92,8 @@ def tidy(box: Mailbox) -> None:
             due = min(due, peer.live_until if peer.live_until > box.now else max(forget_at, peer.lease_until))
     state.due = due
     if state.online and all(peer.live_until <= box.now for peer in state.peers.values()):
-        state.online = box.presence = False
+        state.online = False
+        box.presence = None if box.presence else False  # a goodbye from an offline user changes nothing
 
 
 def _absent(box: Mailbox, peer: Peer) -> bool:
