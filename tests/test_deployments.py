@@ -166,6 +166,45 @@ def test_presence_fires_once_for_each_change_across_servers(serve, new_client):
     assert sorted(seen) == ["+a", "+b", "-a", "-b"]
 
 
+def test_a_goodbye_from_a_user_who_is_already_offline_fires_nothing(serve):
+    running, seen = serve(offline_after=0.2), Seen()
+    running.server.signals.connected.connect(lambda _, user: seen.add(f"+{user}"))
+    running.server.signals.disconnected.connect(lambda _, user: seen.add(f"-{user}"))
+
+    def post(client, **fields):
+        body = {"client": client, "stream": "s", **fields}
+        return requests.post(running.url, json=body, headers={"Prefer": "wait=0"}, timeout=PATIENCE).json()
+
+    session = post("a")["session"]
+    post("a", session=session)
+    eventually(lambda: not running.server.online())
+    post("a", session=session, bye=True)
+    post("b")
+    eventually(lambda: "+b" in seen)
+    assert seen[seen.index("+b") - 2 : seen.index("+b")] == ["+a", "-a"]
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_handler_that_outlasts_its_server_keeps_its_lease(serve):
+    first, second, calls, finish = serve(), serve(), Seen(), threading.Event()
+    first.server.on()(lambda message: calls.add("first") or finish.wait(PATIENCE))
+    second.server.on()(lambda message: calls.add("second"))
+
+    def post(running):
+        body = {"client": "c", "messages": [{"type": "user", "id": "1"}]}
+        return requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"]
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(post, first)
+        calls.wait(1)
+        first.server.close()
+        past_the_lease = time.monotonic() + 5.5
+        while time.monotonic() < past_the_lease and not post(second):
+            time.sleep(0.1)
+        finish.set()
+    assert post(second) == [{"type": "ack", "id": "1", "body": True}] and calls == ["first"]
+
+
 @on_shared_stores
 def test_senders_in_many_threads_and_forked_processes(programs, store, running, new_client):
     got = Seen()

@@ -111,8 +111,8 @@ class Desk:
     def _record(self, user: str, visit: Visit, acks: list[Ack]) -> None:
         try:
             self.hub.run(user, partial(visit.record, acks=acks))
-        except StoreError:
-            self._unrecorded[visit] = acks  # the renewer keeps trying, so a short outage repeats nothing
+        except BaseException:  # an outage or an interruption: the renewer keeps trying, so nothing repeats
+            self._unrecorded[visit] = acks
             raise
         self._unrecorded.pop(visit, None)
         del self._leases[visit.token]
@@ -127,7 +127,11 @@ class Desk:
                     self._record(user, visit, self._unrecorded[visit])
                 else:
                     self.hub.run(user, visit.renew)
-        return time.monotonic() + RENEW if self._leases else math.inf
+        return time.monotonic() + RENEW if self._needs_renewer() else math.inf
+
+    def _needs_renewer(self) -> bool:
+        """A handler that outlasts `close` keeps its lease, or another worker would run its message too."""
+        return len(self._leases) > (len(self._unrecorded) if self.hub.closed else 0)
 
     def close(self) -> None:
         """Release the polls, and give running batches a moment to be recorded."""
@@ -136,6 +140,7 @@ class Desk:
         if not in_handler():
             with self._idle:
                 self._idle.wait_for(lambda: not self._leases, 2 * SLICE)
-        self._renewer.stop()
-        join([self._renewer.thread], 1)
+        if not self._needs_renewer():
+            self._renewer.stop()
+            join([self._renewer.thread], 1)
         self.hub.close()
