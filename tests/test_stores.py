@@ -9,7 +9,7 @@ import pytest
 import redis
 import requests
 import trustme
-from support import PATIENCE, eventually, free_port, on_shared_stores, user
+from support import PATIENCE, Seen, eventually, free_port, on_shared_stores, user
 
 import simpleio
 
@@ -22,8 +22,8 @@ def sql(path, *statements):
         return [connection.execute(statement).fetchall() for statement in statements][-1]
 
 
-def post(url, *messages):
-    body = {"client": "c", "messages": messages}
+def post(url, *messages, client="c"):
+    body = {"client": client, "messages": messages}
     return requests.post(url, json=body, headers={"Prefer": "wait=0"}, timeout=PATIENCE)
 
 
@@ -156,6 +156,67 @@ def test_damage_to_one_user_is_refused_and_spares_the_others(running, server, tm
     assert server.send("other").id
 
 
+@on_sqlite
+@pytest.mark.parametrize(
+    "damage", ["UPDATE users SET state = x'c1'", "UPDATE notes SET value = x'c1'"], ids=["state", "note"]
+)
+def test_damage_to_one_user_does_not_stop_the_others_from_going_offline(serve, tmp_path, damage, caplog):
+    running, gone = serve(offline_after=0.5), Seen()
+    running.server.signals.disconnected.connect(lambda _, user: gone.add(user))
+    running.server.on()(lambda message: "a reply")
+    post(running.url, user("1"))
+    sql(tmp_path / "store.db", damage)
+    assert post(running.url, user("1")).status_code == 503
+    post(running.url, client="other")
+    eventually(lambda: "other" in gone)
+    assert "other" not in running.server.online() and caplog.text.count("damaged") == 1
+
+
+@on_sqlite
+def test_a_request_that_is_interrupted_while_it_records_frees_its_client(programs, store):
+    script = """
+        import io, signal, sqlite3, sys, time, simpleio
+        server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
+        other = sqlite3.connect("store.db")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        @server.on()
+        def handle(message):
+            print("handled")
+            other.execute("BEGIN IMMEDIATE")
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+
+        def post():
+            body = b'{"client": "c", "messages": [{"type": "user", "id": "1"}]}'
+            environ = dict(REQUEST_METHOD="POST", CONTENT_TYPE="application/json", CONTENT_LENGTH=len(body))
+            return server.respond({k: str(v) for k, v in environ.items()}, None, io.BytesIO(body).read)[2]
+
+        try:
+            post()
+        except KeyboardInterrupt:
+            other.close()
+        deadline = time.monotonic() + 10
+        while b'"ack"' not in post():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    """
+    assert programs.run(script, store)[0].split() == ["handled"]
+
+
+@on_redis
+def test_closing_lets_a_send_to_redis_finish(new_server, store):
+    server = new_server()
+    server.send("c")
+    with redis.Redis.from_url(store) as client, ThreadPoolExecutor() as pool:
+        client.client_pause(PATIENCE * 1000, all=False)
+        sending = pool.submit(server.send, "c")
+        eventually(lambda: client.info("clients")["blocked_clients"])
+        server.close()
+        client.client_unpause()
+        assert "stays in the store" in str(sending.result(PATIENCE).exception(0))
+        eventually(lambda: len(client.client_list()) == 1)
+
+
 @on_shared_stores
 def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client, tmp_path):
     def size():
@@ -197,6 +258,15 @@ def test_a_newer_redis_format_is_refused_and_left_alone(new_server, store):
         with pytest.raises(simpleio.StoreError, match="simpleio:format"):
             new_server().send("c")
         assert client.keys() == [b"simpleio:format"]
+
+
+@on_redis
+def test_a_redis_account_that_may_not_publish_is_refused(new_server, store):
+    """Redis 7 gives a new account no channels, and without them no reply or wake-up crosses processes."""
+    with redis.Redis.from_url(store) as client:
+        client.execute_command("ACL SETUSER app on >secret ~* resetchannels +@all")
+    with pytest.raises(simpleio.StoreError, match="channel"):
+        new_server(store.replace("://", "://app:secret@")).send("c")
 
 
 @on_redis

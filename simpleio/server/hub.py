@@ -1,5 +1,6 @@
 """A server as it runs in one process: runs transactions on the store, and acts on what they found."""
 
+import contextlib
 import logging
 import math
 import threading
@@ -19,7 +20,7 @@ from . import roster
 from .holds import Holds
 from .mailbox import POLLS, Mailbox
 from .rules import Rules
-from .stores.contract import Opener, Shelf
+from .stores.contract import Damaged, Opener, Shelf
 
 log = logging.getLogger("simpleio")
 
@@ -45,6 +46,7 @@ class Hub:
         self.closed = False
         self._started = False
         self._store_error: StoreError | None = None
+        self._damaged: set[str] = set()  # users for whom that has been logged
         self._presence = threading.RLock()  # keeps the signals in the order of the changes
         self._uncollected: set[str] = set()
         self._collector = Alarm("outcomes", self._collect)
@@ -69,6 +71,11 @@ class Hub:
 
         try:
             result = self.store.update(user, transact)
+        except Damaged as error:
+            if user not in self._damaged:
+                self._damaged.add(user)
+                log.error("Refusing one user's requests and messages: %s", error)
+            raise
         except StoreError as error:
             self._store_failed(error)
             raise
@@ -177,7 +184,8 @@ class Hub:
     def sweep(self) -> None:
         for user in self.store.due(0 if self.serving or not self.store.shared else BYSTANDER_LAG):
             if not self.closed:
-                self.run_in_order(user, roster.tidy)
+                with contextlib.suppress(Damaged):
+                    self.run_in_order(user, roster.tidy)
 
     def run_in_order(self, user: str, action: Callable[[Mailbox], T]) -> T:
         """`run`, for an action that may take the user offline."""

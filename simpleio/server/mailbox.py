@@ -10,13 +10,13 @@ from . import spans
 from .rules import Rules
 from .spans import Spans
 from .state import Entry, Peer, Post
-from .stores.contract import Shelf
+from .stores.contract import Shelf, decode
 
 POLLS = ""  # the topic that wakes a user's held polls; any other topic is an origin with outcomes to collect
 UNCOLLECTED = 600.0  # seconds after which a process that has not collected its outcomes is taken for dead
 MAX_POSTS = 256  # processes for which one user's outcomes are kept
 
-_acks = msgspec.json.Decoder(list[Ack])
+_acks = msgspec.json.Decoder(list[Ack]).decode
 
 
 class Mailbox:
@@ -45,7 +45,7 @@ class Mailbox:
             self.shelf.announce(POLLS)
 
     def load(self, key: str) -> list[Ack]:
-        return _acks.decode(self.shelf.note(key) or b"[]")
+        return decode(_acks, self.shelf.note(key) or b"[]")
 
     def save(self, key: str, acks: list[Ack]) -> None:
         self.shelf.set_note(key, msgspec.json.encode(acks) if acks else None)

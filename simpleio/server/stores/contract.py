@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
+import msgspec
+
+from ...errors import StoreError
 from ..spans import Spans
 from ..state import Entry, State
 
@@ -10,6 +13,10 @@ T = TypeVar("T")
 
 #: Told ``(user, topic)`` of other processes' announcements, or None when some may have been lost.
 Listener = Callable[[tuple[str, str] | None], None]
+
+
+class Damaged(StoreError):
+    """One user's data cannot be read. The rest of the store works."""
 
 
 class Shelf(Protocol):
@@ -66,6 +73,13 @@ class Store(Protocol):
 
 #: Gives each process its handle, and starts nothing.
 Opener = Callable[[Listener], Store]
+
+
+def decode(decoder: Callable[[bytes], T], data: bytes) -> T:
+    try:
+        return decoder(data)
+    except (msgspec.MsgspecError, ValueError, TypeError, RecursionError) as error:
+        raise Damaged(f"a user's data in the store is damaged: {error}") from None
 
 
 def within(entries: Sequence[Entry], budget: int) -> int:

@@ -1,20 +1,17 @@
 """The shelf of a durable store: reads go to the store, and changes wait for the commit."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import msgspec
 
-from ...errors import StoreError
 from .. import spans
 from ..spans import Spans
 from ..state import Entry, State
-from .contract import within
+from .contract import decode, within
 
 _encode = msgspec.msgpack.Encoder().encode
-_states = msgspec.msgpack.Decoder(State)
-_entries = msgspec.msgpack.Decoder(list[Entry])
-_DAMAGED = "a user's data in the store is damaged"
+_states = msgspec.msgpack.Decoder(State).decode
+_entries = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
 class Draft(ABC):
@@ -24,7 +21,7 @@ class Draft(ABC):
         self.user = user
         self.now = now
         self.saved = saved
-        self.state: State = State() if saved is None else _decode(_states, saved)
+        self.state: State = State() if saved is None else decode(_states, saved)
         self.added: list[tuple[int, bytes, bytes]] = []  # number, head, entry
         self.dropped: Spans = []
         self.notes: dict[str, bytes | None] = {}
@@ -55,8 +52,7 @@ class Draft(ABC):
     def _load(self, seqs: Spans, whole: bool) -> list[Entry]:
         count = sum(end - start for start, end in seqs)
         array = b"\xdd" + count.to_bytes(4, "big")  # with this header, a missing entry fails to decode
-        entries: list[Entry] = _decode(_entries, array + self.fetch(seqs, whole)) if count else []
-        return entries
+        return decode(_entries, array + self.fetch(seqs, whole)) if count else []
 
     def drop(self, seqs: Spans) -> None:
         self.dropped += seqs
@@ -69,10 +65,3 @@ class Draft(ABC):
 
     def announce(self, topic: str) -> None:
         self.topics.add(topic)
-
-
-def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Any:
-    try:
-        return decoder.decode(data)
-    except (msgspec.MsgspecError, ValueError, TypeError) as error:
-        raise StoreError(f"{_DAMAGED}: {error}") from None

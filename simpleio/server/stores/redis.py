@@ -95,18 +95,33 @@ class RedisStore:
             self._redis.register_script, (scripts.BEGIN, scripts.FETCH, scripts.COMMIT, scripts.ABANDON)
         )
         self._listener = listener
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._borrowers = 0
         self._turns: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
         self._checked = self._warned = False
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
     @contextlib.contextmanager
+    def _borrowing(self) -> Iterator[None]:
+        """After `close` the last one out disconnects: redis-py would cut commands that are under way."""
+        try:
+            with self._lock:
+                self._borrowers += 1
+            yield
+        finally:
+            with self._lock:
+                self._borrowers -= 1
+                if self._closed.is_set() and not self._borrowers:
+                    self._pool.disconnect()
+
+    @contextlib.contextmanager
     def _using(self) -> Iterator[Any]:
         try:
-            if not self._checked:
-                self._check()
-            yield self._redis
+            with self._borrowing():
+                if not self._checked:
+                    self._check()
+                yield self._redis
         except redis.RedisError as error:
             self._checked = False  # it may come back as another Redis
             raise StoreError(f"Redis: {error}") from error
@@ -119,6 +134,7 @@ class RedisStore:
                 f"Redis has the format {found!r:.40} in {scripts.FORMAT_KEY}; "
                 f"this simpleio reads {scripts.VERSION.decode()}"
             )
+        self._redis.publish(self._channel, "")  # an account without channels would fail after each commit
         self._checked = True
         with contextlib.suppress(redis.ResponseError):  # a hosted Redis may not tell
             if not self._warned and not self._redis.info("persistence").get("aof_enabled", True):
@@ -183,7 +199,7 @@ class RedisStore:
     def _watch(self) -> None:
         while not self._closed.is_set():
             try:
-                with contextlib.closing(self._redis.pubsub()) as subscription:
+                with self._borrowing(), contextlib.closing(self._redis.pubsub()) as subscription:
                     subscription.subscribe(self._channel)
                     self._hear(subscription)
             except redis.RedisError:
@@ -229,9 +245,9 @@ class RedisStore:
             return [user.decode() for user in client.smembers(scripts.channel_key(channel))]
 
     def close(self) -> None:
-        self._closed.set()
-        join([self._thread], 1)
-        self._pool.disconnect()
+        with self._borrowing():
+            self._closed.set()
+            join([self._thread], 1)
 
 
 def opener(url: str) -> Opener:
