@@ -1,5 +1,8 @@
 """Reliable two-way messaging over plain HTTP, for synchronous Python."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import server
 from .client import Backoff, Client, Multiplexer
 from .delivery import Delivery
@@ -38,3 +41,16 @@ __all__ = [
     "serve",
     "server",
 ]
+
+if TYPE_CHECKING:
+    from . import django as django
+    from . import flask as flask
+    from . import testing as testing
+    from . import wrangler as wrangler
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are imported when they are first asked for."""
+        if name in ("django", "flask", "testing", "wrangler"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -82,7 +82,7 @@ class Programs:
         marks.mkdir()
         hook = f"def post_worker_init(worker): open(f'{marks}/{{worker.pid}}', 'w').close()"
         options += (f"--workers={workers}", "--config", self.write("hooks.py", hook))
-        process = self._serving(self.start(*command, *options, app, **more), port)
+        process = self.serving(self.start(*command, *options, app, **more), port)
         eventually(lambda: len(list(marks.iterdir())) >= workers)  # one that is still booting misses signals
         return process
 
@@ -90,7 +90,7 @@ class Programs:
         port = free_port()
         self.write("nginx.conf", NGINX.format(port=port, url=url, settings=settings))
         command = [need("nginx"), "-p", self.folder, "-e", "nginx.log", "-c", "nginx.conf"]
-        return self._serving(self.start(*command), port).url
+        return self.serving(self.start(*command), port).url
 
     def redis(self, *options, port=None):
         """The process has a ``url``. Another one in this folder carries on with its data."""
@@ -106,13 +106,13 @@ class Programs:
             "--logfile",
             "redis.log",
         ]
-        process = self._serving(self.start(*command, "--appendonly", "yes", *options), port)
+        process = self.serving(self.start(*command, "--appendonly", "yes", *options), port)
         process.url = f"redis://127.0.0.1:{port}/0"
         with redis.Redis.from_url(process.url) as client:
             eventually(lambda: not client.info("persistence")["loading"])
         return process
 
-    def _serving(self, process, port):
+    def serving(self, process, port):
         eventually(lambda: process.poll() is not None or listening(port))
         assert process.poll() is None
         process.port, process.url = port, f"http://127.0.0.1:{port}/"

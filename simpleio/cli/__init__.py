@@ -1,24 +1,56 @@
 """The ``simpleio`` command."""
 
 import argparse
-import sys
+import logging
+import signal
+from typing import Any, NoReturn
 
 from ..errors import Error
-from . import demo
+from . import demo, listen, push, relay, send, serve
+from .console import CLOSED_PIPE, MISTAKE, OneLine, Stop, say
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISTAKE, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+class _Command(_Parser):
+    """Takes ``send URL --json BODY``, which a plain parser refuses."""
+
+    _mixing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._mixing:
+            return super().parse_known_args(args, namespace)
+        self._mixing = True
+        return self.parse_known_intermixed_args(args, namespace)
+
+
+def _terminate(number: int, _: object) -> None:
+    raise Stop(number)
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="simpleio", description="Reliable two-way messaging over plain HTTP."
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    demo.add_to(commands)
+    parser = _Parser(prog="simpleio", description="Reliable two-way messaging over plain HTTP.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
+    for command in (serve, push, send, listen, relay, demo):
+        command.add_to(commands)
     options = parser.parse_args(arguments)
+    handler = logging.StreamHandler()
+    if not getattr(options, "app", None):  # an application's own failures deserve their tracebacks
+        handler.setFormatter(OneLine())
+        logging.basicConfig(handlers=[handler])
+    before = signal.signal(signal.SIGTERM, _terminate)
     try:
         status: int = options.run(options)
+    except BrokenPipeError:
+        return CLOSED_PIPE
     except (Error, OSError, ValueError) as error:
-        print(f"simpleio: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+        say(str(error))
+        return MISTAKE
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.args[0] if isinstance(stop, Stop) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return status

@@ -1,0 +1,13 @@
+"""A site that pushes to a logged-in user from a management command.
+
+python manage.py migrate && python manage.py createsuperuser && python manage.py runserver
+python listen.py http://127.0.0.1:8000/ USERNAME
+python manage.py notify USERNAME "Your report is ready"
+"""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "notes.settings")
+execute_from_command_line()

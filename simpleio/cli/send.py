@@ -1,0 +1,144 @@
+"""``simpleio send``: messages up, replies out."""
+
+import argparse
+import contextlib
+import logging
+import queue
+import sys
+import time
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from .. import Client, Delivery, RemoteError
+from ..options import message as check_message
+from ..threads import spawn
+from . import arguments, bodies
+from .console import DONE, UNCONFIRMED, say, write
+
+Batch = list[tuple[int, Delivery]]
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("send", help="send messages to a server, and print the replies")
+    arguments.for_client(parser)
+    arguments.for_input(parser)
+    arguments.for_uplink(parser, "give up when nothing is confirmed for this long")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    check_message(options.event, None)
+    client = arguments.client(options, receive=False, outbox=options.outbox, queue_timeout=1e9)
+    job = _Job(client, options)
+    try:
+        with _progress(options) as show:
+            job.follow(show)
+    except TimeoutError as error:
+        job.cause = str(error)
+    except BaseException as error:
+        job.cause = job.cause or ("interrupted" if isinstance(error, KeyboardInterrupt) else "stopped")
+        raise
+    finally:
+        job.finish()
+    return UNCONFIRMED if job.cause else DONE
+
+
+class _Job:
+    """A thread reads and sends, so that replies are printed while the input is still open."""
+
+    def __init__(self, client: Client, options: argparse.Namespace) -> None:
+        self._client = client
+        self._options = options
+        self._batches: queue.Queue[Batch | Exception | None] = queue.Queue(1000)
+        self._read_to = 0
+        self._reading = True
+        self._refused = 0
+        self.cause = ""
+
+    def _read(self) -> None:
+        try:
+            for batch in bodies.send_all(
+                self._options, lambda many: self._client.send_many(many, self._options.event)
+            ):
+                self._read_to = batch[-1][0]
+                self._batches.put(batch)
+        except Exception as error:
+            self._batches.put(error)
+        else:
+            self._reading = False
+            self._batches.put(None)
+
+    def follow(self, show: Callable[[list[Any], int], None]) -> None:
+        self._client.connect()
+        spawn("input", self._read)
+        while isinstance(batch := self._next(), list):
+            replies: list[Any] = []
+            for number, delivery in batch:
+                if not delivery.done():
+                    show(replies, 0)
+                    replies = []
+                    self._wait(delivery.exception)
+                if (error := delivery.exception()) is not None:
+                    self._refused += isinstance(error, RemoteError)
+                    self.cause = f"{bodies.where(number)}: {error}"
+                    say(self.cause)
+                elif (reply := delivery.result()) is not None:
+                    replies.append(reply)
+            show(replies, len(batch))
+        self._wait(self._flush)  # what an earlier run left in the outbox
+        if batch is not None:
+            raise batch
+
+    def _next(self) -> Batch | Exception | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._batches.get(timeout=1)  # a signal may land on another thread
+
+    def _flush(self, timeout: float) -> None:
+        if not self._client.flush(timeout):
+            raise TimeoutError
+
+    def _wait(self, wait: Callable[[float], object]) -> None:
+        confirmed, since = -1, 0.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                wait(0.1)
+                return
+            stats = self._client.stats()
+            if stats["confirmed"] > confirmed:
+                confirmed, since = stats["confirmed"], time.monotonic() - 0.1
+            if getattr(stats["last_error"], "status", None) == 401 and not stats["connected"]:
+                raise TimeoutError(f"{stats['last_error']}; check SIMPLEIO_TOKEN")
+            if time.monotonic() > since + self._options.timeout:
+                why = stats["last_error"] or "no answer"
+                raise TimeoutError(f"nothing was confirmed for {self._options.timeout:g} s: {why}")
+
+    def finish(self) -> None:
+        logging.disable()  # the line below says what the client would log
+        left = len(self._client.close(0 if self.cause else 5))
+        stats = self._client.stats()
+        if missing := stats["failed"] + self._refused:
+            self.cause = self.cause or "an earlier run's messages failed"
+            text = f"{missing} of {stats['confirmed'] + stats['failed']} not confirmed: {self.cause}"
+            if left and self._options.outbox:
+                text += f"; {left} stay in {self._options.outbox}"
+            say(text + (f"; the input after line {self._read_to} was not sent" if self._reading else ""))
+
+
+@contextlib.contextmanager
+def _progress(options: argparse.Namespace) -> Iterator[Callable[[list[Any], int], None]]:
+    """Gives a function that prints replies, and counts messages as done."""
+    if options.body is not None or sys.stdin.isatty() or not sys.stderr.isatty() or not find_spec("tqdm"):
+        yield lambda replies, done: write(replies)
+        return
+    from tqdm import tqdm
+
+    def show(replies: list[Any], done: int) -> None:
+        if replies:
+            bar.clear()
+            write(replies)
+        bar.update(done)
+
+    with tqdm(unit=" messages", unit_scale=True) as bar:
+        yield show

@@ -1,0 +1,222 @@
+"""The command line, as a shell runs it."""
+
+import json
+import os
+import pty
+import re
+import signal
+import sys
+
+import pytest
+from support import PATIENCE, Seen, eventually, free_port
+
+import simpleio
+from simpleio.wrangler import app_connect, fire_and_forget, one_shot_command
+
+
+@pytest.fixture
+def start(programs):
+    return lambda *arguments, **options: programs.piped(
+        sys.executable, "-m", "simpleio", *arguments, **options
+    )
+
+
+@pytest.fixture
+def run(start):
+    def run(*arguments, input=b"", **options):
+        process = start(*arguments, text=False, **options)
+        out, err = process.communicate(input, timeout=3 * PATIENCE)
+        assert b"Traceback" not in err, err.decode()
+        return process.returncode, [json.loads(line) for line in out.splitlines()], err.decode()
+
+    return run
+
+
+@pytest.fixture
+def got(server):
+    got = Seen()
+
+    @server.on()
+    def echo(message):
+        if message.body == "no":
+            raise simpleio.Reject("not\nthat")
+        got.body(message)
+        return None if message.event == "quiet" else message.body
+
+    return got
+
+
+def address(process):
+    return process.stderr.readline().split()[-1]
+
+
+def stopped(process, how=signal.SIGTERM):
+    process.send_signal(how)
+    status, err = process.wait(PATIENCE), process.stderr.read()
+    assert "Traceback" not in err, err
+    return status, err
+
+
+def test_send_one(run, running, got):
+    assert run("send", running.url, "") == (0, [""], "")
+    assert run("send", running.url, "--json", '{"a": [1]}') == (0, [{"a": [1]}], "")
+    assert run("send", running.url, "null", "--event", "quiet") == (0, [], "") and got[-1] == "null"
+
+
+@pytest.mark.parametrize("text", ['"ü\u2028"\n2\n', '\ufeff"ü\u2028"\r\n\r\n \r\n2', '"ü\u2028"\r2\r'])
+def test_lines_as_editors_save_them(run, running, got, text):
+    assert run("send", running.url, input=text.encode()) == (0, ['"ü\u2028"', "2"], "")
+    assert run("send", running.url, "--json", input=text.encode()) == (0, ["ü\u2028", 2], "")
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (b"{oops", "malformed"),
+        (b'"\xfc"', "UTF-8"),
+        (b"NaN", "malformed"),
+        (b"[" * 9999, "nested|truncated"),
+        (b"1" * 2**21, "limit"),
+    ],
+    ids=["json", "latin-1", "nan", "deep", "long"],
+)
+def test_a_bad_line_is_named_and_nothing_after_it_is_sent(run, running, got, bad, cause):
+    status, replies, err = run("send", running.url, "--json", input=b"1\n\n2\n" + bad + b"\n3\n")
+    assert (status, replies, got) == (2, [1, 2], [1, 2])
+    assert re.fullmatch(rf"simpleio: line 4: .*({cause}).*\n", err)
+
+
+def test_send_streams_and_counts_what_was_refused(start, running, got):
+    process = start("send", running.url)
+    print("one", file=process.stdin, flush=True)
+    assert process.stdout.readline() == '"one"\n'
+    out, err = process.communicate("no\nthree\n", PATIENCE)
+    assert (process.returncode, out) == (1, '"three"\n')
+    assert err.splitlines()[-1] == "simpleio: 1 of 3 not confirmed: line 2: not that"
+
+
+def test_more_lines_than_the_queue_holds(run, running, got):
+    lines = [str(n) for n in range(150_000)]
+    assert run("send", running.url, input="\n".join(lines).encode()) == (0, lines, "")
+
+
+def test_send_with_the_server_down_and_then_up(run, running, got):
+    down = f"http://127.0.0.1:{free_port()}/"
+    status, _, err = run("send", down, "--timeout", "0.3", "--outbox", "out.db", input=b"a\nb\n")
+    assert status == 1 and re.search(r"2 of 2 not confirmed.*cannot connect.*2 stay in out\.db", err)
+    assert run("send", running.url, "c", "--outbox", "out.db")[0] == 0 and got == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_send_with_its_count(start, scripted, how):
+    process = start("send", scripted.url)
+    print("one", file=process.stdin, flush=True)
+    scripted.next(lambda request: request.bodies)
+    status, err = stopped(process, how)
+    assert status == 128 + how and "1 of 1 not confirmed: interrupted" in err
+
+
+def test_a_progress_bar_on_a_terminal(start, running, got):
+    terminal, end = pty.openpty()
+    process = start("send", running.url, stderr=end, env={"TQDM_NCOLS": "80", "TQDM_NROWS": "24"})
+    assert process.communicate("a\nb\n", PATIENCE)[0] == '"a"\n"b"\n'
+    assert b"messages" in os.read(terminal, 4096)
+    os.close(terminal), os.close(end)
+
+
+def test_the_ready_server_with_push_and_listen(start, run, programs):
+    (programs.folder / "tokens.json").write_bytes(b'\xef\xbb\xbf{\r\n"t0ken": "alice"}\r\n')
+    server = start("serve", "--port", 0, "--tokens", "tokens.json")
+    url, token = address(server), {"SIMPLEIO_TOKEN": "t0ken\r\n"}
+    assert run("send", url, "up", "--event", "e", env=token) == (0, [], "")
+    assert {"user": "alice", "event": "e", "body": "up"}.items() <= json.loads(
+        server.stdout.readline()
+    ).items()
+    status, _, err = run("send", url, "up", env={"SIMPLEIO_TOKEN": "wr0ng"})
+    assert status == 1 and "401" in err and "wr0ng" not in err
+    assert run("push", "sqlite:///simpleio.db", "alice", "--json", input=b"1\n2\n3\n")[0] == 0
+    for expected in ([1, 2], [3]):
+        status, messages, _ = run("listen", url, "--count", len(expected), env=token)
+        assert (status, [message["body"] for message in messages]) == (0, expected)
+    assert stopped(server) == (0, "")
+
+
+def test_listen_confirms_only_what_it_has_written(start, running, server, new_client):
+    process = start("listen", running.url, "--client-id", "c")
+    server.send("c", "written").result(PATIENCE)
+    assert json.loads(process.stdout.readline())["body"] == "written"
+    process.stdout.close()
+    server.send("c", "kept")
+    assert process.wait(PATIENCE) == 141 and process.stderr.read() == "simpleio: connected\n"
+    assert new_client(running.url, client_id="c").connect().receive(PATIENCE).body == "kept"
+
+
+def test_serve_confirms_only_what_it_has_written(start, new_client):
+    first = start("serve", "--port", port := free_port())
+    client = new_client(address(first)).connect()
+    first.stdout.close()
+    delivery = client.send("kept")
+    assert first.wait(PATIENCE) == 141 and first.stderr.read() == "" and not delivery.done()
+    assert json.loads(start("serve", "--port", port).stdout.readline())["body"] == "kept"
+
+
+def test_relay(start, running, server, got):
+    relay = start("relay", running.url, "--listen", "127.0.0.1:0", "--client-id", "c", "--outbox", "out.db")
+    target = ("127.0.0.1", int(address(relay).split(":")[1]))
+    waiting = server.send("c", {"a": 1}, "news")
+    fire_and_forget(target, "one\ntwo")
+    assert one_shot_command(target, "three") == "three" and got == ["one\ntwo", "three"]
+    with pytest.raises(simpleio.RemoteError, match="not\nthat"):
+        one_shot_command(target, "no")
+    assert not waiting.done()
+    with app_connect(target, "") as sse:
+        assert sse.receive(PATIENCE).type == "replySuccess"
+        assert fields(sse.receive(PATIENCE)) == ("news", '{"a":1}', waiting.id)
+        waiting.result(PATIENCE)
+        for id, text in enumerate(["up", "no"]):
+            sse.send_event(text, id=str(id))
+        assert [fields(sse.receive(PATIENCE)) for _ in range(2)] == [
+            ("replySuccess", "up", "0"),
+            ("replyError", "not\nthat", "1"),
+        ]
+    assert stopped(relay, signal.SIGINT)[0] == 0
+
+
+def fields(event):
+    return event.type, event.data, event.last_event_id
+
+
+def test_a_relay_that_is_offline(start, running, got, new_link):
+    link = new_link(running.url)
+    link.refuse()
+    relay = start("relay", link.url, "--listen", 0, "--json", "--timeout", 0.2)
+    target = (
+        "127.0.0.1",
+        int(eventually(lambda: re.search(r"listening.*:(\d+)", relay.stderr.readline()))[1]),
+    )
+    fire_and_forget(target, "[1]")
+    for call, text, cause in [(fire_and_forget, "{oops", "malformed"), (one_shot_command, "2", "withdrawn")]:
+        with pytest.raises(simpleio.RemoteError, match=cause):
+            call(target, text)
+    link.restore()
+    assert stopped(relay)[0] == 0 and got == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "COMMAND"),
+        ("send localhost:8000 hi", "http://"),
+        ("send http://127.0.0.1:1 hi --timeout nan", "--timeout"),
+        ("send http://127.0.0.1:1 hi --outbox no/such.db", "such.db"),
+        ("serve --host 0.0.0.0", "--tokens"),
+        ("serve --tokens missing.json", "missing.json"),
+        ("serve missing:server", "missing"),
+        ("serve os:path", "not a simpleio.Server"),
+        ("push memory:// alice hi", "sqlite"),
+        ("relay http://127.0.0.1:1 --listen 0.0.0.0:0", "loopback"),
+    ],
+)
+def test_a_mistake_takes_one_line(run, arguments, cause):
+    status, out, err = run(*arguments.split())
+    assert (status, out, err.count("\n")) == (2, [], 1) and cause in err

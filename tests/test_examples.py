@@ -1,0 +1,86 @@
+"""The examples and the README's code, run as their readers would."""
+
+import contextlib
+import re
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+import requests
+from support import PATIENCE, Seen, eventually, free_port
+
+import simpleio
+from simpleio.wrangler import one_shot_command
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_readme(programs):
+    blocks = re.findall(r"code-block:: python\n\n((?:    .*\n|\n)+)", (ROOT / "README.rst").read_text())
+    port = free_port()
+    server, client = (textwrap.dedent(block).replace("8000", str(port)) for block in blocks)
+    programs.write("app.py", server)
+    programs.serving(
+        programs.start(sys.executable, "-m", "simpleio", "serve", "app:server", "--port", port), port
+    )
+    assert programs.run(client)[0].splitlines() == re.findall(r"print.*# (.*)", client) != []
+
+
+def test_quick_start(programs):
+    assert programs.run((EXAMPLES / "quick_start.py").read_text()) == ("3\nhello\n", "")
+
+
+def test_the_daemon_keeps_its_readings_through_an_outage_and_a_kill(programs, running, new_link, monkeypatch):
+    monkeypatch.chdir(programs.folder)  # a socket's path is short
+    got, link = Seen(), new_link(running.url)
+    running.server.on("load")(got.add)
+    link.refuse()
+    first = programs.start(sys.executable, EXAMPLES / "daemon.py", link.url)
+    eventually(lambda: status() == "2 waiting")
+    programs.kill(first)
+    link.restore()
+    second = programs.start(sys.executable, EXAMPLES / "daemon.py", link.url)
+    assert len({message.client_id for message in got.wait(3)}) == 1
+    assert one_shot_command("control.sock", "stop") == "stopping" and second.wait(PATIENCE) == 0
+
+
+def status():
+    with contextlib.suppress(simpleio.TransportError):
+        return one_shot_command("control.sock", "status")
+
+
+def test_flask_chat(programs, new_client):
+    url = programs.gunicorn("app:app", "--threads=8", "--pythonpath", EXAMPLES / "flask_chat").url
+    clients = []
+    for name in ("first", "second"):
+        with requests.Session() as browser:
+            assert "fetch(" in browser.post(url, {"name": name}).text
+        clients.append(new_client(url + "messages", cookies=browser.cookies).connect())
+    clients[0].send("hi", "say").result(PATIENCE)
+    assert [client.receive(PATIENCE).body for client in clients] == [{"name": "first", "text": "hi"}] * 2
+
+
+def test_django_push(programs):
+    shutil.copytree(
+        EXAMPLES / "django_push", programs.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.db*")
+    )
+
+    def manage(*arguments):
+        process = programs.piped(
+            sys.executable, "manage.py", *arguments, env={"DJANGO_SUPERUSER_PASSWORD": "pw"}
+        )
+        out, err = process.communicate(timeout=3 * PATIENCE)
+        assert process.returncode == 0, err
+        return out
+
+    manage("migrate")
+    manage("createsuperuser", "--noinput", "--username=alice", "--email=alice@localhost")
+    port = free_port()
+    url = programs.serving(
+        programs.start(sys.executable, "manage.py", "runserver", "--noreload", port), port
+    ).url
+    listener = programs.piped(sys.executable, "listen.py", url, "alice", env={"PASSWORD": "pw"})
+    assert listener.stdout.readline() == "Hello, alice\n"
+    assert manage("notify", "alice", "Ready") == "Delivered\n" and listener.stdout.readline() == "Ready\n"
