@@ -1,16 +1,19 @@
 """The command line, as a shell runs it."""
 
+import argparse
 import json
 import os
 import pty
 import re
 import signal
 import sys
+import time
 
 import pytest
 from support import PATIENCE, Seen, eventually, free_port
 
 import simpleio
+from simpleio.cli import bodies
 from simpleio.wrangler import app_connect, fire_and_forget, one_shot_command
 
 
@@ -116,6 +119,61 @@ def test_a_signal_ends_send_with_its_count(start, scripted, how):
     assert status == 128 + how and "1 of 1 not confirmed: interrupted" in err
 
 
+def test_a_slow_reader_holds_the_input_back(start, running, got, programs):
+    (lines := programs.folder / "lines").write_text("y\n" * 2_000_000)
+    with lines.open() as file:
+        process = start("send", running.url, stdin=file)
+    eventually(lambda: len(got) > 100_000)
+    counts = [0]
+    while counts[-1] != len(got):
+        counts.append(len(got))
+        time.sleep(0.5)
+    assert len(got) < 250_000 and stopped(process)[0] == 143
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("send $1 <&-", 2), ("listen $1 --client-id c >&-", 2), ("send $1 --json { 2>&-", 2)]
+)
+def test_a_stream_that_is_closed_from_the_start(programs, running, server, line, status):
+    delivery = server.send("c", "kept")
+    process = programs.piped("sh", "-c", f'exec "$0" -m simpleio {line}', sys.executable, running.url)
+    out, err = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, out) == (status, "") and "Traceback" not in err and not delivery.done()
+
+
+@pytest.mark.parametrize(("line", "status"), [("--help", 0), ("push memory:// a b", 2), ("demo line", 141)])
+def test_a_closed_pipe_does_not_hide_the_status(start, programs, line, status):
+    (programs.folder / "line").write_text("one")
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start(*line.split(), stdout=writer, stderr=writer, env={"PYTHONUNBUFFERED": ""})
+    os.close(writer)
+    assert process.wait(PATIENCE) == status
+
+
+def test_a_batch_that_may_be_stored_is_not_sent_again(monkeypatch):
+    batches = []
+
+    def send_many(many):
+        batches.append(many)
+        raise simpleio.StoreError("no answer")
+
+    monkeypatch.setattr(bodies, "_read", lambda: [[(1, "a"), (2, "b")]])
+    with pytest.raises(simpleio.StoreError, match="line 1: no answer"):
+        list(bodies.send_all(argparse.Namespace(body=None, json=False), send_many))
+    assert batches == [["a", "b"]]
+
+
+def test_push_from_a_terminal_to_a_new_file(start):
+    terminal, end = pty.openpty()
+    os.write(terminal, b"hi\n\x04")
+    process = start("push", "sqlite:///typo.db", "alice", stdin=end)
+    assert re.search(
+        r"(?s)typo.db does not exist.*Ctrl-D.*stored 1", process.communicate(timeout=PATIENCE)[1]
+    )
+    os.close(terminal), os.close(end)
+
+
 def test_a_progress_bar_on_a_terminal(start, running, got):
     terminal, end = pty.openpty()
     process = start("send", running.url, stderr=end, env={"TQDM_NCOLS": "80", "TQDM_NROWS": "24"})
@@ -214,7 +272,10 @@ def test_a_relay_that_is_offline(start, running, got, new_link):
         ("serve missing:server", "missing"),
         ("serve os:path", "not a simpleio.Server"),
         ("push memory:// alice hi", "sqlite"),
+        ("serve --host a..b", "--host a..b"),
         ("relay http://127.0.0.1:1 --listen 0.0.0.0:0", "loopback"),
+        ("relay http://127.0.0.1:1 --listen http://127.0.0.1:0", "not a URL"),
+        ("relay http://127.0.0.1:1 --listen no/such.sock", "no/such.sock"),
     ],
 )
 def test_a_mistake_takes_one_line(run, arguments, cause):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ..errors import Error
 from . import demo, listen, push, relay, send, serve
-from .console import CLOSED_PIPE, MISTAKE, OneLine, Stop, say
+from .console import CLOSED_PIPE, MISTAKE, OneLine, Stop, say, standard_streams
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +31,7 @@ def _terminate(number: int, _: object) -> None:
     raise Stop(number)
 
 
+@standard_streams()
 def main(arguments: list[str] | None = None) -> int:
     parser = _Parser(prog="simpleio", description="Reliable two-way messaging over plain HTTP.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)

@@ -9,8 +9,9 @@ from typing import Any
 
 import msgspec
 
-from .. import Delivery, Error
+from .. import Delivery, Error, QueueFull
 from ..protocol.limits import MAX_MESSAGE
+from .console import say
 
 Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argument
 
@@ -37,7 +38,8 @@ def send_all(
         try:
             deliveries = send_many([parse(text, options.json) for _, text in lines])
         except (ValueError, Error) as error:
-            if len(lines) == 1:
+            # After any other failure the batch may be stored, so its halves must not be sent again.
+            if len(lines) == 1 or not isinstance(error, ValueError | QueueFull):
                 why = "it is not UTF-8 text: save it as UTF-8" if isinstance(error, UnicodeError) else error
                 kind = ValueError if isinstance(error, ValueError) else type(error)
                 raise kind(f"{where(lines[0][0])}: {why}") from None
@@ -53,6 +55,8 @@ def send_all(
 def _read() -> Iterator[Lines]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), True)
     number, rest = 1, ""
+    if os.isatty(0):
+        say("type one message a line; Ctrl-D ends")
     while chunk := os.read(0, 1 << 16):
         *lines, rest = (rest + decoder.decode(chunk)).split("\n")
         yield [line for line in enumerate(lines, number) if line[1].strip()]

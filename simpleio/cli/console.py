@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -27,14 +27,33 @@ class OneLine(logging.Formatter):
         return _status(record.getMessage() + (f": {record.exc_info[1]}" if record.exc_info else ""))
 
 
+@contextlib.contextmanager
+def standard_streams() -> Iterator[None]:
+    """Keep a closed stream from being mistaken for another file, or from changing the exit status."""
+    for number, mode in enumerate([os.O_WRONLY, os.O_RDONLY, os.O_WRONLY]):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.open(os.devnull, mode)  # takes its number; stdin and stdout still fail when they are used
+    try:
+        yield
+    finally:
+        for stream in filter(None, [sys.stdout, sys.stderr]):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def _status(text: str) -> str:
     """The other side's words may be in it, so it carries no control character to the terminal."""
     return "simpleio: " + "".join([c if c.isprintable() else " " for c in text])
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(_status(text), file=sys.stderr, flush=True)
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print(_status(text), file=sys.stderr, flush=True)
 
 
 def write(values: Iterable[Any]) -> None:
@@ -57,14 +76,18 @@ class Service:
         self._failure: OSError | None = None
 
     def end(self, failure: OSError | None = None) -> None:
+        if failure is not None:
+            logging.disable()  # whatever follows is only its consequence
         self._failure = self._failure or failure
         self._ended.set()
 
-    def wait(self) -> int:
+    def wait(self, ready: str = "") -> int:
+        """Once ``ready`` has been said, a signal is the normal end."""
         with contextlib.suppress(KeyboardInterrupt):
+            if ready:
+                say(ready)
             while not self._ended.wait(1):  # a signal may land on another thread
                 pass
         if self._failure is not None:
-            logging.disable()  # whatever follows is only its consequence
             raise self._failure
         return DONE

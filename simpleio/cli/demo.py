@@ -51,9 +51,8 @@ def run(options: argparse.Namespace) -> int:
     print(f"{'':4}" + "".join(f"{name:>14}" for name in rows["up"]))
     for direction, row in rows.items():
         print(f"{direction:4}" + "".join(f"{number:>14,}" for number in row.values()))
-    print(
-        f"cuts: {link.cuts:,}; late copies: {link.copies:,}; rate: {len(up + down) / seconds:,.0f} messages/s"
-    )
+    rate = len(up + down) / seconds
+    print(f"cuts: {link.cuts:,}; late copies: {link.copies:,}; rate: {rate:,.0f} messages/s", flush=True)
     kept = not any(row["lost"] or row["repeated"] or row["out of order"] for row in rows.values())
     print("Every line was handled once and in order." if kept else "The promise broke.", file=sys.stderr)
     return 0 if kept else 1

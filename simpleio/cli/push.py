@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from typing import Any
 
 from .. import QueueFull, Server, StoreError
@@ -28,6 +29,9 @@ def run(options: argparse.Namespace) -> int:
     user, stored = check_name("USER", options.user, MAX_ID), 0
     if options.store.strip().lower() == "memory://":
         raise ValueError("no other process can see memory://: push needs a sqlite:/// or redis:// store")
+    path = options.store.removeprefix("sqlite:///")
+    if path != options.store and not os.path.exists(os.path.expanduser(path)):
+        say(f"{path} does not exist yet, so no server is using it")
     with contextlib.closing(Server(options.store, authenticate=lambda request: None)) as server:
         try:
             for batch in bodies.send_all(

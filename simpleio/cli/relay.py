@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -18,10 +19,16 @@ from .console import DONE, UNCONFIRMED, Service, say
 
 
 def address(text: str) -> tuple[str, int] | str:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("give [HOST:]PORT or a path, not a URL")
     host, colon, port = text.rpartition(":")
     if "/" in text or not (colon or port.isdecimal()):
         return text
     return host.strip("[]") or "127.0.0.1", arguments.port(port)
+
+
+def _shown(at: Any) -> str:
+    return os.path.abspath(at) if isinstance(at, str) else "{}:{}".format(*at)
 
 
 def add_to(commands: Any) -> None:
@@ -49,9 +56,10 @@ def run(options: argparse.Namespace) -> int:
                 at = wrangler.listen(options.listen).address
             except ValueError:
                 raise ValueError("a relay has no authentication, so --listen must be on loopback") from None
+            except OSError as error:
+                raise OSError(f"cannot listen at {_shown(options.listen)}: {error}") from None
             client.connect()
-            say(f"listening at {at if isinstance(at, str) else '{}:{}'.format(*at)}")
-            Service().wait()
+            Service().wait(f"listening at {_shown(at)}")
         client.flush(5)
     finally:
         left = client.close(1)

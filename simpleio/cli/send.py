@@ -3,8 +3,9 @@
 import argparse
 import contextlib
 import logging
+import os
 import queue
-import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -12,11 +13,13 @@ from typing import Any
 
 from .. import Client, Delivery, RemoteError
 from ..options import message as check_message
-from ..threads import spawn
+from ..threads import join, spawn
 from . import arguments, bodies
 from .console import DONE, UNCONFIRMED, say, write
 
 Batch = list[tuple[int, Delivery]]
+
+SLICE, SLICES = 100, 1000  # how far the input may run ahead of the replies that are printed
 
 
 def add_to(commands: Any) -> None:
@@ -36,8 +39,11 @@ def run(options: argparse.Namespace) -> int:
             job.follow(show)
     except TimeoutError as error:
         job.cause = str(error)
-    except BaseException as error:
-        job.cause = job.cause or ("interrupted" if isinstance(error, KeyboardInterrupt) else "stopped")
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        job.cause = "stdout was closed" if isinstance(error, OSError) else "interrupted"
+        raise
+    except Exception as error:
+        job.cause = job.cause or str(error)
         raise
     finally:
         job.finish()
@@ -50,7 +56,8 @@ class _Job:
     def __init__(self, client: Client, options: argparse.Namespace) -> None:
         self._client = client
         self._options = options
-        self._batches: queue.Queue[Batch | Exception | None] = queue.Queue(1000)
+        self._batches: queue.Queue[Batch | Exception | None] = queue.Queue(SLICES)
+        self._reader: threading.Thread | None = None
         self._read_to = 0
         self._reading = True
         self._refused = 0
@@ -62,7 +69,8 @@ class _Job:
                 self._options, lambda many: self._client.send_many(many, self._options.event)
             ):
                 self._read_to = batch[-1][0]
-                self._batches.put(batch)
+                for start in range(0, len(batch), SLICE):
+                    self._batches.put(batch[start : start + SLICE])
         except Exception as error:
             self._batches.put(error)
         else:
@@ -71,7 +79,7 @@ class _Job:
 
     def follow(self, show: Callable[[list[Any], int], None]) -> None:
         self._client.connect()
-        spawn("input", self._read)
+        self._reader = spawn("input", self._read)
         while isinstance(batch := self._next(), list):
             replies: list[Any] = []
             for number, delivery in batch:
@@ -123,13 +131,16 @@ class _Job:
             text = f"{missing} of {stats['confirmed'] + stats['failed']} not confirmed: {self.cause}"
             if left and self._options.outbox:
                 text += f"; {left} stay in {self._options.outbox}"
-            say(text + (f"; the input after line {self._read_to} was not sent" if self._reading else ""))
+            join([self._reader], 0.2)  # it may be about to note a batch that it has just queued
+            if self._reading and self._options.body is None:
+                text += f"; the input after line {self._read_to} was not sent"
+            say(text)
 
 
 @contextlib.contextmanager
 def _progress(options: argparse.Namespace) -> Iterator[Callable[[list[Any], int], None]]:
     """Gives a function that prints replies, and counts messages as done."""
-    if options.body is not None or sys.stdin.isatty() or not sys.stderr.isatty() or not find_spec("tqdm"):
+    if options.body is not None or os.isatty(0) or not os.isatty(2) or not find_spec("tqdm"):
         yield lambda replies, done: write(replies)
         return
     from tqdm import tqdm

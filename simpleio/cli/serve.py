@@ -15,7 +15,7 @@ from .. import Message, Server, serve
 from ..server import anonymous, bearer_tokens
 from ..server.auth import Authenticate
 from . import arguments
-from .console import Service, Stop, record, say, write
+from .console import Service, Stop, record, write
 
 STORE = "sqlite:///simpleio.db"
 
@@ -40,8 +40,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--store and --tokens are for the ready server: an application's has its own")
     server = _load(options.app) if options.app else _ready(options, service)
     with serve(server, options.host, options.port) as running:
-        say(f"serving at {running.url}")
-        return service.wait()
+        return service.wait(f"serving at {running.url}")
 
 
 def _load(name: str) -> Server:
@@ -75,7 +74,10 @@ def _ready(options: argparse.Namespace, service: Service) -> Server:
 
 
 def _is_loopback(host: str) -> bool:
-    found = socket.getaddrinfo(host or "0.0.0.0", None)
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", None)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot find --host {host}: {error}") from None
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
