@@ -14,6 +14,7 @@ LIBRARIES = (
     "msgspec",
     "gunicorn",
     "gevent",
+    "redis",
     "launchdarkly-eventsource",
     "python-socketio",
     "python-engineio",

@@ -1,7 +1,7 @@
 """The results: printed as they come, and kept for JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
@@ -66,6 +66,19 @@ class Report:
     def add(self, row: Row) -> None:
         self._section.rows.append(row)
         print(f"\n{row}", flush=True)
+
+    def add_each(
+        self,
+        ours: Collection[str],
+        measure: str,
+        unit: str,
+        higher: bool,
+        samples: Mapping[str, Sequence[float]],
+    ) -> None:
+        """A row for each of ``ours``, against the contenders that are not."""
+        peers = {name: each for name, each in samples.items() if name not in ours}
+        for name in ours:
+            self.add(Row(f"{name}: {measure}", unit, higher, {"simpleio": samples[name], **peers}))
 
     def note(self, text: str) -> None:
         """Say what a reader needs to judge the rows, such as who was skipped and why."""

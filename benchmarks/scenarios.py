@@ -31,10 +31,15 @@ def rate_down(pair: Pair, count: int, body: Any = TEXT) -> float:
     return count / seconds
 
 
-def round_trip(request: Request, count: int, body: Any = TEXT) -> float:
+RATES = {"up": rate_up, "down": rate_down}
+
+
+def round_trip(request: Request, count: int, body: Any = TEXT, gap: float = 0) -> float:
     """The median milliseconds from a request to its reply, one at a time."""
     times = []
     for sent in numbered(body, count):
+        if gap:
+            time.sleep(gap)
         start = time.perf_counter()
         reply = request(sent)
         times.append(time.perf_counter() - start)

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 
 import pytest
 from programs import Programs
@@ -7,6 +8,9 @@ from support import QUICK, Scripted
 
 import simpleio
 from simpleio.testing import FaultyLink
+
+if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
+    sys.setswitchinterval(float(os.environ["SWITCH_INTERVAL"]))
 
 MODES = {"overlap": {}, "one-at-a-time": {"overlap": False}}
 

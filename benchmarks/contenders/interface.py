@@ -5,13 +5,18 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import psutil
 
 from ..bodies import numbered
 from ..trials import PATIENCE, CheckFailed
 
 Request = Callable[[Any], Any]
+Route = Callable[[str], str]  # from a server's URL to the one that its client uses
 
 
 class End(ABC):
@@ -39,6 +44,19 @@ class End(ABC):
         self.send_all(bodies)
         return time.perf_counter() - start
 
+    def burst_in_threads(self, template: Any, count: int, threads: int) -> float:
+        bodies = numbered(template, count)
+        return together([partial(self.send_all, bodies[n::threads]) for n in range(threads)])
+
+    def check_in_any_order(self, template: Any, count: int) -> None:
+        self._bodies.sort()
+        self.check(template, count)
+
+    def memory(self) -> int:
+        """This process's resident bytes."""
+        gc.collect()
+        return int(psutil.Process().memory_info().rss)
+
     def trickle(self, template: Any, count: int, gap: float) -> list[float]:
         """Send one at a time, each ``gap`` seconds after the last was confirmed. Returns when each left."""
         departures = []
@@ -65,6 +83,15 @@ class End(ABC):
         return times
 
 
+def together(jobs: Sequence[Callable[[], object]]) -> float:
+    """The seconds that these take, each in a thread."""
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        start = time.perf_counter()
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+        return time.perf_counter() - start
+
+
 @dataclass(frozen=True)
 class Pair:
     """A client in this process, connected to a server in another."""
@@ -89,5 +116,5 @@ class Countdown:
                 self._done.set()
 
     def wait(self) -> None:
-        if not self._done.wait(PATIENCE):
+        if self._left and not self._done.wait(PATIENCE):
             raise CheckFailed(f"{self._left} messages were never confirmed")

@@ -1,6 +1,7 @@
 """simpleio, with anonymous authentication and otherwise the defaults."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,16 +10,23 @@ import simpleio
 
 from ..processes import gunicorn
 from ..trials import PATIENCE, CheckFailed
-from .interface import End, Pair
+from .interface import End, Pair, Route
 from .remote import App, RemoteEnd, controlled
 
 
 class ClientEnd(End):
-    def __init__(self, client: simpleio.Client, many: bool) -> None:
+    def __init__(self, client: simpleio.Client, many: bool = False, handler: bool = True) -> None:
         super().__init__()
-        self.many = many
         self.client = client
-        client.on("data")(lambda message: self.arrived(message.body))
+        self.many = many
+        if handler:
+            client.on("data")(lambda message: self.arrived(message.body))
+        else:
+            threading.Thread(target=self._receive, daemon=True).start()
+
+    def _receive(self) -> None:
+        for message in self.client:
+            self.arrived(message.body)
 
     def send_all(self, bodies: Sequence[Any]) -> None:
         client = self.client
@@ -55,18 +63,53 @@ def confirm(deliveries: Iterable[simpleio.Delivery]) -> None:
         raise CheckFailed(f"a message was not confirmed: {error!r}") from error
 
 
-def application() -> App:
-    server = simpleio.Server(os.environ["BENCHMARK_STORE"], authenticate=simpleio.server.anonymous)
-    return controlled(ServerEnd(server), server)
+def application(framework: str = "", max_held: int | None = None) -> App:
+    store = os.environ.get("BENCHMARK_STORE", "memory://")
+    server = simpleio.Server(store, authenticate=simpleio.server.anonymous, max_held=max_held)
+    return controlled(ServerEnd(server), FRAMEWORKS[framework](server) if framework else server)
+
+
+def _flask(server: simpleio.Server) -> App:
+    import flask
+
+    app = flask.Flask(__name__)
+    app.add_url_rule("/", view_func=simpleio.flask.view(server))
+    return app
+
+
+urlpatterns: list[Any] = []
+
+
+def _django(server: simpleio.Server) -> App:
+    from django.conf import settings
+    from django.core.wsgi import get_wsgi_application
+    from django.urls import path
+
+    settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"])
+    urlpatterns.append(path("", simpleio.django.view(server)))
+    return get_wsgi_application()
+
+
+FRAMEWORKS = {"Flask": _flask, "Django": _django}
 
 
 @contextmanager
-def start(store: str = "memory://", many: bool = False, **client_options: Any) -> Iterator[Pair]:
+def connect(url: str, many: bool = False, handler: bool = True, **options: Any) -> Iterator[ClientEnd]:
+    near = ClientEnd(simpleio.Client(url, **options), many, handler)
+    with near.client:
+        near.client.wait_connected(PATIENCE)
+        yield near
+
+
+@contextmanager
+def start(
+    store: str = "memory://", many: bool = False, framework: str = "", route: Route = str, **options: Any
+) -> Iterator[Pair]:
     """With ``many``, each burst is one ``send_many``."""
-    with gunicorn(f"{__name__}:application()", {"BENCHMARK_STORE": store}) as served:
-        client = simpleio.Client(served.url, **client_options)
-        near, far = ClientEnd(client, many), RemoteEnd(served.url)
-        far.call("address", str(client.id), many)
-        with client:
-            client.wait_connected(PATIENCE)
-            yield Pair(near, far, near.request)
+    with (
+        gunicorn(f"{__name__}:application({framework!r})", {"BENCHMARK_STORE": store}) as served,
+        connect(route(served.url), many, **options) as near,
+    ):
+        far = RemoteEnd(served.url)
+        far.call("address", str(near.client.id), many)
+        yield Pair(near, far, near.request)

@@ -14,7 +14,7 @@ App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 PATH = "/control"
 
 
-def controlled(end: End, app: App | None = None) -> App:
+def controlled(end: object, app: App | None = None) -> App:
     """A WSGI application that answers a `RemoteEnd`, and passes all other requests to ``app``."""
 
     def application(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
@@ -61,3 +61,12 @@ class RemoteEnd(End):
 
     def arrival_times(self, template: Any, count: int) -> list[float]:
         return list(self.call("arrival_times", template, count))
+
+    def burst_in_threads(self, template: Any, count: int, threads: int) -> float:
+        return float(self.call("burst_in_threads", template, count, threads))
+
+    def check_in_any_order(self, template: Any, count: int) -> None:
+        self.call("check_in_any_order", template, count)
+
+    def memory(self) -> int:
+        return int(self.call("memory"))

@@ -10,7 +10,7 @@ import socketio
 
 from ..processes import gunicorn
 from ..trials import PATIENCE
-from .interface import Countdown, End, Pair
+from .interface import Countdown, End, Pair, Route
 from .remote import App, RemoteEnd, controlled
 
 UNLIMITED = 2**31 - 1
@@ -59,16 +59,18 @@ def application() -> App:
         async_mode="threading",
         async_handlers=False,
         max_http_buffer_size=UNLIMITED,
+        cors_allowed_origins="*",  # a proxy changes the origin
         http_compression=False,  # on loopback it only costs time
     )
     return controlled(ServerEnd(server), socketio.WSGIApp(server))
 
 
 @contextmanager
-def start(transport: str) -> Iterator[Pair]:
+def connect(url: str, transport: str, verify: bool | str = True) -> Iterator[ClientEnd]:
     """``transport`` is ``"polling"`` or ``"websocket"``."""
-    with gunicorn(f"{__name__}:application()") as served, requests.Session() as http:
+    with requests.Session() as http:
         http.trust_env = False  # or each request searches the environment for proxies
+        http.verify = verify
         client = socketio.Client(
             reconnection=False,
             handle_sigint=False,
@@ -76,10 +78,20 @@ def start(transport: str) -> Iterator[Pair]:
             http_session=http,
             websocket_extra_options={"skip_utf8_validation": True},  # a loop in Python over every byte
         )
-        near, far = ClientEnd(client), RemoteEnd(served.url)
-        client.connect(served.url, transports=[transport], wait_timeout=PATIENCE)
+        near = ClientEnd(client)
+        client.connect(url, transports=[transport], wait_timeout=PATIENCE)
         try:
-            far.call("address", client.get_sid())
-            yield Pair(near, far, near.request)
+            yield near
         finally:
             client.disconnect()
+
+
+@contextmanager
+def start(transport: str, route: Route = str, verify: bool | str = True) -> Iterator[Pair]:
+    with (
+        gunicorn(f"{__name__}:application()") as served,
+        connect(route(served.url), transport, verify) as near,
+    ):
+        far = RemoteEnd(served.url)
+        far.call("address", near.client.get_sid())
+        yield Pair(near, far, near.request)

@@ -51,9 +51,7 @@ def _rates(plan: Plan, report: Report, stack: ExitStack, many: bool, count: int)
     for measure, unit, scenario, size in measures:
         names = [name for name in pairs if name != "Outbox" or "down" not in measure]
         samples = plan.interleave({name: pairs[name] for name in names} | peers, scenario, size)
-        for name in names:
-            compared = {"simpleio": samples[name]} | {peer: samples[peer] for peer in peers}
-            report.add(Row(f"{name}: {measure}", unit, unit != "ms", compared))
+        report.add_each(names, measure, unit, unit != "ms", samples)
 
 
 def _poll_costs(plan: Plan, report: Report, name: str, store: Callable[[], Any]) -> None:

@@ -1,11 +1,8 @@
 """One client and one server: simpleio, python-socketio and paho-mqtt, with 100-byte strings."""
 
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
 
 from .. import scenarios
-from ..bodies import TEXT
 from ..contenders import floor, ours
 from ..contenders.interface import Pair
 from ..report import Report, Row
@@ -15,20 +12,19 @@ BURST = 20_000
 SINGLES = 300  # messages in a run that times them one by one
 
 
-def run(plan: Plan, report: Report, body: Any = TEXT, count: int = BURST) -> None:
+def run(plan: Plan, report: Report) -> None:
     with ExitStack() as stack:
         pairs = start_all(stack, report)
-        for way, scenario in (("up", scenarios.rate_up), ("down", scenarios.rate_down)):
-            rates = plan.interleave(pairs, partial(scenario, body=body), count)
+        for way, scenario in scenarios.RATES.items():
+            rates = plan.interleave(pairs, scenario, BURST)
             report.add(Row(f"Confirmed messages, {way}", "per second", True, rates))
 
         requests = {name: pair.request for name, pair in pairs.items()}
-        if isinstance(body, str):
-            requests["floor: bare requests"] = stack.enter_context(floor.start())
-        times = plan.interleave(requests, partial(scenarios.round_trip, body=body), SINGLES)
+        requests["floor: bare requests"] = stack.enter_context(floor.start())
+        times = plan.interleave(requests, scenarios.round_trip, SINGLES)
         report.add(Row("Request and reply, median", "ms", False, times))
 
-        latencies = plan.interleave(pairs, partial(scenarios.latency_down, body=body), SINGLES)
+        latencies = plan.interleave(pairs, scenarios.latency_down, SINGLES)
         for statistic in scenarios.Latency._fields:
             samples = {name: [getattr(each, statistic) for each in runs] for name, runs in latencies.items()}
             report.add(Row(f"Server to client, one message, {statistic}", "ms", False, samples))

@@ -63,9 +63,11 @@ def calling(call: Callable[[], object], count: int) -> float:
     return count / (time.perf_counter() - start)
 
 
-def echoing(address: Address, count: int) -> float:
+def echoing(address: Address, count: int, greeted: bool = False) -> float:
     bodies = numbered(TEXT, count)
     with app_connect(address, "") as sse:
+        if greeted:
+            sse.receive()
         start = time.perf_counter()
         threading.Thread(target=lambda: list(map(sse.send_event, bodies))).start()
         if [event.data for event in islice(sse, count)] != bodies:
