@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import server
 from .client import Backoff, Client, Multiplexer
 from .delivery import Delivery
 from .errors import (
@@ -19,7 +18,6 @@ from .errors import (
     TransportError,
 )
 from .protocol.messages import Message
-from .server import Server, serve
 
 __all__ = [
     "Backoff",
@@ -45,12 +43,19 @@ __all__ = [
 if TYPE_CHECKING:
     from . import django as django
     from . import flask as flask
+    from . import server as server
     from . import testing as testing
     from . import wrangler as wrangler
+    from .server import Server, serve
 else:
 
     def __getattr__(name: str) -> object:
         """These are imported when they are first asked for."""
-        if name in ("django", "flask", "testing", "wrangler"):
+        if name in ("Server", "serve"):
+            return getattr(__getattr__("server"), name)
+        if name in ("django", "flask", "server", "testing", "wrangler"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 last_words: list[Callable[[], None]] = []
 
 _greenlets: set[Any] = set()
+_forker: list[Any] = []  # the greenlet that is ending the inherited ones
 
 
 def green() -> bool:
@@ -34,7 +35,8 @@ def in_this_process(target: Callable[[], object]) -> None:
         inherited = greenlet is not None and greenlet not in _greenlets
         _greenlets.discard(greenlet)
     if inherited:
-        sys.modules["gevent"].get_hub().switch()  # for good: `threading` has forgotten this thread
+        # For good: `threading` has forgotten this thread.
+        (_forker[0] if _forker else sys.modules["gevent"].get_hub()).switch()
     elif os.getpid() != pid:
         _end_child(failure)
 
@@ -53,12 +55,21 @@ def _end_child(failure: BaseException | None) -> NoReturn:
 
 
 def _end_inherited_greenlets() -> None:
-    """A fork ends other threads, but not greenlets. Ours would read from the parent's connections."""
+    """A fork ends other threads, but not greenlets. Ours would read from the parent's connections.
+
+    They end here and now: the event loop may already have picked one of them to run next.
+    """
     if green():
         gevent = sys.modules["gevent"]
         for greenlet in _greenlets - {None, gevent.getcurrent()}:
             _greenlets.discard(greenlet)
-            gevent.kill(greenlet)
+            _forker[:] = [gevent.getcurrent()]
+            way_back = gevent.get_hub().loop.run_callback(_forker[0].switch)  # if it blocks on its way out
+            try:
+                greenlet.throw()
+            finally:
+                way_back.stop()
+                _forker.clear()
 
 
 def around_fork(**hooks: Callable[[], object]) -> None:

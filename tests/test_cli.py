@@ -105,9 +105,10 @@ def test_more_lines_than_the_queue_holds(run, running, got):
 
 def test_send_with_the_server_down_and_then_up(run, running, got):
     down = f"http://127.0.0.1:{free_port()}/"
-    status, _, err = run("send", down, "--timeout", "0.3", "--outbox", "out.db", input=b"a\nb\n")
-    assert status == 1 and re.search(r"2 of 2 not confirmed.*cannot connect.*2 stay in out\.db", err)
-    assert run("send", running.url, "c", "--outbox", "out.db")[0] == 0 and got == ["a", "b", "c"]
+    status, _, err = run("send", down, "--timeout", "0.3", "--outbox", "out.db", input=b"a\nno\nb\n")
+    assert status == 1 and re.search(r"3 of 3 not confirmed.*cannot connect.*3 stay in out\.db", err)
+    status, _, err = run("send", running.url, "c", "--outbox", "out.db")
+    assert status == 1 and "1 of 4 not confirmed" in err and got == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])

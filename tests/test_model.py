@@ -32,6 +32,7 @@ RULES = Rules(
     max_mailbox_bytes=10**6,
     max_id_length=64,
     max_clients=4,
+    max_anonymous=4,
 )
 picks = st.integers(0, 1000)
 

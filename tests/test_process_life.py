@@ -272,3 +272,25 @@ print(os.waitpid(-1, 0)[1], client.stats()["errors"])
     patch = "import gevent.monkey, gevent.os; gevent.monkey.patch_all()"
     assert programs.run(patch + PRELUDE + code, env=env) == ("0 0\n", "")
     assert server.stats()["handled"] == 31
+
+
+def test_a_gevent_child_leaves_an_answer_that_is_waiting_to_its_parent(programs, running, server):
+    server.on()(lambda message: time.sleep(0.1) or "answer")
+    script = """
+        import gevent.monkey; gevent.monkey.patch_all()
+        import os, sys, time, simpleio
+        with simpleio.Client(sys.argv[1], ack_timeout=60) as client:
+            client.send().result(20)
+            delivery = client.send()
+            time.sleep(0.02)
+            # The loop's next round finds both our timer and the answer, and we go first.
+            block = gevent.monkey.get_original("time", "sleep")
+            gevent.get_hub().loop.run_callback(block, 0.4)
+            time.sleep(0.01)
+            if (child := os.fork()) == 0:
+                time.sleep(0.01)
+                os._exit(0)
+            block(0.3)
+            print(delivery.result(5))
+    """
+    assert programs.run(script, running.url)[0] == "answer\n"

@@ -283,3 +283,13 @@ def test_no_id_or_cursor_reaches_another_user(serve, new_client):
     answer = post(url, headers=bearer("a"), **hers).json()
     assert [message["body"] for message in answer["messages"]] == ["secret", "room for more"]
     assert not secret.done()
+
+
+def test_a_flood_of_made_up_ids_is_refused_and_known_users_carry_on(serve):
+    running = serve(max_anonymous=5, offline_after=3)
+    answers = [post(running.url, client=f"made up {n}") for n in range(20)]
+    assert [answer.status_code for answer in answers] == [200] * 5 + [429] * 15
+    assert "max_anonymous" in answers[-1].json()["error"] and len(running.server.online()) <= 5
+    running.server.send("expected", "hello")
+    assert post(running.url, client="expected").json()["messages"]
+    eventually(lambda: post(running.url, client="latecomer").ok)

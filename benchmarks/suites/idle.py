@@ -1,9 +1,11 @@
 """What idleness costs: a crowd on one worker, one client, and the import."""
 
 import asyncio
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from statistics import median
@@ -78,7 +80,12 @@ async def _answers(lines: list[crowds.Line]) -> list[bytes]:
 
 def _import(module: str, count: int) -> float:
     code = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
-    return 1000 * median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(count))
+    with tempfile.TemporaryDirectory() as cache:  # the first run compiles, as installing does
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        times = [
+            float(subprocess.check_output([sys.executable, "-c", code], env=env)) for _ in range(count + 1)
+        ]
+    return 1000 * median(times[1:])
 
 
 def _wake_ups(plan: Plan) -> float:

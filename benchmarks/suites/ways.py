@@ -88,6 +88,8 @@ def _far_away(plan: Plan, report: Report, stack: ExitStack) -> None:
     report.add(
         Row("TLS and 50 ms away, request and reply", "ms", False, plan.interleave(pairs, idle_round_trip, 5))
     )
+    del pairs["python-socketio, WebSocket"]
+    report.note("python-socketio's WebSocket is left out of the distant bursts: it stalls behind this proxy.")
     for way, scenario in scenarios.RATES.items():
         report.add(
             Row(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from .. import Client, Delivery, RemoteError
+from .. import Client, Delivery
 from ..options import message as check_message
 from ..threads import join, spawn
 from . import arguments, bodies
@@ -60,7 +60,6 @@ class _Job:
         self._reader: threading.Thread | None = None
         self._read_to = 0
         self._reading = True
-        self._refused = 0
         self.cause = ""
 
     def _read(self) -> None:
@@ -88,7 +87,6 @@ class _Job:
                     replies = []
                     self._wait(delivery.exception)
                 if (error := delivery.exception()) is not None:
-                    self._refused += isinstance(error, RemoteError)
                     self.cause = f"{bodies.where(number)}: {error}"
                     say(self.cause)
                 elif (reply := delivery.result()) is not None:
@@ -126,7 +124,7 @@ class _Job:
         logging.disable()  # the line below says what the client would log
         left = len(self._client.close(0 if self.cause else 5))
         stats = self._client.stats()
-        if missing := stats["failed"] + self._refused:
+        if missing := stats["failed"] + stats["refused"]:
             self.cause = self.cause or "an earlier run's messages failed"
             text = f"{missing} of {stats['confirmed'] + stats['failed']} not confirmed: {self.cause}"
             if left and self._options.outbox:

@@ -19,7 +19,6 @@ from .config import Config
 from .endpoint import Endpoint
 from .life import Life
 from .multiplexer import Multiplexer
-from .outbox import Outbox
 from .runtime import Runtime
 
 
@@ -89,7 +88,7 @@ class Client:
         )
         self.signals = config.signals
         self._encode = config.codec.encode
-        self._life = Life(config, self, None if outbox is None else Outbox(outbox, config.wire, client_id))
+        self._life = Life(config, self, outbox, client_id)
         self._runtime = self._life.runtime
         self.signals.message.receiver_connected.connect(self._handler_added)
 
@@ -217,7 +216,11 @@ class Client:
         return closing.close(self._runtime(), options.seconds("timeout", timeout, zero=True))
 
     def stats(self) -> dict[str, Any]:
-        """Counters since the client was made, the depth of its queues, and the last error."""
+        """Counters since the client was made, the depth of its queues, and the last error.
+
+        ``confirmed`` counts the messages that were answered, and ``refused`` those of them whose handler
+        failed. ``failed`` counts the messages that were given up, and ``errors`` the requests that failed.
+        """
         runtime = self._runtime()
         with runtime.lock:
             return {

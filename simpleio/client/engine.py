@@ -1,8 +1,10 @@
 """Decides which request to make when, and what its outcome means. Pure: the time is an argument."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
+
+from msgspec import Struct
 
 from ..errors import Error, MessageTooLarge, TransportError
 from ..protocol.limits import BATCH
@@ -30,8 +32,7 @@ class Lane(Enum):
     __hash__ = object.__hash__
 
 
-@dataclass(eq=False, slots=True)
-class Attempt:
+class Attempt(Struct, eq=False):
     lane: Lane
     request: Request
     items: list[Outgoing]
@@ -43,12 +44,11 @@ class Attempt:
     nudged: bool = False
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(Struct):
     """What the threads have to tell the user about an attempt."""
 
-    confirmed: list[Ack] = field(default_factory=list)
-    refused: list[tuple[Outgoing, Error]] = field(default_factory=list)
+    confirmed: list[Ack] = []
+    refused: list[tuple[Outgoing, Error]] = []
     missed: bool = False
     error: Error | None = None
 

@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import logging
+import os
 import sys
 import threading
 import time
@@ -16,8 +17,6 @@ from ..process import PerProcess
 from ..threads import spawn
 from . import closing
 from .config import Config
-from .durable import DurableRuntime
-from .outbox import Outbox
 from .runtime import Runtime
 
 log = logging.getLogger("simpleio")
@@ -31,9 +30,16 @@ EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for
 class Life:
     """Holds the client weakly. ``runtime()`` gives this process's runtime."""
 
-    def __init__(self, config: Config, client: object, outbox: Outbox | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        client: object,
+        outbox: str | os.PathLike[str] | None,
+        given_id: str | int | None,
+    ) -> None:
         self._config = config
         self._outbox = outbox
+        self._given_id = given_id
         self._owner = weakref.ref(client)
         self._forked = False
         self._runtimes = PerProcess(self._new_runtime)
@@ -49,13 +55,16 @@ class Life:
             if self._outbox is not None:
                 runtime.closed, runtime.dormant = True, False
                 runtime.why_closed = (
-                    f"the outbox {self._outbox.path} belongs to the process that this one was forked from: "
+                    f"the outbox {self._outbox} belongs to the process that this one was forked from: "
                     "make a client after the fork, with an outbox of its own"
                 )
         elif self._outbox is None:
             runtime = Runtime(config, config.client_id, self._owner)
         else:
-            runtime = DurableRuntime(config, self._outbox, self._owner)
+            from .durable import DurableRuntime  # only now, for the sake of a quick import
+            from .outbox import Outbox
+
+            runtime = DurableRuntime(config, Outbox(self._outbox, config.wire, self._given_id), self._owner)
         _runtimes.get().add(runtime)
         return runtime
 

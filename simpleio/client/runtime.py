@@ -59,7 +59,7 @@ class Runtime:
         self.closed = config.closed
         self.why_closed = "the client is closed: make a new one"
         self.dormant = config.running  # the parent was running at the fork, and this has not been used yet
-        self.counts = dict.fromkeys(("confirmed", "failed", "requests", "errors"), 0)
+        self.counts = dict.fromkeys(("confirmed", "refused", "failed", "requests", "errors"), 0)
         self._jar = config.endpoint.new_jar()
         self._announced = False  # which of the two signals fired last
         self._warned = False
@@ -149,6 +149,7 @@ class Runtime:
     def _ended(self, outcome: Outcome) -> None:
         if outcome.confirmed:
             self.counts["confirmed"] += len(outcome.confirmed)
+            self.counts["refused"] += len([ack for ack in outcome.confirmed if ack.error is not None])
             self._forget(ack.id for ack in outcome.confirmed)
             self.afterwards.keep(self.deliveries.confirm(outcome.confirmed))
         if outcome.refused:

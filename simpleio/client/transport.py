@@ -109,6 +109,18 @@ class _Adapter(HTTPAdapter):
                         _handshakes.pop(self, None)
                     line.attach(self.sock)
 
+                def request(self, *args: Any, **kwargs: Any) -> None:
+                    """Head and body go in one packet, so that the server wakes once."""
+                    if self.sock is None:
+                        self.connect()  # a proxy's tunnel is set up through `send` too
+                    parts: list[bytes] = []
+                    self.send = parts.append
+                    try:
+                        super().request(*args, **kwargs)
+                    finally:
+                        del self.send
+                    self.send(b"".join(parts))
+
             pool.ConnectionCls = Connection
             self._pool = pool
         return self._pool
@@ -197,9 +209,12 @@ class Transport:
             return True
 
     def _read(self, response: requests.Response) -> bytes:
+        raw = response.raw
+        if 0 < (raw.length_remaining or 0) <= self._max_size and "Content-Encoding" not in response.headers:
+            return bytes(raw.read())
         chunks = []
         size = 0
-        while chunk := response.raw.read(1 << 20, decode_content=True):
+        while chunk := raw.read(1 << 20, decode_content=True):
             size += len(chunk)
             if size > self._max_size:
                 raise ProtocolError(f"the response is larger than {self._max_size} bytes")

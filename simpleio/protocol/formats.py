@@ -2,8 +2,10 @@
 
 import msgspec
 
+from ..errors import ProtocolError
 from .bodies import parse
 from .lpio import Lpio
+from .messages import Request
 from .simpleio import Simpleio
 from .wire import Encoded, Wire
 
@@ -17,6 +19,12 @@ class _Sender(msgspec.Struct):
 _senders = msgspec.json.Decoder(_Sender)
 
 
-def identify(encoded: Encoded) -> Wire:
-    named = encoded.body is not None and isinstance(parse(_senders, encoded.body).client, str)
-    return WIRES["lpio" if named else "simpleio"]
+def decode_request(encoded: Encoded) -> tuple[Wire, Request]:
+    """The type of ``client`` tells the formats apart. The usual one is read in a single pass."""
+    if encoded.body is not None:
+        try:
+            return WIRES["lpio"], WIRES["lpio"].decode_request(encoded)
+        except ProtocolError:
+            if isinstance(parse(_senders, encoded.body).client, str):
+                raise
+    return WIRES["simpleio"], WIRES["simpleio"].decode_request(encoded)

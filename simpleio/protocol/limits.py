@@ -2,6 +2,7 @@
 
 MAX_MESSAGE = 1 << 20  # bytes of JSON in one body or reply
 MAX_REQUEST = 8 << 20  # bytes in one request or response: room for a batch and the largest message
+MAX_COUNT = 100_000  # messages or acks in one request: each takes far more memory than its two bytes
 MAX_QUEUE = 100_000  # unconfirmed messages in a client's queue or a user's mailbox
 MAX_QUEUE_BYTES = 64 << 20
 BATCH = 990_000  # bytes of messages in one batch; with its envelope, under nginx's default of 1 MB

@@ -1,6 +1,7 @@
 """The ``lpio`` wire format: user messages and acks in one list, each way."""
 
 import secrets
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import asdict
@@ -8,13 +9,13 @@ from msgspec.structs import asdict
 from .. import options
 from .bodies import parse
 from .limits import MAX_ID
-from .messages import Ack, Additions, Advice, Id, Letter, Request, Response
+from .messages import BOUNDED, Ack, Additions, Advice, Id, Letter, Request, Response
 from .wire import Encoded
 
 
 class _Request(Additions, kw_only=True):
     client: Id
-    messages: list[Letter | Ack] | None = None
+    messages: Annotated[list[Letter | Ack], BOUNDED] | None = None
 
 
 class _Response(Advice, kw_only=True):

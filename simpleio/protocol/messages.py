@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 
-from .limits import MAX_ERROR, MAX_EVENT, MAX_SEQUENCE, OVERHEAD
+from .limits import MAX_COUNT, MAX_ERROR, MAX_EVENT, MAX_SEQUENCE, OVERHEAD
 
 Id = Annotated[str, Meta(min_length=1)]
 Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 Cursor = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\.[0-9]{1,16}\Z")]
 Count = Annotated[int, Meta(ge=0, le=MAX_SEQUENCE)]
+BOUNDED = Meta(max_length=MAX_COUNT)
 
 NO_BODY = Raw()
 

@@ -16,7 +16,19 @@ from .. import options
 from ..errors import ProtocolError, TransportError
 from .bodies import parse
 from .limits import MAX_ERROR, MAX_EVENT, MAX_SEQUENCE
-from .messages import NO_BODY, Ack, Additions, Advice, Count, Id, Letter, Request, Response, new_token
+from .messages import (
+    BOUNDED,
+    NO_BODY,
+    Ack,
+    Additions,
+    Advice,
+    Count,
+    Id,
+    Letter,
+    Request,
+    Response,
+    new_token,
+)
 from .wire import ADDITIONS_HEADER, Encoded
 
 _Event = Annotated[str, Meta(max_length=MAX_EVENT)]
@@ -24,8 +36,8 @@ _Event = Annotated[str, Meta(max_length=MAX_EVENT)]
 
 class _Request(Struct, omit_defaults=True):
     client: int | float
-    delivered: list[Id | int | float] | None = None
-    messages: list[Raw] | None = None
+    delivered: Annotated[list[Id | int | float], BOUNDED] | None = None
+    messages: Annotated[list[Raw], BOUNDED] | None = None
 
 
 class _Named(Struct, forbid_unknown_fields=True, gc=False):

@@ -43,6 +43,7 @@ class Server:
         max_mailbox_bytes: int = MAX_QUEUE_BYTES,
         max_id_length: int = MAX_ID,
         max_clients: int = 256,
+        max_anonymous: int = 100_000,
         json_default: Callable[[Any], Any] | None = None,
     ) -> None:
         if not callable(authenticate):
@@ -60,6 +61,7 @@ class Server:
             max_mailbox_bytes=max_mailbox_bytes,
             max_id_length=max_id_length,
             max_clients=max_clients,
+            max_anonymous=max_anonymous,
         )
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)

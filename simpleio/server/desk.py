@@ -13,6 +13,7 @@ from ..errors import StoreError
 from ..handlers import Handlers
 from ..protocol.messages import Ack, Request, Response, ack_weight
 from ..threads import Alarm, handling, in_handler, join
+from .gate import Gate
 from .holds import Hold
 from .hub import Hub
 from .visit import Visit
@@ -28,6 +29,7 @@ REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same me
 class Desk:
     def __init__(self, hub: Hub, handlers: Handlers) -> None:
         self.hub = hub
+        self.gate = Gate(hub)
         self._handlers = handlers
         self._numbers = itertools.count()
         self._leases: dict[str, tuple[str, Visit]] = {}  # by token, with their users
@@ -60,10 +62,9 @@ class Desk:
     def _hold(self, user: str, visit: Visit, hold: Hold, started: float) -> None:
         while visit.waiting:
             limit = min(visit.hold, REPEAT_AFTER) if visit.only_repeats else visit.hold
-            woken = hold.woken.wait(started + limit - time.monotonic())
+            woken = hold.wait(started + limit - time.monotonic())
             if hold.released or not (woken or visit.only_repeats):
                 return
-            hold.woken.clear()
             last = time.monotonic() >= started + limit or not woken
             self.hub.run(user, partial(visit.look, last=last))
             if last:

@@ -1,18 +1,31 @@
 """The polls that this process is holding."""
 
+import contextlib
 import threading
 
 
 class Hold:
-    __slots__ = ("released", "woken")
+    """A bare lock, and not an Event: there are thousands of these, and one `publish` wakes them all."""
+
+    __slots__ = ("_asleep", "released")
 
     def __init__(self) -> None:
-        self.woken = threading.Event()
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
         self.released = False
+
+    def wait(self, timeout: float) -> bool:
+        """Whether it has been woken since the last wait."""
+        return self._asleep.acquire(timeout=max(timeout, 0))
+
+    def wake(self) -> None:
+        if self._asleep.locked():
+            with contextlib.suppress(RuntimeError):  # another thread has just done it
+                self._asleep.release()
 
     def release(self) -> None:
         self.released = True
-        self.woken.set()
+        self.wake()
 
 
 class Holds:
@@ -48,8 +61,7 @@ class Holds:
     def wake(self, user: str) -> None:
         if holds := self._by_user.get(user):
             for hold in list(holds.values()):
-                if not hold.woken.is_set():
-                    hold.woken.set()
+                hold.wake()
 
     def wake_all(self) -> None:
         for user in list(self._by_user):

@@ -16,6 +16,7 @@ class Rules:
     max_mailbox_bytes: int
     max_id_length: int
     max_clients: int
+    max_anonymous: int
 
     def __post_init__(self) -> None:
         options.seconds("hold", self.hold, zero=True)

@@ -1,4 +1,7 @@
-"""Sets of sequence numbers, as sorted half-open spans. Acks come in runs, so most sets are one span."""
+"""Sets of sequence numbers, as sorted half-open spans. Acks come in runs, so most sets are one span.
+
+No set is changed in place.
+"""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -28,6 +31,8 @@ def union(a: Spans, b: Spans) -> Spans:
 
 
 def minus(a: Spans, b: Spans) -> Spans:
+    if not a or not b or b[-1][1] <= a[0][0]:
+        return a
     rest: Spans = []
     at = 0
     for start, end in a:

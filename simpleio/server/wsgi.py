@@ -9,7 +9,7 @@ import msgspec
 
 from .. import forks, options
 from ..errors import Closed, ProtocolError, StoreError, TransportError
-from ..protocol.formats import identify
+from ..protocol.formats import decode_request
 from ..protocol.messages import Request
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .auth import CLIENT_ID, Authenticate
@@ -106,13 +106,14 @@ def _answer(
     hub.serving = True
     hub.start()
     user = _authenticate(authenticate, framework_request, hub.rules)
-    encoded = _read(environ, read, hub.rules.max_request_size)
-    wire = identify(encoded)
-    request = wire.decode_request(encoded)
+    wire, request = decode_request(_read(environ, read, hub.rules.max_request_size))
     _check(request, hub.rules)
     if wait := _WAIT.search(environ.get("HTTP_PREFER", "")):
         request.wait = float(wait[1])
-    user = request.client if user is CLIENT_ID else user
+    if user is CLIENT_ID:
+        user = request.client
+        if request.extra.session is None:  # a request in a session never makes a user
+            desk.gate.admit(user)
     response = desk.answer(user, request, wire.acknowledged, _max_held(environ, max_held))
     return wire.encode_response(response, request)
 

@@ -25,6 +25,5 @@ def opener(url: str) -> Opener:
         from . import redis
 
         return redis.opener(f"{scheme}://{rest}")
-    raise ValueError(
-        f"unknown store {scheme[:20] + separator!r}: use memory://, sqlite:///file.db or redis://host/0"
-    )
+    problem = f"unknown store {scheme[:20] + separator!r}" if separator else "a store is a URL"
+    raise ValueError(f"{problem}: use memory://, sqlite:///file.db or redis://host/0")

@@ -60,6 +60,9 @@ class Store(Protocol):
     def due(self, lag: float) -> list[str]:
         """The users whose ``state.due`` passed at least ``lag`` seconds ago."""
 
+    def count(self) -> int:
+        """How many users it keeps anything about, besides their channels."""
+
     def online(self) -> list[str]:
         """The users whose ``state.online`` is true."""
 

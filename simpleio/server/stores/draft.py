@@ -26,6 +26,7 @@ class Draft(ABC):
         self.dropped: Spans = []
         self.notes: dict[str, bytes | None] = {}
         self.topics: set[str] = set()
+        self._heads: tuple[Spans, list[Entry]] = [], []
 
     @abstractmethod
     def fetch(self, seqs: Spans, whole: bool) -> bytes:
@@ -42,7 +43,9 @@ class Draft(ABC):
         self.added += [(e.seq, _encode((e.seq, e.expires, e.origin, e.size)), _encode(e)) for e in entries]
 
     def heads(self, seqs: Spans) -> list[Entry]:
-        return self._load(seqs, False)
+        if seqs != self._heads[0]:  # what is settled is usually dropped next
+            self._heads = list(seqs), self._load(seqs, False)
+        return self._heads[1]
 
     def read(self, seqs: Spans, budget: int) -> list[Entry]:
         if self.state.size > budget:

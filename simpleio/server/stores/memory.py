@@ -79,6 +79,9 @@ class MemoryStore:
         with self._lock:
             return [user for user, shelf in self._shelves.items() if shelf.state.due <= moment]
 
+    def count(self) -> int:
+        return len(self._shelves)
+
     def online(self) -> list[str]:
         with self._lock:
             return [user for user, shelf in self._shelves.items() if shelf.state.online]

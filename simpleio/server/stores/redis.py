@@ -124,7 +124,8 @@ class RedisStore:
                 yield self._redis
         except redis.RedisError as error:
             self._checked = False  # it may come back as another Redis
-            raise StoreError(f"Redis: {error}") from error
+            why = str(error).rpartition("caused error: ")[2]  # a pipeline's error quotes its command first
+            raise StoreError(f"Redis: {why}") from None
 
     def _check(self) -> None:
         if self._redis.get(scripts.FORMAT_KEY) is None:
@@ -221,16 +222,23 @@ class RedisStore:
                     self._listener((user, topic))
 
     def _indexed(self, name: str, ask: Callable[[Any, str], object]) -> list[str]:
+        return [user.decode() for users in self._each_tag(name, ask) for user in users]
+
+    def _each_tag(self, name: str, ask: Callable[[Any, str], object]) -> list[Any]:
         pipeline = self._redis.pipeline(transaction=False)
         for tag in range(scripts.TAGS):
             ask(pipeline, scripts.index(name, tag))
-        return [user.decode() for users in pipeline.execute() for user in users]
+        return list(pipeline.execute())
 
     def due(self, lag: float) -> list[str]:
         with self._using() as client:
             seconds, microseconds = client.time()
             moment = seconds + microseconds / 1e6 - lag
             return self._indexed("due", lambda pipeline, key: pipeline.zrangebyscore(key, "-inf", moment))
+
+    def count(self) -> int:
+        with self._using():  # whatever is kept has a time at which it is due
+            return int(sum(self._each_tag("due", lambda pipeline, key: pipeline.zcard(key))))
 
     def online(self) -> list[str]:
         with self._using():

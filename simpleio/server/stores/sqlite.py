@@ -135,6 +135,9 @@ class SqliteStore:
     def due(self, lag: float) -> list[str]:
         return self._names("SELECT name FROM users WHERE due <= ?", time.time() - lag)
 
+    def count(self) -> int:
+        return int(self._reader.read("SELECT count(*) FROM users")[0][0])
+
     def online(self) -> list[str]:
         return self._names("SELECT name FROM users WHERE online")
 
