@@ -1,6 +1,7 @@
 """TLS, proxies, cookies, tokens, redirects and silence, under both protocols."""
 
 import gzip
+import http.client
 import json
 import logging
 import select
@@ -38,6 +39,7 @@ def secure(stack, tmp_path):
     scripted = Scripted(tls=context)
     stack.callback(scripted.close)
     scripted.script, scripted.bundle = confirm, str(tmp_path / "ca.pem")
+    scripted.context = context
     authority.cert_pem.write_to_path(scripted.bundle)
     return scripted
 
@@ -297,3 +299,69 @@ for n in range(8):
         assert os.waitpid(child, 0)[1] == 0
 """
     programs.run(code, secure.url, protocol, secure.bundle)
+
+
+@pytest.fixture
+def raw_server(stack, secure):
+    """Calls ``answer(connection, stream, length)`` after each request's head, then closes."""
+
+    def raw_server(answer, tls):
+        class Handler(socketserver.StreamRequestHandler):
+            def handle(self):
+                self.rfile.readline()
+                length = int(http.client.parse_headers(self.rfile).get("Content-Length", 0))
+                answer(self.connection, self.rfile, length)
+
+        server = stack.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler))
+        server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        server.handle_error = lambda *_: None
+        if tls:
+            server.socket = secure.context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        stack.callback(server.shutdown)
+        return f"http{'s' * tls}://127.0.0.1:{server.server_address[1]}/"
+
+    return raw_server
+
+
+def answer_all(connection, data):
+    messages = json.loads(data or "{}").get("messages", [])
+    acks = [{"type": "ack", "id": message["id"]} for message in messages if isinstance(message, dict)]
+    connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"messages": acks, "overlap": True}).encode())
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+def test_a_413_that_comes_before_the_body_is_read(raw_server, secure, new_client, tls):
+    def answer(connection, stream, length):
+        if length > 1000:
+            connection.sendall(b"HTTP/1.0 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+        else:
+            answer_all(connection, stream.read(length))
+
+    client = new_client(raw_server(answer, tls), verify=secure.bundle, max_message_size=7 << 20).connect()
+    with pytest.raises(simpleio.MessageTooLarge):
+        client.send("x" * (6 << 20)).result(5)
+
+
+def test_an_upload_may_outlast_the_timeouts_while_it_moves(raw_server, new_client):
+    def answer(connection, stream, length):
+        chunks = []
+        while length and (chunk := stream.read(min(length, 1 << 20))):
+            chunks.append(chunk)
+            length -= len(chunk)
+            time.sleep(0.05)
+        answer_all(connection, b"".join(chunks))
+
+    client = new_client(raw_server(answer, False), poll_timeout=1, max_message_size=41 << 20).connect()
+    client.send("x" * (40 << 20)).result(8)
+
+
+def test_a_repeated_content_length_does_not_lift_the_limit(raw_server, new_client):
+    def answer(connection, stream, length):
+        stream.read(length)
+        connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 5, 5\r\n\r\n" + b" " * (9 << 20))
+
+    client = new_client(raw_server(answer, False))
+    errors = watch(client, "error")
+    client.connect()
+    assert "larger than" in str(errors.wait(1)[0])

@@ -22,6 +22,7 @@ from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .endpoint import Endpoint, displayed
 
 MAX_REDIRECTS = 5
+PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going
 HANDSHAKE = 1.0  # seconds for which a fork waits for TLS to be set up
 
 _handshakes: dict[object, float] = {}  # those in progress, and when they began
@@ -119,7 +120,11 @@ class _Adapter(HTTPAdapter):
                         super().request(*args, **kwargs)
                     finally:
                         del self.send
-                    self.send(b"".join(parts))
+                    data = b"".join(parts)
+                    # TLS's broken pipe. urllib3 passes over the plain one too, to read an early 413.
+                    with contextlib.suppress(ssl.SSLEOFError):
+                        for start in range(0, len(data), PIECE):
+                            self.send(data[start : start + PIECE])
 
             pool.ConnectionCls = Connection
             self._pool = pool
@@ -210,7 +215,12 @@ class Transport:
 
     def _read(self, response: requests.Response) -> bytes:
         raw = response.raw
-        if 0 < (raw.length_remaining or 0) <= self._max_size and "Content-Encoding" not in response.headers:
+        # http.client reads without limit after a length such as "5, 5", which urllib3 accepts.
+        plain = (
+            response.headers.get("Content-Length", "").isdecimal()
+            and "Content-Encoding" not in response.headers
+        )
+        if plain and 0 < (raw.length_remaining or 0) <= self._max_size:
             return bytes(raw.read())
         chunks = []
         size = 0
