@@ -21,7 +21,8 @@ def view(server: Server) -> Callable[..., HttpResponse]:
 
     @csrf_exempt
     def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponse:
-        status, headers, body = server.respond(request.META, request, request.read)
+        environ = {**request.META, "wsgi.input_terminated": False}  # Django reads no body without a length
+        status, headers, body = server.respond(environ, request, request.read)
         return HttpResponse(body, status=status, headers=dict(headers))
 
     # With ATOMIC_REQUESTS, a message would be on record as handled before its handler's work was committed.

@@ -17,11 +17,12 @@ def view(server: Server) -> Callable[..., flask.Response]:
 
     def simpleio(**_: object) -> flask.Response:
         request = flask.request
-        status, headers, body = server.respond(
-            request.environ,
-            request,
-            lambda size: request.stream.read(size) or request.get_data(),  # a hook may have read it first
-        )
+        kept = iter([request.get_data])  # a hook may have read the body first
+
+        def read(size: int) -> bytes:
+            return request.stream.read(size) or next(kept, bytes)()
+
+        status, headers, body = server.respond(request.environ, request, read)
         return flask.Response(body, status, headers)
 
     simpleio.methods = ["GET", "POST"]  # type: ignore[attr-defined]

@@ -36,6 +36,8 @@ def test_flask(new_server, new_client, stack, hook, any_mode):
     client.send("x" * 900_000).result(PATIENCE)
     server.send("alice", "down")
     assert got == [("alice", 900_000, "red")] and client.receive(PATIENCE).body == "down"
+    chunks, json = iter([b'{"client":', b'"c"}']), {"Content-Type": "application/json", "Prefer": "wait=0"}
+    assert requests.post(f"{site}/red/messages", chunks, headers=json, cookies=cookies, timeout=PATIENCE).ok
 
 
 def test_django_with_its_strictest_settings(programs, new_client):
@@ -67,6 +69,8 @@ def test_django_with_its_strictest_settings(programs, new_client):
     assert client.send("x" * 5000).result(PATIENCE) == ["alice", 5000, False]
     assert requests.post(url, json={"client": "c"}, timeout=PATIENCE).status_code == 401
     assert requests.post(f"{url}?user=alice", data={"client": "c"}, timeout=PATIENCE).status_code == 415
+    chunks, json = iter([b'{"client":"c"}']), {"Content-Type": "application/json"}
+    assert requests.post(f"{url}?user=alice", chunks, headers=json, timeout=PATIENCE).status_code == 411
 
 
 def test_importing_simpleio_loads_no_extra(programs):
