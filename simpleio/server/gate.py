@@ -24,8 +24,9 @@ class Gate:
     def admit(self, user: str) -> None:
         hub, limit = self._hub, self._hub.rules.max_anonymous
         if time.monotonic() > self._counted + RECOUNT:
-            self._counted, self._let_in = time.monotonic(), set()
+            self._counted, earlier = time.monotonic(), self._let_in.copy()
             self._users = hub.store.count()
+            self._let_in -= earlier  # only now: the count may be slow, or fail, while others come in
         if user in self._let_in:
             return
         if self._users + len(self._let_in) < limit:
