@@ -1,10 +1,13 @@
 """Input that is malformed, or past a limit, gets a clear refusal and does no harm."""
 
+import contextlib
 import gzip
 import json
 import logging
 import socket
+import sqlite3
 import sys
+import time
 
 import psutil
 import pytest
@@ -220,3 +223,19 @@ def test_no_secret_in_any_log_line_error_or_repr(serve, new_client, new_link, ca
         shown.append(caught.value)
     text = repr([shown, client, server, client.stats(), server.stats(), client.close(0)]) + caplog.text
     assert "Retrying" in text and "hunter2" not in text and str(id) not in text
+
+
+def test_a_failed_count_of_users_makes_no_room(new_server, stack, tmp_path):
+    path = tmp_path / "counted.db"
+    url = stack.enter_context(simpleio.serve(new_server(f"sqlite:///{path}", max_anonymous=1))).url
+
+    def post(client):
+        return requests.post(url, json={"client": client}, headers={"Prefer": "wait=0"}, timeout=PATIENCE)
+
+    assert post("first").ok
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("ALTER TABLE users RENAME TO away")
+        time.sleep(1.1)  # the next request counts again
+        assert post("first").status_code == 503
+        database.execute("ALTER TABLE away RENAME TO users")
+    assert post("second").status_code == 429

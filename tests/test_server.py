@@ -1,10 +1,7 @@
 """The contract of the server on every store, as raw HTTP and as several clients see it."""
 
-import contextlib
 import io
 import json
-import sqlite3
-import time
 from concurrent.futures import ThreadPoolExecutor
 from wsgiref.util import setup_testing_defaults
 
@@ -296,15 +293,3 @@ def test_a_flood_of_made_up_ids_is_refused_and_known_users_carry_on(serve):
     running.server.send("expected", "hello")
     assert post(running.url, client="expected").json()["messages"]
     eventually(lambda: post(running.url, client="latecomer").ok)
-
-
-@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-def test_a_failed_count_of_users_makes_no_room(serve, store):
-    url = serve(max_anonymous=1).url
-    assert post(url, client="first").ok
-    with contextlib.closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as database:
-        database.execute("ALTER TABLE users RENAME TO away")
-        time.sleep(1.1)  # the next request counts again
-        assert post(url, client="first").status_code == 503
-        database.execute("ALTER TABLE away RENAME TO users")
-    assert post(url, client="second").status_code == 429
