@@ -36,9 +36,9 @@ class Row:
         lines = [f"{self.measure} ({self.unit}; {'higher' if self.higher_is_better else 'lower'} is better)"]
         ratios = self.ratios()
         for name, samples in self.samples.items():
-            spread = f"({_number(min(samples))} - {_number(max(samples))})"
+            spread = f"({number(min(samples))} - {number(max(samples))})"
             ratio = f"{ratios[name]:6.2f}x" if name in ratios else ""
-            lines.append(f"  {name:<28}{_number(median(samples)):>10}  {spread:<22}{ratio}".rstrip())
+            lines.append(f"  {name:<28}{number(median(samples)):>10}  {spread:<22}{ratio}".rstrip())
         return "\n".join(lines)
 
 
@@ -104,5 +104,5 @@ def _as_json(row: Row) -> dict[str, object]:
     return {**asdict(row), "medians": row.medians(), "ratios": row.ratios()}
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
