@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 import stat
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -117,6 +118,18 @@ def test_a_locked_file_refuses_and_then_recovers(running, server, tmp_path):
             server.send("c", "refused")
         assert answer.result().status_code == 503 and not got and not server.stats()["pending"]
     assert post(running.url, user("1")).json()["messages"] == [{"type": "ack", "id": "1"}]
+
+
+@on_sqlite
+def test_a_message_that_waited_for_the_store_is_gone_by_the_time_it_is_expired(running, server, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as other, ThreadPoolExecutor() as pool:
+        other.execute("BEGIN IMMEDIATE")
+        sending = pool.submit(server.send, "c", ttl=0.3)
+        with pytest.raises(futures.TimeoutError):
+            sending.result(0.5)
+        other.rollback()
+        assert isinstance(sending.result().exception(PATIENCE), simpleio.Expired)
+    assert post(running.url).json()["messages"] == []
 
 
 def test_a_full_disk_acknowledges_nothing_and_loses_nothing(programs):

@@ -104,9 +104,9 @@ class Hub:
 
     def send(self, user: str, bodies: list[bytes], event: str | None, ttl: float) -> list[Delivery]:
         deliveries: list[Delivery] = []
-        about = (user, time.monotonic() + ttl)
 
         def append(box: Mailbox) -> int:
+            about = (user, time.monotonic() + ttl)  # not sooner than in the store, however long that took
             if first := box.append(bodies, event, ttl, self.origin):
                 for seq in range(first, first + len(bodies)):  # now, before any client can answer
                     deliveries.append(self.deliveries.open(f"{box.state.stream}.{seq}", about))
@@ -120,7 +120,7 @@ class Hub:
             raise
         if not stored:
             raise QueueFull("the user's mailbox has no room: see max_mailbox and max_mailbox_bytes")
-        self._expiry.set(about[1])
+        self._expiry.set(deliveries[0].about[1])
         if self.closed:
             self._give_up()
         return deliveries
