@@ -57,7 +57,7 @@ def chart(rows: list[dict[str, Any]], path: Path) -> None:
         bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.27, left=1, label=label)
         axes.bar_label(bars, [f"{ratio:.2g}x" for ratio in ratios], padding=2, fontsize=8)
     axes.set(
-        xscale="log", xlim=(0.3, 60), xlabel="How many times better simpleio is (left of 1, the peer wins)"
+        xscale="log", xlim=(0.2, 60), xlabel="How many times better simpleio is (left of 1, the peer wins)"
     )
     axes.set_xticks([0.5, 1, 2, 5, 10, 30], ["0.5", "1", "2", "5", "10", "30"])
     axes.set_yticks(range(len(rows)), [row["measure"] for row in rows])
@@ -73,7 +73,9 @@ def main() -> None:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     parts = [
         textwrap.fill(
-            f"Medians of {results['runs']} runs on {machine}; {results['python']}; {versions}.", 110
+            f"Medians of {results['runs']} runs on {machine}; {results['python']}; {versions}.",
+            110,
+            break_on_hyphens=False,
         ),
         "In brackets is how many times better simpleio is: below 1, the other wins.",
         ".. image:: performance.svg\n   :alt: The first table's ratios, as bars",

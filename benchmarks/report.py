@@ -105,4 +105,4 @@ def _as_json(row: Row) -> dict[str, object]:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 or not value else f"{value:#.3g}"
