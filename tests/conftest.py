@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 
 import pytest
@@ -8,6 +9,9 @@ from support import QUICK, Scripted
 
 import simpleio
 from simpleio.testing import FaultyLink
+
+# A background job ignores Ctrl-C, and so would the programs that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
     sys.setswitchinterval(float(os.environ["SWITCH_INTERVAL"]))

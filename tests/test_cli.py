@@ -1,12 +1,15 @@
 """The command line, as a shell runs it."""
 
 import argparse
+import fcntl
 import json
 import os
 import pty
 import re
 import signal
+import struct
 import sys
+import termios
 import time
 
 import pytest
@@ -177,7 +180,8 @@ def test_push_from_a_terminal_to_a_new_file(start):
 
 def test_a_progress_bar_on_a_terminal(start, running, got):
     terminal, end = pty.openpty()
-    process = start("send", running.url, stderr=end, env={"TQDM_NCOLS": "80", "TQDM_NROWS": "24"})
+    fcntl.ioctl(end, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    process = start("send", running.url, stderr=end)
     assert process.communicate("a\nb\n", PATIENCE)[0] == '"a"\n"b"\n'
     assert b"messages" in os.read(terminal, 4096)
     os.close(terminal), os.close(end)
