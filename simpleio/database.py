@@ -44,13 +44,14 @@ class _Job:
     error: Error | None = None
 
 
-def create_private(path: Path) -> None:
-    """An existing file is never opened here: closing it would drop this process's locks on it."""
+def connect_private(path: Path) -> sqlite3.Connection:
+    """Only SQLite opens a file that exists: our closing it would drop this process's locks on it."""
     try:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     except FileExistsError:
         if path.is_file() and not path.stat().st_size:
             path.chmod(0o600)
+    return sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
 
 
 def patiently(attempt: Callable[[], T], seconds: float = BUSY) -> T:
@@ -187,8 +188,7 @@ class Database:
                 "it was open when this process was forked without Python's hooks: "
                 "give uWSGI --lazy-apps or --py-call-fork-hooks"
             )
-        create_private(self.path)
-        connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        connection = connect_private(self.path)
         try:
             patiently(lambda: self._prepare(connection, thorough))
         except BaseException:

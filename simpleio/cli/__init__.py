@@ -27,8 +27,8 @@ class _Command(_Parser):
         return self.parse_known_intermixed_args(args, namespace)
 
 
-def _terminate(number: int, _: object) -> None:
-    raise Stop(number)
+def _terminate(*_: object) -> None:
+    raise Stop
 
 
 @standard_streams()
@@ -38,8 +38,8 @@ def main(arguments: list[str] | None = None) -> int:
     for command in (serve, push, send, listen, relay, demo):
         command.add_to(commands)
     options = parser.parse_args(arguments)
-    handler = logging.StreamHandler()
     if not getattr(options, "app", None):  # an application's own failures deserve their tracebacks
+        handler = logging.StreamHandler()
         handler.setFormatter(OneLine())
         logging.basicConfig(handlers=[handler])
     before = signal.signal(signal.SIGTERM, _terminate)
@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> int:
         say(str(error))
         return MISTAKE
     except KeyboardInterrupt as stop:
-        return 128 + (stop.args[0] if isinstance(stop, Stop) else signal.SIGINT)
+        return 128 + (signal.SIGTERM if isinstance(stop, Stop) else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, before)
     return status

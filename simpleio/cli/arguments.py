@@ -1,23 +1,20 @@
 """Arguments that several commands share."""
 
 import argparse
-import math
 import os
 from typing import Any
 
 from .. import Client
+from ..options import count as check_count
+from ..options import seconds as check_seconds
 
 
 def seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError
-    return float(text)
+    return check_seconds("it", float(text))
 
 
 def count(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)
+    return check_count("it", int(text))
 
 
 def port(text: str) -> int:

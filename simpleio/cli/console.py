@@ -19,7 +19,7 @@ _encoder = msgspec.json.Encoder()
 
 
 class Stop(KeyboardInterrupt):
-    """Ends the work as Ctrl-C does. Its argument is a signal's number."""
+    """Ends the work as Ctrl-C does, with SIGTERM's status."""
 
 
 class OneLine(logging.Formatter):

@@ -5,7 +5,6 @@ import importlib
 import ipaddress
 import json
 import os
-import signal
 import socket
 import sys
 from pathlib import Path
@@ -68,7 +67,7 @@ def _ready(options: argparse.Namespace, service: Service) -> Server:
             write([{"user": message.user, **record(message)}])
         except OSError as error:
             service.end(error)
-            raise Stop(signal.SIGTERM) from None  # any other exception would answer the message
+            raise Stop from None  # any other exception would answer the message
 
     return server
 

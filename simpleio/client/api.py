@@ -25,9 +25,9 @@ from .runtime import Runtime
 class Client:
     """Sends and receives messages by long polling ``uri``. Every method is safe from any thread.
 
-    Making one starts nothing; a bad option raises ``ValueError`` or ``TypeError``, and an outbox
-    that cannot be used raises ``StoreError``. Handlers, signal
-    receivers and delivery callbacks run one at a time, in order, on the client's dispatch thread.
+    Making one starts nothing; a bad option raises ``ValueError`` or ``TypeError``, and an outbox that
+    cannot be used raises ``StoreError``. Handlers, signal receivers and delivery callbacks run one at a
+    time, in order, on the client's dispatch thread.
     """
 
     def __init__(

@@ -9,13 +9,12 @@ from functools import partial
 from typing import Any
 
 from ..delivery import Delivery
-from ..errors import Closed, StoreError
+from ..errors import StoreError
 from ..protocol.messages import sequence
 from ..threads import Alarm, join
 from .config import Config
 from .outbox import Outbox
 from .runtime import JOIN, Runtime
-from .sender import Outgoing
 
 log = logging.getLogger("simpleio")
 
@@ -23,11 +22,10 @@ ERASE_AFTER = 0.05  # seconds for which settled messages collect; the server kno
 
 
 class DurableRuntime(Runtime):
-    durable = True
-
     def __init__(self, config: Config, outbox: Outbox, owner: Callable[[], object]) -> None:
         super().__init__(config, outbox.client_id, owner)
         self._outbox = outbox
+        self.outbox_path = outbox.path
         self._settled: set[int] = set()  # and still in the file
         self._eraser = Alarm("outbox", self._erase_later)
         self._arriving = self._arriving_bytes = 0  # on their way to the disk
@@ -73,7 +71,7 @@ class DurableRuntime(Runtime):
             self._settled.update([sequence(id, self.sender.stream) for id in ids])
             self._eraser.set(time.monotonic() + ERASE_AFTER)
 
-    def _cancel(self, ids: Callable[[], list[str]]) -> list[Any]:
+    def _cancel(self, ids: Iterable[str]) -> list[Any]:
         if cancelled := super()._cancel(ids):
             self._erase()  # now: the server has no record that would stop the next run from sending them
         return cancelled
@@ -96,13 +94,6 @@ class DurableRuntime(Runtime):
         if self._settled:
             self._eraser.set(0)
         return not self._settled
-
-    def _left(self, item: Outgoing) -> Closed:
-        return Closed(f"the client was closed; the message stays in {self._outbox.path} for the next run")
-
-    @property
-    def _aftermath(self) -> str:
-        return f", which stay in {self._outbox.path} for the next run"
 
     def release(self) -> None:
         super().release()

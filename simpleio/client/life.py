@@ -73,7 +73,7 @@ class Life:
         if (
             runtime is not None
             and not runtime.closed
-            and (runtime.poller or runtime.sender.pending or runtime.durable)
+            and (runtime.poller or runtime.sender.pending or runtime.outbox_path)
         ):
             # The collector can run inside any lock, and starting a Thread waits for one.
             _thread.start_new_thread(spawn, ("close", partial(_close_dropped, runtime)))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..database import Database, Format, create_private, patiently
+from ..database import Database, Format, connect_private, patiently
 from ..errors import Closed, StoreError
 from ..protocol.limits import MAX_SEQUENCE
 from ..protocol.messages import new_token
@@ -29,7 +29,7 @@ LOCK_WAIT = 1.0  # seconds for the process before us to finish closing
 
 
 class Outbox:
-    """Owns the file from now until `close`. Every method is thread-safe, and may raise StoreError."""
+    """Owns the file until the last `remove`. Every method is thread-safe, and may raise StoreError."""
 
     def __init__(self, path: str | os.PathLike[str], wire: Wire, client_id: str | int | None) -> None:
         if os.fspath(path) in ("", ":memory:"):
@@ -51,8 +51,7 @@ class Outbox:
         """A file of its own, because the database is closed for a moment at each fork."""
         path = Path(f"{self.path}-lock")
         try:
-            create_private(path)
-            lock = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+            lock = connect_private(path)
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot lock the outbox {self.path}: {error}") from error
         try:
@@ -119,5 +118,5 @@ class Outbox:
         try:
             return self._database.write(action, then)
         finally:
-            if self.closed:  # a write that crossed `close` has opened the file again
+            if self.closed:  # a write that crossed the last one has opened the file again
                 self._database.close()

@@ -28,7 +28,7 @@ JOIN = 0.2  # seconds that a stop waits for threads; one that is still connectin
 class Runtime:
     """``owner`` gives the Client, for signals. No thread holds it, so that a dropped one is collected."""
 
-    durable = False
+    outbox_path: object = None  # where what is left at the close stays
 
     def __init__(self, config: Config, id: str | int, owner: Callable[[], object]) -> None:
         queue = config.multiplex
@@ -63,7 +63,7 @@ class Runtime:
         self._jar = config.endpoint.new_jar()
         self._announced = False  # which of the two signals fired last
         self._warned = False
-        queue.on_reset = lambda: self._cancel(lambda: list(self.sender.pending))
+        queue.on_reset = lambda: self._cancel(self.sender.pending)
 
     # Running
 
@@ -246,17 +246,17 @@ class Runtime:
     def give_up(self) -> list[Delivery]:
         """Fail what a closed client still holds. Needs the lock."""
         items = self.sender.remove(list(self.sender.pending.values()))
+        kept = f"in {self.outbox_path} for the next run" if self.outbox_path else ""
         if items:
             text = "Closed with %d message(s) unconfirmed%s: %s"
-            self.afterwards.log(logging.WARNING, text, len(items), self._aftermath, self.explain()[0])
-        return self.fail([(item, self._left(item)) for item in items], told=True)
+            self.afterwards.log(
+                logging.WARNING, text, len(items), kept and f", which stay {kept}", self.explain()[0]
+            )
 
-    def _left(self, item: Outgoing) -> Closed:
-        return Closed(f"the client was closed, {fate(item)}")
+        def why(item: Outgoing) -> str:
+            return "the client was closed" + (f"; the message stays {kept}" if kept else f", {fate(item)}")
 
-    @property
-    def _aftermath(self) -> str:
-        return ""
+        return self.fail([(item, Closed(why(item))) for item in items], told=True)
 
     def _forget(self, ids: Iterable[str]) -> None:
         """These messages are settled. Needs the lock."""
@@ -283,11 +283,11 @@ class Runtime:
         return item is None or item.sends > 0
 
     def withdraw(self, id: str) -> None:
-        self._cancel(lambda: [id])
+        self._cancel([id])
 
-    def _cancel(self, ids: Callable[[], list[str]]) -> list[Any]:
+    def _cancel(self, ids: Iterable[str]) -> list[Any]:
         with self.lock:
-            unsent = self.sender.remove([self.sender.pending[id] for id in ids() if not self.was_sent(id)])
+            unsent = self.sender.remove([self.sender.pending[id] for id in ids if not self.was_sent(id)])
             self._forget(item.id for item in unsent)
             for item in unsent:
                 self.deliveries.cancel(item.id)

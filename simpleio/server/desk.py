@@ -62,9 +62,10 @@ class Desk:
     def _hold(self, user: str, visit: Visit, hold: Hold, started: float) -> None:
         while visit.waiting:
             limit = min(visit.hold, REPEAT_AFTER) if visit.only_repeats else visit.hold
-            woken = hold.wait(started + limit - time.monotonic())
+            woken = hold.woken.wait(started + limit - time.monotonic())
             if hold.released or not (woken or visit.only_repeats):
                 return
+            hold.woken.clear()
             last = time.monotonic() >= started + limit or not woken
             self.hub.run(user, partial(visit.look, last=last))
             if last:

@@ -1,31 +1,18 @@
 """The polls that this process is holding."""
 
-import contextlib
 import threading
 
 
 class Hold:
-    """A bare lock, and not an Event: there are thousands of these, and one `publish` wakes them all."""
-
-    __slots__ = ("_asleep", "released")
+    __slots__ = ("released", "woken")
 
     def __init__(self) -> None:
-        self._asleep = threading.Lock()
-        self._asleep.acquire()
+        self.woken = threading.Event()
         self.released = False
-
-    def wait(self, timeout: float) -> bool:
-        """Whether it has been woken since the last wait."""
-        return self._asleep.acquire(timeout=max(timeout, 0))
-
-    def wake(self) -> None:
-        if self._asleep.locked():
-            with contextlib.suppress(RuntimeError):  # another thread has just done it
-                self._asleep.release()
 
     def release(self) -> None:
         self.released = True
-        self.wake()
+        self.woken.set()
 
 
 class Holds:
@@ -61,7 +48,8 @@ class Holds:
     def wake(self, user: str) -> None:
         if holds := self._by_user.get(user):
             for hold in list(holds.values()):
-                hold.wake()
+                if not hold.woken.is_set():
+                    hold.woken.set()
 
     def wake_all(self) -> None:
         for user in list(self._by_user):

@@ -36,8 +36,9 @@ class Mailbox:
 
     def wake(self) -> None:
         self.woken = True
-        for peer in self.state.peers.values():
-            self.wake_elsewhere(peer)
+        if self.shelf.shared:
+            for peer in self.state.peers.values():
+                self.wake_elsewhere(peer)
 
     def wake_elsewhere(self, peer: Peer) -> None:
         """Tell the process that holds this client's poll, if it is another."""

@@ -22,6 +22,7 @@ class Damaged(StoreError):
 class Shelf(Protocol):
     """One user's data inside a transaction. Spans name only entries stored before it, and not dropped."""
 
+    shared: bool  # as its store
     now: float  # the store's clock, which all its processes share
     state: State  # saved when the transaction ends; if it is then empty, the user is forgotten
 

@@ -17,6 +17,8 @@ _entries = msgspec.msgpack.Decoder(list[Entry]).decode
 class Draft(ABC):
     """Each message is kept as two MessagePack values: its head, which is small, and the whole entry."""
 
+    shared = True
+
     def __init__(self, user: str, now: float, saved: bytes | None) -> None:
         self.user = user
         self.now = now

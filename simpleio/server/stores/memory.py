@@ -12,6 +12,8 @@ from .contract import Opener, Shelf, T, within
 class MemoryShelf:
     __slots__ = ("entries", "notes", "now", "state")
 
+    shared = False
+
     def __init__(self) -> None:
         self.now = 0.0
         self.state = State()
