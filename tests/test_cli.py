@@ -178,6 +178,11 @@ def test_push_from_a_terminal_to_a_new_file(start):
     os.close(terminal), os.close(end)
 
 
+def test_push_finds_a_file_whose_url_has_an_option(run):
+    first, second = (run("push", "sqlite:///app.db?sync=off", "alice", "hi") for _ in range(2))
+    assert "app.db does not exist" in first[2] and second == (0, [], "simpleio: stored 1 message(s)\n")
+
+
 def test_a_progress_bar_on_a_terminal(start, running, got):
     terminal, end = pty.openpty()
     fcntl.ioctl(end, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))

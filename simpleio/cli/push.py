@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import os
 from typing import Any
 
 from .. import QueueFull, Server, StoreError
 from ..options import message as check_message
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
+from ..server.stores.sqlite import locate
 from . import arguments, bodies
 from .console import DONE, UNCONFIRMED, say
 
@@ -29,8 +29,8 @@ def run(options: argparse.Namespace) -> int:
     user, stored = check_name("USER", options.user, MAX_ID), 0
     if options.store.strip().lower() == "memory://":
         raise ValueError("no other process can see memory://: push needs a sqlite:/// or redis:// store")
-    path = options.store.removeprefix("sqlite:///")
-    if path != options.store and not os.path.exists(os.path.expanduser(path)):
+    location = options.store.strip().removeprefix("sqlite://")
+    if location != options.store.strip() and not (path := locate(location)[0]).exists():
         say(f"{path} does not exist yet, so no server is using it")
     with contextlib.closing(Server(options.store, authenticate=lambda request: None)) as server:
         try:

@@ -157,13 +157,17 @@ class SqliteStore:
         self._writer.close()
 
 
-def opener(location: str) -> Opener:
-    """``location`` follows ``sqlite://``."""
+def locate(location: str) -> tuple[Path, bool]:
+    """The file, and whether to sync it. ``location`` follows ``sqlite://``."""
     name, _, option = location.partition("?")
     if not name.startswith("/") or name in ("/", "/:memory:"):
         raise ValueError("write sqlite:///relative/file.db or sqlite:////absolute/file.db")
     if option not in ("", "sync=on", "sync=off"):
         raise ValueError(f"the only option of a sqlite:/// store is ?sync=off, not ?{option}")
-    path = Path(name[1:]).expanduser().resolve()
+    return Path(name[1:]).expanduser().resolve(), option != "sync=off"
+
+
+def opener(location: str) -> Opener:
+    path, synced = locate(location)
     Database(path, FORMAT).check()
-    return partial(SqliteStore, path, option != "sync=off")
+    return partial(SqliteStore, path, synced)
