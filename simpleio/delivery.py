@@ -26,7 +26,7 @@ class Source(Protocol):
     def withdraw(self, id: str) -> None:
         """Cancel the message if it has not left."""
 
-    def explain(self) -> tuple[str, BaseException | None]:
+    def explain(self, id: str) -> tuple[str, BaseException | None]:
         """Why a wait is taking so long, and the last failure."""
 
 
@@ -128,7 +128,7 @@ class Delivery(Future[Any]):
         with self._condition:
             if self._condition.wait_for(self.done, patience(timeout)):
                 return
-        why, cause = self._table.source.explain()
+        why, cause = self._table.source.explain(self.id)
         if in_handler():
             why += "; this wait is inside a handler, so the other side's handler may be waiting for this one"
         raise Timeout(f"message {self.id} was not confirmed in time: {why}") from cause

@@ -83,6 +83,6 @@ def test_the_public_names_and_that_each_is_documented(name):
 def test_the_public_methods():
     client = """close connect connected disconnect flush id on open receive reopen send send_many stats
         wait_connected"""
-    server = "close join leave on online publish respond send send_many stats"
+    server = "close disconnect join leave on online publish respond send send_many stats"
     for kind, names in [(simpleio.Client, client), (simpleio.Server, server)]:
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()

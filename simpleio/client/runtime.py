@@ -330,7 +330,7 @@ class Runtime:
             raise Timeout(f"{what} in time: {why}") from cause
         return found
 
-    def explain(self) -> tuple[str, BaseException | None]:
+    def explain(self, id: str = "") -> tuple[str, BaseException | None]:
         link = self.link
         if self.dormant:
             return "forked: starts on first use", None

@@ -13,8 +13,8 @@ from ..process import PerProcess
 from ..protocol.bodies import Codec
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..signals import PeerSignals, require_plain
-from . import stores, wsgi
-from .auth import Authenticate
+from . import roster, stores, wsgi
+from .auth import Authenticate, Login
 from .desk import Desk
 from .hub import Hub
 from .rules import Rules
@@ -90,12 +90,24 @@ class Server:
         start_response(f"{status} {HTTPStatus(status).phrase}", headers)
         return [body]
 
-    def respond(self, environ: dict[str, Any], request: object, read: Callable[[int], bytes]) -> wsgi.Reply:
+    def respond(
+        self,
+        environ: dict[str, Any],
+        request: object,
+        read: Callable[[int], bytes],
+        *,
+        reload: Callable[[], object] | None = None,
+        before_wait: Callable[[], object] | None = None,
+    ) -> wsgi.Reply:
         """Answer inside a framework's view, with ``(status, headers, body)``. Blocks while a poll is held.
 
-        ``authenticate`` gets ``request``, and ``read(size)`` gives the request's body.
+        ``authenticate`` gets ``request``, and ``read(size)`` gives the request's body. When it runs again
+        for a held poll, it gets what ``reload()`` returns, so that nothing cached is trusted.
+        ``before_wait()`` is called before the poll waits, to give back what the site has lent this request.
         """
-        return wsgi.respond(self._desks.get(), self._authenticate, self._max_held, environ, request, read)
+        authenticate = environ.get(wsgi.AUTHENTICATE_KEY, self._authenticate)
+        login = Login(authenticate, request, reload, self._rules.max_id_length)
+        return wsgi.respond(self._desks.get(), login, self._max_held, environ, read, before_wait)
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
@@ -148,6 +160,13 @@ class Server:
         hub = self._hub()
         hub.sweep()
         return sorted(hub.store.online())
+
+    def disconnect(self, user: str | int) -> None:
+        """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
+
+        Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.
+        """
+        self._hub().run(self._name("user", user), roster.end_polls)
 
     def stats(self) -> dict[str, int]:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""

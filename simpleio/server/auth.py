@@ -1,11 +1,18 @@
-"""Ready-made ``authenticate`` functions."""
+"""Who a request is from: ready-made ``authenticate`` functions, and the check that keeps a login fresh."""
 
 import hashlib
+import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import options
+from ..errors import TransportError
 from ..protocol.limits import MAX_ID
+
+log = logging.getLogger("simpleio")
+
+FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
 
 Authenticate = Callable[[Any], str | int | None]
 
@@ -35,3 +42,43 @@ def bearer_tokens(tokens: Mapping[str, str]) -> Authenticate:
 def _digest(token: str) -> bytes:
     """Looking up a hash takes no longer for a guess that is nearly right."""
     return hashlib.sha256(token.strip().encode(errors="replace")).digest()
+
+
+class Login:
+    """One request's credentials. They may be revoked while the request is held, so they are checked again."""
+
+    def __init__(
+        self, authenticate: Authenticate, request: object, reload: Callable[[], object] | None, longest: int
+    ) -> None:
+        self._authenticate = authenticate
+        self._request = request
+        self._reload = reload or (lambda: request)
+        self._longest = longest
+        self._user = ""
+        self._checked = 0.0
+
+    def user(self) -> str:
+        """Raises TransportError, with a 401 or a 500."""
+        self._user = self._check(lambda: self._request)
+        return self._user
+
+    @property
+    def stale(self) -> bool:
+        return self._user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
+
+    def still_valid(self) -> bool:
+        try:
+            return self._check(self._reload) == self._user
+        except TransportError:
+            return False
+
+    def _check(self, request: Callable[[], object]) -> str:
+        self._checked = time.monotonic()
+        try:
+            user = self._authenticate(request())
+            if user or type(user) is int:
+                return options.name("the user that authenticate returns", user, self._longest)
+        except Exception:
+            log.exception("authenticate failed")
+            raise TransportError("the server's authenticate function failed", 500) from None
+        raise TransportError("not authenticated", 401)

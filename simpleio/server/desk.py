@@ -7,12 +7,14 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
 from ..errors import StoreError
 from ..handlers import Handlers
 from ..protocol.messages import Ack, Request, Response, ack_weight
 from ..threads import Alarm, handling, in_handler, join
+from .auth import Login
 from .gate import Gate
 from .holds import Hold
 from .hub import Hub
@@ -24,6 +26,7 @@ SLICE = 1.0  # seconds of handling after which a batch is answered as far as it 
 RENEW = 1.0  # seconds between renewals of a lease
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
+CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
 
 
 class Desk:
@@ -37,8 +40,16 @@ class Desk:
         self._idle = threading.Condition()
         self._renewer = Alarm("lease", self._renew)
         self._told_of_limit = False
+        self._checks = threading.Semaphore(CHECKS_AT_ONCE)
 
-    def answer(self, user: str, request: Request, replies: bool, max_held: int) -> Response:
+    def answer(
+        self,
+        user: str,
+        request: Request,
+        replies: bool,
+        max_held: int,
+        before_wait: Callable[[], object] | None,
+    ) -> Response:
         hub = self.hub
         longest = hub.rules.longest_hold
         wanted = longest if request.wait is None else min(request.wait, longest)
@@ -51,6 +62,8 @@ class Desk:
             if visit.todo:
                 self._handle(user, visit, replies)
             elif visit.waiting and hold is not None:
+                if before_wait is not None:
+                    before_wait()
                 self._hold(user, visit, hold, started)
             elif visit.waiting or (visit.polls and not longest and not visit.response.letters):
                 self._turn_away(user, visit, max_held)
@@ -58,6 +71,14 @@ class Desk:
             if hold is not None:
                 hub.holds.leave(user, visit.key, hold)
         return visit.response
+
+    def keep_fresh(self, login: Login, response: Response) -> None:
+        """Empty the response of a request whose credentials have been revoked since it came."""
+        if response.letters and login.stale:
+            with self._checks:
+                valid = login.still_valid()
+            if not valid:
+                response.letters, response.extra.cursor, response.extra.missed = [], None, False
 
     def _hold(self, user: str, visit: Visit, hold: Hold, started: float) -> None:
         while visit.waiting:
@@ -80,8 +101,8 @@ class Desk:
             self._told_of_limit = True
             log.warning(
                 "More clients are polling than the %d that this process may hold, so their messages can be "
-                "%s s late. Run a threaded or gevent worker, and set Server(max_held=...) a little below "
-                "its number of threads.",
+                "%s s late. Give the worker more threads, or use gevent; if the web server does not say how "
+                "many it has, set Server(max_held=...) a little below that number.",
                 max_held,
                 UNHELD_PAUSE,
             )

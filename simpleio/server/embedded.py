@@ -8,21 +8,25 @@ from typing import Any
 from ..errors import Error
 from ..threads import join, spawn
 from .api import Server
-from .wsgi import MAX_HELD_KEY
+from .auth import Authenticate
+from .hosts import HELD_ON_THREADS, MAX_HELD_KEY
+from .wsgi import AUTHENTICATE_KEY
 
-MAX_HELD = 1000  # each takes a thread, which is started when it is needed
 SPARE_THREADS = 4
 
 
 class Running:
     """A server that is listening at ``url``. Closing it closes the `Server` too."""
 
-    def __init__(self, server: Server, host: str, port: int) -> None:
+    def __init__(
+        self, server: Server, host: str, port: int, authenticate: Authenticate | None = None
+    ) -> None:
         try:
             from waitress.server import create_server
         except ImportError:
             raise Error("simpleio.serve needs waitress: install this package with its [cli] extra") from None
         self.server = server
+        self._authenticate = authenticate or server._authenticate
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
@@ -39,7 +43,7 @@ class Running:
             map=self._sockets,
             sockets=[listener],
             threads=self._threads,
-            connection_limit=4 * MAX_HELD,
+            connection_limit=4 * HELD_ON_THREADS,
             asyncore_use_poll=True,
             # waitress spools a body before we see it
             max_request_body_size=2 * server._rules.max_request_size,
@@ -47,7 +51,8 @@ class Running:
         self._loop = spawn("http", self._waitress.run)
 
     def _application(self, environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:
-        environ[MAX_HELD_KEY] = MAX_HELD
+        environ[MAX_HELD_KEY] = HELD_ON_THREADS
+        environ[AUTHENTICATE_KEY] = self._authenticate
         with self._lock:
             self._active += 1
             if self._active + SPARE_THREADS > self._threads and not self._closed:
@@ -61,11 +66,16 @@ class Running:
 
     def close(self) -> None:
         """Stop listening, and end the threads and connections. Blocks briefly for running handlers."""
+        self.server.close()
+        self.stop()
+
+    def stop(self) -> None:
+        """Like `close`, but leave the `Server` open, so that it can be served again."""
         with self._lock:
             if self._closed:
                 return
             self._closed = True
-        self.server.close()
+        self.server._desks.get().hub.holds.release_all()
         self._waitress.task_dispatcher.shutdown(timeout=2)
         with self._lock:
             self._waitress.trigger.pull_trigger(self._close_sockets)

@@ -58,6 +58,10 @@ class Holds:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        self.release_all()
+
+    def release_all(self) -> None:
+        with self._lock:
             for user, holds in list(self._by_user.items()):
                 for client in list(holds):
                     self._remove(user, client)

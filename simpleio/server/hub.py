@@ -142,10 +142,14 @@ class Hub:
     def withdraw(self, id: str) -> None:
         """Too late: see `was_sent`."""
 
-    def explain(self) -> tuple[str, BaseException | None]:
+    def explain(self, id: str) -> tuple[str, BaseException | None]:
         if self._store_error is not None:
             return f"the store is failing: {self._store_error}", self._store_error
-        return "it is in the user's mailbox, and no client has answered yet", None
+        why = "no client has answered yet"
+        with contextlib.suppress(KeyError, StoreError):
+            if not self.run(self.deliveries.pending[id].about[0], lambda box: len(box.state.peers)):
+                why = "this user has no known client: check the name, and that the server uses this store"
+        return f"it is in the user's mailbox in {self.store.name}, and {why}", None
 
     # Background work
 

@@ -78,6 +78,12 @@ def dismiss(box: Mailbox, request: Request, peer: Peer) -> None:
         _forget(box, key_of(request))
 
 
+def end_polls(box: Mailbox) -> None:
+    box.wake()
+    for peer in box.state.peers.values():
+        peer.poll = ""
+
+
 def tidy(box: Mailbox) -> None:
     """Do what the passing of time calls for, and say when there will be more."""
     state = box.state

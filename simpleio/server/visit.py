@@ -14,6 +14,7 @@ from .mailbox import Mailbox
 from .state import Peer
 
 BUSY_PAUSE = 0.25  # seconds that a retry is told to wait while its batch is still running
+DISCONNECT_PAUSE = 1.0  # seconds for a logout's response to clear the cookie, before the next poll carries it
 
 
 @lru_cache(maxsize=64)
@@ -101,6 +102,8 @@ class Visit:
         """Put the client's next messages in the response. On the ``last`` look, repeats will do."""
         self.waiting = self.only_repeats = False
         peer = box.state.peers.get(self.key)
+        if peer is not None and not peer.poll:
+            self.response.extra.pause = DISCONNECT_PAUSE
         if peer is None or peer.poll != self.token or peer.live_until <= box.now:
             return
         extra, advice = self.request.extra, self.response.extra

@@ -1,27 +1,24 @@
 """HTTP in and out: reads a WSGI request, and turns each refusal into a status that names its cause."""
 
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from .. import forks, options
 from ..errors import Closed, ProtocolError, StoreError, TransportError
 from ..protocol.formats import decode_request
 from ..protocol.messages import Request
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
-from .auth import CLIENT_ID, Authenticate
+from . import hosts
+from .auth import CLIENT_ID, Login
 from .desk import Desk
 from .rules import Rules
-
-log = logging.getLogger("simpleio")
 
 Environ = dict[str, Any]
 Reply = tuple[int, list[tuple[str, str]], bytes]
 
-MAX_HELD_KEY = "simpleio.max_held"
+AUTHENTICATE_KEY = "simpleio.authenticate"  # in the environ: what a test has put in place of the real one
 SHARED_STORES = "use a sqlite:/// or redis:// store"
 _WAIT = re.compile(r"\bwait\s*=\s*\"?(\d{1,9}(?:\.\d{1,9})?)", re.IGNORECASE)
 _EXTRA_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 405: ("Allow", "GET, POST")}
@@ -57,14 +54,14 @@ class HttpRequest:
 
 def respond(
     desk: Desk,
-    authenticate: Authenticate,
+    login: Login,
     max_held: int | None,
     environ: Environ,
-    request: object,
     read: Callable[[int], bytes],
+    before_wait: Callable[[], object] | None,
 ) -> Reply:
     try:
-        return _reply(200, _answer(desk, authenticate, max_held, environ, request, read))
+        return _reply(200, _answer(desk, login, max_held, environ, read, before_wait))
     except TransportError as error:
         status, text, retry_after = error.status or 500, str(error), error.retry_after
     except ProtocolError as error:
@@ -93,19 +90,19 @@ def _reply(status: int, body: bytes) -> Reply:
 
 def _answer(
     desk: Desk,
-    authenticate: Authenticate,
+    login: Login,
     max_held: int | None,
     environ: Environ,
-    framework_request: object,
     read: Callable[[int], bytes],
+    before_wait: Callable[[], object] | None,
 ) -> bytes:
     hub = desk.hub
     hub.counts["requests"] += 1
-    if environ.get("wsgi.multiprocess") and not hub.store.shared:
+    if not hub.store.shared and hosts.has_several_workers(environ):
         raise TransportError(f"memory:// cannot serve from several processes: {SHARED_STORES}", 500)
     hub.serving = True
     hub.start()
-    user = _authenticate(authenticate, framework_request, hub.rules)
+    user = login.user()
     wire, request = decode_request(_read(environ, read, hub.rules.max_request_size))
     _check(request, hub.rules)
     if wait := _WAIT.search(environ.get("HTTP_PREFER", "")):
@@ -114,19 +111,10 @@ def _answer(
         user = request.client
         if request.extra.session is None:  # a request in a session never makes a user
             desk.gate.admit(user)
-    response = desk.answer(user, request, wire.acknowledged, _max_held(environ, max_held))
+    limit = hosts.max_held(environ, max_held) if request.extra.poll else 0
+    response = desk.answer(user, request, wire.acknowledged, limit, before_wait)
+    desk.keep_fresh(login, response)
     return wire.encode_response(response, request)
-
-
-def _authenticate(authenticate: Authenticate, request: object, rules: Rules) -> str:
-    try:
-        user = authenticate(request)
-        if user or type(user) is int:
-            return options.name("the user that authenticate returns", user, rules.max_id_length)
-    except Exception:
-        log.exception("authenticate failed")
-        raise TransportError("the server's authenticate function failed", 500) from None
-    raise TransportError("not authenticated", 401)
 
 
 def _read(environ: Environ, read: Callable[[int], bytes], limit: int) -> Encoded:
@@ -169,12 +157,3 @@ def _check(request: Request, rules: Rules) -> None:
         raise ProtocolError(f"`client` is longer than {rules.max_id_length} characters")
     if max([len(letter.id) for letter in request.letters], default=0) > rules.max_id_length:
         raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")
-
-
-def _max_held(environ: Environ, chosen: int | None) -> int:
-    """WSGI does not say how many threads there are. Two leaves half of a stock waitress free."""
-    green = forks.green()
-    if not green and not environ.get("wsgi.multithread"):
-        return 0
-    default: int = environ.get(MAX_HELD_KEY, 10_000 if green else 2)
-    return default if chosen is None else chosen

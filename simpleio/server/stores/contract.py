@@ -47,6 +47,7 @@ class Shelf(Protocol):
 class Store(Protocol):
     """One process's handle on a store. Every method is thread-safe, and may raise StoreError."""
 
+    name: str  # for messages to people: it holds no secret
     shared: bool  # other processes see the same data
 
     def update(self, user: str, action: Callable[[Shelf], T]) -> T:

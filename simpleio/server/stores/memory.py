@@ -51,6 +51,7 @@ class MemoryShelf:
 
 
 class MemoryStore:
+    name = "memory://"
     shared = False
 
     def __init__(self, shelves: dict[str, MemoryShelf], channels: dict[str, set[str]]) -> None:

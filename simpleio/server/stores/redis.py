@@ -88,6 +88,8 @@ class RedisStore:
     shared = True
 
     def __init__(self, url: str, listener: Listener) -> None:
+        parts = urlsplit(url)
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._pool = _pool(url)
         self._redis: Any = redis.Redis(connection_pool=self._pool)
         self._channel = f"simpleio:news:{self._pool.connection_kwargs.get('db', 0)}"  # databases share them

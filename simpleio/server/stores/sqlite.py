@@ -89,6 +89,7 @@ class SqliteStore:
     shared = True
 
     def __init__(self, path: Path, synced: bool, listener: Listener) -> None:
+        self.name = str(path)
         self._writer = Database(path, FORMAT, synced)
         self._reader = Database(path, FORMAT, synced)  # never waits for a commit
         self._listener = listener

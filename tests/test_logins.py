@@ -1,0 +1,89 @@
+"""Credentials that change while a poll is held, and what a timeout says about a user."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores, watch
+
+import simpleio
+
+
+@pytest.fixture(autouse=True)
+def always_stale(monkeypatch):
+    monkeypatch.setattr("simpleio.server.auth.FRESH", 0)
+
+
+@pytest.mark.parametrize(
+    "then", [lambda: None, lambda: "bob", lambda: 1 / 0], ids=["none", "other", "raises"]
+)
+def test_a_held_poll_gets_nothing_once_its_login_has_changed(serve, new_client, any_mode, then):
+    login = [lambda: "alice"]
+    running, got = serve(authenticate=lambda request: login[0]()), Seen()
+    client = new_client(running.url, **any_mode)
+    client.on()(got.body)
+    client.connect()
+    eventually(lambda: running.server.stats()["held"])
+    requests_made, login[0] = client.stats()["requests"], then
+    delivery = running.server.send("alice", "secret")
+    eventually(lambda: client.stats()["requests"] > requests_made)
+    assert not got and not client.stats()["received"]
+    login[0] = lambda: "alice"
+    client.open()
+    delivery.result(PATIENCE)
+    assert got.wait(1) == ["secret"]
+
+
+def test_only_a_few_logins_are_checked_at_once(serve, new_client):
+    checking, most = set(), []
+
+    def authenticate(request):
+        if request.environ.get("checked"):
+            checking.add(threading.get_ident())
+            time.sleep(0.02)
+            most.append(len(checking))
+            checking.remove(threading.get_ident())
+        request.environ["checked"] = True
+        return "alice"
+
+    running = serve(authenticate=authenticate)
+    clients = [new_client(running.url).connect() for _ in range(12)]
+    eventually(lambda: running.server.stats()["held"] == 12)
+    running.server.send("alice", 1)
+    assert [client.receive(PATIENCE).body for client in clients] == [1] * 12 and max(most) <= 4
+
+
+@on_shared_stores
+def test_disconnect_ends_one_users_polls_on_another_worker(running, new_server):
+    def poll(name):
+        return requests.post(running.url, json={"client": name}, timeout=PATIENCE).json()
+
+    with ThreadPoolExecutor() as pool:
+        hers, his = pool.submit(poll, "alice"), pool.submit(poll, "bob")
+        eventually(lambda: running.server.online() == ["alice", "bob"])
+        new_server().disconnect("alice")
+        assert hers.result(10)["messages"] == [] and hers.result()["pause"] > 0 and not his.done()
+        running.server.close()
+
+
+@on_every_store
+def test_a_timeout_names_the_store_and_an_unknown_user(running, server, store, new_client):
+    client = new_client(running.url).connect()
+    client.wait_connected(PATIENCE)
+    with pytest.raises(TimeoutError, match="no known client") as caught:
+        server.send("mistyped").result(0.01)
+    assert store.removeprefix("sqlite:///") in str(caught.value)
+    with pytest.raises(TimeoutError, match="no client has answered"):
+        server.send(client.id).result(0.01)
+
+
+def test_pairs_share_a_server_and_need_no_login(new_server):
+    server = new_server(authenticate=lambda request: None)
+    server.on()(lambda message: message.user)
+    came = watch(server, "connected")
+    for name in ("alice", "bob"):
+        with simpleio.testing.pair(server, user=name) as (_, client):
+            assert client.send().result(PATIENCE) == name
+    assert came.wait(2) == ["alice", "bob"] and server.online() == []
