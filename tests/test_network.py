@@ -1,5 +1,6 @@
 """TLS, proxies, cookies, tokens, redirects and silence, under both protocols."""
 
+import contextlib
 import gzip
 import http.client
 import json
@@ -365,3 +366,31 @@ def test_a_repeated_content_length_does_not_lift_the_limit(raw_server, new_clien
     errors = watch(client, "error")
     client.connect()
     assert "larger than" in str(errors.wait(1)[0])
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+@pytest.mark.parametrize(
+    "response",
+    [
+        b'200 OK\r\nConnection: close\r\nContent-Length: 29\r\n\r\n{"messages": [], "pause": 99}',
+        b"503 Busy\r\nConnection: close\r\nContent-Length: 0\r\n\r\n",
+        b"200 OK\r\nContent-Length: 9000000\r\n\r\n" + b" " * (1 << 20),
+    ],
+    ids=["answered", "refused", "too-large"],
+)
+def test_a_finished_connection_is_closed_without_waiting_for_the_next_request(
+    raw_server, secure, new_client, response, tls
+):
+    """gunicorn's sync worker waits for this close before it serves anyone else."""
+    closed = Seen()
+
+    def answer(connection, stream, length):
+        stream.read(length)
+        connection.sendall(b"HTTP/1.1 " + response)
+        with contextlib.suppress(OSError):
+            stream.read()
+        closed.add(True)
+
+    options = {"verify": secure.bundle, "max_response_size": 1000, "backoff": simpleio.Backoff(99, 99)}
+    client = new_client(raw_server(answer, tls), **options).connect()
+    assert closed.wait(1) == [True] and client.stats()["requests"] == 1

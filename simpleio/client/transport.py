@@ -2,6 +2,7 @@
 
 import contextlib
 import email.utils
+import os
 import socket
 import ssl
 import threading
@@ -50,20 +51,25 @@ class _Line:
     """A second handle on the connection's socket. Only `shutdown` wakes a thread that is reading it.
 
     It is a duplicate so that TLS state is left alone, and so that its number cannot be reused under us.
+    It must not outlive the connection: a server that has answered ``Connection: close`` waits for our
+    end to close, and gunicorn's sync worker serves nobody else meanwhile.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
+        self._connection: Any = None
+        self._pid = os.getpid()
         self.aborted = False
         self.connecting = False
 
-    def attach(self, connected: Any) -> None:
+    def attach(self, connection: Any) -> None:
         with self._lock:
             self._close()
             if self.aborted:  # connecting cannot be interrupted, so look now
                 raise ConnectionAbortedError("the request was aborted")
-            self._socket = socket.socket(fileno=socket.dup(connected.fileno()))
+            self._socket = socket.socket(fileno=socket.dup(connection.sock.fileno()))
+            self._connection = connection
         self.connecting = False
 
     def abort(self) -> None:
@@ -77,10 +83,18 @@ class _Line:
         with self._lock:
             self._close()
 
+    def close_unless_kept_alive(self) -> None:
+        """Call this between requests. During one, a response may still be read from a closed connection."""
+        if self._connection is not None and self._connection.sock is None:
+            self.close()
+
     def _close(self) -> None:
         if self._socket is not None:
+            if self._pid == os.getpid():  # a forked child's copy would keep the connection open too
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
-            self._socket = None
+            self._socket = self._connection = None
 
 
 class _Adapter(HTTPAdapter):
@@ -108,7 +122,7 @@ class _Adapter(HTTPAdapter):
                         super().connect()
                     finally:
                         _handshakes.pop(self, None)
-                    line.attach(self.sock)
+                    line.attach(self)
 
                 def request(self, *args: Any, **kwargs: Any) -> None:
                     """Head and body go in one packet, so that the server wakes once."""
@@ -178,6 +192,8 @@ class Transport:
             self._line.close()
             root = _root_cause(error)
             failure = self._translate(error, root)
+        finally:
+            self._line.close_unless_kept_alive()
         raise failure from root  # outside the handler: requests' own exceptions quote the query
 
     def _send(self, url: str, encoded: Encoded, wait: float | None, timeout: float) -> requests.Response:
