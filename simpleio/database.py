@@ -186,7 +186,7 @@ class Database:
         if any(db._connection and db._pid != self._pid and db.path == self.path for db in _all()):
             raise self._failure(
                 "it was open when this process was forked without Python's hooks: "
-                "give uWSGI --lazy-apps or --py-call-fork-hooks"
+                f"give uWSGI {forks.UWSGI_FORK_OPTIONS}"
             )
         connection = connect_private(self.path)
         try:

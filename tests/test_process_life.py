@@ -222,7 +222,7 @@ for client, count in zip(clients, [1] * 8 + [65, 90]):
     assert len(got) == 155 and err.count("1 message(s) unconfirmed") == 8
 
 
-def test_a_pool_that_flushes(programs, got, env):
+def test_a_pool_whose_tasks_flush(programs, got, env):
     code = """
 def work(n):
     client.send(n)
@@ -231,7 +231,7 @@ client.connect()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     assert all(pool.map(work, range(5)))
 """
-    assert programs.run(PRELUDE + code, env=env)[1].count("call client.flush()") == 1
+    assert programs.run(PRELUDE + code, env=env) == ("", "")
     assert bodies(got) == list(range(5))
 
 

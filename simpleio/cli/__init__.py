@@ -5,6 +5,7 @@ import logging
 import signal
 from typing import Any, NoReturn
 
+from .. import forks
 from ..errors import Error
 from . import demo, listen, push, relay, send, serve
 from .console import CLOSED_PIPE, MISTAKE, OneLine, Stop, say, standard_streams
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
         handler = logging.StreamHandler()
         handler.setFormatter(OneLine())
         logging.basicConfig(handlers=[handler])
-    before = signal.signal(signal.SIGTERM, _terminate)
+    before = forks.handle_sigterm(_terminate)
     try:
         status: int = options.run(options)
     except BrokenPipeError:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from .. import options
+from .. import forks, options
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
 from ..handlers import H
@@ -13,7 +13,6 @@ from ..protocol.formats import WIRES
 from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
 from ..signals import require_plain
-from . import closing
 from .backoff import Backoff
 from .config import Config
 from .endpoint import Endpoint
@@ -28,6 +27,9 @@ class Client:
     Making one starts nothing; a bad option raises ``ValueError`` or ``TypeError``, and an outbox that
     cannot be used raises ``StoreError``. Handlers, signal receivers and delivery callbacks run one at a
     time, in order, on the client's dispatch thread.
+
+    While it is open it catches SIGTERM, unless the program does, and flushes for up to 5 s before the process
+    dies. ``flush_on_sigterm=False`` leaves the signal alone.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Client:
         queue_timeout: float = 5,
         outbox: str | os.PathLike[str] | None = None,
         json_default: Callable[[Any], Any] | None = None,
+        flush_on_sigterm: bool = True,
     ) -> None:
         if protocol not in WIRES:
             raise ValueError(f"unknown protocol {protocol!r}: choose {' or '.join(map(repr, WIRES))}")
@@ -84,13 +87,14 @@ class Client:
             max_pending_bytes=max_pending_bytes,
             max_response_size=max_response_size,
             queue_timeout=queue_timeout,
+            flush_on_sigterm=flush_on_sigterm,
             codec=Codec(options.count("max_message_size", max_message_size), json_default),
         )
         self.signals = config.signals
         self._encode = config.codec.encode
         self._life = Life(config, self, outbox, client_id)
         self._runtime = self._life.runtime
-        self.signals.message.receiver_connected.connect(self._handler_added)
+        self.signals.message.when_heard(self._handler_added)
 
     def __del__(self) -> None:
         if hasattr(self, "_life"):
@@ -100,6 +104,7 @@ class Client:
         """This process's runtime, which starts now if the parent was running at the fork."""
         runtime = self._runtime()
         if runtime.dormant:
+            forks.warn_if_threads_are_unsafe()
             runtime.wake()
         return runtime
 
@@ -115,12 +120,7 @@ class Client:
 
     def connect(self) -> "Client":
         """Start polling in the background, and return at once. Raises ``Closed`` after `close`."""
-        runtime = self._runtime()
-        with runtime.lock:
-            if runtime.closed:
-                raise Closed(runtime.why_closed)
-            self._config.running = True
-            runtime.start()
+        self._life.connect()
         return self
 
     def wait_connected(self, timeout: float | None = None) -> None:
@@ -168,7 +168,8 @@ class Client:
         return self._config.handlers.on(event, self._handler_added)
 
     def _handler_added(self, *_: object, **__: object) -> None:
-        runtime = self._runtime()
+        # A connect that was left to uWSGI's workers cannot wait any longer: they might never use the client.
+        runtime = self._in_use() if forks.will_fork_unsafely() else self._runtime()
         with runtime.lock:
             runtime.want()
 
@@ -213,7 +214,7 @@ class Client:
         Returns the deliveries that were left, failed with ``Closed``. In a handler or callback it returns
         an empty list at once, and closes when that has returned.
         """
-        return closing.close(self._runtime(), options.seconds("timeout", timeout, zero=True))
+        return self._life.close(options.seconds("timeout", timeout, zero=True))
 
     def stats(self) -> dict[str, Any]:
         """Counters since the client was made, the depth of its queues, and the last error.

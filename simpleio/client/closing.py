@@ -10,6 +10,8 @@ from .runtime import Runtime
 
 GOODBYE = 0.5  # seconds; without one, the server only takes longer to see that we have gone
 UNHEARD_ACKS = 1.0  # seconds; another implementation may read our last acks and still hold their request
+EXIT_STALL = 5.0  # seconds that an exit waits for a server that is reachable and confirms nothing
+EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for acks
 
 
 def close(runtime: Runtime, timeout: float) -> list[Delivery]:
@@ -19,6 +21,49 @@ def close(runtime: Runtime, timeout: float) -> list[Delivery]:
         runtime.dispatcher.submit(partial(_close, runtime, timeout))
         return []
     return _close(runtime, timeout)
+
+
+def close_together(runtimes: list[Runtime], limit: float) -> None:
+    """Close the clients of a process that is ending: wait while they make progress, for ``limit`` seconds."""
+    deadline = time.monotonic() + limit
+    try:
+        for wait in [_hurry(runtime, deadline) for runtime in runtimes]:  # all at once, on one clock
+            wait()
+    finally:
+        for runtime in runtimes:
+            left = max(0, deadline - time.monotonic())
+            close(runtime, 0 if runtime.link.failures else min(EXIT_OUTAGE, left))
+
+
+def stop_handing_over(runtime: Runtime) -> None:
+    """The program has been halted, so `receive` must not acknowledge a message on its behalf."""
+    with runtime.lock:
+        if not runtime.config.handlers:
+            runtime.engine.closing = True
+
+
+def _hurry(runtime: Runtime, deadline: float) -> Callable[[], None]:
+    with runtime.lock:
+        runtime.sender.queue.hurry()
+        runtime.link.retry_now()
+        runtime.progressed()
+        target, confirmed = runtime.sender.next_seq, runtime.counts["confirmed"]
+        return partial(_linger, runtime, time.monotonic(), deadline, target, confirmed)
+
+
+def _linger(runtime: Runtime, progressed: float, deadline: float, target: int, confirmed: int) -> None:
+    """Wait for what was sent, while there is progress."""
+    with runtime.lock:
+        while runtime.poller and (
+            runtime.sender.floor < target or (runtime.link.failures and runtime.inbox.owed)
+        ):
+            now = time.monotonic()
+            if confirmed != runtime.counts["confirmed"]:
+                confirmed, progressed = runtime.counts["confirmed"], now
+            stall = EXIT_OUTAGE if runtime.link.failures else EXIT_STALL
+            if now > min(progressed + stall, deadline):
+                return
+            runtime.changed.wait(0.1)
 
 
 def _close(runtime: Runtime, timeout: float) -> list[Delivery]:

@@ -34,6 +34,7 @@ class Config:
     max_pending_bytes: int
     max_response_size: int
     queue_timeout: float
+    flush_on_sigterm: bool
     codec: Codec
 
     def __post_init__(self) -> None:

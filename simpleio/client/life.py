@@ -1,21 +1,19 @@
 """A client's runtime in each process, and its end there if nobody closes it."""
 
 import _thread
-import atexit
 import logging
 import os
 import sys
-import threading
-import time
 import warnings
 import weakref
-from collections.abc import Callable
 from functools import partial
 
 from .. import forks
+from ..delivery import Delivery
+from ..errors import Closed
 from ..process import PerProcess
 from ..threads import spawn
-from . import closing
+from . import closing, exits
 from .config import Config
 from .runtime import Runtime
 
@@ -23,8 +21,6 @@ log = logging.getLogger("simpleio")
 
 DROPPED_FLUSH = 60.0  # seconds that a dropped client gets, in the background, for what it was given
 EXIT_FLUSH = 30.0  # seconds that an exit waits at most, while messages keep being confirmed
-EXIT_STALL = 5.0  # seconds that it waits for a server that is reachable and confirms nothing
-EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for acks
 
 
 class Life:
@@ -65,8 +61,38 @@ class Life:
             from .outbox import Outbox
 
             runtime = DurableRuntime(config, Outbox(self._outbox, config.wire, self._given_id), self._owner)
-        _runtimes.get().add(runtime)
+        _runtimes.get()[id(runtime)] = runtime
+        exits.watch()
+        self._catch_sigterm(runtime)
         return runtime
+
+    def _catch_sigterm(self, runtime: Runtime) -> None:
+        if self._config.flush_on_sigterm and not runtime.closed:
+            exits.catch_sigterm()
+
+    def connect(self) -> None:
+        """Start now, or on first use where threads would endanger the workers that are yet to be forked."""
+        runtime = self.runtime()
+        self._catch_sigterm(runtime)  # the client may have been made on another thread
+        with runtime.lock:
+            if runtime.closed:
+                raise Closed(runtime.why_closed)
+            self._config.running = True
+            has_work = runtime.poller or runtime.sender.pending or self._config.handlers
+            if forks.will_fork_unsafely() and not has_work:
+                runtime.dormant = True
+                return
+        forks.warn_if_threads_are_unsafe()
+        with runtime.lock:
+            if not runtime.closed:
+                runtime.start()
+
+    def close(self, timeout: float) -> list[Delivery]:
+        try:
+            return closing.close(self.runtime(), timeout)
+        finally:
+            if not _flushing_on_sigterm():
+                exits.release_sigterm()
 
     def dropped(self) -> None:
         runtime = None if sys.is_finalizing() else self._runtimes.peek()
@@ -85,86 +111,23 @@ def _close_dropped(runtime: Runtime) -> None:
     closing.close(runtime, DROPPED_FLUSH)
 
 
-class _Runtimes:
-    """Those of one process, to be closed at its exit."""
-
-    def __init__(self) -> None:
-        self._all: weakref.WeakValueDictionary[int, Runtime] = weakref.WeakValueDictionary()
-        # A child of multiprocessing skips atexit, and forgets the finalisers of its own imports.
-        if (util := sys.modules.get("multiprocessing.util")) is not None:
-            util.register_after_fork(self, _Runtimes._hook)
-            if util.process.parent_process() is not None:
-                self._hook()
-
-    def _hook(self) -> None:
-        sys.modules["multiprocessing.util"].Finalize(None, _exit_after_threads, exitpriority=-100)
-
-    def add(self, runtime: Runtime) -> None:
-        self._all[id(runtime)] = runtime
-        util = sys.modules.get("multiprocessing.util")
-        if util is not None and util.process.current_process().daemon and len(self._all) == 1:
-            log.warning(
-                "This is a daemonic process, which its parent kills without notice (as `with Pool()` does): "
-                "call client.flush() before a task returns"
-            )
-
-    def close(self) -> None:
-        runtimes = [runtime for ref in self._all.valuerefs() if (runtime := ref()) and not runtime.closed]
-        try:
-            for wait in [_hurry(runtime) for runtime in runtimes]:  # all at once, on one clock
-                wait()
-        finally:
-            for runtime in runtimes:
-                closing.close(runtime, 0 if runtime.link.failures else EXIT_OUTAGE)
+def _open_runtimes() -> list[Runtime]:
+    return [runtime for ref in _runtimes.get().valuerefs() if (runtime := ref()) and not runtime.closed]
 
 
-def _hurry(runtime: Runtime) -> Callable[[], None]:
-    with runtime.lock:
-        runtime.sender.queue.hurry()
-        runtime.link.retry_now()
-        runtime.progressed()
-        return partial(
-            _linger, runtime, time.monotonic(), runtime.sender.next_seq, runtime.counts["confirmed"]
-        )
+def _flushing_on_sigterm() -> list[Runtime]:
+    return [runtime for runtime in _open_runtimes() if runtime.config.flush_on_sigterm]
 
 
-def _linger(runtime: Runtime, started: float, target: int, confirmed: int) -> None:
-    """Wait for what was sent, while there is progress."""
-    progressed = started
-    with runtime.lock:
-        while runtime.poller and (
-            runtime.sender.floor < target or (runtime.link.failures and runtime.inbox.owed)
-        ):
-            now = time.monotonic()
-            if confirmed != runtime.counts["confirmed"]:
-                confirmed, progressed = runtime.counts["confirmed"], now
-            stall = EXIT_OUTAGE if runtime.link.failures else EXIT_STALL
-            if now > min(progressed + stall, started + EXIT_FLUSH):
-                return
-            runtime.changed.wait(0.1)
-
-
-def _exit_after_threads() -> None:
-    """multiprocessing may run its finalisers before it waits for the child's other threads."""
-    own = (threading.current_thread(), threading.main_thread())
-    others = [thread for thread in threading.enumerate() if not thread.daemon and thread not in own]
-
-    def finish() -> None:
-        for thread in others:
-            thread.join()
-        _exit()
-
-    if others:
-        threading.Thread(target=finish, name="simpleio-exit", daemon=False).start()
+def _close_all(ending: exits.Ending) -> None:
+    if ending is exits.Ending.SIGTERM:
+        runtimes = _flushing_on_sigterm()
+        for runtime in runtimes:
+            closing.stop_handing_over(runtime)
+        closing.close_together(runtimes, exits.SIGTERM_FLUSH)
     else:
-        _exit()
+        closing.close_together(_open_runtimes(), EXIT_FLUSH)
 
 
-def _exit() -> None:
-    if (runtimes := _runtimes.peek()) is not None:
-        runtimes.close()
-
-
-_runtimes = PerProcess(_Runtimes)
-forks.last_words.append(_exit)
-atexit.register(_exit)  # now, so that the program's own exit functions run first and can still send
+_runtimes: "PerProcess[weakref.WeakValueDictionary[int, Runtime]]" = PerProcess(weakref.WeakValueDictionary)
+exits.at_end(_close_all)

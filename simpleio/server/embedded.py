@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from .. import forks
 from ..errors import Error
 from ..threads import join, spawn
 from .api import Server
@@ -13,6 +14,14 @@ from .hosts import HELD_ON_THREADS, MAX_HELD_KEY
 from .wsgi import AUTHENTICATE_KEY
 
 SPARE_THREADS = 4
+
+
+class _Channels(dict[int, Any]):
+    """waitress's table of what it has open: the listening socket, each connection, and a pipe."""
+
+    def __setitem__(self, number: int, channel: Any) -> None:
+        forks.keep_from_children(channel.socket)
+        super().__setitem__(number, channel)
 
 
 class Running:
@@ -37,7 +46,7 @@ class Running:
         self._active = 0
         self._threads = 2 * SPARE_THREADS
         self._closed = False
-        self._sockets: dict[int, Any] = {}
+        self._sockets = _Channels()
         self._waitress: Any = create_server(
             self._application,
             map=self._sockets,

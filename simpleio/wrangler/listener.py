@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from .. import forks
 from ..threads import join, spawn
 
 log = logging.getLogger("simpleio")
@@ -31,6 +32,10 @@ class _Server(socketserver.TCPServer):
         self._take = take
         super().__init__(address, socketserver.BaseRequestHandler)
 
+    def server_bind(self) -> None:
+        forks.keep_from_children(self.socket)
+        super().server_bind()
+
     def server_activate(self) -> None:
         if isinstance(self.server_address, str):
             os.chmod(self.server_address, 0o600)  # nobody can connect before `listen`
@@ -40,6 +45,7 @@ class _Server(socketserver.TCPServer):
         super().server_activate()
 
     def process_request(self, request: Any, client_address: Any) -> None:
+        forks.keep_from_children(request)
         self._take(request)
 
     def serve_until(self, stop: socket.socket, stopped: threading.Event) -> None:
@@ -95,7 +101,7 @@ class Listener:
             with contextlib.suppress(OSError):
                 if os.path.samestat(os.stat(self._file[0]), self._file[1]):
                     os.unlink(self._file[0])
-        with contextlib.suppress(OSError):  # a forked child's copy would keep the address, and take clients
+        with contextlib.suppress(OSError):  # a child forked from C still has a copy, and the address
             self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.server_close()
 
