@@ -16,7 +16,8 @@ SIDES, LAYERS = (
     {"cli", "flask", "django", "testing", "__init__", "__main__"},
 )
 IMPURE = {"threading", "socket", "time", "sqlite3", "os", "requests"}
-PURE = """client/engine client/inbox client/link client/pace server/ledger server/mailbox server/roster
+PURE = """client/batch_size client/content_filter client/idle_trust client/spread
+    client/engine client/inbox client/link client/pace server/ledger server/mailbox server/roster
     server/spans server/state server/visit wrangler/events"""
 
 

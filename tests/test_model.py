@@ -166,6 +166,15 @@ class Conversation(RuleBasedStateMachine):
             attempt, simpleio.TransportError("cut"), self.now
         )
 
+    @precondition(lambda self: self.engine.flying)
+    @rule(pick=picks, status=st.sampled_from([403, 413]))
+    def a_proxy_refuses(self, pick, status):
+        """Batches are cut anew, although copies of the longer ones may have run, or may yet."""
+        attempt = list(self.engine.flying.values())[pick % len(self.engine.flying)]
+        if attempt.items and not attempt.request.acks:
+            outcome = self.engine.failed(attempt, simpleio.TransportError("no", status), self.now)
+            self.given_up |= {item.id for item, _ in outcome.refused}
+
     @precondition(lambda self: self.history)
     @rule(pick=picks)
     def a_late_copy_arrives(self, pick):

@@ -394,3 +394,47 @@ def test_a_finished_connection_is_closed_without_waiting_for_the_next_request(
     options = {"verify": secure.bundle, "max_response_size": 1000, "backoff": simpleio.Backoff(99, 99)}
     client = new_client(raw_server(answer, tls), **options).connect()
     assert closed.wait(1) == [True] and client.stats()["requests"] == 1
+
+
+def test_headers_may_be_none_or_bytes(scripted, new_client):
+    new_client(scripted.url, headers={"X-Unset": None, "User-Agent": None, "X-Raw": b"a"}).connect()
+    headers = scripted.next().headers
+    assert "X-Unset" not in headers and headers["User-Agent"] != "simpleio" and headers["X-Raw"] == "a"
+
+
+def hook_auth(hook):
+    def auth(request):
+        request.register_hook("response", lambda response, **_: hook(response))
+        return request
+
+    return auth
+
+
+def test_an_auth_hook_may_read_the_response(running, server, new_client):
+    texts, got = [], Seen()
+    server.on()(got.body)
+    client = new_client(running.url, auth=hook_auth(lambda response: texts.append(response.text))).connect()
+    client.send(1).result(PATIENCE)
+    assert got == [1] and "messages" in texts[0] and client.stats()["errors"] == 0
+
+
+def test_an_auth_hook_that_raises_for_the_status_shows_no_secret(scripted, new_client):
+    scripted.script = lambda request: request.raw(401)
+    client = new_client(scripted.url + "?key=hunter2", auth=hook_auth(lambda it: it.raise_for_status()))
+    error = watch(client.connect(), "error").wait(1)[0]
+    assert error.status == 401 and "hunter2" not in f"{error} {error.__cause__} {error.__context__}"
+
+
+def test_under_vcrpy(programs, serve, protocol, tmp_path):
+    """In a process of its own, because vcrpy's patches are global and outlive threads that overlap."""
+    running, got = serve(hold=0.2), Seen()
+    running.server.on()(got.body)
+    code = """
+import sys, simpleio, vcr
+with vcr.use_cassette(sys.argv[3], record_mode="all") as cassette:
+    with simpleio.Client(sys.argv[1], protocol=sys.argv[2]) as client:
+        client.send(1).result(20)
+    assert len(cassette) > 0
+"""
+    programs.run(code, running.url, protocol, str(tmp_path / "cassette.yaml"))
+    assert got == [1]

@@ -1,5 +1,7 @@
 """A bad option raises at construction, and names its cause."""
 
+import traceback
+
 import pytest
 
 from simpleio import Backoff, Client, Multiplexer, Server
@@ -25,6 +27,11 @@ URL = "http://127.0.0.1:9/"
         (lambda: Client(URL, backoff=1), "backoff"),
         (lambda: Client(URL, auth="token"), "auth"),
         (lambda: Client(URL, headers={"X-Key": "a\r\nX-Other: b"}), "X-Key"),
+        (lambda: Client(URL, auth=("me", "\u20ac")), "auth"),
+        (lambda: Client("https://127.0.0.1:9/", verify="missing.pem"), "verify.*missing.pem"),
+        (lambda: Client("https://127.0.0.1:9/", verify=__file__), "verify"),
+        (lambda: Client(URL, cert="missing.pem"), "cert"),
+        (lambda: Client(URL, cert=("a", "b", "c")), "cert"),
         (lambda: [Client(URL, multiplex=shared) for shared in [Multiplexer()] * 2], "multiplex"),
         (lambda: Backoff(min=-1), "min"),
         (lambda: Backoff(min=20), "max"),
@@ -40,3 +47,24 @@ URL = "http://127.0.0.1:9/"
 def test_a_bad_option(make, names):
     with pytest.raises((ValueError, TypeError), match=names):
         make()
+
+
+@pytest.mark.parametrize("from_environment", [False, True])
+@pytest.mark.parametrize(
+    "proxy",
+    [
+        "http://me:hunter2@127.0.0.1:port",
+        "http://me:hunter2@",
+        "http://me:hunter2/x@127.0.0.1:9",
+        "http://me:12#hunter2@127.0.0.1:9",
+        "http://me:hunter2@[::1",
+        "gopher://me:hunter2@127.0.0.1:9",
+    ],
+)
+def test_a_malformed_proxy_is_refused_without_showing_its_password(proxy, from_environment, monkeypatch):
+    monkeypatch.setenv("http_proxy", proxy if from_environment else "")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(ValueError, match="the proxy for") as caught:
+        Client(URL, proxies=None if from_environment else {"http": proxy})
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

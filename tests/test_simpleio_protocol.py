@@ -59,7 +59,7 @@ def test_a_get_when_idle_and_a_new_request_to_send(scripted, client):
     client.connect()
     scripted.next().reply(status="polling timeout")
     held = scripted.next()
-    assert (held.method, held.path, held.data) == ("GET", f"/messages?client={client.id}", b"")
+    assert (held.method, held.data) == ("GET", b"") and held.path.startswith(f"/messages?client={client.id}&")
     assert held.headers["Accept"] == "application/json" and "Content-Type" not in held.headers
     assert type(client.id) is int and 0 < client.id < 2**53
     first = client.send({"a": 1}, "named")
@@ -129,7 +129,7 @@ def test_endless_retries_with_a_growing_delay(scripted, new_client):
     scripted.script = lambda request: request.raw(500)
     new_client(scripted.url, protocol="simpleio", backoff=simpleio.Backoff(min=0.01, max=0.08)).connect()
     gaps = [b.at - a.at for a, b in itertools.pairwise(scripted.requests.wait(9))]
-    assert all(gap >= min(0.01 * 2**n, 0.08) for n, gap in enumerate(gaps))
+    assert all(gap >= (min(0.01 * 2**n, 0.08) if n < 5 else 0.04) for n, gap in enumerate(gaps))
 
 
 @pytest.mark.parametrize("body", ["<html>", "", "null", "[]", "{}", '{"status": "ok"}', '{"messages": [{}]}'])

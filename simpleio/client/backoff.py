@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .. import options
 
-_random = random.SystemRandom()  # forked workers, and programs that seed `random`, still spread out
+chance = random.SystemRandom().random  # forked workers, and programs that seed `random`, still spread out
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Backoff:
     """Delays of ``min * factor ** attempts`` seconds, up to ``max``.
 
     ``jitter``, from 0 to 1, shortens each delay by up to that share, so that many clients spread out.
+    Without it, a client keeps to its first five delays exactly, and shortens later ones by up to half.
     """
 
     min: float = 0.1
@@ -33,4 +34,4 @@ class Backoff:
         """The delay after a failure that ``attempts`` others came before."""
         capped = attempts * math.log(self.factor) >= math.log(self.max / self.min)
         delay = self.max if capped else self.min * self.factor**attempts
-        return delay * (1 - self.jitter * _random.random()) if self.jitter else delay
+        return delay * (1 - self.jitter * chance()) if self.jitter else delay

@@ -1,17 +1,19 @@
 """Decides which request to make when, and what its outcome means. Pure: the time is an argument."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
 from msgspec import Struct
 
 from ..errors import Error, MessageTooLarge, TransportError
-from ..protocol.limits import BATCH
 from ..protocol.messages import Ack, Additions, Letter, Request, Response
+from . import content_filter
+from .batch_size import BatchSize
 from .inbox import Inbox
 from .link import MAX_RETRY_AFTER, Link
-from .pace import RELEARN, Pace
+from .pace import Pace
 from .sender import Outgoing, Sender
 
 NEVER = math.inf
@@ -42,6 +44,20 @@ class Attempt(Struct, eq=False):
     timeout: float  # of silence
     crowded: bool  # something that was ready did not fit
     nudged: bool = False
+
+    @property
+    def has_bodies(self) -> bool:
+        """Whether it carries anything that the user wrote: a message, a reply or a handler's error."""
+        return bool(self.items) or any(ack.body or ack.error for ack in self.request.acks)
+
+    @property
+    def timed(self) -> bool:
+        """Whether its duration tells of the link. A poll's tells only how long it was held."""
+        return bool(self.items) or not self.request.wait
+
+    def ids(self) -> Iterator[str]:
+        yield from (ack.id for ack in self.request.acks)
+        yield from (item.id for item in self.items)
 
 
 class Outcome(Struct):
@@ -77,8 +93,8 @@ class Engine:
         self._queue = self.sender.queue
         self._offered = False
         self._greeted = not self.acknowledged
-        self._budget = BATCH
-        self._refused_at = NOW  # when a 413 last shrank the budget
+        self._batch_size = BatchSize(min(self.sender.ack_timeout, self.poll_timeout))
+        self._filter = content_filter.ContentFilter()
         self._acks_first = True
         self._polled = NOW  # when the last poll ended
         self._poll_paused = NOW
@@ -122,6 +138,8 @@ class Engine:
         request = poll.request
         if self.leaving:
             return NOW
+        if request.probe:  # what waits to be sent waits for its answer
+            return NEVER
         may_be_held = request.wait or (not self.acknowledged and self.session is None)
         if may_be_held and self.closing and request.acks:
             return NOW
@@ -170,11 +188,10 @@ class Engine:
         polls = lane is Lane.POLL
         with_messages = lane is Lane.SEND or not self.overlapping
         with_acks = lane is Lane.ACK or (polls and not (self.closing and self.overlapping))
-        items, acks, size, crowded = self._batch(
-            with_messages and not self.leaving and self._messages_at() <= now,
-            with_acks and self._acks_at() <= now,
-            now,
-        )
+        messages_due = with_messages and not self.leaving and self._messages_at() <= now
+        acks_due = with_acks and self._acks_at() <= now
+        probe = self._filter.probe_due and (messages_due or acks_due) and not self.leaving
+        items, acks, size, crowded = self._batch(messages_due and not probe, acks_due and not probe, now)
         extra = Additions(stream=self.sender.stream, receive=self.receive, bye=self.leaving)
         if self._offered:
             extra.session = self.session
@@ -190,12 +207,13 @@ class Engine:
             if Lane.POLL in self.flying:
                 self.flying[Lane.POLL].nudged = True
         hurried = self.link.doubtful or crowded or self.leaving or len(acks) > 500 or (self.closing and acks)
-        wait = 0 if hurried or (self._offered and not polls) else self._pace.hold(now)
+        wait = 0 if hurried or probe or (self._offered and not polls) else self._pace.hold(now)
         letters = [Letter(item.id, item.json, item.event) for item in items]
         timeout = self.poll_timeout
         if items and (self.acknowledged or self.session):
             timeout = min(timeout, self.sender.patience(items[0]))
-        request = Request(self.client, letters, acks, extra, wait)
+        timeout = self._batch_size.timeout(size, timeout)
+        request = Request(self.client, letters, acks, extra, wait, probe=probe)
         attempt = self.flying[lane] = Attempt(
             lane, request, items, size, now, self.link.round, timeout, crowded
         )
@@ -206,16 +224,17 @@ class Engine:
         taken: list[Ack] = []
         items: list[Outgoing] = []
         size = 0
+        most = min(self._batch_size.budget(now), self._filter.budget)
         if acks and (self._acks_first or not messages):
-            taken, size = self._queue.take_acks(self._budget, True)
+            taken, size = self._queue.take_acks(most, True)
         if messages:
-            budget = self._budget - size
+            budget = most - size
             if self._pauses and self._queue.messages:  # one message is enough to ask with
                 budget = min(budget, self._queue.messages[0].size)
             items, more = self.sender.take(budget, not taken, not self.acknowledged, now)
             size += more
         if acks and not taken:
-            taken, more = self._queue.take_acks(self._budget - size, not items)
+            taken, more = self._queue.take_acks(most - size, not items)
             size += more
         crowded = bool((acks and self._queue.acks) or (messages and self._queue.messages))
         if crowded and acks and messages:
@@ -229,6 +248,7 @@ class Engine:
             return Outcome()
         request, advice = attempt.request, response.extra
         self.link.succeed()
+        self._learn_from_answer(attempt, now)
         self._greeted = True
         self._offered = advice.overlap
         outcome = Outcome(self.sender.confirm(response.acks))
@@ -258,8 +278,6 @@ class Engine:
             self._pauses += bool(pause)
         elif outcome.confirmed:
             self._pauses = 0
-            if self._budget < BATCH and now > self._refused_at + RELEARN:
-                self._budget = BATCH
         if attempt.lane is Lane.POLL:
             self._poll_paused = now + pause if pause else NOW
             # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
@@ -271,37 +289,59 @@ class Engine:
             self.session = None
         return outcome
 
+    def _learn_from_answer(self, attempt: Attempt, now: float) -> None:
+        if attempt.timed:
+            self._batch_size.answered(attempt.size, now - attempt.started)
+        if attempt.request.probe:
+            self._filter.probe_passed()
+        elif attempt.has_bodies:
+            self._filter.passed(attempt.ids())
+
     def failed(self, attempt: Attempt, error: Error, now: float, *, left: bool = True) -> Outcome:
         """``left`` is false if it is certain that no byte reached the server."""
         if not self._land(attempt, now):
             return Outcome()
-        acks = attempt.request.acks
-        outcome = Outcome(error=error)
-        if isinstance(error, TransportError) and error.status == 413 and (attempt.items or acks):
-            self.link.last_error = error
-            if len(attempt.items) + len(acks) > 1:
-                self._budget, self._refused_at = attempt.size // 2, now
-            elif attempt.items:
-                refusal = MessageTooLarge(f"the message was refused for its size: {error}")
-                outcome.refused = [(item, refusal) for item in self.sender.remove(attempt.items)]
-            elif acks[0].body:
-                self.inbox.confirmed(acks)
-                self.inbox.owe(Ack(acks[0].id, error="the handler did run, but its reply is too large"), now)
-                acks = []
-            else:
-                self.link.fail(error, attempt.round, now)
+        status = error.status if isinstance(error, TransportError) else None
+        count = len(attempt.items) + len(attempt.request.acks)
+        self.link.last_error = error
+        if status == 413 and count > 1:
+            self._batch_size.too_large(attempt.size, now)
+        elif status == 413 and (attempt.items or (count and attempt.request.acks[0].body)):
+            refusal = MessageTooLarge(f"the message was refused for its size: {error}")
+            return self._give_up(attempt, error, refusal, "its reply is too large", now)
+        elif status in content_filter.STATUSES and self._filtered_out(attempt):
+            blocked = TransportError(f"the message was refused for its content: {error}", status)
+            return self._give_up(attempt, error, blocked, "its reply was refused for its content", now)
         else:
             self.link.fail(error, attempt.round, now)
+            if left:
+                self._batch_size.unanswered(attempt.size, now - attempt.started)
             if attempt.lane is Lane.POLL and attempt.request.wait and not attempt.items:
                 self._pace.cut(now - attempt.started, now)
         self.sender.put_back(attempt.items, left=left)
-        self._queue.put_back([], acks)
-        return outcome
+        self._queue.put_back([], attempt.request.acks)
+        return Outcome(error=error)
+
+    def _filtered_out(self, attempt: Attempt) -> bool:
+        """Note a refusal. Returns whether it shows that the attempt's one body will never pass."""
+        if attempt.has_bodies:
+            return self._filter.refused(list(attempt.ids()), attempt.size)
+        self._filter.empty_refused()
+        return False
+
+    def _give_up(self, attempt: Attempt, error: Error, refusal: Error, excuse: str, now: float) -> Outcome:
+        """Fail a lone message with ``refusal``, or send ``excuse`` in place of a lone reply."""
+        self.inbox.confirmed(attempt.request.acks)
+        for ack in attempt.request.acks:
+            self.inbox.owe(Ack(ack.id, error=f"the handler did run, but {excuse}"), now)
+        return Outcome(refused=[(item, refusal) for item in self.sender.remove(attempt.items)], error=error)
 
     def timed_out(self, attempt: Attempt, error: Error, now: float) -> Outcome:
         """Silence. An ack that is merely overdue is no failure: the handler may be slow."""
         if attempt.timeout >= self.poll_timeout:
             return self.failed(attempt, error, now)
+        if self.flying.get(attempt.lane) is attempt:
+            self._batch_size.unanswered(attempt.size, now - attempt.started)
         self.abort(attempt, now, overdue=True)
         return Outcome()
 

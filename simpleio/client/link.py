@@ -3,7 +3,8 @@
 import math
 
 from ..errors import Error, TransportError
-from .backoff import Backoff
+from .backoff import Backoff, chance
+from .spread import Spread
 
 MAX_RETRY_AFTER = 300.0  # a mistaken header must not silence a client for a day
 
@@ -14,6 +15,7 @@ class Link:
     def __init__(self, backoff: Backoff, disconnected_after: int) -> None:
         self.backoff = backoff
         self._disconnected_after = disconnected_after
+        self._spread = Spread(chance)
         self.connected = False
         self.ever_connected = False
         self.failures = 0  # in a row
@@ -39,7 +41,8 @@ class Link:
     def fail(self, error: Error, round: int, now: float) -> None:
         self.last_error = error
         if isinstance(error, TransportError) and error.retry_after:
-            self._told_to_wait = max(self._told_to_wait, now + min(error.retry_after, MAX_RETRY_AFTER))
+            wait = min(self._spread.retry_after(error.retry_after), MAX_RETRY_AFTER)
+            self._told_to_wait = max(self._told_to_wait, now + wait)
         if round == self.round or self.failures == 0:
             self.round += 1
             self.delay(now)
@@ -48,7 +51,7 @@ class Link:
                 self.connected = False
 
     def delay(self, now: float) -> None:
-        self._retry_at = now + self.backoff.delay(self.failures)
+        self._retry_at = now + self._spread.delay(self.backoff, self.failures)
 
     def retry_now(self) -> None:
         self._retry_at = -math.inf

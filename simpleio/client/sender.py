@@ -41,7 +41,7 @@ class Sender:
         self.pending: dict[str, Outgoing] = {}  # in the order sent
         self.size = 0
         self.next_expiry = math.inf
-        self._ack_timeout = ack_timeout
+        self.ack_timeout = ack_timeout
         self._awaiting: list[tuple[float, int, list[Outgoing]]] = []  # a heap, by when to send again
 
     @property
@@ -59,7 +59,7 @@ class Sender:
 
     def add(self, item: Outgoing, now: float | None = None) -> bool:
         """Returns whether the queue was empty."""
-        first = self.queue.add(item, now)  # before `pending`, so that Ctrl-C in between strands nothing
+        first = self.queue.put(item, now)  # before `pending`, so that Ctrl-C in between strands nothing
         self.pending[item.id] = item
         self.size += item.size
         if item.deadline < self.next_expiry:
@@ -88,7 +88,7 @@ class Sender:
 
     def patience(self, item: Outgoing) -> float:
         """How long to wait for this message's ack: longer each time."""
-        return self._ack_timeout * (1 << min(item.overdue, 5))
+        return self.ack_timeout * (1 << min(item.overdue, 5))
 
     def put_back(self, items: list[Outgoing], *, overdue: bool = False, left: bool = True) -> None:
         items = self.unsettled(items)

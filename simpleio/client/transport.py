@@ -19,8 +19,10 @@ from urllib3.util import ssl_
 
 from .. import forks
 from ..errors import Error, ProtocolError, TransportError
+from ..protocol.bodies import require_shallow
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .endpoint import Endpoint, displayed
+from .idle_trust import IdleTrust
 
 MAX_REDIRECTS = 5
 PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going
@@ -65,11 +67,14 @@ class _Line:
 
     def attach(self, connection: Any) -> None:
         with self._lock:
+            self._connection = None  # if it is the same object, it has a new socket, which must stay open
             self._close()
             if self.aborted:  # connecting cannot be interrupted, so look now
                 raise ConnectionAbortedError("the request was aborted")
             self._socket = socket.socket(fileno=socket.dup(connection.sock.fileno()))
             self._connection = connection
+            forks.keep_from_children(self._socket)
+            forks.keep_from_children(connection.sock)
         self.connecting = False
 
     def abort(self) -> None:
@@ -94,7 +99,9 @@ class _Line:
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
-            self._socket = self._connection = None
+        if self._connection is not None:
+            self._connection.close()
+        self._socket = self._connection = None
 
 
 class _Adapter(HTTPAdapter):
@@ -108,6 +115,8 @@ class _Adapter(HTTPAdapter):
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         if self._pool is None:
             pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+            if hasattr(pool.ConnectionCls, "cassette"):  # vcrpy's stand-in has no socket to write to or abort
+                return pool
             line = self._line
 
             class Connection(pool.ConnectionCls):  # type: ignore[misc]
@@ -160,6 +169,7 @@ class Transport:
         self._jar = jar
         self._connect_timeout = connect_timeout
         self._max_size = max_size
+        self._trust = IdleTrust(connect_timeout)
         self._line = _Line()
         self._adapter = _Adapter(self._line)
         self.abort = self._line.abort
@@ -178,6 +188,8 @@ class Transport:
         if encoded.query:
             url += ("&" if "?" in url else "?") + encoded.query
         self._line.connecting = False
+        if not self._trust.reuse(time.time()):
+            self._line.close()
         try:
             for _ in range(MAX_REDIRECTS):
                 with self._send(url, encoded, wait, timeout) as response:
@@ -194,7 +206,11 @@ class Transport:
             failure = self._translate(error, root)
         finally:
             self._line.close_unless_kept_alive()
-        raise failure from root  # outside the handler: requests' own exceptions quote the query
+            self._trust.ended(time.time())
+        if isinstance(failure, Silence):
+            self._trust.went_silent(time.time())
+        # Outside the handler, and never from one of requests' own exceptions: they quote the query.
+        raise failure from (None if isinstance(root, requests.RequestException) else root)
 
     def _send(self, url: str, encoded: Encoded, wait: float | None, timeout: float) -> requests.Response:
         request = requests.PreparedRequest()
@@ -236,11 +252,13 @@ class Transport:
             response.headers.get("Content-Length", "").isdecimal()
             and "Content-Encoding" not in response.headers
         )
-        if plain and 0 < (raw.length_remaining or 0) <= self._max_size:
+        hooked = bool(response.request.hooks["response"])  # a hook may have read it, and then requests has it
+        if plain and not hooked and 0 < (raw.length_remaining or 0) <= self._max_size:
             return bytes(raw.read())
         chunks = []
         size = 0
-        while chunk := raw.read(1 << 20, decode_content=True):
+        unread = iter(lambda: raw.read(1 << 20, decode_content=True), b"")
+        for chunk in response.iter_content(1 << 20) if hooked else unread:
             size += len(chunk)
             if size > self._max_size:
                 raise ProtocolError(f"the response is larger than {self._max_size} bytes")
@@ -257,13 +275,15 @@ class Transport:
                 return target
             raise TransportError(f"{text}: not following a redirect to {displayed(target)}", status)
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError):
-            text += ": " + " ".join(str(msgspec.json.decode(body)["error"])[:300].split())
+            text += ": " + " ".join(str(msgspec.json.decode(require_shallow(body))["error"])[:300].split())
         raise TransportError(text, status, _retry_after(response.headers.get("Retry-After", "")))
 
     def _translate(self, error: Exception, root: BaseException) -> TransportError:
         where = self._endpoint.shown
         if isinstance(root, ssl.SSLCertVerificationError):
             return Unreachable(f"the TLS certificate of {where} is not valid: {root.verify_message}")
+        if isinstance(root, requests.HTTPError) and root.response is not None:  # a hook's raise_for_status
+            return TransportError(f"HTTP {root.response.status_code} from {where}", root.response.status_code)
         if self._line.connecting:
             through = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
             return Unreachable(f"cannot connect to {where}{through}: {root}")

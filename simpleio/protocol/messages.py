@@ -84,6 +84,7 @@ class Request(Struct):
     extra: Additions
     wait: float | None = None
     has_ids: bool = True  # otherwise the server made up the letters' ids, and cannot know a repeat
+    probe: bool = False  # it is empty, and yet must be a POST, to show whether those pass
 
 
 class Response(Struct):

@@ -94,8 +94,9 @@ class Simpleio:
 
     def encode_request(self, request: Request) -> Encoded:
         additions = _encode(request.extra).decode()
-        if not request.letters and not request.acks:
-            return Encoded(None, f"client={request.client}", additions)
+        if not (request.letters or request.acks or request.probe):
+            # Some proxies cache a GET despite `no-store`, so no two polls have the same URL.
+            return Encoded(None, f"client={request.client}&_={new_token()}", additions)
         ours = request.extra.session is not None
         body = _Request(
             int(request.client),

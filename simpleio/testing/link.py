@@ -6,6 +6,7 @@ import re
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from functools import partial
 from urllib.parse import urlsplit, urlunsplit
@@ -24,6 +25,8 @@ class _Connection:
         self.pumps = 2
         self.ended = False
         self.request = bytearray()
+        self.active_at = time.monotonic()
+        self.forgotten = False
 
     def end(self) -> None:
         self.ended = True
@@ -38,7 +41,10 @@ class FaultyLink:
     With ``cut_after=(low, high)``, each connection is cut after a random number of bytes in that range,
     counting both directions; a request or response above ``high`` never gets through. With
     ``late_copies``, that share of plain HTTP requests reaches the server a second time, after later ones.
-    Both are attributes that may be changed at any time. ``cuts`` and ``copies`` count what was done.
+    With ``upload_rate``, all connections share that many bytes a second towards the server. With
+    ``forget_after``, a connection that is idle for that many seconds passes nothing more, and neither end
+    is told, as with a NAT. All four are attributes that may be changed at any time. ``cuts`` and ``copies``
+    count what was done, and ``uploaded`` the bytes that went towards the server.
     """
 
     def __init__(
@@ -47,6 +53,8 @@ class FaultyLink:
         *,
         cut_after: tuple[int, int] | None = None,
         late_copies: float = 0,
+        upload_rate: int | None = None,
+        forget_after: float | None = None,
         seed: int | None = None,
     ) -> None:
         parts = urlsplit(url)
@@ -58,9 +66,12 @@ class FaultyLink:
             )
         if not 0 <= late_copies <= 1:
             raise ValueError(f"late_copies must be from 0 to 1, not {late_copies}")
+        self.upload_rate = None if upload_rate is None else options.count("upload_rate", upload_rate)
+        self.forget_after = None if forget_after is None else options.seconds("forget_after", forget_after)
         self.cut_after = cut_after
         self.late_copies = late_copies
-        self.cuts = self.copies = 0
+        self.cuts = self.copies = self.uploaded = 0
+        self._line_free_at = 0.0
         self._target = (parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
         self._random = random.Random(seed)
         self._changed = threading.Condition()
@@ -166,6 +177,10 @@ class FaultyLink:
             self._changed.wait_for(lambda: not self._stalled or connection.ended)
             if connection.ended or not data:
                 return False
+            if self._forgets(connection):
+                return True
+            if sink is connection.far:
+                self._upload(connection, len(data))
             if self.late_copies and sink is connection.far:
                 self._copy(connection.request, data)
             allowed = len(data)
@@ -178,6 +193,22 @@ class FaultyLink:
             with self._changed:
                 self._cut(connection)
         return allowed == len(data)
+
+    def _forgets(self, connection: _Connection) -> bool:
+        now = time.monotonic()
+        if self.forget_after is not None and now - connection.active_at > self.forget_after:
+            connection.forgotten = True
+        connection.active_at = now
+        return connection.forgotten
+
+    def _upload(self, connection: _Connection, size: int) -> None:
+        """Wait until the line has had time for these bytes, after those that are ahead of them."""
+        self.uploaded += size
+        if self.upload_rate is not None:
+            now = time.monotonic()
+            self._line_free_at = max(self._line_free_at, now) + size / self.upload_rate
+            self._changed.wait_for(lambda: connection.ended, self._line_free_at - now)
+            connection.active_at = time.monotonic()
 
     def _copy(self, request: bytearray, data: bytes) -> None:
         """Keep some whole requests, and let an old one go whenever a few newer ones are kept."""

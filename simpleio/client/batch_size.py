@@ -1,0 +1,54 @@
+"""How large a batch the link can carry in time. Pure.
+
+A proxy or the kernel takes a whole request at once and passes it on slowly, so the client sees only
+silence. A batch that needs longer than its timeout would be given up and sent again for ever. So batches
+start small, and each is sized to take about half its timeout at the speed that earlier ones showed. A
+single message cannot be cut, so one that is larger than a batch gets more time instead.
+
+Invariant: this decides only where a batch ends. A batch still begins at the oldest message that is due,
+and messages keep their numbers. So whichever copies of a long and a short batch arrive, in whichever
+order, no message first arrives ahead of an earlier one, and a peer that can tell a repeat still can.
+
+Sizes are weights, in bytes.
+"""
+
+import math
+
+from ..protocol.limits import BATCH
+from .pace import RELEARN
+
+FIRST = 64_000  # before anything is known: three seconds at 20 kB/s
+LEAST = 4_000  # with less, a request is mostly headers, so its size is not why it failed
+GROWTH = 16  # a short burst may pass a rate limit unslowed, so it vouches for only this many times its size
+
+
+class BatchSize:
+    def __init__(self, timeout: float) -> None:
+        self._target = timeout / 2
+        self._fits = FIRST
+        self._allowed = BATCH  # by whatever answers 413
+        self._allowed_until = -math.inf
+
+    def budget(self, now: float) -> int:
+        """The most that the next batch may weigh, unless it is a single message."""
+        return min(self._fits, self._allowed if now < self._allowed_until else BATCH)
+
+    def timeout(self, size: int, usual: float) -> float:
+        """How long to wait for the answer to a batch of this size."""
+        return usual * max(1, size / max(self._fits, FIRST))
+
+    def answered(self, size: int, seconds: float) -> None:
+        in_time = int(size * self._target / max(seconds, self._target / GROWTH))
+        if seconds <= self._target:
+            self._fits = min(max(self._fits, in_time), BATCH)
+        elif size > FIRST:  # the time may have gone to a handler, so this alone never makes batches tiny
+            self._fits = min(self._fits, max(in_time, FIRST))
+
+    def unanswered(self, size: int, seconds: float) -> None:
+        """The batch timed out, or failed. A quick failure says nothing about the link's speed."""
+        if seconds >= self._target and size > LEAST:
+            self._fits = min(self._fits, max(size // 4, LEAST))
+
+    def too_large(self, size: int, now: float) -> None:
+        """The batch got a 413."""
+        self._allowed, self._allowed_until = size // 2, now + RELEARN

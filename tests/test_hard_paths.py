@@ -1,0 +1,248 @@
+"""Slow links, forgetful NATs, content filters, caches and long outages."""
+
+import io
+import itertools
+import json
+import threading
+import time
+from socketserver import ThreadingMixIn
+from urllib.parse import urljoin, urlsplit
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+
+import pytest
+import requests
+from support import PATIENCE, Seen, eventually, watch
+
+import simpleio
+from simpleio.client.batch_size import FIRST, LEAST, BatchSize
+from simpleio.client.content_filter import ContentFilter
+from simpleio.client.idle_trust import IdleTrust
+from simpleio.client.spread import Spread
+from simpleio.protocol.limits import BATCH
+
+# Slow links. Times are a twentieth of the defaults, so 400 kB/s stands for 20 kB/s.
+
+SCALED = {"ack_timeout": 0.5, "poll_timeout": 1.75}
+RATE = 400_000
+
+
+def test_a_backlog_drains_over_a_slow_link(running, server, new_link, new_client, protocol):
+    link, got = new_link(running.url, upload_rate=RATE), Seen()
+    server.on()(got.body)
+    client = new_client(link.url, protocol=protocol, **SCALED)
+    bodies = [f"{n:0200}" for n in range(4000)]
+    client.send_many(bodies)
+    assert client.connect().flush(PATIENCE) and got == bodies
+    assert link.uploaded < 1.5 * 250 * len(bodies)
+
+
+def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, new_client):
+    link = new_link(running.url, upload_rate=RATE)
+    server.on()(lambda message: len(message.body))
+    client = new_client(link.url, **SCALED).connect()
+    assert client.send("x" * 900_000).result(PATIENCE) == 900_000 and link.uploaded < 1_000_000
+
+
+def test_a_link_turns_slow_and_batches_are_cut_anew(running, server, new_link, new_client, mode):
+    link, got = new_link(running.url), []
+    server.on()(lambda message: got.append(message.body) or int(message.body))
+    client = new_client(link.url, **SCALED, **mode).connect()
+    bodies = [f"{n:0200}" for n in range(5000)]
+    client.send_many(bodies[:3000])[-1].result(PATIENCE)
+    link.upload_rate = RATE
+    deliveries = client.send_many(bodies[3000:])
+    assert [delivery.result(PATIENCE) for delivery in deliveries] == list(range(3000, 5000))
+    assert got == bodies
+
+
+def test_batch_size():
+    size = BatchSize(10)
+    assert size.budget(0) == FIRST and size.timeout(10 * FIRST, 10) == 100
+    size.answered(100, 0.001), size.answered(100, 9), size.unanswered(100, 10), size.unanswered(FIRST, 0.1)
+    assert size.budget(0) == FIRST  # small batches and quick failures say nothing
+    size.answered(FIRST, 0.001)
+    assert size.budget(0) == BATCH and size.timeout(BATCH, 10) == 10
+    size.too_large(1000, 0)
+    assert (size.budget(1), size.budget(601)) == (500, BATCH)
+    size.answered(800_000, 8)
+    assert size.budget(601) == 500_000
+    for _ in range(9):
+        size.unanswered(size.budget(601), 10)
+    assert size.budget(601) == LEAST
+
+
+# Idle connections
+
+
+def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client):
+    running = serve(hold=0.2)
+    running.server.on()(lambda message: message.body)
+    link = new_link(running.url, forget_after=1.2)
+    client = new_client(link.url, poll_timeout=1.75).connect()
+    client.on()(lambda message: time.sleep(0.05) or message.body)  # so that its ack misses the poll
+    for n in range(2):
+        time.sleep(1.3 * n)
+        assert client.send(n).result(PATIENCE) == running.server.send(client.id, n).result(PATIENCE) == n
+    assert client.stats()["errors"] == 0
+
+
+def test_idle_trust():
+    trust = IdleTrust(35)
+    trust.ended(0)
+    assert [trust.reuse(now) for now in (-1, 21, 16)] == [False, False, True]
+    trust.went_silent(26), trust.ended(26)
+    assert [trust.reuse(now) for now in (35, 34)] == [False, True]
+    trust.ended(1000)
+    assert trust.reuse(1016)
+
+
+# Content filters
+
+
+@pytest.fixture
+def filtered(stack, new_server):
+    """Our server behind a filter, which refuses what ``filtered.refuses(method, body)`` is true of."""
+    server = new_server(hold=0.2)
+
+    def site(environ, start):
+        body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        refused = site.refuses(environ["REQUEST_METHOD"], body)
+        site.log.add((environ["REQUEST_METHOD"], body, refused))
+        if refused:
+            start("403 Forbidden", [("Content-Length", "0")])
+            return []
+        return server({**environ, "wsgi.input": io.BytesIO(body), "wsgi.multithread": True}, start)
+
+    class Threaded(ThreadingMixIn, WSGIServer):
+        daemon_threads = True
+
+    class Quiet(WSGIRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    http = stack.enter_context(make_server("127.0.0.1", 0, site, Threaded, Quiet))
+    threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+    stack.callback(http.shutdown)
+    site.url, site.server, site.log, site.got = (
+        f"http://127.0.0.1:{http.server_port}/",
+        server,
+        Seen(),
+        Seen(),
+    )
+    site.refuses = lambda method, body: b"DROP TABLE" in body
+    server.on()(site.got.body)
+    return site
+
+
+def test_a_filtered_message_fails_alone(filtered, new_client, any_mode):
+    client = new_client(filtered.url, **any_mode).connect()
+    deliveries = client.send_many([*range(40), "DROP TABLE", *range(40, 80)])
+    deliveries[-1].result(PATIENCE)
+    error = deliveries[40].exception(0)
+    assert error.status == 403 and "for its content" in str(error) and filtered.got == list(range(80))
+    counts = [
+        (len(json.loads(body)["messages"]), no) for method, body, no in filtered.log if method == "POST"
+    ]
+    alone = [n for n, each in enumerate(counts) if each == (1, True)]
+    assert len(alone) == 3 and all((0, False) in counts[a:b] for a, b in itertools.pairwise(alone))
+
+
+def test_a_filtered_reply_fails_alone(filtered, new_client, mode):
+    client = new_client(filtered.url, **mode).connect()
+    client.on()(lambda message: message.body)
+    client.wait_connected(PATIENCE)
+    first, bad, last = filtered.server.send_many(client.id, [1, "DROP TABLE", 2])
+    assert (first.result(PATIENCE), last.result(PATIENCE)) == (1, 2)
+    assert "did run, but its reply was refused" in str(bad.exception(PATIENCE))
+
+
+def test_nothing_fails_while_every_post_is_refused(filtered, new_client, any_mode):
+    client = new_client(filtered.url, **any_mode).connect()
+    client.wait_connected(PATIENCE)
+    filtered.refuses = lambda method, body: method == "POST"
+    errors, delivery = watch(client, "error"), client.send(1)
+    errors.wait(10)
+    filtered.refuses = lambda method, body: False
+    delivery.result(PATIENCE)
+    assert filtered.got == [1]
+
+
+def test_three_filtered_messages_in_a_row_are_an_outage(filtered, new_client, any_mode):
+    client = new_client(filtered.url, **any_mode).connect()
+    deliveries = client.send_many([f"DROP TABLE {n}" for n in range(5)])
+    assert [delivery.exception(PATIENCE).status for delivery in deliveries[:3]] == [403] * 3
+    watch(client, "error").wait(8)
+    filtered.refuses = lambda method, body: False
+    deliveries[-1].result(PATIENCE)
+    assert filtered.got == ["DROP TABLE 3", "DROP TABLE 4"]
+
+
+def test_a_filter_and_a_foreign_server_that_has_no_ids(scripted, new_client):
+    got = []
+
+    def answer(request):
+        if b"DROP TABLE" in request.data:
+            request.raw(403)
+        elif request.method == "POST":
+            got.extend(request.json["messages"])
+            request.reply()
+
+    scripted.script = answer
+    deliveries = new_client(scripted.url, protocol="simpleio").connect().send_many([1, 2, "DROP TABLE", 3])
+    deliveries[-1].result(PATIENCE)
+    assert got == [1, 2, 3] and deliveries[2].exception(0).status == 403
+
+
+def test_a_refused_empty_request_clears_a_suspect():
+    verdict = ContentFilter()
+    assert not verdict.refused(["a"], 200) and not verdict.refused(["a"], 200)
+    verdict.empty_refused()
+    assert [verdict.refused(["a"], 200) for _ in range(3)] == [False, False, True]
+
+
+# Caches
+
+
+def test_a_proxy_that_caches_every_get(scripted, running, server, new_client):
+    cache = {}
+
+    def proxy(request):
+        if request.method == "POST" or request.path not in cache:
+            headers = {name: value for name, value in request.headers.items() if name != "Host"}
+            url = urljoin(running.url, "?" + urlsplit(request.path).query)
+            answer = requests.request(request.method, url, data=request.data, headers=headers, timeout=60)
+            cache[request.path] = answer.content
+            return request.raw(answer.status_code, answer.content)
+        request.raw(200, cache[request.path])
+
+    scripted.script = proxy
+    client = new_client(scripted.url, protocol="simpleio").connect()
+    for n in range(3):
+        server.send(client.id, n)
+        assert client.receive(PATIENCE).body == n
+    polls = [request.path for request in list(scripted.requests) if request.method == "GET"]
+    assert len(set(polls)) == len(polls) > 1
+
+
+# Long outages
+
+
+def test_clients_fall_out_of_step_in_a_long_outage(scripted, new_client):
+    scripted.script = lambda request: request.raw(503)
+    backoff = simpleio.Backoff(min=0.001, max=1, factor=4)  # the sixth delay is the first long one
+    for n in range(20):
+        new_client(scripted.url, client_id=str(n), backoff=backoff).connect()
+
+    def times(n):
+        return [request.at for request in list(scripted.requests) if request.json["client"] == str(n)]
+
+    eventually(lambda: all(len(times(n)) >= 7 for n in range(20)))
+    gaps = [times(n)[6] - times(n)[5] for n in range(20)]
+    assert min(gaps) >= 0.5 and max(gaps) - min(gaps) > 0.2
+
+
+def test_spread():
+    most, backoff = Spread(lambda: 1.0), simpleio.Backoff()
+    assert [most.delay(backoff, n) for n in range(8)] == [0.1, 0.2, 0.4, 0.8, 1.6, 1.6, 3.2, 5]
+    assert Spread(lambda: 0.0).delay(backoff, 99) == most.delay(simpleio.Backoff(10, 10), 99) == 10
+    assert (most.retry_after(1), most.retry_after(60)) == (1, 75)
