@@ -1,21 +1,31 @@
-"""The future that stands for a sent message, and the table that settles them in batches."""
+"""The future that stands for a sent message, and the table that settles them in batches.
 
+Callbacks run in the order in which their deliveries were settled. For that, a whole batch is settled, and
+its callbacks are queued, in one hold of the table's lock. A callback that is added meanwhile either joins
+the batch or is queued behind it, and so never overtakes one.
+
+Threads that wait for a delivery are woken in a second step, `Delivery._publish`. It needs the delivery's
+own Condition, which ``concurrent.futures.wait`` takes before the table's lock, so we may not take it after.
+"""
+
+import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
 from typing import Any, Protocol
 
+from .echoes import Damper
 from .errors import Closed, Error, RemoteError, Timeout
 from .protocol.bodies import Codec
 from .protocol.messages import Ack
 from .signals import require_plain
 from .threads import Dispatcher, in_handler, patience
 
-log = logging.getLogger("simpleio")
+Job = Callable[[], object]
 
 
 class Source(Protocol):
@@ -36,10 +46,12 @@ class Delivery(Future[Any]):
     # A Future's Condition costs more than sending a message does. So the defaults stand on the class,
     # and the Condition is made only when somebody has to wait. Until then the table's lock guards us.
     _state = PENDING
+    _outcome = PENDING  # what ``_state`` becomes once it is published
     _result: Any = None
     _exception: BaseException | None = None
     _watch: threading.Condition | None = None
     _callbacks: tuple[Callable[["Delivery"], object], ...] = ()
+    _wakers: tuple[Callable[["Delivery"], object], ...] = ()  # see `_wakes_a_loop`
     _unread: "_Unread | None" = None
     _sent = True
 
@@ -99,14 +111,29 @@ class Delivery(Future[Any]):
         return self._exception
 
     def add_done_callback(self, fn: Callable[["Delivery"], object]) -> None:
-        """Have ``fn(delivery)`` called on the dispatch thread once this is settled."""
+        """Have ``fn(delivery)`` called on the dispatch thread once this is settled, after earlier callbacks.
+
+        ``asyncio.wrap_future`` does not wait for that thread, so a handler may await a delivery.
+        """
         require_plain(fn)
         self._require_own_process()
+        if _wakes_a_loop(fn):
+            self._add_waker(fn)
+            return
         with self._table.lock:
-            if not self.done():
+            if self._outcome == PENDING:
                 self._callbacks += (fn,)
                 return
+        if not self.done():
+            self._publish()
         self._table.dispatcher.submit(partial(fn, self))
+
+    def _add_waker(self, wake: Callable[["Delivery"], object]) -> None:
+        with self._condition:
+            if not self.done():
+                self._wakers += (wake,)
+                return
+        wake(self)
 
     def __repr__(self) -> str:
         if not self.done():
@@ -133,34 +160,61 @@ class Delivery(Future[Any]):
             why += "; this wait is inside a handler, so the other side's handler may be waiting for this one"
         raise Timeout(f"message {self.id} was not confirmed in time: {why}") from cause
 
-    def _finish(self, state: str) -> None:
-        """Publish the outcome. The caller has taken this delivery from the table, and holds no lock of it."""
+    def _settle(self, outcome: str, jobs: list[Job], watched: list["Delivery"]) -> None:
+        """Fix the outcome, and add to what the table has to do for this batch. Needs the table's lock."""
+        self._outcome = outcome
+        if self._watch is None:
+            self._state = outcome
+        else:
+            watched.append(self)
+        if self._callbacks:
+            if self._watch is not None:  # the dispatch thread may get there before the settling one does
+                jobs.append(self._publish)
+            for callback in self._callbacks:
+                jobs.append(partial(callback, self))
+            self._callbacks = ()
+
+    def _publish(self) -> None:
+        """Show the outcome to those who wait, if that is still to do. Never call it in the table's lock."""
         with self._condition:
-            with self._table.lock:
-                self._state = state
-                callbacks, self._callbacks = self._callbacks, ()
+            if self.done():
+                return
+            self._state = self._outcome
             for waiter in self._waiters:
-                if state != FINISHED:
+                if self._state != FINISHED:
                     waiter.add_cancelled(self)
                 elif self._exception is None:
                     waiter.add_result(self)
                 else:
                     waiter.add_exception(self)
             self._condition.notify_all()
-        for callback in callbacks:
-            self._table.dispatcher.submit(partial(callback, self))
+            wakers, self._wakers = self._wakers, ()
+        for wake in wakers:
+            with contextlib.suppress(RuntimeError):  # its event loop has been closed
+                wake(self)
+
+
+def _wakes_a_loop(callback: object) -> bool:
+    """Whether this is the callback of ``asyncio.wrap_future``, which only passes word to an event loop.
+
+    It is called by the thread that settles the delivery. On the dispatch thread it would wait for ever
+    behind a handler that awaits it.
+    """
+    return getattr(callback, "__module__", None) == "asyncio.futures"
 
 
 class _Unread:
     """Shared by deliveries that failed together. Logs one line if the last is dropped with some unread."""
 
-    def __init__(self) -> None:
+    def __init__(self, damper: Damper) -> None:
+        self._damper = damper
         self.ids: set[str] = set()
         self.example = ""
 
     def __del__(self) -> None:
         if self.ids:
-            log.warning("%d message(s) failed and nobody read why: %s", len(self.ids), self.example)
+            text = "%d message(s) failed and nobody read why: %s"
+            self._damper.log(text, logging.WARNING, text, len(self.ids), self.example)
 
 
 class Deliveries:
@@ -173,6 +227,7 @@ class Deliveries:
         self.pid = os.getpid()
         self.pending: dict[str, Delivery] = {}
         self._codec = codec
+        self._damper = Damper()
 
     def open(self, id: str, about: Any = None) -> Delivery:
         delivery = self.pending[id] = Delivery(id, self, about)
@@ -189,9 +244,8 @@ class Deliveries:
 
     def confirm(self, acks: Iterable[Ack]) -> object:
         """Dropping the result may log, as may dropping that of `fail`."""
-        watched = []
-        unread = _Unread()
-        with self.lock:
+        unread = _Unread(self._damper)
+        with self._batch() as (jobs, watched):
             for ack in acks:
                 delivery = self.pending.pop(ack.id, None)
                 if delivery is None:
@@ -204,35 +258,43 @@ class Deliveries:
                     except Error as error:
                         why = f"the handler did run, but its reply cannot be read: {error}"
                         _blame(delivery, RemoteError(why), unread)
-                if delivery._watch is None and not delivery._callbacks:
-                    delivery._state = FINISHED
-                else:
-                    watched.append(delivery)
-        for delivery in watched:
-            delivery._finish(FINISHED)
+                delivery._settle(FINISHED, jobs, watched)
         return unread
 
     def fail(self, failures: Iterable[tuple[str, bool, Error]], *, told: bool = False) -> list[Delivery]:
         """Fail each ``(id, was sent, error)``. ``told`` says that the caller reports them itself."""
         failed = []
-        unread = None if told else _Unread()
-        for id, sent, error in failures:
-            if (delivery := self._take(id, sent)) is not None:
-                _blame(delivery, error, unread)
-                delivery._finish(FINISHED)
-                failed.append(delivery)
+        unread = None if told else _Unread(self._damper)
+        with self._batch() as (jobs, watched):
+            for id, sent, error in failures:
+                if (delivery := self.pending.pop(id, None)) is not None:
+                    delivery._sent = sent
+                    _blame(delivery, error, unread)
+                    delivery._settle(FINISHED, jobs, watched)
+                    failed.append(delivery)
         return failed
 
     def cancel(self, id: str) -> None:
-        if (delivery := self._take(id, False)) is not None:
-            delivery._finish(CANCELLED_AND_NOTIFIED)
+        with self._batch() as (jobs, watched):
+            if (delivery := self.pending.pop(id, None)) is not None:
+                delivery._sent = False
+                delivery._settle(CANCELLED_AND_NOTIFIED, jobs, watched)
 
-    def _take(self, id: str, sent: bool) -> Delivery | None:
-        with self.lock:
-            delivery = self.pending.pop(id, None)
-            if delivery is not None:
-                delivery._sent = sent
-            return delivery
+    @contextlib.contextmanager
+    def _batch(self) -> Iterator[tuple[list[Job], list[Delivery]]]:
+        """Hold the lock while deliveries are settled. Then queue their callbacks, and wake their waiters."""
+        jobs: list[Job] = []
+        watched: list[Delivery] = []
+        try:
+            with self.lock:
+                try:
+                    yield jobs, watched
+                finally:
+                    if jobs:
+                        self.dispatcher.submit_all(jobs)
+        finally:
+            for delivery in watched:
+                delivery._publish()
 
 
 def _blame(delivery: Delivery, error: Error, unread: _Unread | None) -> None:

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from . import options
+from .echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject
 from .protocol.bodies import Codec
 from .protocol.limits import MAX_ERROR, MAX_EVENT
 from .protocol.messages import Ack, Letter, Message
 from .signals import PeerSignals, require_plain, stops_the_worker
-
-log = logging.getLogger("simpleio")
 
 Handler = Callable[[Message], Any]
 H = TypeVar("H", bound=Handler)
@@ -26,9 +25,12 @@ class Handlers:
         self._signals = signals
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
+        self._damper = Damper()
+        self.owner: Callable[[], object] = lambda: None  # gives the sender of the ``message`` signal
 
     def __bool__(self) -> bool:
-        return bool(self._by_event or self._signals.message.receivers)
+        """Whether any of the user's code would be called for a message."""
+        return bool(self._by_event) or self._signals.message.is_heard(self.owner())
 
     def on(self, event: str | None, added: Callable[[], object] = lambda: None) -> Callable[[H], H]:
         if callable(event):
@@ -59,11 +61,10 @@ class Handlers:
         except Error as error:
             return self._refuse(owner, letter, error)
         message = Message(letter.id, letter.event, body, date, user, client_id)
-        heard = bool(self._signals.message.receivers)
-        failures = self._announce(owner, message) if heard else ()
+        failures = self._announce(owner, message) if self._signals.message.receivers else None
         handler = self._by_event.get(letter.event) or self._by_event.get(None)
         if handler is None:
-            if not heard:
+            if failures is None:
                 return self._refuse(owner, letter, ProtocolError(f"no handler for event {letter.event!r}"))
             return _failed(letter, failures[0]) if failures else Ack(letter.id)
         try:
@@ -72,7 +73,8 @@ class Handlers:
             if stops_the_worker(error):
                 raise
             level = logging.WARNING if isinstance(error, Reject) else logging.ERROR
-            log.log(level, "The handler for event %r failed", letter.event, exc_info=True)
+            kind = letter.event, kind_of(error)
+            self._damper.log(kind, level, "The handler for event %r failed", letter.event, error=error)
             self._signals.error.emit(owner, error=error)
             return _failed(letter, error)
         if reply is None or not replies:
@@ -85,14 +87,16 @@ class Handlers:
             refusal.__cause__ = error
             return self._refuse(owner, letter, refusal)
 
-    def _announce(self, owner: object, message: Message) -> list[BaseException]:
-        failures = self._signals.message.emit(owner, message=message)
-        for failure in failures:
+    def _announce(self, owner: object, message: Message) -> list[BaseException] | None:
+        """What the receivers of ``message`` raised, or None if none was called."""
+        failures = self._signals.message.offer(owner, message=message)
+        for failure in failures or ():
             self._signals.error.emit(owner, error=failure)
         return failures
 
     def _refuse(self, owner: object, letter: Letter, error: Error) -> Ack:
-        log.warning("A message failed: %s", error, exc_info=error.__cause__)
+        kind = letter.event, kind_of(error)
+        self._damper.log(kind, logging.WARNING, "A message failed: %s", error, error=error.__cause__)
         self._signals.error.emit(owner, error=error)
         return Ack(letter.id, error=str(error))
 

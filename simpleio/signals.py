@@ -1,15 +1,18 @@
-"""blinker signals that hold receivers strongly, keep their order and survive their failures."""
+"""blinker signals that hold receivers strongly, keep their order and survive their failures.
+
+A signal can have receivers and still call none: it is muted, or they are for another sender. Code that
+confirms or discards something because a receiver has seen it must ask `Signal.offer` or `Signal.is_heard`,
+and never look at ``receivers``. Otherwise a sender is told of a success that nobody saw.
+"""
 
 import inspect
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import blinker
 
-from .threads import forked_in_handler
-
-log = logging.getLogger("simpleio")
+from .echoes import Damper
+from .threads import forked_in_handler, report
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,6 +44,33 @@ class Signal(blinker.Signal):
 
     set_class = _OrderedSet  # type: ignore[assignment]
 
+    def __init__(self, doc: str | None = None) -> None:
+        self._muted = False
+        self._unmuted: blinker.Signal | None = None
+        self._damper = Damper()
+        super().__init__(doc)
+
+    @property
+    def is_muted(self) -> bool:
+        return self._muted
+
+    @is_muted.setter
+    def is_muted(self, muted: bool) -> None:
+        self._muted = muted
+        if not muted and self._unmuted is not None:
+            self._unmuted.send(self)
+
+    def when_heard(self, wake: Callable[..., object]) -> None:
+        """Call ``wake``, which is held weakly, whenever `is_heard` may have become true."""
+        if self._unmuted is None:
+            self._unmuted = blinker.Signal()
+        self._unmuted.connect(wake)
+        self.receiver_connected.connect(wake)
+
+    def is_heard(self, sender: object) -> bool:
+        """Whether emitting for ``sender`` now would call any receiver."""
+        return not self._muted and next(self.receivers_for(sender), None) is not None
+
     def connect(self, receiver: F, sender: Any = blinker.ANY, weak: bool = False) -> F:
         """Add a receiver, and keep it alive unless ``weak`` is true."""
         require_plain(receiver)
@@ -48,16 +78,22 @@ class Signal(blinker.Signal):
 
     def emit(self, sender: object, **arguments: Any) -> list[BaseException]:
         """Call every receiver in this thread. Log what they raise, and return it."""
+        return self.offer(sender, **arguments) or []
+
+    def offer(self, sender: object, **arguments: Any) -> list[BaseException] | None:
+        """Like `emit`, but return None if no receiver was called."""
+        called = False
         errors: list[BaseException] = []
-        for receiver in () if self.is_muted else self.receivers_for(sender):
+        for receiver in () if self._muted else self.receivers_for(sender):
+            called = True
             try:
                 receiver(sender, **arguments)
             except BaseException as error:
                 if stops_the_worker(error):
                     raise
-                log.exception("A signal receiver failed")
+                report("A signal receiver failed", error, self._damper)
                 errors.append(error)
-        return errors
+        return errors if called else None
 
 
 class PeerSignals:

@@ -1,4 +1,9 @@
-"""The two kinds of background thread that client and server share, and how long callers wait."""
+"""Our background threads, and how long callers wait.
+
+Nobody waits on a background thread, so if an exception ended one, its owner would look healthy and do
+nothing. Hence every thread starts through `spawn`, which logs whatever escapes the thread's work and then
+lets the owner recover. A thread that serves many jobs survives the failure of one, and tells `report`.
+"""
 
 import contextlib
 import logging
@@ -6,16 +11,19 @@ import math
 import os
 import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 
 from . import forks
+from .echoes import Damper, kind_of
 
 log = logging.getLogger("simpleio")
 
 HANDLER_WAIT = 30.0
+RETRY = 1.0  # seconds before background work that failed is tried again
 handling: ContextVar[int] = ContextVar("simpleio.handling", default=0)  # the id of the process that is
 
 
@@ -40,10 +48,51 @@ def sleep_until(condition: threading.Condition, moment: float) -> None:
     condition.wait(None if moment == math.inf else min(moment - time.monotonic(), threading.TIMEOUT_MAX))
 
 
-def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(None, forks.in_this_process, f"simpleio-{name}", [target], daemon=True)
+_WILL_RETRY = "Background work failed, and will be tried again"
+_faults = Damper()
+
+
+def report(text: str, error: BaseException, damper: Damper = _faults) -> None:
+    """Log a failure that there is no caller to raise to. It returns even if a logging handler raises."""
+    try:
+        damper.log((text, kind_of(error)), logging.ERROR, text, error=error)
+    except Exception:
+        with contextlib.suppress(Exception):
+            traceback.print_exception(error)
+
+
+def spawn(
+    name: str, target: Callable[[], object], recover: Callable[[BaseException], object] | None = None
+) -> threading.Thread:
+    """Start a daemon thread. If ``target`` raises, that is logged and ``recover`` gets it, on that thread."""
+
+    def work() -> None:
+        error = _attempt(target, f"The thread simpleio-{name} failed unexpectedly")
+        if error is not None and recover is not None:
+            _attempt(partial(recover, error), f"The thread simpleio-{name} could not recover")
+
+    thread = threading.Thread(None, forks.in_this_process, f"simpleio-{name}", [work], daemon=True)
     thread.start()
     return thread
+
+
+def persist(work: Callable[[], object]) -> None:
+    """Run ``work`` until it returns, starting it again after each failure."""
+    while _attempt(work, _WILL_RETRY) is not None:
+        time.sleep(RETRY)
+
+
+def _attempt(work: Callable[[], object], complaint: str) -> BaseException | None:
+    """Report and return what ``work`` raises, unless that is how this thread is meant to end."""
+    pid = os.getpid()
+    try:
+        work()
+    except BaseException as error:
+        if os.getpid() != pid or type(error).__name__ == "GreenletExit":
+            raise
+        report(complaint, error)
+        return error
+    return None
 
 
 def join(threads: list[threading.Thread | None], timeout: float) -> None:
@@ -59,9 +108,10 @@ class Afterwards:
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], object]] = deque()
+        self._damper = Damper()
 
     def log(self, level: int, text: str, *values: object) -> None:
-        self._jobs.append(partial(log.log, level, text, *values))
+        self._jobs.append(partial(self._damper.log, text, level, text, *values))
 
     def keep(self, value: object) -> None:
         """Keep alive something that may log when it is dropped."""
@@ -69,8 +119,12 @@ class Afterwards:
 
     def run(self) -> None:
         while self._jobs:
-            with contextlib.suppress(IndexError):  # another thread took the last one
+            try:
                 self._jobs.popleft()()
+            except IndexError:  # another thread took the last one
+                pass
+            except Exception as error:
+                report("A logging handler failed", error)
 
 
 class Dispatcher:
@@ -80,6 +134,7 @@ class Dispatcher:
         self._wake = threading.Condition()
         self._jobs: deque[Callable[[], object]] = deque()
         self._stay = False
+        self._damper = Damper()
         self.thread: threading.Thread | None = None
 
     @property
@@ -91,8 +146,12 @@ class Dispatcher:
         return len(self._jobs)
 
     def submit(self, job: Callable[[], object]) -> None:
+        self.submit_all((job,))
+
+    def submit_all(self, jobs: Iterable[Callable[[], object]]) -> None:
+        """Queue jobs together. Taking the lock and waking the thread cost far more than a job does."""
         with self._wake:
-            self._jobs.append(job)
+            self._jobs.extend(jobs)
             if self.thread is None:
                 self.thread = spawn("dispatch", self._run)
             self._wake.notify()
@@ -105,24 +164,25 @@ class Dispatcher:
 
     def _run(self) -> None:
         handling.set(os.getpid())
-        while self._run_one():
-            pass
+        while self._jobs or self._wait():  # only this thread takes jobs, so that needs no lock
+            try:
+                self._jobs.popleft()()
+            except BaseException as error:
+                if forked_in_handler():
+                    raise
+                report("A callback failed", error, self._damper)
+            if not in_handler():  # the job forked, and this is the child
+                return
 
-    def _run_one(self) -> bool:
+    def _wait(self) -> bool:
+        """Wait for a job. False if the thread is to end instead."""
         with self._wake:
             while not self._jobs:
                 if not self._stay:
                     self.thread = None
                     return False
                 self._wake.wait()
-            job = self._jobs.popleft()
-        try:
-            job()
-        except BaseException:
-            if forked_in_handler():
-                raise
-            log.exception("A callback failed")
-        return in_handler()
+            return True
 
 
 class Alarm:
@@ -153,11 +213,8 @@ class Alarm:
 
     def _run(self) -> None:
         while self._wait():
-            try:
-                self.set(self._ring())
-            except Exception:
-                log.exception("Background work failed, and will be tried again")
-                self.set(time.monotonic() + 1)
+            if _attempt(lambda: self.set(self._ring()), _WILL_RETRY) is not None:
+                self.set(time.monotonic() + RETRY)
 
     def _wait(self) -> bool:
         with self._wake:

@@ -4,6 +4,8 @@ import asyncio
 import concurrent.futures as futures
 import datetime
 import gc
+import time
+from functools import partial
 
 import psutil
 import pytest
@@ -187,3 +189,51 @@ def test_a_multiplexer_on_its_own():
     multiplex = simpleio.Multiplexer()
     multiplex.add("a"), multiplex.add("b")
     assert multiplex.get() == multiplex.reset() == ["a", "b"] and multiplex.get() == []
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_callbacks_that_are_added_while_acks_arrive_run_in_order(client, watched):
+    client.connect().wait_connected(PATIENCE)
+    for _ in range(3):
+        seen = Seen()
+        deliveries = client.send_many(range(4000))
+        if watched:
+            futures.wait(deliveries[::3], 0)
+        for delivery in deliveries[:3000]:
+            delivery.add_done_callback(lambda done, seen=seen: seen.add(done.result(0)))
+        eventually(deliveries[0].done)
+        for delivery in deliveries[3000:]:
+            delivery.add_done_callback(lambda done, seen=seen: seen.add(done.result(0)))
+        assert seen.wait(4000) == list(range(4000))
+
+
+@pytest.mark.parametrize("side", ["client", "server"])
+def test_a_late_callback_does_not_overtake_those_of_its_batch(client, server, side):
+    client.on()(lambda message: message.body)
+    seen, bodies = Seen(), range(5000)
+    *early, last = client.send_many(bodies) if side == "client" else server.send_many(client.id, bodies)
+    for delivery in early:
+        delivery.add_done_callback(seen.add)
+    client.connect()
+    deadline = time.monotonic() + PATIENCE
+    while not last.done():  # no sleep: the moment to catch is the one at which it is settled
+        assert time.monotonic() < deadline
+    last.add_done_callback(seen.add)
+    assert seen.wait(5000) == [*early, last]
+
+
+def test_a_handler_or_callback_may_await_a_delivery(client, server):
+    async def ask(send):
+        first = send()
+        first.result(PATIENCE)  # one that is settled already, and one that is not
+        both = asyncio.gather(asyncio.wrap_future(first), asyncio.wrap_future(send()))
+        return await asyncio.wait_for(both, PATIENCE)
+
+    client.on("ask")(lambda message: asyncio.run(ask(lambda: client.send("up"))))
+    client.on("echo")(lambda message: message.body)
+    assert server.send(client.connect().id, event="ask").result(PATIENCE) == ["up", "up"]
+
+    seen = Seen()
+    down = partial(server.send, client.id, "down", "echo")
+    down().add_done_callback(lambda _: seen.add(asyncio.run(ask(down))))
+    assert seen.wait(1) == [["down", "down"]]

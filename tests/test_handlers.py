@@ -199,3 +199,27 @@ def test_iteration_ends_at_close(running, server, new_client):
     client = new_client(running.url).connect()
     server.send(client.id, 1).add_done_callback(lambda _: client.close())
     assert [message.body for message in client] == [1]
+
+
+@pytest.mark.parametrize("why", ["muted", "for another sender"])
+def test_a_receiver_that_is_not_called_confirms_nothing(way, stack, why):
+    receiver, send, _ = way
+    receiver.on("other")(lambda message: None)
+    seen, signal = Seen(), receiver.signals.message
+    if why == "muted":
+        signal.connect(lambda _, message: seen.add(message))
+        stack.enter_context(signal.muted())
+    else:
+        signal.connect(lambda _, message: seen.add(message), sender="somebody else")
+    with pytest.raises(simpleio.RemoteError, match="no handler"):
+        send(1).result(PATIENCE)
+    assert not seen
+
+
+def test_messages_wait_while_a_clients_only_receiver_is_muted(running, server, new_client, any_mode):
+    client = new_client(running.url, **any_mode)
+    seen = watch(client, "message")
+    with client.signals.message.muted():
+        server.send_many(client.id, [1, 2])
+        assert client.connect().receive(PATIENCE).body == 1
+    assert [message.body for message in seen.wait(1)] == [2]

@@ -466,3 +466,22 @@ def test_twenty_thousand_commands_leave_nothing_behind(stack):
     eventually(lambda: our_threads() <= threads and process.num_fds() <= descriptors)
     gc.collect()
     assert len(gc.get_objects()) < objects + 1000 and process.memory_info().rss < memory + 5_000_000
+
+
+def test_a_muted_signal_is_no_subscriber(shop):
+    signals = shop.wrangler.signals
+    with signals.fire_and_forget.muted(), signals.one_shot_command.muted(), signals.app_connect.muted():
+        for envelope in ("fireAndForget", "oneShotCommand", "appConnect"):
+            raw = shop.raw(f"event: {envelope}\n\n".encode())
+            assert read_all(raw) == [("replyError", f"nobody subscribes to {envelope}")]
+    shop.carries_on(3)
+
+
+def test_events_wait_while_their_signal_is_muted(shop):
+    with app_connect(shop.address, "hello") as near:
+        [(far, _)] = shop.apps.wait(1)
+        assert near.receive(PATIENCE).type == "welcome"
+        with far.signals.event.muted():
+            near.send_event("one"), near.send_event("two")
+            assert far.receive(PATIENCE).data == "one"
+        assert near.receive(PATIENCE).data == "TWO"

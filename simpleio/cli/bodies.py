@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from .. import Delivery, Error, QueueFull
+from ..protocol.bodies import require_shallow
 from ..protocol.limits import MAX_MESSAGE
 from .console import say
 
@@ -18,7 +19,7 @@ Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argumen
 
 def parse(text: str, as_json: bool) -> Any:
     try:
-        return msgspec.json.decode(text) if as_json else text
+        return msgspec.json.decode(require_shallow(text.encode())) if as_json else text
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except msgspec.MsgspecError as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Message, Server, serve
+from ..protocol.bodies import require_shallow
 from ..server import anonymous, bearer_tokens
 from ..server.auth import Authenticate
 from . import arguments
@@ -82,7 +83,7 @@ def _is_loopback(host: str) -> bool:
 
 def _tokens(path: Path) -> Authenticate:
     try:
-        tokens = json.loads(path.read_bytes())
+        tokens = json.loads(require_shallow(path.read_bytes()))
         if not isinstance(tokens, dict) or not tokens:
             raise ValueError("it has no tokens")
         return bearer_tokens(tokens)

@@ -38,7 +38,7 @@ class DurableRuntime(Runtime):
         self.sender.next_seq = outbox.first
         self.alarm.set(self._expire())
 
-    def send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
+    def _send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
         ttl = ttl or math.inf
         stored = partial(self._stored, bodies, event, time.monotonic() + ttl)
         expires = time.time() + ttl

@@ -76,7 +76,7 @@ class Inbox:
         self.owed += 1
         if ack.body or ack.error:
             self._owed_bytes += ack_weight(ack)
-        return self._queue.add(ack, now)
+        return self._queue.put(ack, now)
 
     def _acknowledge(self, ack: Ack, now: float | None) -> bool:
         if self._unhandled_ids and ack.id in self._unhandled_ids:

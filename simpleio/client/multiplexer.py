@@ -39,7 +39,16 @@ class Multiplexer:
         self._due = -math.inf
 
     def add(self, item: Any, now: float | None = None) -> bool:
-        """Queue a message or an ack. Returns whether it is the first of its kind in the queue."""
+        """Queue an item. Returns whether it is the first of its kind in the queue.
+
+        Raises ``TypeError`` once a client has this multiplexer: only ``client.send`` can number a message.
+        """
+        if self.on_reset is not None:
+            raise TypeError("this multiplexer belongs to a client: call client.send(body) to add a message")
+        return self.put(item, now)
+
+    def put(self, item: Any, now: float | None = None) -> bool:
+        """`add`, for the client's own messages and acks."""
         queue = self.acks if type(item) is Ack else self.messages
         with self._lock:
             if self.duration and not self.messages and not self.acks:

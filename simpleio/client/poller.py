@@ -23,7 +23,7 @@ class Poller:
     """One run of a client, from `connect` to `disconnect`: a thread and a connection for each lane.
 
     Its methods are called with ``lock`` held, and so are ``began`` and ``ended``. ``after`` follows
-    ``ended``, without it.
+    ``ended``, without it. ``recover`` gets what a thread has raised, on that thread.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Poller:
         began: Callable[[Attempt], None],
         ended: Callable[[Outcome], None],
         after: Callable[[], None],
+        recover: Callable[[BaseException], None],
     ) -> None:
         self._engine = engine
         self._lock = lock
@@ -44,7 +45,7 @@ class Poller:
         self._after = after
         self._stopped = False
         self._workers = {lane: _Worker(lock, connect()) for lane in Lane}
-        self.threads = [spawn(lane.value, partial(self._run, lane)) for lane in Lane]
+        self.threads = [spawn(lane.value, partial(self._run, lane), recover) for lane in Lane]
 
     def kick(self) -> None:
         """The engine's state has changed: wake the lanes that now have something to do sooner."""

@@ -8,7 +8,7 @@ from functools import partial
 
 from ..errors import Error
 from ..protocol.messages import Ack, Letter, Message
-from ..threads import Dispatcher, forked_in_handler, log
+from ..threads import Dispatcher, forked_in_handler, log, report
 from .config import Config
 from .inbox import Inbox
 
@@ -73,10 +73,10 @@ class Reception:
         while letter is not None:
             try:
                 ack = run(owner, letter, replies, letter.date)
-            except BaseException:  # such as KeyboardInterrupt; this thread has nobody to pass it to
+            except BaseException as error:  # such as KeyboardInterrupt; this thread has nobody to pass it to
                 if forked_in_handler():
                     raise
-                log.exception("The handler for event %r failed", letter.event)
+                report("A handler failed", error)
                 ack = Ack(letter.id, error="the handler failed")
             if os.getpid() != pid:
                 return

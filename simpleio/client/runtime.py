@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..delivery import Deliveries, Delivery
+from ..echoes import Damper, damp_request_lines, requesting
 from ..errors import Closed, Error, Expired, QueueFull, Timeout
 from ..protocol.messages import Message, new_token
 from ..signals import Signal
@@ -23,6 +24,7 @@ from .sender import Outgoing, Sender
 from .transport import Transport
 
 JOIN = 0.2  # seconds that a stop waits for threads; one that is still connecting ends later, by itself
+RESTART = 0.1  # seconds before network threads that failed are replaced; the backoff delay applies too
 
 
 class Runtime:
@@ -63,6 +65,9 @@ class Runtime:
         self._jar = config.endpoint.new_jar()
         self._announced = False  # which of the two signals fired last
         self._warned = False
+        self._damper = Damper()
+        config.handlers.owner = owner
+        damp_request_lines()
         queue.on_reset = lambda: self._cancel(self.sender.pending)
 
     # Running
@@ -71,23 +76,58 @@ class Runtime:
         with self.lock:
             self.dormant = False
             if self.poller is None:
-                config = self.config
-                connect = partial(
-                    Transport, config.endpoint, self._jar, config.poll_timeout, config.max_response_size
-                )
-                self.poller = Poller(
-                    self.engine,
-                    self.lock,
-                    config.wire,
-                    connect,
-                    self._began,
-                    self._ended,
-                    self.afterwards.run,
-                )
-                self.engine.wanted |= bool(config.handlers)
+                self.poller = self._new_poller()
+                self.engine.wanted |= bool(self.config.handlers)
                 self.dispatcher.stay(True)
                 self.reception.accepting = not self.engine.closing
                 self.reception.schedule()
+
+    def _new_poller(self) -> Poller:
+        config = self.config
+        connect = partial(
+            Transport, config.endpoint, self._jar, config.poll_timeout, config.max_response_size
+        )
+        return Poller(
+            self.engine,
+            self.lock,
+            config.wire,
+            connect,
+            self._began,
+            self._ended,
+            self.afterwards.run,
+            self._recover,
+        )
+
+    def _recover(self, fault: BaseException) -> None:
+        """The last act of a network thread that has raised: say that we are disconnected, and start anew."""
+        requesting.set(None)
+        error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
+        error.__cause__ = fault
+        with self.lock:
+            poller = self.poller
+            if poller is None or threading.current_thread() not in poller.threads:
+                return
+            self.link.fail(error, self.link.round, time.monotonic())
+            self.link.connected = False
+            self.counts["errors"] += 1
+            self._emit(self.config.signals.error, error=error)
+            self._announce()
+            poller.stop()
+            self._gather_strays(error)
+            self.changed.notify_all()
+            if not self.changed.wait_for(lambda: self.poller is not poller, RESTART):
+                self.poller = self._new_poller()
+        self.afterwards.run()
+
+    def _gather_strays(self, error: Error) -> None:
+        """A fault can strike while messages are between two places. Leave none without a way forward."""
+        pending = self.sender.pending
+        self.sender.rewind()
+        self.sender.queue.replace_messages(list(pending.values()))
+        answered = [delivery.id for delivery in self.deliveries.waiting() if delivery.id not in pending]
+        self.counts["failed"] += len(answered)
+        self._forget(answered)
+        self.afterwards.keep(self.deliveries.fail([(id, True, error) for id in answered]))
 
     def wake(self) -> None:
         with self.lock:
@@ -128,7 +168,11 @@ class Runtime:
                 self.poller.kick()
 
     def want(self) -> None:
-        """There is a handler, or a caller of `receive`. Needs the lock."""
+        """There may be a new handler. Needs the lock."""
+        if self.config.handlers:
+            self._ask_for_messages()
+
+    def _ask_for_messages(self) -> None:
         if not self.engine.wanted:
             self.engine.wanted = True
             self.progressed()
@@ -141,12 +185,14 @@ class Runtime:
         self.changed.notify_all()
 
     def _began(self, attempt: Attempt) -> None:
+        requesting.set(self._damper)
         self.counts["requests"] += 1
         queue = self.sender.queue
         if queue.signals.messages.receivers and (batch := [*attempt.request.acks, *attempt.items]):
             self.dispatcher.submit(partial(queue.signals.messages.emit, queue, messages=batch))
 
     def _ended(self, outcome: Outcome) -> None:
+        requesting.set(None)
         if outcome.confirmed:
             self.counts["confirmed"] += len(outcome.confirmed)
             self.counts["refused"] += len([ack for ack in outcome.confirmed if ack.error is not None])
@@ -191,6 +237,25 @@ class Runtime:
     # Sending
 
     def send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
+        if requesting.get() is not None and not self._admits_echo(len(bodies), size):
+            return [self._cancelled() for _ in bodies]
+        return self._send(bodies, size, event, ttl)
+
+    def _admits_echo(self, count: int, size: int) -> bool:
+        """Whether to take a send from inside a request, which is a logging handler's: see `echoes`.
+
+        It may not wait for room, because the thread that would wait is the one that makes room.
+        """
+        with self.lock:
+            return self._fits(count, size) and self._damper.admit("send") is not None
+
+    def _cancelled(self) -> Delivery:
+        with self.lock:
+            delivery = self.deliveries.open(new_token())
+            self.deliveries.cancel(delivery.id)
+        return delivery
+
+    def _send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
         deadline = math.inf if ttl is None else time.monotonic() + ttl
         with self.lock:
             if self.closed or not self._fits(len(bodies), size):
@@ -311,7 +376,7 @@ class Runtime:
     def receive(self, timeout: float | None) -> Message:
         with self.lock:
             if not self.engine.wanted:
-                self.want()
+                self._ask_for_messages()
             what = "no message (handlers take them all)" if self.config.handlers else "no message"
             message: Message = self._take() or self._wait_for(self._take, timeout, what)
             return message

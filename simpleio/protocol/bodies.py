@@ -1,8 +1,15 @@
-"""Bodies to and from JSON, within the limits of size and nesting."""
+"""Bodies to and from JSON, within the limits of size and nesting.
+
+The encoder and the decoders recurse in C, and before Python 3.12 only the recursion limit stops them. At
+its usual value that is enough, and costs nothing: we catch ``RecursionError``. In a program that has raised
+the limit they would overflow the stack and kill the process, so there we measure the nesting first. JSON
+from outside must therefore reach a decoder only through `Codec.decode`, `parse` or `require_shallow`.
+"""
 
 import codecs
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -10,13 +17,14 @@ import msgspec
 from msgspec import Raw
 
 from ..errors import MessageTooLarge, ProtocolError
-from .limits import MAX_DEPTH
+from .limits import MAX_DEPTH, SAFE_RECURSION
 
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} deep"
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class Codec:
@@ -24,6 +32,7 @@ class Codec:
         if default is not None and not callable(default):
             raise TypeError("json_default must be a function")
         self._max_size = max_size
+        self._default = default
         # Not msgspec: it would send NaN as null, and bytes, sets and dates as something else.
         self._dumps = json.JSONEncoder(
             ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":"), default=default
@@ -32,12 +41,30 @@ class Codec:
     def encode(self, body: Any) -> bytes:
         """Raises TypeError or ValueError for what is not JSON, and MessageTooLarge past a limit."""
         try:
-            data = _encode(body) if type(body) in (str, int) else self._dumps(body).encode()
+            if type(body) in (str, int):
+                data = _encode(body)
+            elif sys.getrecursionlimit() <= SAFE_RECURSION:
+                data = self._dumps(body).encode()
+            else:
+                data = self._dumps(self._bounded(body, 2 * MAX_DEPTH)).encode()
         except RecursionError:
             raise MessageTooLarge(f"{_TOO_DEEP}, or contains itself") from None
         if len(data) > 2 * MAX_DEPTH or len(data) > self._max_size:
             self._check(data)
         return data
+
+    def _bounded(self, value: Any, room: int) -> Any:
+        """A copy with ``json_default`` applied. Each level, and each call of that, uses one of ``room``."""
+        if room < 0:
+            raise RecursionError
+        room -= 1
+        if isinstance(value, dict):
+            return {k: v if type(v) in _SCALARS else self._bounded(v, room) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [v if type(v) in _SCALARS else self._bounded(v, room) for v in value]
+        if self._default is None or value is None or isinstance(value, str | int | float):
+            return value
+        return self._bounded(self._default(value), room)
 
     def encode_all(self, bodies: Iterable[Any]) -> list[bytes]:
         if isinstance(bodies, str | bytes | dict):
@@ -58,7 +85,7 @@ class Codec:
     def _check(self, data: bytes) -> None:
         if len(data) > self._max_size:
             raise MessageTooLarge(f"the body has {len(data)} bytes, and the limit is {self._max_size}")
-        if data[0] in b"[{" and data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(data):
+        if data[0] in b"[{" and _deeper_than(MAX_DEPTH, data):
             raise MessageTooLarge(_TOO_DEEP)
 
 
@@ -66,18 +93,34 @@ _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-def _too_deep(data: bytes) -> bool:
+def _deeper_than(depth: int, data: bytes) -> bool:
+    """Measures without recursion. Text whose many brackets do not pair up counts as too deep."""
+    if data.count(b"[") + data.count(b"{") <= depth:
+        return False
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_SQUARE, _NOT_STRUCTURE)
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    for _ in range(MAX_DEPTH):
+    for _ in range(depth):
         if not (brackets := brackets.replace(b"[]", b"")):  # each pass takes off one level
             return False
     return True
 
 
+def _endangers_stack(data: bytes) -> bool:
+    return sys.getrecursionlimit() > SAFE_RECURSION and _deeper_than(_CLIP, data)
+
+
+def require_shallow(data: bytes) -> bytes:
+    """Return JSON that any decoder may be given. Raises RecursionError where a decoder could crash."""
+    if _endangers_stack(data):
+        raise RecursionError(_TOO_DEEP)
+    return data
+
+
 def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:
     """Decode a request or response whose bodies stay raw. Raises ProtocolError, which names the field."""
     data = data.removeprefix(codecs.BOM_UTF8)
+    if _endangers_stack(data):
+        data = _clip(data)
     try:
         try:
             return decoder.decode(data)

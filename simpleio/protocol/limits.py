@@ -7,6 +7,7 @@ MAX_QUEUE = 100_000  # unconfirmed messages in a client's queue or a user's mail
 MAX_QUEUE_BYTES = 64 << 20
 BATCH = 990_000  # bytes of messages in one batch; with its envelope, under nginx's default of 1 MB
 MAX_DEPTH = 100  # far enough below Python's recursion limit to decode from any stack
+SAFE_RECURSION = 3000  # a recursion limit up to this stops the JSON libraries before a 1 MB stack is full
 MAX_ID = 256  # characters in a client id, a message id, a user or a channel
 MAX_EVENT = 256  # characters in an event's name
 MAX_ERROR = 4096  # characters of a Reject's text that travel

@@ -96,9 +96,9 @@ class Hub:
         return result
 
     def _store_failed(self, error: StoreError) -> None:
-        if self._store_error is None:
+        earlier, self._store_error = self._store_error, error  # first, for a logging handler may send
+        if earlier is None:
             log.error("The store is failing: %s", error)
-        self._store_error = error
 
     # Sending
 

@@ -28,8 +28,8 @@ class SSESignals:
 class SSE:
     """Owns a socket or a binary duplex file. Every method is safe from any thread.
 
-    Events go to the receivers of ``signals.event``, on one thread. While there are none they wait for
-    `receive`, or for the first receiver.
+    Events go to the receivers of ``signals.event``, on one thread. While none would be called they wait
+    for `receive`, or for a receiver.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class SSE:
         with self._changed:
             if self._signals is None:  # most streams never need them
                 self._signals = SSESignals()
-                self._signals.event.receiver_connected.connect(self._subscribed)
+                self._signals.event.when_heard(self._subscribed)
             return self._signals
 
     def send_event(self, data: str, type: str = "message", id: str | None = None) -> None:
@@ -170,18 +170,21 @@ class SSE:
             self._changed.notify_all()
             if not self._pumping:
                 self._pumping = True
-                spawn("sse", self._pump)
+                spawn("sse", self._pump, recover=lambda error: self._abort())
 
     def _pump(self) -> None:
         """Give events to receivers, until the stream ends."""
         signal = self.signals.event
         while (event := self._next_for(signal)) is not None:
-            signal.emit(self, event=event)
+            if signal.offer(self, event=event) is None:  # the last receiver has just left, or been muted
+                with self._changed:
+                    self._events.appendleft(event)
+                    self._changed.notify_all()
 
     def _next_for(self, signal: Signal) -> SSEvent | None:
         with self._changed:
             while not self.closed:
-                if self._events and signal.receivers:
+                if self._events and signal.is_heard(self):
                     return self._events.popleft()
                 if self._events and (self._ended or self._failure or self._backlog > MAX_BACKLOG):
                     if not self._wait_for_taker(signal):
@@ -198,6 +201,6 @@ class SSE:
         """False if no event is taken in time. Needs ``_changed``."""
         taken = self._taken
         return self._changed.wait_for(
-            lambda: self.closed or self._taken != taken or bool(signal.receivers),
+            lambda: self.closed or self._taken != taken or signal.is_heard(self),
             LINGER if self._ended else self._write_timeout,
         )

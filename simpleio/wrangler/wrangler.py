@@ -1,15 +1,17 @@
 """Takes clients in, and tells subscribed servers what each has come for."""
 
 import logging
+import socket
 import threading
 from functools import partial
 from typing import Any
 
 from .. import options
+from ..echoes import Damper
 from ..handlers import public_text
 from ..process import PerProcess
 from ..signals import Signal
-from ..threads import join
+from ..threads import join, report
 from .crew import Crew
 from .guest import Guest
 from .listener import Address, Listener
@@ -64,6 +66,7 @@ class ClientWrangler:
         self._write_timeout = options.seconds("write_timeout", write_timeout)
         self.signals = WranglerSignals()
         self._floors = PerProcess(_Floor)
+        self._damper = Damper()
 
     def listen(self, address: Address, public: bool = False) -> Listener:
         """Accept clients in the background, on ``(host, port)`` or a Unix socket's path.
@@ -71,10 +74,18 @@ class ClientWrangler:
         The protocol has no authentication, so a host that is not loopback raises ``ValueError`` unless
         ``public`` is true. An address that is in use raises ``OSError``.
         """
-        listener, floor = Listener(address, public, self.new_client), self._floors.get()
+        listener, floor = Listener(address, public, self._accept), self._floors.get()
         with floor.lock:
             floor.listeners = [*(other for other in floor.listeners if not other.closed), listener]
         return listener
+
+    def _accept(self, connection: socket.socket) -> None:
+        """A failure with one client must not end the listener's thread."""
+        try:
+            self.new_client(connection)
+        except Exception as error:
+            connection.close()
+            report("The wrangler could not take a client in", error, self._damper)
 
     def new_client(self, stream: Any) -> SSE:
         """Take over a connected socket or a binary duplex file, and return its `SSE` at once."""
@@ -159,11 +170,12 @@ class ClientWrangler:
 
     def _tell(self, guest: Guest, envelope: str, signal: Signal, **arguments: Any) -> bool:
         """Whether the subscribers took it. If not, the client has been told why."""
-        if not signal.receivers:
-            log.warning("Nobody subscribes to %s", envelope)
+        failures = signal.offer(self, **arguments)
+        if failures is None:
+            self._damper.log(envelope, logging.WARNING, "Nobody subscribes to %s", envelope)
             guest.refuse(f"nobody subscribes to {envelope}")
             return False
-        if failures := signal.emit(self, **arguments):
+        if failures:
             guest.refuse(public_text(failures[0]))
         return not failures
 

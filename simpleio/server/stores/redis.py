@@ -19,7 +19,7 @@ from redis.retry import Retry
 
 from ...errors import StoreError
 from ...protocol.messages import new_token
-from ...threads import join, spawn
+from ...threads import join, persist, spawn
 from ..spans import Spans
 from . import redis_scripts as scripts
 from .contract import Listener, Opener, Shelf, T
@@ -197,7 +197,7 @@ class RedisStore:
     def listen(self) -> None:
         with self._lock:
             if self._thread is None:
-                self._thread = spawn("watch", self._watch)
+                self._thread = spawn("watch", lambda: persist(self._watch))
 
     def _watch(self) -> None:
         while not self._closed.is_set():
