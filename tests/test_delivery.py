@@ -208,7 +208,9 @@ def test_callbacks_that_are_added_while_acks_arrive_run_in_order(client, watched
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
-def test_a_late_callback_does_not_overtake_those_of_its_batch(client, server, side):
+def test_a_late_callback_does_not_overtake_those_of_its_batch(running, server, new_client, side):
+    client = new_client(running.url, overlap=False)  # or acks may reach the server in any order
+    server.on()(lambda message: message.body)
     client.on()(lambda message: message.body)
     seen, bodies = Seen(), range(5000)
     *early, last = client.send_many(bodies) if side == "client" else server.send_many(client.id, bodies)
