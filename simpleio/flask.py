@@ -1,29 +1,136 @@
-"""A server as a Flask view."""
+"""A server as a Flask view.
 
-from collections.abc import Callable
+A site expects its requests to be short, and a held poll is not. By its end the user may have logged out, so
+writing its session back would log them in again, and what it has cached about them may be wrong. So the
+session is saved only if this view changed it and did not wait, and a login is checked again without those
+caches. While it waits, a poll gives back its database connection, or idle tabs would take them all.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import flask
+from flask.sessions import NullSession
 
 from .server import Server
 
 __all__ = ["view"]
 
+log = logging.getLogger("simpleio")
+
+_FLASK_LOGIN_USER = "_login_user"  # in `g`; Flask-Login loads it again when it is missing
+
 
 def view(server: Server) -> Callable[..., flask.Response]:
     """A view for ``app.add_url_rule("/messages", view_func=view(server))``.
 
-    ``authenticate`` gets ``flask.request``, and handlers run in its context.
+    ``authenticate`` gets ``flask.request``, and handlers run in its context. Before a poll is held, the
+    application's ``teardown_appcontext`` functions run, so that it keeps no database connection.
     """
 
     def simpleio(**_: object) -> flask.Response:
-        request = flask.request
-        kept = iter([request.get_data])  # a hook may have read the body first
-
-        def read(size: int) -> bytes:
-            return request.stream.read(size) or next(kept, bytes)()
-
-        status, headers, body = server.respond(request.environ, request, read)
-        return flask.Response(body, status, headers)
+        current = _Request()
+        status, headers, body = server.respond(
+            flask.request.environ,
+            flask.request,
+            current.read,
+            reload=current.reloaded,
+            before_wait=current.before_wait,
+        )
+        response = flask.Response(body, status, headers)
+        current.finish(response)
+        return response
 
     simpleio.methods = ["GET", "POST"]  # type: ignore[attr-defined]
     return simpleio
+
+
+class _Request:
+    """The current request's state that belongs to the site: its body, its session and ``g``."""
+
+    def __init__(self) -> None:
+        self._chunks: list[bytes] = []
+        self._waited = False
+        self._set_by_hooks = set(flask.g)
+        self._session_at_start = dict(flask.session)
+        flask.session.modified = False  # many sites touch it in a hook, on every request
+
+    def read(self, size: int) -> bytes:
+        chunk = flask.request.stream.read(size)
+        if not chunk and not self._chunks:  # a hook may have read the body first
+            chunk = flask.request.get_data()
+        self._chunks.append(chunk)
+        return chunk
+
+    def before_wait(self) -> None:
+        """Tear down what ``authenticate`` opened. What a hook put in ``g`` stays, for later hooks to use."""
+        self._waited = True
+        names = vars(flask.g)
+        names.pop(_FLASK_LOGIN_USER, None)
+        ours = {name: names.pop(name) for name in set(names) - self._set_by_hooks}
+        with _temporary_g(ours):
+            pass
+        names.update({name: value for name, value in ours.items() if not hasattr(value, "close")})
+
+    @contextmanager
+    def reloaded(self) -> Iterator[flask.Request]:
+        app = flask.current_app
+        with _temporary_g({}):
+            fresh = app.session_interface.open_session(app, flask.request)
+            original = _swap_session(NullSession() if fresh is None else fresh)
+            try:
+                yield flask.request
+            finally:
+                _swap_session(original)
+
+    def finish(self, response: flask.Response) -> None:
+        if self._chunks:  # where `get_data` and `get_json` look, if a later hook calls them
+            vars(flask.request)["_cached_data"] = b"".join(self._chunks)
+        changed = flask.session.modified or dict(flask.session) != self._session_at_start
+        if self._waited or not changed:
+            unsaved = _UnsavedSession(flask.session)
+            vars(unsaved).update(vars(_swap_session(unsaved)))  # such as a server-side session's id
+        if self._waited:  # a hook that renews a "remember me" cookie or a token would undo a logout too
+            vars(response)["set_cookie"] = lambda *_, **__: None
+
+
+class _UnsavedSession(NullSession):
+    """Flask never saves a null session. Unlike Flask's own, this one lets later hooks write to it."""
+
+    __setitem__ = dict.__setitem__  # type: ignore[assignment]
+    __delitem__ = dict.__delitem__  # type: ignore[assignment]
+    clear = dict.clear  # type: ignore[assignment]
+    pop = dict.pop
+    popitem = dict.popitem  # type: ignore[assignment]
+    setdefault = dict.setdefault
+    update = dict.update  # type: ignore[assignment]
+
+
+def _swap_session(session: object) -> object:
+    """Give the request another session, and return the one that it had. Flask has no public way."""
+    context: Any = flask.globals.request_ctx
+    name = "_session" if hasattr(context, "_session") else "session"  # renamed in Flask 3.1.3
+    original = getattr(context, name)
+    setattr(context, name, session)
+    return original
+
+
+@contextmanager
+def _temporary_g(contents: dict[str, Any]) -> Iterator[None]:
+    """Let ``g`` hold only ``contents``. At the end, tear that down and put back what ``g`` had."""
+    app, names = flask.current_app, vars(flask.g)
+    original = dict(names)
+    names.clear()
+    names.update(contents)
+    try:
+        yield
+    finally:
+        for teardown in reversed(app.teardown_appcontext_funcs):
+            try:
+                app.ensure_sync(teardown)(None)
+            except Exception:  # it runs again when the request ends, where Flask reports a real fault
+                log.debug("A teardown function failed in the middle of a request", exc_info=True)
+        names.clear()
+        names.update(original)

@@ -1,12 +1,14 @@
-"""Real processes for tests: scripts, gunicorn, nginx and Redis, on loopback."""
+"""Real processes for tests: scripts, web servers, Redis and PostgreSQL, on loopback."""
 
 import contextlib
+import glob
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import gunicorn.config
@@ -27,7 +29,9 @@ http {{
 
 
 def need(program):
-    path = shutil.which(program) or shutil.which(program, path="/usr/sbin")
+    off_the_path = ["/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
+    places = [os.path.dirname(sys.executable), *os.get_exec_path(), *off_the_path]
+    path = shutil.which(program, path=os.pathsep.join(places))
     return path or pytest.skip(f"{program} is not installed")
 
 
@@ -42,11 +46,12 @@ class Programs:
     def __init__(self, folder):
         self.folder = folder
         self._started = []
+        self._cleanup = contextlib.ExitStack()
 
-    def start(self, *command, env=None, **options):
+    def start(self, *command, env=None, cwd=None, **options):
         process = subprocess.Popen(
             list(map(str, command)),
-            cwd=self.folder,
+            cwd=cwd or self.folder,
             env={**os.environ, **(env or {})},
             start_new_session=True,
             **options,
@@ -84,6 +89,45 @@ class Programs:
         options += (f"--workers={workers}", "--config", self.write("hooks.py", hook))
         process = self.serving(self.start(*command, *options, app, **more), port)
         eventually(lambda: len(list(marks.iterdir())) >= workers)  # one that is still booting misses signals
+        return process
+
+    def uwsgi(self, app, *options, **more):
+        """The process has a ``url``."""
+        port = free_port()
+        command = [need("uwsgi"), "--http-socket", f"127.0.0.1:{port}", "--module", app, "--need-app"]
+        if sys.prefix != sys.base_prefix:
+            command += ["--virtualenv", sys.prefix]
+        return self.serving(self.start(*command, "--disable-logging", *options, **more), port)
+
+    def uvicorn(self, app, *options, **more):
+        """The process has a ``url``."""
+        port = free_port()
+        command = [sys.executable, "-m", "uvicorn", "--host=127.0.0.1", f"--port={port}", "--lifespan=off"]
+        return self.serving(self.start(*command, "--log-level=warning", *options, app, **more), port)
+
+    def waitress(self, app, *options, **more):
+        """The process has a ``url``."""
+        port = free_port()
+        command = [sys.executable, "-m", "waitress", f"--listen=127.0.0.1:{port}"]
+        return self.serving(self.start(*command, *options, app, **more), port)
+
+    def postgres(self):
+        """With stock limits. The process has a ``url``. It refuses root, so `nobody` runs it for root."""
+        initdb, port = need("initdb"), free_port()
+        data = self._cleanup.enter_context(tempfile.TemporaryDirectory())  # `folder` is closed to others
+        owner = {"cwd": data}
+        if os.getuid() == 0:
+            shutil.chown(data, "nobody")
+            owner["user"] = "nobody"
+        setup = [initdb, "-D", data, "--username=test", "--auth=trust", "--encoding=UTF8", "--no-sync"]
+        subprocess.run(setup, check=True, stdout=subprocess.DEVNULL, env={"LC_ALL": "C"}, **owner)
+        command = [need("postgres"), "-D", data, "-h", "127.0.0.1", "-p", port, "-k", data, "-F"]
+        process = self.serving(self.start(*command, **owner), port)
+        self._cleanup.callback(process.wait, PATIENCE)
+        self._cleanup.callback(process.send_signal, signal.SIGQUIT)  # its children leave the process group
+        ready = [need("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "test", "-d", "postgres"]
+        eventually(lambda: subprocess.run(ready, check=False).returncode == 0)
+        process.url = f"postgresql://test@127.0.0.1:{port}/postgres"
         return process
 
     def nginx(self, url, settings=""):
@@ -125,5 +169,6 @@ class Programs:
             os.killpg(process.pid, signal.SIGKILL)
 
     def close(self):
+        self._cleanup.close()
         for process in self._started[::-1]:
             self.kill(process)

@@ -11,7 +11,7 @@ app = Flask(__name__)
 app.secret_key = os.environ.get("SECRET_KEY") or secrets.token_hex()  # several workers need the same one
 app.config["SESSION_COOKIE_SAMESITE"] = "Strict"
 
-server = simpleio.Server("sqlite:///chat.db", authenticate=lambda request: session.get("user"), max_held=100)
+server = simpleio.Server("sqlite:///chat.db", authenticate=lambda request: session.get("user"))
 app.add_url_rule("/messages", view_func=simpleio.flask.view(server))
 
 

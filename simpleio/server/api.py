@@ -14,7 +14,7 @@ from ..protocol.bodies import Codec
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..signals import PeerSignals, require_plain
 from . import roster, stores, wsgi
-from .auth import Authenticate, Login
+from .auth import Authenticate, Login, Reload
 from .desk import Desk
 from .hub import Hub
 from .rules import Rules
@@ -96,17 +96,19 @@ class Server:
         request: object,
         read: Callable[[int], bytes],
         *,
-        reload: Callable[[], object] | None = None,
+        reload: Reload | None = None,
+        release: Callable[[], object] | None = None,
         before_wait: Callable[[], object] | None = None,
     ) -> wsgi.Reply:
         """Answer inside a framework's view, with ``(status, headers, body)``. Blocks while a poll is held.
 
         ``authenticate`` gets ``request``, and ``read(size)`` gives the request's body. When it runs again
-        for a held poll, it gets what ``reload()`` returns, so that nothing cached is trusted.
-        ``before_wait()`` is called before the poll waits, to give back what the site has lent this request.
+        for a held poll, it does so inside ``with reload() as request``, so that nothing cached is trusted.
+        ``release()`` gives back what ``authenticate`` has borrowed, such as a database connection. It is
+        called when many requests come at once. ``before_wait()`` is called before a poll is held.
         """
         authenticate = environ.get(wsgi.AUTHENTICATE_KEY, self._authenticate)
-        login = Login(authenticate, request, reload, self._rules.max_id_length)
+        login = Login(authenticate, request, reload, release, self._rules.max_id_length)
         return wsgi.respond(self._desks.get(), login, self._max_held, environ, read, before_wait)
 
     def on(self, event: str | None = None) -> Callable[[H], H]:

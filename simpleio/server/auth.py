@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .. import options
@@ -15,6 +16,7 @@ log = logging.getLogger("simpleio")
 FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
 
 Authenticate = Callable[[Any], str | int | None]
+Reload = Callable[[], AbstractContextManager[object]]
 
 #: Stands for the client id, which is not yet read when ``authenticate`` runs. Compared by identity.
 CLIENT_ID = type("ClientId", (str,), {})("the client id")
@@ -48,18 +50,30 @@ class Login:
     """One request's credentials. They may be revoked while the request is held, so they are checked again."""
 
     def __init__(
-        self, authenticate: Authenticate, request: object, reload: Callable[[], object] | None, longest: int
+        self,
+        authenticate: Authenticate,
+        request: object,
+        reload: Reload | None,
+        release: Callable[[], object] | None,
+        longest: int,
     ) -> None:
         self._authenticate = authenticate
         self._request = request
-        self._reload = reload or (lambda: request)
+        self._reload = reload or (lambda: nullcontext(request))
+        self.release = release
         self._longest = longest
-        self._user = ""
+        self._user: str | None = None
         self._checked = 0.0
 
     def user(self) -> str:
         """Raises TransportError, with a 401 or a 500."""
-        self._user = self._check(lambda: self._request)
+        try:
+            self._user = self._identify(self._request)
+        except Exception:
+            log.exception("authenticate failed")
+            raise TransportError("the server's authenticate function failed", 500) from None
+        if self._user is None:
+            raise TransportError("not authenticated", 401)
         return self._user
 
     @property
@@ -67,18 +81,20 @@ class Login:
         return self._user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
 
     def still_valid(self) -> bool:
+        """A failure is no error: ``authenticate`` may need what only the site's middleware can load.
+
+        The client's next request passes through all of that, and reports a real fault.
+        """
         try:
-            return self._check(self._reload) == self._user
-        except TransportError:
+            with self._reload() as request:
+                return self._identify(request) == self._user
+        except Exception:
+            log.debug("authenticate failed when it ran again for a held request", exc_info=True)
             return False
 
-    def _check(self, request: Callable[[], object]) -> str:
+    def _identify(self, request: object) -> str | None:
+        user = self._authenticate(request)
         self._checked = time.monotonic()
-        try:
-            user = self._authenticate(request())
-            if user or type(user) is int:
-                return options.name("the user that authenticate returns", user, self._longest)
-        except Exception:
-            log.exception("authenticate failed")
-            raise TransportError("the server's authenticate function failed", 500) from None
-        raise TransportError("not authenticated", 401)
+        if user or type(user) is int:
+            return options.name("the user that authenticate returns", user, self._longest)
+        return None

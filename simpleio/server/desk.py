@@ -27,6 +27,7 @@ RENEW = 1.0  # seconds between renewals of a lease
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
 CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
+LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
 
 
 class Desk:
@@ -41,6 +42,26 @@ class Desk:
         self._renewer = Alarm("lease", self._renew)
         self._told_of_limit = False
         self._checks = threading.Semaphore(CHECKS_AT_ONCE)
+        self._logins = threading.Semaphore(LOGINS_AT_ONCE)
+
+    def identify(self, login: Login) -> str:
+        """The request's user. Raises TransportError.
+
+        Where ``authenticate`` borrows from the site, a crowd takes turns. A request that had to queue gives
+        back what it borrowed before the next one starts, or the crowd could exhaust the site's database.
+        """
+        if login.release is None:
+            return login.user()
+        if self._logins.acquire(blocking=False):
+            try:
+                return login.user()
+            finally:
+                self._logins.release()
+        with self._logins:
+            try:
+                return login.user()
+            finally:
+                login.release()
 
     def answer(
         self,

@@ -2,6 +2,8 @@
 
 import threading
 
+_occupied: set["Holds"] = set()  # one for each `Server` that is holding a poll
+
 
 class Hold:
     __slots__ = ("released", "woken")
@@ -22,6 +24,11 @@ class Holds:
         self._closed = False
         self.count = 0
 
+    @property
+    def elsewhere(self) -> int:
+        """The polls that this process's other servers hold, as a rule on the same threads."""
+        return sum(holds.count for holds in list(_occupied) if holds is not self)
+
     def enter(self, user: str, client: str, limit: int) -> Hold | None:
         """Release this client's older poll, and take a slot if fewer than ``limit`` are taken."""
         with self._lock:
@@ -29,6 +36,7 @@ class Holds:
             if self.count >= limit or self._closed:
                 return None
             self.count += 1
+            _occupied.add(self)
             hold = self._by_user.setdefault(user, {})[client] = Hold()
             return hold
 
@@ -42,6 +50,8 @@ class Holds:
         if holds and client in holds:
             holds.pop(client).release()
             self.count -= 1
+            if not self.count:
+                _occupied.discard(self)
             if not holds:
                 del self._by_user[user]
 

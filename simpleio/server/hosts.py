@@ -20,38 +20,43 @@ from .. import forks
 MAX_HELD_KEY = "simpleio.max_held"  # in the environ of a server that starts threads as they are needed
 HELD_ON_THREADS = 1000
 HELD_ON_GREENLETS = 10_000
+HELD_SHARE = 0.75  # of the requests that a process can run at once
+FEWEST_THREADS = 2  # in a server that says only that it has several
 
 _ALWAYS_CLAIM_MULTIPROCESS = ("a2wsgi", "asgiref", "django.test", "starlette", "uvicorn")
+_THREAD_STARTERS = ("threading", "gevent.thread", "gevent.threading")
 _SERVERS_WITH_WORKERS = ("gunicorn", "hypercorn", "uvicorn")
 
 
-def max_held(environ: Mapping[str, Any], chosen: int | None) -> int:
-    """How many polls this process may hold. Even a ``chosen`` number leaves one thread to the site."""
-    capacity = environ.get(MAX_HELD_KEY) or _capacity(environ)
-    if capacity is None:
-        return 1 if chosen is None else chosen  # a threaded server has at least two threads
-    if chosen is not None:
-        return chosen if MAX_HELD_KEY in environ else int(min(chosen, capacity - 1))
+def max_held(environ: Mapping[str, Any], chosen: int | None, held_elsewhere: int) -> int:
+    """How many polls one `Server` may hold. Even a ``chosen`` number leaves one thread to the site."""
     most = HELD_ON_GREENLETS if forks.green() else HELD_ON_THREADS
-    if MAX_HELD_KEY in environ or capacity == math.inf:
-        return most
-    return min(most, int(capacity) - math.ceil(capacity / 4))
+    if MAX_HELD_KEY in environ:
+        return most if chosen is None else chosen
+    capacity = _capacity(environ)
+    if capacity is None and chosen is not None:
+        return chosen
+    available = max(1, (capacity or FEWEST_THREADS) - held_elsewhere)
+    if chosen is not None:
+        return int(min(chosen, available - 1))
+    return int(min(most, available * HELD_SHARE))
 
 
 def _capacity(environ: Mapping[str, Any]) -> float | None:
     """How many requests this process can run at once, if that can be learned."""
-    if "uwsgi.version" in environ:
-        return int(sys.modules["uwsgi"].cores)
-    if forks.green():
+    threaded = environ.get("wsgi.multithread")
+    if "uwsgi.version" in environ:  # its cores are threads, or else coroutines, which only gevent switches
+        return int(sys.modules["uwsgi"].cores) if threaded or forks.green() else 1
+    *_, (module, frame) = (each for each in _stack(sys._getframe()) if each[0] not in _THREAD_STARTERS)
+    if module.startswith("gevent.") and forks.green():
         return _setting(sys._getframe(), "worker_connections") or math.inf
-    if not environ.get("wsgi.multithread"):
+    if not threaded:
         return 1
     if "waitress.client_disconnected" in environ:
         settings = environ["waitress.client_disconnected"].__self__.adj
         return int(min(settings.threads, settings.connection_limit))
     if "wsgi.version" not in environ:  # Django under ASGI, where each request has a thread of its own
         return math.inf
-    *_, (module, frame) = (each for each in _stack(sys._getframe()) if each[0] != "threading")
     if module == "socketserver":  # the development servers, likewise
         return math.inf
     if module == "concurrent.futures.thread":  # gunicorn's gthread worker, a2wsgi and asgiref
@@ -74,13 +79,15 @@ def worker_count(pid: int) -> int:
 
 
 def _setting(frame: FrameType | None, name: str) -> int | None:
+    """The outermost server's setting: a uvicorn inside a gunicorn worker believes that it is alone."""
+    found = None
     for module, each in _stack(frame):
         if module.startswith(_SERVERS_WITH_WORKERS):
             names = each.f_locals
             settings = names.get("config") or getattr(names.get("self"), "cfg", None)
             if isinstance(value := getattr(settings, name, None), int):
-                return value
-    return None
+                found = value
+    return found
 
 
 def _stack(frame: FrameType | None) -> Iterator[tuple[str, FrameType]]:

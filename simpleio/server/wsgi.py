@@ -102,7 +102,7 @@ def _answer(
         raise TransportError(f"memory:// cannot serve from several processes: {SHARED_STORES}", 500)
     hub.serving = True
     hub.start()
-    user = login.user()
+    user = desk.identify(login)
     wire, request = decode_request(_read(environ, read, hub.rules.max_request_size))
     _check(request, hub.rules)
     if wait := _WAIT.search(environ.get("HTTP_PREFER", "")):
@@ -111,7 +111,7 @@ def _answer(
         user = request.client
         if request.extra.session is None:  # a request in a session never makes a user
             desk.gate.admit(user)
-    limit = hosts.max_held(environ, max_held) if request.extra.poll else 0
+    limit = hosts.max_held(environ, max_held, hub.holds.elsewhere) if request.extra.poll else 0
     response = desk.answer(user, request, wire.acknowledged, limit, before_wait)
     desk.keep_fresh(login, response)
     return wire.encode_response(response, request)

@@ -1,0 +1,182 @@
+"""What happens to the site that hosts us, on each set-up of the deployment page, with default options."""
+
+import contextlib
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psycopg
+import pytest
+import requests
+from programs import Programs
+from support import PATIENCE, Seen, eventually
+
+PROMPT = 10  # seconds for a few pages; a frozen site takes the whole hold, which is 25
+IDLE_CLIENTS = 8
+
+# The program, the application, its options, and how many of the idle clients it holds.
+SETUPS = {
+    "gunicorn": ("gunicorn", "wsgi", [], 0),
+    "gunicorn, gthread with 1": ("gunicorn", "wsgi", ["--worker-class=gthread"], 0),
+    "gunicorn, 2 threads": ("gunicorn", "wsgi", ["--threads=2"], 1),
+    "gunicorn, 100 threads": ("gunicorn", "wsgi", ["--threads=100"], IDLE_CLIENTS),
+    "gunicorn, gevent": ("gunicorn", "wsgi", ["--worker-class=gevent"], IDLE_CLIENTS),
+    "uwsgi": ("uwsgi", "wsgi", [], 0),
+    "uwsgi, 2 threads": ("uwsgi", "wsgi", ["--threads=2"], 1),
+    "waitress": ("waitress", "wsgi", [], 3),
+    "asgiref": ("uvicorn", "behind_asgiref", [], 0),
+    "a2wsgi": ("uvicorn", "behind_a2wsgi", [], 7),
+    "django on asgi": ("uvicorn", "asgi", [], IDLE_CLIENTS),
+}
+
+
+@pytest.fixture(scope="module")
+def postgres(tmp_path_factory):
+    with contextlib.closing(Programs(tmp_path_factory.mktemp("postgres"))) as programs:
+        process = programs.postgres()
+        process.env = {"DATABASE_PORT": str(process.port), "PYTHONPATH": str(Path(__file__).parent / "sites")}
+        migrate = "import django_site, django.core.management as m; m.call_command('migrate', verbosity=0)"
+        assert programs.start(sys.executable, "-c", migrate, env=process.env).wait(3 * PATIENCE) == 0
+        yield process
+
+
+@pytest.fixture
+def query(postgres):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        yield lambda *statement: connection.execute(*statement).fetchone()[0]
+
+
+def connections(query):
+    others = "backend_type = 'client backend' and pid != pg_backend_pid()"
+    return query(f"select count(*) from pg_stat_activity where {others}")
+
+
+def login(url, name):
+    return requests.get(f"{url}login/{name}", timeout=PATIENCE).cookies.get_dict()
+
+
+def page(url, cookies=None, path="page"):
+    response = requests.get(url + path, cookies=cookies, timeout=PROMPT)
+    assert response.status_code == 200
+    return response.json()
+
+
+def poll(url, cookies, wait=25):
+    headers = {"Prefer": f"wait={wait}"}
+    body = {"client": "tab"}
+    return requests.post(f"{url}messages", json=body, headers=headers, cookies=cookies, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_idle_clients_leave_the_site_as_it_was(programs, postgres, query, new_client, setup):
+    program, app, options, held = SETUPS[setup]
+    url = getattr(programs, program)(f"django_site:{app}", *options, env=postgres.env).url
+    tabs, visitor = login(url, "alice"), login(url, "bob")
+    expiry = "select expire_date from django_session where session_key = %s", [tabs["sessionid"]]
+    expiry_at_login = query(*expiry)
+    clients = [new_client(f"{url}messages", cookies=tabs).connect() for _ in range(IDLE_CLIENTS)]
+    for client in clients:
+        client.wait_connected(PROMPT)
+    eventually(lambda: page(url)["held"] == held)
+
+    with ThreadPoolExecutor(1) as pool:
+        users = pool.submit(lambda: {page(url, visitor)["user"] for _ in range(10)})
+        assert users.result(PROMPT) == {"bob"}
+    eventually(lambda: connections(query) == 0, PROMPT)
+
+    assert clients[0].send().result(PROMPT) is False  # it ran outside ATOMIC_REQUESTS
+    page(url, path="send/alice")
+    assert [client.receive(PROMPT).body for client in clients] == ["secret"] * IDLE_CLIENTS
+    response = poll(url, tabs, wait=0)
+    assert response.headers["Body-Size"] == str(len(response.request.body))
+    assert "Set-Cookie" not in response.headers and query(*expiry) == expiry_at_login
+
+
+def test_more_tabs_than_postgres_has_connections(programs, postgres, query, new_client):
+    tabs, got = 105, Seen()
+    assert int(query("show max_connections")) < tabs
+    url = programs.gunicorn("django_site:wsgi", "--worker-class=gevent", env=postgres.env).url
+    cookies = login(url, "alice")
+    clients = [new_client(f"{url}messages", cookies=cookies) for _ in range(tabs)]
+    for client in clients:
+        client.on()(got.body)
+        client.connect()
+    eventually(lambda: page(url, cookies)["held"] == tabs)
+    eventually(lambda: connections(query) == 0, PROMPT)
+
+    page(url, path="send/alice")  # wakes them all at once
+    got.wait(tabs)
+    eventually(lambda: page(url, cookies)["held"] == tabs)
+    eventually(lambda: connections(query) == 0, PROMPT)
+    assert page(url)["refused"] == 0
+
+
+def test_a_held_poll_returns_its_connection_to_the_pool(programs, postgres, new_client):
+    env = {**postgres.env, "DATABASE_OPTIONS": json.dumps({"pool": {"min_size": 1, "max_size": 1}})}
+    url = programs.gunicorn("django_site:wsgi", "--threads=8", env=env).url
+    cookies = login(url, "alice")
+    for _ in range(3):
+        new_client(f"{url}messages", cookies=cookies).connect()
+    eventually(lambda: page(url, cookies)["held"] == 3)
+
+
+def test_django_checks_a_held_login_against_the_database(programs, postgres, query):
+    programs.write("app.py", "from django_site import *; simpleio.server.auth.FRESH = 0")
+    url = programs.gunicorn("app:wsgi", "--threads=8", env=postgres.env).url
+    cookies = {name: login(url, name) for name in ("stays", "deactivated", "leaves")}
+    with ThreadPoolExecutor() as pool:
+        polls = {name: pool.submit(poll, url, cookies[name]) for name in cookies}
+        eventually(lambda: page(url)["held"] == 3 and connections(query) == 0)
+        query("update auth_user set is_active = false where username = 'deactivated' returning 1")
+        query(
+            "delete from django_session where session_key = %s returning 1", [cookies["leaves"]["sessionid"]]
+        )
+        for name in cookies:
+            page(url, path=f"send/{name}")
+    responses = [each.result() for each in polls.values()]
+    assert [len(response.json()["messages"]) for response in responses] == [1, 0, 0]
+    assert not any("Set-Cookie" in response.headers for response in responses)
+
+
+def test_two_servers_share_the_threads_of_one_site(programs, new_client):
+    site = """
+        import flask, simpleio
+        app = flask.Flask("site")
+        servers = {name: simpleio.Server("memory://", authenticate=lambda request: "alice") for name in "ab"}
+        for name, server in servers.items():
+            app.add_url_rule(f"/{name}", name, simpleio.flask.view(server))
+        app.get("/page")(lambda: [server.stats()["held"] for server in servers.values()])
+    """
+    programs.write("app.py", site)
+    url = programs.gunicorn("app:app", "--threads=4").url
+    for name in "aaabbb":
+        new_client(url + name).connect().wait_connected(PROMPT)
+    eventually(lambda: sum(page(url)) == 3)
+
+
+def test_memory_serves_djangos_test_clients(programs, postgres):
+    script = """
+        import asyncio, django.test, django_site
+        poll = {"data": {"client": "c"}, "content_type": "application/json", "headers": {"Prefer": "wait=0"}}
+        client, async_client = django.test.Client(), django.test.AsyncClient()
+        client.get("/login/alice")
+        async_client.cookies = client.cookies
+        print(client.post("/messages", **poll).status_code)
+        print(asyncio.run(async_client.post("/messages", **poll)).status_code)
+    """
+    assert programs.run(script, env=postgres.env)[0].split() == ["200", "200"]
+
+
+@pytest.mark.parametrize(
+    ("program", "option"), [("uvicorn", "--workers=2"), ("uwsgi", "--processes=2")], ids=["uvicorn", "uwsgi"]
+)
+def test_memory_still_refuses_several_real_workers(programs, program, option):
+    site = """
+        import a2wsgi, simpleio
+        uwsgi = simpleio.Server("memory://", authenticate=simpleio.server.anonymous)
+        uvicorn = a2wsgi.WSGIMiddleware(uwsgi)
+    """
+    programs.write("app.py", site)
+    response = poll(getattr(programs, program)(f"app:{program}", option).url, {}, wait=0)
+    assert response.status_code == 500 and "several processes" in response.text
