@@ -8,6 +8,7 @@ import pytest
 import requests
 from support import PATIENCE, Seen
 
+import simpleio
 from simpleio.echoes import BURST
 
 MOST = 10 * BURST  # messages that one record may lead to
@@ -108,3 +109,22 @@ def test_a_flood_of_one_failure_hides_no_other(running, server, new_client, capl
     kinds = [record.exc_info[0] for record in caplog.records if record.exc_info]
     assert kinds == [ZeroDivisionError] * BURST + [KeyError]
     assert "logged once a minute" in caplog.text
+
+
+def test_a_network_thread_that_logs_does_not_wait_for_room(running, new_client, new_link, stack):
+    refusals = Seen()
+    link = new_link(running.url)
+    link.close()
+    client = new_client(link.url, max_pending=1, queue_timeout=10 * PATIENCE)
+
+    class Shipper(logging.Handler):
+        def emit(self, record):
+            with pytest.raises(simpleio.QueueFull) as caught:
+                client.send(record.getMessage())
+            refusals.add(caught.value)
+
+    client.send("fills the queue")
+    logging.getLogger("simpleio").addHandler(shipper := Shipper())
+    stack.callback(logging.getLogger("simpleio").removeHandler, shipper)
+    client.connect()
+    assert "no room" in str(refusals.wait(1)[0])

@@ -219,3 +219,18 @@ def test_tasks_of_a_celery_prefork_worker_need_not_flush(programs, running, got,
     worker.send_signal(how)
     worker.wait(PATIENCE)
     assert got == expected
+
+
+def test_sigterm_while_futures_are_being_waited_for(start, got):
+    code = """
+from concurrent import futures
+client = new_client()
+deliveries = client.send_many(range(3000))
+print()
+while True:
+    futures.wait(deliveries, timeout=0)
+"""
+    process = start(code)
+    process.stdout.readline()
+    process.terminate()
+    assert end(process) == (-signal.SIGTERM, "", "") and got == list(range(3000))

@@ -43,7 +43,7 @@ class Client:
         disconnected_after: int = 5,
         multiplex: Multiplexer | None = None,
         backoff: Backoff | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, str | bytes | None] | None = None,
         params: Any = None,
         auth: Any = None,
         cookies: Any = None,

@@ -35,7 +35,7 @@ log = logging.getLogger("simpleio")
 SIGTERM_FLUSH = 5.0  # seconds that the functions may take after SIGTERM
 GRACE = 1.0  # seconds after that, for them to log what is left
 
-_LOCK_HOLDERS = {"simpleio", "logging", "threading"}  # packages whose locks a flush needs
+_LOCK_HOLDERS = {"simpleio", "concurrent", "logging", "threading"}  # packages whose locks a flush needs
 _CHILD_STARTERS = {"multiprocessing", "billiard"}  # a child's stack, beyond these, is left from its parent
 
 

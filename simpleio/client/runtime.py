@@ -286,7 +286,8 @@ class Runtime:
         )
 
     def _wait_for_room(self, count: int, size: int) -> None:
-        timeout = self.config.queue_timeout
+        makes_room = self.poller is not None and threading.current_thread() in self.poller.threads
+        timeout = 0 if makes_room else self.config.queue_timeout  # as when a logging handler sends
         deadline = time.monotonic() + timeout
         while not (self.closed or self._fits(count, size)) and (left := deadline - time.monotonic()) > 0:
             self.changed.wait(min(left, 0.05))  # a callback that ends notifies nobody
