@@ -10,7 +10,6 @@ own Condition, which ``concurrent.futures.wait`` takes before the table's lock, 
 
 import contextlib
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -18,12 +17,13 @@ from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
 from typing import Any, Protocol
 
-from .echoes import Damper
+from ._system.echoes import Damper
+from ._system.process import Birthplace
+from ._system.threads import Dispatcher, in_handler, patience
 from .errors import Closed, Error, RemoteError, Timeout
 from .protocol.bodies import Codec
 from .protocol.messages import Ack
 from .signals import require_plain
-from .threads import Dispatcher, in_handler, patience
 
 Job = Callable[[], object]
 
@@ -85,7 +85,7 @@ class Delivery(Future[Any]):
 
     def cancel(self) -> bool:
         """Withdraw the message, unless it is already ``sent``."""
-        if not self.done() and self._table.pid == os.getpid():
+        if not self.done() and self._table.birthplace.here:
             self._table.source.withdraw(self.id)
         return self.cancelled()
 
@@ -147,7 +147,7 @@ class Delivery(Future[Any]):
         return f"<Delivery {self.id} {state}>"
 
     def _require_own_process(self) -> None:
-        if self._table.pid != os.getpid():
+        if not self._table.birthplace.here:
             raise Closed("this message was sent before the fork: only the parent learns its outcome")
 
     def _wait(self, timeout: float | None) -> None:
@@ -224,7 +224,7 @@ class Deliveries:
         self.source = source
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
-        self.pid = os.getpid()
+        self.birthplace = Birthplace()
         self.pending: dict[str, Delivery] = {}
         self._codec = codec
         self._damper = Damper()

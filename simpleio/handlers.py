@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from . import options
-from .echoes import Damper, kind_of
+from ._system.echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject
 from .protocol.bodies import Codec
 from .protocol.limits import MAX_ERROR, MAX_EVENT
-from .protocol.messages import Ack, Letter, Message
+from .protocol.messages import Ack, Envelope, Message
 from .signals import PeerSignals, require_plain, stops_the_worker
 
 Handler = Callable[[Message], Any]
@@ -49,7 +49,7 @@ class Handlers:
     def run(
         self,
         owner: object,
-        letter: Letter,
+        envelope: Envelope,
         replies: bool,
         date: str | None,
         user: str | None = None,
@@ -57,35 +57,37 @@ class Handlers:
     ) -> Ack:
         """Handle one message in this thread. Without ``replies``, what its handler returns is dropped."""
         try:
-            body = self._codec.decode(letter.body)
+            body = self._codec.decode(envelope.body)
         except Error as error:
-            return self._refuse(owner, letter, error)
-        message = Message(letter.id, letter.event, body, date, user, client_id)
+            return self._refuse(owner, envelope, error)
+        message = Message(envelope.id, envelope.event, body, date, user, client_id)
         failures = self._announce(owner, message) if self._signals.message.receivers else None
-        handler = self._by_event.get(letter.event) or self._by_event.get(None)
+        handler = self._by_event.get(envelope.event) or self._by_event.get(None)
         if handler is None:
             if failures is None:
-                return self._refuse(owner, letter, ProtocolError(f"no handler for event {letter.event!r}"))
-            return _failed(letter, failures[0]) if failures else Ack(letter.id)
+                return self._refuse(
+                    owner, envelope, ProtocolError(f"no handler for event {envelope.event!r}")
+                )
+            return _failed(envelope, failures[0]) if failures else Ack(envelope.id)
         try:
             reply = handler(message)
         except BaseException as error:
             if stops_the_worker(error):
                 raise
             level = logging.WARNING if isinstance(error, Reject) else logging.ERROR
-            kind = letter.event, kind_of(error)
-            self._damper.log(kind, level, "The handler for event %r failed", letter.event, error=error)
+            kind = envelope.event, kind_of(error)
+            self._damper.log(kind, level, "The handler for event %r failed", envelope.event, error=error)
             self._signals.error.emit(owner, error=error)
-            return _failed(letter, error)
+            return _failed(envelope, error)
         if reply is None or not replies:
-            return Ack(letter.id)
+            return Ack(envelope.id)
         try:
-            return Ack(letter.id, Raw(self._codec.encode(reply)))
+            return Ack(envelope.id, Raw(self._codec.encode(reply)))
         except Exception as error:
             why = error if isinstance(error, Error) else "it is not JSON"
             refusal = ProtocolError(f"the handler did run, but its reply cannot be sent: {why}")
             refusal.__cause__ = error
-            return self._refuse(owner, letter, refusal)
+            return self._refuse(owner, envelope, refusal)
 
     def _announce(self, owner: object, message: Message) -> list[BaseException] | None:
         """What the receivers of ``message`` raised, or None if none was called."""
@@ -94,15 +96,15 @@ class Handlers:
             self._signals.error.emit(owner, error=failure)
         return failures
 
-    def _refuse(self, owner: object, letter: Letter, error: Error) -> Ack:
-        kind = letter.event, kind_of(error)
+    def _refuse(self, owner: object, envelope: Envelope, error: Error) -> Ack:
+        kind = envelope.event, kind_of(error)
         self._damper.log(kind, logging.WARNING, "A message failed: %s", error, error=error.__cause__)
         self._signals.error.emit(owner, error=error)
-        return Ack(letter.id, error=str(error))
+        return Ack(envelope.id, error=str(error))
 
 
-def _failed(letter: Letter, error: BaseException) -> Ack:
-    return Ack(letter.id, error=public_text(error))
+def _failed(envelope: Envelope, error: BaseException) -> Ack:
+    return Ack(envelope.id, error=public_text(error))
 
 
 def public_text(error: BaseException) -> str:

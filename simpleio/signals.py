@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import blinker
 
-from .echoes import Damper
-from .threads import forked_in_handler, report
+from ._system.echoes import Damper
+from ._system.threads import forked_in_handler, report
 
 F = TypeVar("F", bound=Callable[..., Any])
 

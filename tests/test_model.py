@@ -43,9 +43,9 @@ class Conversation(RuleBasedStateMachine):
         self.wire = WIRES[mode[0]]
         queue = simpleio.Multiplexer()
         self.sender = Sender(queue, "s", 10)
-        self.inbox = Inbox(queue, not self.wire.acknowledged, WINDOW)
+        self.inbox = Inbox(queue, not self.wire.has_acks, WINDOW)
         link = Link(simpleio.Backoff(), 5)
-        self.engine = Engine("7", self.sender, self.inbox, link, self.wire.acknowledged, mode[1], True, 35)
+        self.engine = Engine("7", self.sender, self.inbox, link, self.wire.has_acks, mode[1], True, 35)
         self.engine.wanted = True
         self.shelf = MemoryShelf()
         self.now = 0.0
@@ -87,9 +87,9 @@ class Conversation(RuleBasedStateMachine):
 
     @rule()
     def client_handles(self):
-        if (letter := self.inbox.take()) is not None:
-            self.got_down.append(json.loads(bytes(letter.body)))
-            self.inbox.handled(letter, Ack(letter.id, letter.body), self.now)
+        if (envelope := self.inbox.take()) is not None:
+            self.got_down.append(json.loads(bytes(envelope.body)))
+            self.inbox.handled(envelope, Ack(envelope.id, envelope.body), self.now)
 
     # What threads do
 
@@ -117,9 +117,9 @@ class Conversation(RuleBasedStateMachine):
     def the_server_works(self, pick, reach):
         attempt, visit = self.visits.pop(pick % len(self.visits))
         if visit.todo:
-            letters = visit.todo[:reach]
-            self.got_up += [json.loads(bytes(letter.body)) for letter in letters]
-            acks = [Ack(letter.id, Raw(bytes(letter.body))) for letter in letters]
+            envelopes = visit.todo[:reach]
+            self.got_up += [json.loads(bytes(envelope.body)) for envelope in envelopes]
+            acks = [Ack(envelope.id, Raw(bytes(envelope.body))) for envelope in envelopes]
             self.transact(lambda box: visit.record(box, acks))
         elif visit.waiting:
             self.transact(visit.look)
@@ -194,9 +194,9 @@ class Conversation(RuleBasedStateMachine):
     def only_what_was_handled_is_confirmed(self):
         for id, reply in self.replies_up.items():
             assert self.sent_up.index(id) in self.got_up
-            assert reply == b"%d" % self.sent_up.index(id) or not self.wire.acknowledged
+            assert reply == b"%d" % self.sent_up.index(id) or not self.wire.has_acks
         for id, reply in self.replies_down.items():
-            assert reply == b"%d" % self.sent_down.index(id) or not self.wire.acknowledged
+            assert reply == b"%d" % self.sent_down.index(id) or not self.wire.has_acks
 
     @invariant()
     def memory_is_bounded(self):

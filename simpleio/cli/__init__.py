@@ -5,7 +5,7 @@ import logging
 import signal
 from typing import Any, NoReturn
 
-from .. import forks
+from .._system import forks
 from ..errors import Error
 from . import demo, listen, push, relay, send, serve
 from .console import CLOSED_PIPE, MISTAKE, OneLine, Stop, say, standard_streams

@@ -13,7 +13,7 @@ import msgspec
 from .. import Client, Closed, Delivery, Error, Message, Reject
 from ..options import message as check_message
 from ..wrangler import SSE, ClientWrangler, SSEvent
-from ..wrangler.guest import ERROR, SUCCESS
+from ..wrangler.connection import ERROR, SUCCESS
 from . import arguments, bodies
 from .console import DONE, UNCONFIRMED, Service, say
 

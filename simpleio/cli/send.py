@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from .. import Client, Delivery
+from .._system.threads import join, spawn
 from ..options import message as check_message
-from ..threads import join, spawn
 from . import arguments, bodies
 from .console import DONE, UNCONFIRMED, say, write
 

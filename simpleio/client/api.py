@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from .. import forks, options
+from .. import options
+from .._system import forks
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
 from ..handlers import H

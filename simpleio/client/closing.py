@@ -114,10 +114,10 @@ def _wind_down(runtime: Runtime, deadline: float) -> None:
         engine.leaving = runtime.forgotten()
         wait(lambda: not engine.leaving, GOODBYE)
     warn = partial(runtime.afterwards.log, logging.WARNING)
-    if inbox.ack_on_arrival and inbox.letters:
+    if inbox.ack_on_arrival and inbox.envelopes:
         warn(
             "Closed with %d confirmed message(s) that will be lost if the process ends now",
-            len(inbox.letters),
+            len(inbox.envelopes),
         )
     if (unheard_of := inbox.owed + reception.busy) and not unheard:
         warn("Closed before %d message(s) were acknowledged, so they may be handled again", unheard_of)

@@ -49,7 +49,7 @@ class Config:
             raise TypeError("multiplex must be a simpleio.Multiplexer")
         if self.multiplex.on_reset is not None or self.multiplex.get():
             raise ValueError("multiplex is already in use: give each client a new Multiplexer")
-        if not self.overlap and not self.wire.acknowledged:
+        if not self.overlap and not self.wire.has_acks:
             raise ValueError(f"overlap=False needs protocol='lpio': {self.wire.name} always overlaps")
         self.signals = ClientSignals()
         self.handlers = Handlers(self.signals, self.codec)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from .._system.threads import Alarm, join
 from ..delivery import Delivery
 from ..errors import StoreError
-from ..protocol.messages import sequence
-from ..threads import Alarm, join
+from ..protocol.ids import sequence
 from .config import Config
 from .outbox import Outbox
 from .runtime import JOIN, Runtime

@@ -8,7 +8,7 @@ from enum import Enum
 from msgspec import Struct
 
 from ..errors import Error, MessageTooLarge, TransportError
-from ..protocol.messages import Ack, Additions, Letter, Request, Response
+from ..protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
 from . import content_filter
 from .batch_size import BatchSize
 from .inbox import Inbox
@@ -75,7 +75,7 @@ class Engine:
     sender: Sender
     inbox: Inbox
     link: Link
-    acknowledged: bool  # see Wire
+    has_acks: bool  # see Wire
     overlap: bool
     receive: bool
     poll_timeout: float
@@ -84,7 +84,7 @@ class Engine:
         self.flying: dict[Lane, Attempt] = {}
         self.session: str | None = None  # only our server gives one
         self.closing = False  # take nothing more in, and have every ack confirmed
-        self.wanted = self.acknowledged  # otherwise to arrive is to be confirmed, so wait for a taker
+        self.wanted = self.has_acks  # otherwise to arrive is to be confirmed, so wait for a taker
         self.leaving = False  # a goodbye is due
         self.withholding = False  # send acks, but no more messages
         self.gone = False  # make no more requests
@@ -92,7 +92,7 @@ class Engine:
         self._pace = Pace(self.poll_timeout)
         self._queue = self.sender.queue
         self._offered = False
-        self._greeted = not self.acknowledged
+        self._greeted = not self.has_acks
         self._batch_size = BatchSize(min(self.sender.ack_timeout, self.poll_timeout))
         self._filter = content_filter.ContentFilter()
         self._acks_first = True
@@ -102,7 +102,7 @@ class Engine:
 
     @property
     def overlapping(self) -> bool:
-        return (self._offered and self.overlap) or not self.acknowledged
+        return (self._offered and self.overlap) or not self.has_acks
 
     @property
     def _takes_more(self) -> bool:
@@ -140,7 +140,7 @@ class Engine:
             return NOW
         if request.probe:  # what waits to be sent waits for its answer
             return NEVER
-        may_be_held = request.wait or (not self.acknowledged and self.session is None)
+        may_be_held = request.wait or (not self.has_acks and self.session is None)
         if may_be_held and self.closing and request.acks:
             return NOW
         if request.wait and request.extra.window == 0 and self.inbox.roomy and self._takes_more:
@@ -168,7 +168,7 @@ class Engine:
 
     def _poll_at(self) -> float:
         at = max(self._pace.next_poll, self._poll_paused)
-        releases = not self.acknowledged and self.session is None and self.flying  # see _nudge_at
+        releases = not self.has_acks and self.session is None and self.flying  # see _nudge_at
         return at if self.inbox.roomy or releases else max(at, self._polled + FULL)
 
     def _linger_until(self) -> float:
@@ -177,7 +177,7 @@ class Engine:
     def _nudge_at(self) -> float:
         """The original ``simpleio`` server holds each request until the next. A second one gets an answer."""
         poll = self.flying[Lane.POLL]
-        if self.acknowledged or self.session or poll.nudged or not self.link.doubtful or len(self.flying) > 1:
+        if self.has_acks or self.session or poll.nudged or not self.link.doubtful or len(self.flying) > 1:
             return NEVER
         return poll.started + GREETING
 
@@ -192,7 +192,7 @@ class Engine:
         acks_due = with_acks and self._acks_at() <= now
         probe = self._filter.probe_due and (messages_due or acks_due) and not self.leaving
         items, acks, size, crowded = self._batch(messages_due and not probe, acks_due and not probe, now)
-        extra = Additions(stream=self.sender.stream, receive=self.receive, bye=self.leaving)
+        extra = RequestAdditions(stream=self.sender.stream, receive=self.receive, bye=self.leaving)
         if self._offered:
             extra.session = self.session
             extra.floor = self.sender.floor
@@ -208,12 +208,12 @@ class Engine:
                 self.flying[Lane.POLL].nudged = True
         hurried = self.link.doubtful or crowded or self.leaving or len(acks) > 500 or (self.closing and acks)
         wait = 0 if hurried or probe or (self._offered and not polls) else self._pace.hold(now)
-        letters = [Letter(item.id, item.json, item.event) for item in items]
+        envelopes = [Envelope(item.id, item.json, item.event) for item in items]
         timeout = self.poll_timeout
-        if items and (self.acknowledged or self.session):
+        if items and (self.has_acks or self.session):
             timeout = min(timeout, self.sender.patience(items[0]))
         timeout = self._batch_size.timeout(size, timeout)
-        request = Request(self.client, letters, acks, extra, wait, probe=probe)
+        request = Request(self.client, envelopes, acks, extra, wait, probe=probe)
         attempt = self.flying[lane] = Attempt(
             lane, request, items, size, now, self.link.round, timeout, crowded
         )
@@ -231,7 +231,7 @@ class Engine:
             budget = most - size
             if self._pauses and self._queue.messages:  # one message is enough to ask with
                 budget = min(budget, self._queue.messages[0].size)
-            items, more = self.sender.take(budget, not taken, not self.acknowledged, now)
+            items, more = self.sender.take(budget, not taken, not self.has_acks, now)
             size += more
         if acks and not taken:
             taken, more = self._queue.take_acks(most - size, not items)
@@ -246,21 +246,21 @@ class Engine:
     def succeeded(self, attempt: Attempt, response: Response, now: float) -> Outcome:
         if not self._land(attempt, now):
             return Outcome()
-        request, advice = attempt.request, response.extra
+        request, answer = attempt.request, response.extra
         self.link.succeed()
         self._learn_from_answer(attempt, now)
         self._greeted = True
-        self._offered = advice.overlap
+        self._offered = answer.overlap
         outcome = Outcome(self.sender.confirm(response.acks))
         unconfirmed = self.sender.unsettled(attempt.items)
-        heard = advice.session == request.extra.session  # a request in another session is not acted on
+        heard = answer.session == request.extra.session  # a request in another session is not acted on
         if heard:
             self.inbox.confirmed(request.acks)
         else:
             self._queue.put_back([], request.acks)
             if self.session == request.extra.session:
-                self.session = advice.session
-        if unconfirmed and heard and advice.session is None:
+                self.session = answer.session
+        if unconfirmed and heard and answer.session is None:
             self.sender.await_acks(unconfirmed, attempt.started)
         else:
             self.sender.put_back(unconfirmed)
@@ -271,17 +271,17 @@ class Engine:
         arrived = 0
         if self.receive and not self.closing:
             arrived = self.inbox.accept(response, now)
-            outcome.missed = advice.missed
-        pause = min(advice.pause, MAX_RETRY_AFTER)
+            outcome.missed = answer.missed
+        pause = min(answer.pause, MAX_RETRY_AFTER)
         if unconfirmed and heard and not outcome.confirmed:
-            self._send_paused = now + (pause or (0.1 if advice.session else 0)) * min(1 + self._pauses, 4)
+            self._send_paused = now + (pause or (0.1 if answer.session else 0)) * min(1 + self._pauses, 4)
             self._pauses += bool(pause)
         elif outcome.confirmed:
             self._pauses = 0
         if attempt.lane is Lane.POLL:
             self._poll_paused = now + pause if pause else NOW
             # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
-            held = advice.session is not None and now - attempt.started > 0.01
+            held = answer.session is not None and now - attempt.started > 0.01
             self._pace.answered(
                 attempt.started, now, bool(arrived or attempt.items or held or attempt.nudged)
             )

@@ -26,9 +26,9 @@ from enum import Enum
 from types import FrameType
 from typing import Any, NoReturn
 
-from .. import forks
-from ..process import PerProcess
-from ..threads import join, spawn
+from .._system import forks
+from .._system.process import PerProcess
+from .._system.threads import join, spawn
 
 log = logging.getLogger("simpleio")
 

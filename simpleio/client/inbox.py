@@ -2,8 +2,9 @@
 
 from collections import deque
 
+from ..protocol.ids import sequence
 from ..protocol.limits import WINDOW, WINDOW_BYTES
-from ..protocol.messages import Ack, Letter, Response, ack_weight, sequence
+from ..protocol.messages import Ack, Envelope, Response, ack_weight
 from ..protocol.recent import Recent
 from .multiplexer import Multiplexer
 
@@ -15,9 +16,9 @@ class Inbox:
         self._queue = queue
         self.ack_on_arrival = ack_on_arrival
         self._window = window
-        self.letters: deque[Letter] = deque()
+        self.envelopes: deque[Envelope] = deque()
         self.cursor: str | None = None
-        self.unhandled = 0  # in `letters`, or being handled
+        self.unhandled = 0  # in `envelopes`, or being handled
         self.owed = 0  # acks that no 200 has confirmed
         self.received = 0
         self._bytes = 0
@@ -41,31 +42,31 @@ class Inbox:
         """Take in a response's messages. Returns how many were new."""
         cursor = response.extra.cursor
         if cursor is None:
-            fresh = self._new_by_id(response.letters, now)
+            fresh = self._new_by_id(response.envelopes, now)
         else:
-            fresh = response.letters if response.extra.missed else self._new_by_cursor(response.letters)
-            if fresh or response.extra.missed or not response.letters:
+            fresh = response.envelopes if response.extra.missed else self._new_by_cursor(response.envelopes)
+            if fresh or response.extra.missed or not response.envelopes:
                 self.cursor = cursor
-        if self.letters:
-            for letter in fresh:
-                letter.body = letter.body.copy()  # or one small letter could pin a whole response
-        self.letters += fresh
+        if self.envelopes:
+            for envelope in fresh:
+                envelope.body = envelope.body.copy()  # or one small envelope could pin a whole response
+        self.envelopes += fresh
         self.unhandled += len(fresh)
         self.received += len(fresh)
-        self._bytes += sum([len(letter.body) for letter in fresh])
+        self._bytes += sum([len(envelope.body) for envelope in fresh])
         if self.ack_on_arrival:
-            for letter in fresh:
-                self._acknowledge(Ack(letter.id), now)
+            for envelope in fresh:
+                self._acknowledge(Ack(envelope.id), now)
         return len(fresh)
 
-    def take(self) -> Letter | None:
+    def take(self) -> Envelope | None:
         """The next message to handle. None while too many bytes of replies wait to leave."""
-        return self.letters.popleft() if self.letters and self._owed_bytes < WINDOW_BYTES else None
+        return self.envelopes.popleft() if self.envelopes and self._owed_bytes < WINDOW_BYTES else None
 
-    def handled(self, letter: Letter, ack: Ack, now: float | None = None) -> bool:
+    def handled(self, envelope: Envelope, ack: Ack, now: float | None = None) -> bool:
         """Returns whether there may now be a request to make."""
         self.unhandled -= 1
-        self._bytes -= len(letter.body)
+        self._bytes -= len(envelope.body)
         return self.ack_on_arrival or self._acknowledge(ack, now) or not self.unhandled
 
     def confirmed(self, acks: list[Ack]) -> None:
@@ -84,24 +85,24 @@ class Inbox:
             self._recent.add(ack)
         return self.owe(ack, now)
 
-    def _new_by_cursor(self, letters: list[Letter]) -> list[Letter]:
-        if self.cursor is None or not letters:
-            return letters
+    def _new_by_cursor(self, envelopes: list[Envelope]) -> list[Envelope]:
+        if self.cursor is None or not envelopes:
+            return envelopes
         stream = self.cursor.rpartition(".")[0]
         seen = sequence(self.cursor, stream)
-        if not 0 < sequence(letters[0].id, stream) <= seen:
-            return letters
-        return [letter for letter in letters if sequence(letter.id, stream) > seen]
+        if not 0 < sequence(envelopes[0].id, stream) <= seen:
+            return envelopes
+        return [envelope for envelope in envelopes if sequence(envelope.id, stream) > seen]
 
-    def _new_by_id(self, letters: list[Letter], now: float) -> list[Letter]:
+    def _new_by_id(self, envelopes: list[Envelope], now: float) -> list[Envelope]:
         # This server knows no window. What does not fit stays unconfirmed, so it will come again.
         room = self._window if self.room() else 0
-        fresh: list[Letter] = []
-        for letter in letters:
-            if (ack := self._recent.acks.get(letter.id)) is not None:
+        fresh: list[Envelope] = []
+        for envelope in envelopes:
+            if (ack := self._recent.acks.get(envelope.id)) is not None:
                 if self.owed < 2 * self._window:
                     self.owe(ack, now)
-            elif letter.id not in self._unhandled_ids and len(fresh) < room:
-                self._unhandled_ids.add(letter.id)
-                fresh.append(letter)
+            elif envelope.id not in self._unhandled_ids and len(fresh) < room:
+                self._unhandled_ids.add(envelope.id)
+                fresh.append(envelope)
         return fresh

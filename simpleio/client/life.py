@@ -8,11 +8,11 @@ import warnings
 import weakref
 from functools import partial
 
-from .. import forks
+from .._system import forks
+from .._system.process import PerProcess
+from .._system.threads import spawn
 from ..delivery import Delivery
 from ..errors import Closed
-from ..process import PerProcess
-from ..threads import spawn
 from . import closing, exits
 from .config import Config
 from .runtime import Runtime

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..database import Database, Format, connect_private, patiently
+from .._system.database import Database, Format, connect_private, patiently
 from ..errors import Closed, StoreError
+from ..protocol.ids import new_token
 from ..protocol.limits import MAX_SEQUENCE
-from ..protocol.messages import new_token
 from ..protocol.wire import Wire
 
 T = TypeVar("T")

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from .._system.threads import sleep_until, spawn
 from ..errors import Error, ProtocolError
 from ..protocol.wire import Wire
-from ..threads import sleep_until, spawn
 from .engine import NOW, Attempt, Engine, Lane, Outcome
 from .transport import Silence, Transport, Unreachable
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from .._system.threads import Dispatcher, forked_in_handler, log, report
 from ..errors import Error
-from ..protocol.messages import Ack, Letter, Message
-from ..threads import Dispatcher, forked_in_handler, log, report
+from ..protocol.messages import Ack, Envelope, Message
 from .config import Config
 from .inbox import Inbox
 
@@ -37,7 +37,7 @@ class Reception:
     def has_work(self) -> bool:
         """Whether handlers have something to do. Needs the lock, as do `schedule` and `take`."""
         allowed = self.accepting or self._inbox.ack_on_arrival
-        return allowed and bool(self._inbox.letters) and bool(self._config.handlers)
+        return allowed and bool(self._inbox.envelopes) and bool(self._config.handlers)
 
     def schedule(self) -> None:
         if not self._scheduled and self.has_work:
@@ -46,21 +46,21 @@ class Reception:
 
     def take(self) -> Message | None:
         """The next message for `receive`, acknowledged."""
-        while not self._config.handlers and (letter := self._inbox.take()) is not None:
+        while not self._config.handlers and (envelope := self._inbox.take()) is not None:
             try:
-                body = self._config.codec.decode(letter.body)
+                body = self._config.codec.decode(envelope.body)
             except Error as error:
                 self._dispatcher.submit(partial(log.warning, "A message failed: %s", error))
-                self._done(letter, Ack(letter.id, error=str(error)))
+                self._done(envelope, Ack(envelope.id, error=str(error)))
             else:
-                self._done(letter, Ack(letter.id))
-                return Message(letter.id, letter.event, body, letter.date)
+                self._done(envelope, Ack(envelope.id))
+                return Message(envelope.id, envelope.event, body, envelope.date)
         return None
 
-    def _done(self, letter: Letter, ack: Ack) -> None:
+    def _done(self, envelope: Envelope, ack: Ack) -> None:
         inbox = self._inbox
         cramped = not inbox.roomy
-        if inbox.handled(letter, ack) or (cramped and inbox.roomy) or not self.accepting:
+        if inbox.handled(envelope, ack) or (cramped and inbox.roomy) or not self.accepting:
             self._progressed()
 
     def _drain(self) -> None:
@@ -69,28 +69,28 @@ class Reception:
         replies = not inbox.ack_on_arrival
         until, pid = time.monotonic() + 0.01, os.getpid()
         with self._lock:
-            letter = self._next(until)
-        while letter is not None:
+            envelope = self._next(until)
+        while envelope is not None:
             try:
-                ack = run(owner, letter, replies, letter.date)
+                ack = run(owner, envelope, replies, envelope.date)
             except BaseException as error:  # such as KeyboardInterrupt; this thread has nobody to pass it to
                 if forked_in_handler():
                     raise
                 report("A handler failed", error)
-                ack = Ack(letter.id, error="the handler failed")
+                ack = Ack(envelope.id, error="the handler failed")
             if os.getpid() != pid:
                 return
             with self._lock:
                 self.busy = False
-                self._done(letter, ack)
-                letter = self._next(until)
+                self._done(envelope, ack)
+                envelope = self._next(until)
 
-    def _next(self, until: float) -> Letter | None:
+    def _next(self, until: float) -> Envelope | None:
         in_time = time.monotonic() < until
-        letter = self._inbox.take() if in_time and self.has_work else None
-        self.busy = letter is not None
-        if letter is None:
+        envelope = self._inbox.take() if in_time and self.has_work else None
+        self.busy = envelope is not None
+        if envelope is None:
             self._scheduled = False
             if not in_time:
                 self.schedule()
-        return letter
+        return envelope

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from .._system.echoes import Damper, damp_request_lines, requesting
+from .._system.threads import Afterwards, Alarm, Dispatcher, join, patience
 from ..delivery import Deliveries, Delivery
-from ..echoes import Damper, damp_request_lines, requesting
 from ..errors import Closed, Error, Expired, QueueFull, Timeout
-from ..protocol.messages import Message, new_token
+from ..protocol.ids import new_token
+from ..protocol.messages import Message
 from ..signals import Signal
-from ..threads import Afterwards, Alarm, Dispatcher, join, patience
 from .config import Config
 from .engine import Attempt, Engine, Lane, Outcome
 from .inbox import Inbox
@@ -40,14 +41,14 @@ class Runtime:
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.sender = Sender(queue, new_token(), config.ack_timeout)
-        self.inbox = Inbox(queue, not config.wire.acknowledged)
+        self.inbox = Inbox(queue, not config.wire.has_acks)
         self.link = Link(config.backoff, config.disconnected_after)
         self.engine = Engine(
             str(id),
             self.sender,
             self.inbox,
             self.link,
-            config.wire.acknowledged,
+            config.wire.has_acks,
             config.overlap,
             config.receive,
             config.poll_timeout,

@@ -17,7 +17,7 @@ from requests.cookies import RequestsCookieJar, extract_cookies_to_jar
 from urllib3.exceptions import ReadTimeoutError
 from urllib3.util import ssl_
 
-from .. import forks
+from .._system import forks
 from ..errors import Error, ProtocolError, TransportError
 from ..protocol.bodies import require_shallow
 from ..protocol.wire import ADDITIONS_HEADER, Encoded

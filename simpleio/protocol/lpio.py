@@ -9,17 +9,17 @@ from msgspec.structs import asdict
 from .. import options
 from .bodies import parse
 from .limits import MAX_ID
-from .messages import BOUNDED, Ack, Additions, Advice, Id, Letter, Request, Response
+from .messages import BOUNDED, Ack, Envelope, Id, Request, RequestAdditions, Response, ResponseAdditions
 from .wire import Encoded
 
 
-class _Request(Additions, kw_only=True):
+class _Request(RequestAdditions, kw_only=True):
     client: Id
-    messages: Annotated[list[Letter | Ack], BOUNDED] | None = None
+    messages: Annotated[list[Envelope | Ack], BOUNDED] | None = None
 
 
-class _Response(Advice, kw_only=True):
-    messages: list[Letter | Ack]
+class _Response(ResponseAdditions, kw_only=True):
+    messages: list[Envelope | Ack]
 
 
 _encode = msgspec.json.Encoder().encode
@@ -27,13 +27,13 @@ _requests = msgspec.json.Decoder(_Request)
 _responses = msgspec.json.Decoder(_Response)
 
 
-def _split(messages: list[Letter | Ack]) -> tuple[list[Letter], list[Ack]]:
-    return [m for m in messages if type(m) is Letter], [m for m in messages if type(m) is Ack]
+def _split(messages: list[Envelope | Ack]) -> tuple[list[Envelope], list[Ack]]:
+    return [m for m in messages if type(m) is Envelope], [m for m in messages if type(m) is Ack]
 
 
 class Lpio:
     name = "lpio"
-    acknowledged = True
+    has_acks = True
 
     def client_id(self, given: str | int | None) -> str:
         if given is None:
@@ -41,7 +41,7 @@ class Lpio:
         return options.text("client_id", given, MAX_ID)  # type: ignore[arg-type]
 
     def encode_request(self, request: Request) -> Encoded:
-        messages: list[Letter | Ack] = [*request.acks, *request.letters]
+        messages: list[Envelope | Ack] = [*request.acks, *request.envelopes]
         return Encoded(_encode(_Request(client=request.client, messages=messages, **asdict(request.extra))))
 
     def decode_request(self, encoded: Encoded) -> Request:
@@ -49,7 +49,7 @@ class Lpio:
         return Request(body.client, *_split(body.messages or []), body)
 
     def encode_response(self, response: Response, request: Request) -> bytes:
-        return _encode(_Response(messages=[*response.acks, *response.letters], **asdict(response.extra)))
+        return _encode(_Response(messages=[*response.acks, *response.envelopes], **asdict(response.extra)))
 
     def decode_response(self, data: bytes, request: Request) -> Response:
         body = parse(_responses, data)

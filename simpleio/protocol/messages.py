@@ -1,6 +1,5 @@
 """What travels, whichever wire format carries it."""
 
-import secrets
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
@@ -37,7 +36,7 @@ class Message(Struct):
         return f"<Message {self.id} event={self.event!r}{user} body={body[:200]}{'...' * (len(body) > 200)}>"
 
 
-class Letter(Struct, tag_field="type", tag="user", omit_defaults=True, gc=False):
+class Envelope(Struct, tag_field="type", tag="user", omit_defaults=True, gc=False):
     """A user message in transit, its body still JSON."""
 
     id: Id
@@ -47,14 +46,14 @@ class Letter(Struct, tag_field="type", tag="user", omit_defaults=True, gc=False)
 
 
 class Ack(Struct, tag_field="type", tag="ack", omit_defaults=True, gc=False):
-    """Confirms one letter, with its handler's reply or failure."""
+    """Confirms one envelope, with its handler's reply or failure."""
 
     id: Id
     body: Raw = NO_BODY
     error: Annotated[str, Meta(max_length=2 * MAX_ERROR)] | None = None
 
 
-class Additions(Struct, kw_only=True, omit_defaults=True):
+class RequestAdditions(Struct, kw_only=True, omit_defaults=True):
     """What our client adds to a request. Without a ``stream``, the client is somebody else's."""
 
     stream: Token | None = None
@@ -67,7 +66,7 @@ class Additions(Struct, kw_only=True, omit_defaults=True):
     bye: bool = False
 
 
-class Advice(Struct, kw_only=True, omit_defaults=True):
+class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
     """What our server adds to a response."""
 
     overlap: bool = False
@@ -79,29 +78,18 @@ class Advice(Struct, kw_only=True, omit_defaults=True):
 
 class Request(Struct):
     client: str
-    letters: list[Letter]
+    envelopes: list[Envelope]
     acks: list[Ack]
-    extra: Additions
+    extra: RequestAdditions
     wait: float | None = None
-    has_ids: bool = True  # otherwise the server made up the letters' ids, and cannot know a repeat
+    has_ids: bool = True  # otherwise the server made up the envelopes' ids, and cannot know a repeat
     probe: bool = False  # it is empty, and yet must be a POST, to show whether those pass
 
 
 class Response(Struct):
-    letters: list[Letter]
+    envelopes: list[Envelope]
     acks: list[Ack]
-    extra: Advice
-
-
-def new_token() -> str:
-    """A name that no other stream or session will have."""
-    return secrets.token_urlsafe(9)
-
-
-def sequence(id: str, stream: str) -> int:
-    """The number in ``<stream>.<number>``, or 0 if the id is not of that stream."""
-    head, _, number = id.rpartition(".")
-    return int(number) if head == stream and number.isdecimal() and len(number) <= 16 else 0
+    extra: ResponseAdditions
 
 
 def weight(id: str, body: Raw | bytes, text: str | None) -> int:

@@ -15,19 +15,19 @@ from msgspec.structs import asdict
 from .. import options
 from ..errors import ProtocolError, TransportError
 from .bodies import parse
+from .ids import new_token
 from .limits import MAX_ERROR, MAX_EVENT, MAX_SEQUENCE
 from .messages import (
     BOUNDED,
     NO_BODY,
     Ack,
-    Additions,
-    Advice,
     Count,
+    Envelope,
     Id,
-    Letter,
     Request,
+    RequestAdditions,
     Response,
-    new_token,
+    ResponseAdditions,
 )
 from .wire import ADDITIONS_HEADER, Encoded
 
@@ -58,7 +58,7 @@ class _Message(Struct, gc=False):
     data: Raw = NO_BODY
 
 
-class _Response(Advice, kw_only=True):
+class _Response(ResponseAdditions, kw_only=True):
     messages: list[_Message] | UnsetType = UNSET
     status: Any = None
     confirmed: Count | None = None
@@ -73,7 +73,7 @@ class _Number(str):
 
 _encode = msgspec.json.Encoder().encode
 _requests = msgspec.json.Decoder(_Request)
-_additions = msgspec.json.Decoder(Additions)
+_additions = msgspec.json.Decoder(RequestAdditions)
 _numbers: "msgspec.json.Decoder[int | float]" = msgspec.json.Decoder(int | float)
 _responses = msgspec.json.Decoder(_Response)
 _named = msgspec.json.Decoder(_Named).decode
@@ -83,7 +83,7 @@ _UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 
 class Simpleio:
     name = "simpleio"
-    acknowledged = False
+    has_acks = False
 
     def client_id(self, given: str | int | None) -> int:
         if given is None:
@@ -94,43 +94,43 @@ class Simpleio:
 
     def encode_request(self, request: Request) -> Encoded:
         additions = _encode(request.extra).decode()
-        if not (request.letters or request.acks or request.probe):
+        if not (request.envelopes or request.acks or request.probe):
             # Some proxies cache a GET despite `no-store`, so no two polls have the same URL.
             return Encoded(None, f"client={request.client}&_={new_token()}", additions)
         ours = request.extra.session is not None
         body = _Request(
             int(request.client),
             [getattr(ack.id, "value", ack.id) for ack in request.acks],
-            [_wrap(letter, ours) for letter in request.letters],
+            [_wrap(envelope, ours) for envelope in request.envelopes],
         )
         return Encoded(_encode(body), "", additions)
 
     def decode_request(self, encoded: Encoded) -> Request:
         body = _Request(_client_in(encoded.query)) if encoded.body is None else parse(_requests, encoded.body)
         messages = body.messages or []
-        extra = Additions(poll=not messages) if encoded.additions is None else _read(encoded.additions)
+        extra = RequestAdditions(poll=not messages) if encoded.additions is None else _read(encoded.additions)
         stream = extra.stream or new_token()
-        letters = [
+        envelopes = [
             _unwrap(f"{stream}.{seq}", raw, extra.stream is not None)
             for seq, raw in enumerate(messages, extra.floor or 1)
         ]
         client = int(body.client) if body.client == int(body.client) else body.client
         acks = [Ack(str(id)) for id in body.delivered or ()]
-        return Request(str(client), letters, acks, extra, has_ids=extra.stream is not None)
+        return Request(str(client), envelopes, acks, extra, has_ids=extra.stream is not None)
 
     def encode_response(self, response: Response, request: Request) -> bytes:
         body = _Response(
             messages=[
-                _Message(letter.id, letter.date, Raw(_encode(_Data(letter.event, letter.body))))
-                for letter in response.letters
+                _Message(envelope.id, envelope.date, Raw(_encode(_Data(envelope.event, envelope.body))))
+                for envelope in response.envelopes
             ],
-            status="new messages" if response.letters else "polling timeout",
+            status="new messages" if response.envelopes else "polling timeout",
             **(asdict(response.extra) if request.has_ids else {"pause": response.extra.pause}),
         )
         if request.has_ids:
             body.confirmed = len(response.acks)
             body.failed = {n: ack.error for n, ack in enumerate(response.acks) if ack.error is not None}
-        elif len(response.acks) < len(request.letters):  # a 200 would confirm them all
+        elif len(response.acks) < len(request.envelopes):  # a 200 would confirm them all
             raise TransportError("this client's earlier messages are still being handled", 429, 1)
         return _encode(body)
 
@@ -138,8 +138,8 @@ class Simpleio:
         body = parse(_responses, data)
         if body.messages is UNSET and body.status != "new connection":
             raise ProtocolError("Object missing required field `messages`")
-        confirmed = request.letters[: body.confirmed]
-        acks = [Ack(letter.id, error=body.failed.get(n)) for n, letter in enumerate(confirmed)]
+        confirmed = request.envelopes[: body.confirmed]
+        acks = [Ack(envelope.id, error=body.failed.get(n)) for n, envelope in enumerate(confirmed)]
         return Response([_open(message) for message in body.messages or ()], acks, body)
 
 
@@ -150,32 +150,32 @@ def _client_in(query: str) -> int | float:
         raise ProtocolError("a GET needs a number as `client` in its query") from None
 
 
-def _read(header: str) -> Additions:
+def _read(header: str) -> RequestAdditions:
     try:
         return parse(_additions, header.encode(errors="replace"))
     except ProtocolError as error:
         raise ProtocolError(f"in the {ADDITIONS_HEADER} header: {error}") from None
 
 
-def _wrap(letter: Letter, ours: bool) -> Raw:
+def _wrap(envelope: Envelope, ours: bool) -> Raw:
     """For our server, a body that could be taken for a named message is wrapped too."""
-    if letter.event is None and not (ours and b'"event"' in bytes(letter.body)):
-        return letter.body
-    return Raw(_encode(_Named(letter.event, letter.body)))
+    if envelope.event is None and not (ours and b'"event"' in bytes(envelope.body)):
+        return envelope.body
+    return Raw(_encode(_Named(envelope.event, envelope.body)))
 
 
-def _unwrap(id: str, raw: Raw, ours: bool) -> Letter:
+def _unwrap(id: str, raw: Raw, ours: bool) -> Envelope:
     if b'"event"' in bytes(raw):
         try:
             named = _named(raw)
         except _UNREADABLE:
-            return Letter(id, raw)
+            return Envelope(id, raw)
         if named.event is not None or ours:
-            return Letter(id, named.data, named.event)
-    return Letter(id, raw)
+            return Envelope(id, named.data, named.event)
+    return Envelope(id, raw)
 
 
-def _open(message: _Message) -> Letter:
+def _open(message: _Message) -> Envelope:
     """``data`` of any other shape than ``{event, data}`` is the body itself."""
     id = message.id
     if not isinstance(id, str):
@@ -185,7 +185,7 @@ def _open(message: _Message) -> Letter:
     try:
         inner = _data(message.data)
     except _UNREADABLE:
-        return Letter(id, message.data, None, date)
-    return Letter(
+        return Envelope(id, message.data, None, date)
+    return Envelope(
         id, inner.data if inner.data or inner.event is not None else message.data, inner.event, date
     )

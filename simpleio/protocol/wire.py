@@ -23,7 +23,7 @@ class Wire(Protocol):
     name: str
     #: Messages have ids, and are confirmed by acks that may carry replies. Otherwise a 200 confirms
     #: the client's messages, the server's are confirmed as they arrive, and requests always overlap.
-    acknowledged: bool
+    has_acks: bool
 
     def client_id(self, given: str | int | None) -> str | int:
         """Check the id that the user gave, or make a random one."""

@@ -6,10 +6,10 @@ from http import HTTPStatus
 from typing import Any
 
 from .. import options
+from .._system.process import PerProcess
 from ..delivery import Delivery
 from ..errors import Error
 from ..handlers import H, Handlers
-from ..process import PerProcess
 from ..protocol.bodies import Codec
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..signals import PeerSignals, require_plain

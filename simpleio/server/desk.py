@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from .._system.threads import Alarm, handling, in_handler, join
 from ..errors import StoreError
 from ..handlers import Handlers
 from ..protocol.messages import Ack, Request, Response, ack_weight
-from ..threads import Alarm, handling, in_handler, join
 from .auth import Login
 from .gate import Gate
 from .holds import Hold
@@ -86,7 +86,7 @@ class Desk:
                 if before_wait is not None:
                     before_wait()
                 self._hold(user, visit, hold, started)
-            elif visit.waiting or (visit.polls and not longest and not visit.response.letters):
+            elif visit.waiting or (visit.polls and not longest and not visit.response.envelopes):
                 self._turn_away(user, visit, max_held)
         finally:
             if hold is not None:
@@ -95,11 +95,11 @@ class Desk:
 
     def keep_fresh(self, login: Login, response: Response) -> None:
         """Empty the response of a request whose credentials have been revoked since it came."""
-        if response.letters and login.stale:
+        if response.envelopes and login.stale:
             with self._checks:
                 valid = login.still_valid()
             if not valid:
-                response.letters, response.extra.cursor, response.extra.missed = [], None, False
+                response.envelopes, response.extra.cursor, response.extra.missed = [], None, False
 
     def _hold(self, user: str, visit: Visit, hold: Hold, started: float) -> None:
         while visit.waiting:
@@ -116,8 +116,8 @@ class Desk:
     def _turn_away(self, user: str, visit: Visit, max_held: int) -> None:
         if visit.only_repeats:
             self.hub.run(user, partial(visit.look, last=True))
-        advice = visit.response.extra
-        advice.pause = advice.pause or min(UNHELD_PAUSE, self.hub.rules.offline_after / 2)
+        answer = visit.response.extra
+        answer.pause = answer.pause or min(UNHELD_PAUSE, self.hub.rules.offline_after / 2)
         if visit.hold and not self._told_of_limit and not self.hub.closed:
             self._told_of_limit = True
             log.warning(
@@ -144,8 +144,8 @@ class Desk:
         run, owner, client = self._handlers.run, self.hub.owner, visit.request.client
         until = time.monotonic() + SLICE if visit.ledger.partial else math.inf
         room = self.hub.rules.response_budget
-        for letter in visit.todo:
-            ack = run(owner, letter, replies, visit.date, user, client)
+        for envelope in visit.todo:
+            ack = run(owner, envelope, replies, visit.date, user, client)
             acks.append(ack)
             if (ack.body or ack.error) and visit.request.has_ids:
                 room -= ack_weight(ack)

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .. import forks
+from .._system import forks
+from .._system.threads import join, spawn
 from ..errors import Error
-from ..threads import join, spawn
 from .api import Server
 from .auth import Authenticate
 from .hosts import HELD_ON_THREADS, MAX_HELD_KEY

@@ -2,7 +2,7 @@
 
 import threading
 
-from .. import forks
+from .._system import forks
 
 _occupied: set["Holds"] = set()  # one for each `Server` that is holding a poll
 forks.around_fork(after_in_child=_occupied.clear)

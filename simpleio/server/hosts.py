@@ -15,7 +15,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from .. import forks
+from .._system import forks
 
 MAX_HELD_KEY = "simpleio.max_held"  # in the environ of a server that starts threads as they are needed
 HELD_ON_THREADS = 1000

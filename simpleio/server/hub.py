@@ -10,12 +10,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from .._system.threads import Alarm, Dispatcher, join
 from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Expired, QueueFull, StoreError
 from ..protocol.bodies import Codec
-from ..protocol.messages import new_token
+from ..protocol.ids import new_token
 from ..signals import PeerSignals
-from ..threads import Alarm, Dispatcher, join
 from . import roster
 from .holds import Holds
 from .mailbox import POLLS, Mailbox

@@ -1,8 +1,9 @@
 """Makes sure that a client's messages run once, in order, in one thread at a time. Pure."""
 
 from ..errors import ProtocolError
+from ..protocol.ids import sequence
 from ..protocol.limits import RECENT_IDS
-from ..protocol.messages import Ack, Letter, Request, sequence
+from ..protocol.messages import Ack, Envelope, Request
 from ..protocol.recent import Recent
 from .mailbox import Mailbox
 from .state import Peer
@@ -17,24 +18,26 @@ class Numbered:
     partial = True  # the client sends the rest again at once
 
     def __init__(self, request: Request) -> None:
-        self._letters = request.letters
+        self._envelopes = request.envelopes
         self._floor = request.extra.floor
         stream = request.extra.stream or ""
-        self._seqs = [sequence(letter.id, stream) for letter in request.letters]
+        self._seqs = [sequence(envelope.id, stream) for envelope in request.envelopes]
         if any(map(int.__ge__, [0, *self._seqs], self._seqs)):
             raise ProtocolError("each `id` in `messages` must be <stream>.<number>, in rising order")
 
-    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Letter]]:
-        """The acks that are on record, and the letters to run."""
+    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Envelope]]:
+        """The acks that are on record, and the envelopes to run."""
         if self._floor > peer.done:
             peer.done = self._floor - 1
             if peer.owed:
                 peer.owed = False
                 box.save(f"replies {peer.session}", [])
         if not self._seqs or self._seqs[0] > peer.done:
-            return [], self._letters
+            return [], self._envelopes
         replies = {ack.id: ack for ack in box.load(f"replies {peer.session}")}
-        ran = [letter.id for seq, letter in zip(self._seqs, self._letters, strict=True) if seq <= peer.done]
+        ran = [
+            envelope.id for seq, envelope in zip(self._seqs, self._envelopes, strict=True) if seq <= peer.done
+        ]
         return [replies.get(id) or Ack(id) for id in ran], []
 
     def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
@@ -49,10 +52,10 @@ class Nameless:
     partial = False  # a 200 confirms them all
 
     def __init__(self, request: Request) -> None:
-        self._letters = request.letters
+        self._envelopes = request.envelopes
 
-    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Letter]]:
-        return [], self._letters
+    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Envelope]]:
+        return [], self._envelopes
 
     def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
         """No retry can ask for them."""
@@ -64,18 +67,18 @@ class Opaque:
     partial = False  # it would send later messages before the rest
 
     def __init__(self, request: Request) -> None:
-        self._letters = {letter.id: letter for letter in reversed(request.letters)}
-        self._order = list(dict.fromkeys(letter.id for letter in request.letters))
+        self._envelopes = {envelope.id: envelope for envelope in reversed(request.envelopes)}
+        self._order = list(dict.fromkeys(envelope.id for envelope in request.envelopes))
         self._known: list[Ack] = []
 
-    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Letter]]:
+    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Envelope]]:
         if not self._order:
             return [], []
         self._known = box.load(f"replies {peer.session}")
         known = {ack.id: ack for ack in self._known}
         return (
             [known[id] for id in self._order if id in known],
-            [self._letters[id] for id in self._order if id not in known],
+            [self._envelopes[id] for id in self._order if id not in known],
         )
 
     def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:

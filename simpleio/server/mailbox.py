@@ -4,8 +4,9 @@ import math
 
 import msgspec
 
+from ..protocol.ids import sequence
 from ..protocol.limits import OVERHEAD
-from ..protocol.messages import Ack, sequence
+from ..protocol.messages import Ack
 from . import spans
 from .rules import Rules
 from .spans import Spans

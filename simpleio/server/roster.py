@@ -1,7 +1,8 @@
 """Which clients a user has, which of them are live, and so whether the user is online. Pure."""
 
 from ..errors import TransportError
-from ..protocol.messages import Request, new_token
+from ..protocol.ids import new_token
+from ..protocol.messages import Request
 from . import spans
 from .mailbox import Mailbox
 from .state import Peer

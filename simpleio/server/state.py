@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct, field
 
-from ..protocol.messages import new_token
+from ..protocol.ids import new_token
 from .spans import Spans
 
 

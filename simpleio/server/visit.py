@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Raw
 
 from ..protocol.limits import BATCH, WINDOW
-from ..protocol.messages import Ack, Advice, Letter, Request, Response, ack_weight
+from ..protocol.messages import Ack, Envelope, Request, Response, ResponseAdditions, ack_weight
 from . import roster
 from .ledger import GRACE, LEASE, ledger_for
 from .mailbox import Mailbox
@@ -24,7 +24,7 @@ def _date(milliseconds: int) -> str:
 
 
 class Visit:
-    """First `arrive`. If that leaves letters in ``todo``, run them, then `record`. While ``waiting``, `look`.
+    """First `arrive`. If that leaves envelopes in ``todo``, run them, then `record`. While ``waiting``, `look`.
 
     ``token`` is unique to the request, and begins with its process's origin. ``hold`` is in seconds.
     ``running`` has the tokens whose handlers are running in this process, whatever the clock says.
@@ -35,12 +35,12 @@ class Visit:
         self.request = request
         self.key = roster.key_of(request)
         self.ledger = ledger_for(request)
-        self.response = Response([], [], Advice(overlap=True))
-        self.todo: list[Letter] = []
+        self.response = Response([], [], ResponseAdditions(overlap=True))
+        self.todo: list[Envelope] = []
         self.date = ""
         self.polls = extra.poll and not extra.bye
         self._greets = bool(extra.stream) and extra.session is None
-        self.hold = hold if self.polls and not self._greets and not request.letters else 0
+        self.hold = hold if self.polls and not self._greets and not request.envelopes else 0
         self.waiting = False
         self.only_repeats = False  # there are messages, but this client has been offered them before
         self.lost = False  # the lease has passed to another request
@@ -57,9 +57,9 @@ class Visit:
         if not self._greets:
             if request.acks:
                 box.acknowledge(peer, request.acks)
-            self.response.acks, letters = self.ledger.sort(box, peer)
-            if letters:
-                self._claim(box, peer, letters)
+            self.response.acks, envelopes = self.ledger.sort(box, peer)
+            if envelopes:
+                self._claim(box, peer, envelopes)
             if request.extra.bye:
                 roster.dismiss(box, request, peer)
         if self.polls:
@@ -68,14 +68,14 @@ class Visit:
             if not self.todo:
                 self.look(box)
 
-    def _claim(self, box: Mailbox, peer: Peer, letters: list[Letter]) -> None:
+    def _claim(self, box: Mailbox, peer: Peer, envelopes: list[Envelope]) -> None:
         if peer.lease and peer.lease_until <= box.now and not peer.overdue:
             peer.overdue, peer.lease_until = True, box.now + GRACE
         if peer.lease_until > box.now or peer.lease in self._running:
             self.response.extra.pause = BUSY_PAUSE
         else:
             peer.lease, peer.lease_until, peer.overdue = self.token, box.now + LEASE, False
-            self.todo = letters
+            self.todo = envelopes
             self.date = _date(int(box.now * 1000))
 
     def renew(self, box: Mailbox) -> None:
@@ -83,7 +83,7 @@ class Visit:
             peer.lease_until, peer.overdue = box.now + LEASE, False
 
     def record(self, box: Mailbox, acks: list[Ack]) -> None:
-        """``acks`` answer the first letters of ``todo``. They are not sent unless they are on record."""
+        """``acks`` answer the first envelopes of ``todo``. They are not sent unless they are on record."""
         if (peer := self._leaseholder(box)) is None:
             return
         peer.lease, peer.lease_until = "", 0.0
@@ -106,9 +106,9 @@ class Visit:
             self.response.extra.pause = DISCONNECT_PAUSE
         if peer is None or peer.poll != self.token or peer.live_until <= box.now:
             return
-        extra, advice = self.request.extra, self.response.extra
+        extra, answer = self.request.extra, self.response.extra
         if not peer.receives:
-            advice.pause = advice.pause or self.hold  # nothing will come, so spare the thread
+            answer.pause = answer.pause or self.hold  # nothing will come, so spare the thread
             return
         position = box.position(extra.cursor)
         box.excuse(peer, (position or 0) if extra.stream else box.state.next)
@@ -119,14 +119,14 @@ class Visit:
         entries, reached, passed = box.read(peer, position or 0, count, min(budget, BATCH))
         stream = box.state.stream
         if extra.stream:
-            advice.cursor = f"{stream}.{reached}"
-            advice.missed = passed or (position is None and extra.cursor is not None)
+            answer.cursor = f"{stream}.{reached}"
+            answer.missed = passed or (position is None and extra.cursor is not None)
         elif entries and reached <= peer.offered and self.hold and not last:
             self.only_repeats, entries = True, []  # its acks are probably on their way
         elif entries:
             peer.offered = reached
-        self.response.letters = [
-            Letter(f"{stream}.{entry.seq}", Raw(entry.body), entry.event, _date(int(entry.sent * 1000)))
+        self.response.envelopes = [
+            Envelope(f"{stream}.{entry.seq}", Raw(entry.body), entry.event, _date(int(entry.sent * 1000)))
             for entry in entries
         ]
-        self.waiting = self.hold > 0 and not entries and not advice.missed
+        self.waiting = self.hold > 0 and not entries and not answer.missed

@@ -112,7 +112,7 @@ def _answer(
         if request.extra.session is None:  # a request in a session never makes a user
             desk.gate.admit(user)
     limit = hosts.max_held(environ, max_held, hub.holds.elsewhere) if request.extra.poll else 0
-    response = desk.answer(user, request, wire.acknowledged, limit, before_wait)
+    response = desk.answer(user, request, wire.has_acks, limit, before_wait)
     desk.keep_fresh(login, response)
     return wire.encode_response(response, request)
 
@@ -155,5 +155,5 @@ def _read_up_to(read: Callable[[int], bytes], size: int) -> bytes:
 def _check(request: Request, rules: Rules) -> None:
     if len(request.client) > rules.max_id_length:
         raise ProtocolError(f"`client` is longer than {rules.max_id_length} characters")
-    if max([len(letter.id) for letter in request.letters], default=0) > rules.max_id_length:
+    if max([len(envelope.id) for envelope in request.envelopes], default=0) > rules.max_id_length:
         raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")

@@ -12,7 +12,7 @@ from functools import partial
 from urllib.parse import urlsplit, urlunsplit
 
 from .. import options
-from ..threads import join, spawn
+from .._system.threads import join, spawn
 
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 

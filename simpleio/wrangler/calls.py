@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from .. import options
 from ..errors import Closed, ProtocolError, RemoteError, TransportError
-from .events import SSEvent, encode_event
-from .guest import ERROR, SUCCESS
+from ..protocol.sse import SSEvent, encode_event
+from .connection import ERROR, SUCCESS
 from .listener import Address
 from .stream import SSE
 from .wrangler import APP_CONNECT, FIRE_AND_FORGET, ONE_SHOT_COMMAND, ClientWrangler

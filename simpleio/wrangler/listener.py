@@ -13,8 +13,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .. import forks
-from ..threads import join, spawn
+from .._system import forks
+from .._system.process import Birthplace
+from .._system.threads import join, spawn
 
 log = logging.getLogger("simpleio")
 
@@ -79,7 +80,7 @@ class Listener:
             _remove_if_stale(path)
             self._server = _Server(socket.AF_UNIX, path, take)
             self._file = os.path.abspath(path), os.stat(path)
-        self._pid = os.getpid()
+        self._birthplace = Birthplace()
         self._stopped = threading.Event()
         self._closing = threading.Lock()
         self._waker, stop = socket.socketpair()
@@ -91,7 +92,7 @@ class Listener:
 
     def close(self) -> None:
         """Stop accepting, at once. Clients that are already in carry on."""
-        if self._pid != os.getpid() or not self._closing.acquire(blocking=False):
+        if not self._birthplace.here or not self._closing.acquire(blocking=False):
             return
         self._stopped.set()
         with self._waker:

@@ -10,7 +10,7 @@ import time
 from functools import partial
 from typing import Any
 
-from ..threads import spawn
+from .._system.threads import spawn
 
 CHUNK = 1 << 16
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import options
+from .._system.threads import spawn
 from ..errors import Closed, MessageTooLarge, ProtocolError, Timeout
+from ..protocol.sse import MAX_EVENT_SIZE, SSEParser, SSEvent, encode_event
 from ..signals import Signal
-from ..threads import spawn
-from .events import MAX_EVENT_SIZE, SSEParser, SSEvent, encode_event
 from .pipe import CHUNK, Pipe
 
 LINGER = 1.0  # seconds that a peer gets to close its end, after we have closed ours

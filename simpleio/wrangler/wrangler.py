@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from .. import options
-from ..echoes import Damper
+from .._system.echoes import Damper
+from .._system.process import PerProcess
+from .._system.threads import join, report
 from ..handlers import public_text
-from ..process import PerProcess
 from ..signals import Signal
-from ..threads import join, report
-from .crew import Crew
-from .guest import Guest
+from .connection import Connection
 from .listener import Address, Listener
+from .pool import ThreadPool
 from .stream import SSE
 
 log = logging.getLogger("simpleio")
@@ -34,14 +34,14 @@ class WranglerSignals:
         self.disconnect = Signal("Once for every client: (wrangler, sse=...)")
 
 
-class _Floor:
+class _Clients:
     """What a wrangler has open in one process."""
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
-        self.crew = Crew()
+        self.pool = ThreadPool()
         self.listeners: list[Listener] = []
-        self.guests: set[Guest] = set()
+        self.connections: set[Connection] = set()
         self.admitted = 0
 
 
@@ -65,7 +65,7 @@ class ClientWrangler:
         self._max_event_size = options.count("max_event_size", max_event_size)
         self._write_timeout = options.seconds("write_timeout", write_timeout)
         self.signals = WranglerSignals()
-        self._floors = PerProcess(_Floor)
+        self._clients = PerProcess(_Clients)
         self._damper = Damper()
 
     def listen(self, address: Address, public: bool = False) -> Listener:
@@ -74,9 +74,9 @@ class ClientWrangler:
         The protocol has no authentication, so a host that is not loopback raises ``ValueError`` unless
         ``public`` is true. An address that is in use raises ``OSError``.
         """
-        listener, floor = Listener(address, public, self._accept), self._floors.get()
-        with floor.lock:
-            floor.listeners = [*(other for other in floor.listeners if not other.closed), listener]
+        listener, clients = Listener(address, public, self._accept), self._clients.get()
+        with clients.lock:
+            clients.listeners = [*(other for other in clients.listeners if not other.closed), listener]
         return listener
 
     def _accept(self, connection: socket.socket) -> None:
@@ -89,34 +89,34 @@ class ClientWrangler:
 
     def new_client(self, stream: Any) -> SSE:
         """Take over a connected socket or a binary duplex file, and return its `SSE` at once."""
-        floor = self._floors.get()
-        with floor.lock:
-            crew = floor.crew
-            guest = Guest(stream, self._max_event_size, self._write_timeout, crew.later)
-            swamped = len(floor.guests) >= self._max_clients + MAX_REFUSING
-            floor.guests.add(guest)
+        clients = self._clients.get()
+        with clients.lock:
+            pool = clients.pool
+            connection = Connection(stream, self._max_event_size, self._write_timeout, pool.later)
+            swamped = len(clients.connections) >= self._max_clients + MAX_REFUSING
+            clients.connections.add(connection)
         if not swamped:
             try:
-                crew.run(partial(self._attend, floor, crew, guest))
-                return guest
+                pool.run(partial(self._admit, clients, pool, connection))
+                return connection
             except RuntimeError:
                 log.warning("The wrangler cannot start another thread")
-        guest.evict("the wrangler has too many clients")
-        self._see_off(floor, crew, guest)
-        return guest
+        connection.evict("the wrangler has too many clients")
+        self._end(clients, pool, connection)
+        return connection
 
     def close(self) -> None:
         """Close every listener and drop every client, at once. The wrangler can be used again afterwards."""
-        floor = self._floors.get()
-        with floor.lock:
-            listeners, floor.listeners = floor.listeners, []
+        clients = self._clients.get()
+        with clients.lock:
+            listeners, clients.listeners = clients.listeners, []
         for listener in listeners:
             listener.close()
-        with floor.lock:
-            guests, crew, floor.crew = list(floor.guests), floor.crew, Crew()
-        for guest in guests:
-            guest.evict("the wrangler is closing")
-        join(crew.dismiss(), JOIN)
+        with clients.lock:
+            connections, pool, clients.pool = list(clients.connections), clients.pool, ThreadPool()
+        for connection in connections:
+            connection.evict("the wrangler is closing")
+        join(pool.dismiss(), JOIN)
 
     def __enter__(self) -> "ClientWrangler":
         return self
@@ -124,59 +124,64 @@ class ClientWrangler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _attend(self, floor: _Floor, crew: Crew, guest: Guest) -> None:
-        with floor.lock:
-            admitted = floor.lock.wait_for(lambda: floor.admitted < self._max_clients, ROOM_WAIT)
-            floor.admitted += admitted
+    def _admit(self, clients: _Clients, pool: ThreadPool, connection: Connection) -> None:
+        with clients.lock:
+            admitted = clients.lock.wait_for(lambda: clients.admitted < self._max_clients, ROOM_WAIT)
+            clients.admitted += admitted
         try:
             if admitted:
-                self._serve(crew, guest)
+                self._serve(pool, connection)
             else:
-                guest.refuse(f"the wrangler already has max_clients={self._max_clients} clients")
+                connection.refuse(f"the wrangler already has max_clients={self._max_clients} clients")
         finally:
-            with floor.lock:
-                floor.admitted -= admitted
-                floor.lock.notify()
-            self._see_off(floor, crew, guest)
+            with clients.lock:
+                clients.admitted -= admitted
+                clients.lock.notify()
+            self._end(clients, pool, connection)
 
-    def _see_off(self, floor: _Floor, crew: Crew, guest: Guest) -> None:
-        guest.end()
+    def _end(self, clients: _Clients, pool: ThreadPool, connection: Connection) -> None:
+        connection.end()
         if self.signals.disconnect.receivers:
-            self.signals.disconnect.emit(self, sse=guest)
-        guest.finish()
-        crew.cancel(guest)
-        floor.guests.discard(guest)
+            self.signals.disconnect.emit(self, sse=connection)
+        connection.finish()
+        pool.cancel(connection)
+        clients.connections.discard(connection)
 
-    def _serve(self, crew: Crew, guest: Guest) -> None:
-        event = guest.first_event(self._first_event_timeout)
+    def _serve(self, pool: ThreadPool, connection: Connection) -> None:
+        event = connection.first_event(self._first_event_timeout)
         if event is None:
             return
         signals, lines = self.signals, event.data
         if event.type == ONE_SHOT_COMMAND:
-            crew.later(guest, self._reply_timeout, guest.time_out)
-            replies = {"send_success": guest.send_success, "send_error": guest.send_error}
-            self._tell(guest, event.type, signals.one_shot_command, lines=lines, **replies)
-            guest.wait_answered()
+            pool.later(connection, self._reply_timeout, connection.time_out)
+            replies = {"send_success": connection.send_success, "send_error": connection.send_error}
+            self._tell(connection, event.type, signals.one_shot_command, lines=lines, **replies)
+            connection.wait_answered()
         elif event.type == FIRE_AND_FORGET:
-            guest.fired = True
-            self._tell(guest, event.type, signals.fire_and_forget, lines=lines)
+            connection.fired = True
+            self._tell(connection, event.type, signals.fire_and_forget, lines=lines)
         elif event.type != APP_CONNECT:
             known = f"{FIRE_AND_FORGET}, {ONE_SHOT_COMMAND} or {APP_CONNECT}"
-            guest.refuse(f"unknown first event {event.type[:60]!r}: it must be {known}")
+            connection.refuse(f"unknown first event {event.type[:60]!r}: it must be {known}")
         elif self._tell(
-            guest, event.type, signals.app_connect, lines=lines, sse=guest, drop_connection=guest.close
+            connection,
+            event.type,
+            signals.app_connect,
+            lines=lines,
+            sse=connection,
+            drop_connection=connection.close,
         ):
-            guest.converse()
+            connection.converse()
 
-    def _tell(self, guest: Guest, envelope: str, signal: Signal, **arguments: Any) -> bool:
+    def _tell(self, connection: Connection, envelope: str, signal: Signal, **arguments: Any) -> bool:
         """Whether the subscribers took it. If not, the client has been told why."""
         failures = signal.offer(self, **arguments)
         if failures is None:
             self._damper.log(envelope, logging.WARNING, "Nobody subscribes to %s", envelope)
-            guest.refuse(f"nobody subscribes to {envelope}")
+            connection.refuse(f"nobody subscribes to {envelope}")
             return False
         if failures:
-            guest.refuse(public_text(failures[0]))
+            connection.refuse(public_text(failures[0]))
         return not failures
 
 

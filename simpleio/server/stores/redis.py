@@ -17,9 +17,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from ..._system.threads import join, persist, spawn
 from ...errors import StoreError
-from ...protocol.messages import new_token
-from ...threads import join, persist, spawn
+from ...protocol.ids import new_token
 from ..spans import Spans
 from . import redis_scripts as scripts
 from .contract import Listener, Opener, Shelf, T

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 
-from ...database import Database, Format
+from ..._system.database import Database, Format
+from ..._system.threads import Alarm, join
 from ...errors import StoreError
-from ...threads import Alarm, join
 from ..spans import Spans
 from .contract import Listener, Opener, Shelf, T
 from .draft import Draft

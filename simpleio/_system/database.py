@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..errors import Error, StoreError
 from . import forks
-from .errors import Error, StoreError
 from .process import PerProcess
 
 T = TypeVar("T")

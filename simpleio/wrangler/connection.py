@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import Closed, Error, ProtocolError
-from .events import SSEvent, encode_event
+from ..protocol.sse import SSEvent, encode_event
 from .stream import LINGER, SSE
 
 log = logging.getLogger("simpleio")
@@ -20,8 +20,8 @@ _REQUEST_LINE = re.compile(rb"[\r\n]*[^\s:]+ \S+ HTTP/")
 _LINE_END = re.compile(rb"[\r\n]")
 
 
-class Guest(SSE):
-    """The wrangler's thread reads it and closes it. ``later(guest, seconds, action)`` sets its one timer."""
+class Connection(SSE):
+    """The wrangler's thread reads and closes it. ``later(self, seconds, action)`` sets its one timer."""
 
     def __init__(
         self, stream: Any, max_event_size: int, write_timeout: float, later: Callable[..., None]

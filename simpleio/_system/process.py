@@ -8,6 +8,19 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
+class Birthplace:
+    """The process in which something was made. A forked child has a copy, but does not own it."""
+
+    __slots__ = ("_pid",)
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def here(self) -> bool:
+        return self._pid == os.getpid()
+
+
 class PerProcess(Generic[T]):
     """One value for each process, made on first use.
 

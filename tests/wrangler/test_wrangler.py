@@ -188,7 +188,7 @@ def test_a_duplex_file(shop):
 
 def test_the_example_in_the_docs(shop):
     need("nc")
-    page = (Path(__file__).parent.parent / "docs" / "wrangler.rst").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "wrangler.rst").read_text()
     command, *output = re.search(r"\$ (printf .*)\n +(.*)\n +(.*)\n", page).groups()
     run = subprocess.run(
         command.replace("7000", str(shop.address[1])), shell=True, capture_output=True, timeout=20

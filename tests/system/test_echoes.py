@@ -9,7 +9,7 @@ import requests
 from support import PATIENCE, Seen
 
 import simpleio
-from simpleio.echoes import BURST
+from simpleio._system.echoes import BURST
 
 MOST = 10 * BURST  # messages that one record may lead to
 

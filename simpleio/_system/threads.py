@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 
@@ -29,6 +29,16 @@ handling: ContextVar[int] = ContextVar("simpleio.handling", default=0)  # the id
 
 def in_handler() -> bool:
     return handling.get() == os.getpid()
+
+
+@contextlib.contextmanager
+def running_handlers() -> Iterator[None]:
+    """Mark this thread as one that is running users' handlers."""
+    outer = handling.set(os.getpid())
+    try:
+        yield
+    finally:
+        handling.reset(outer)
 
 
 def forked_in_handler() -> bool:

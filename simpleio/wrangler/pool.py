@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ..threads import Alarm, spawn
+from .._system.threads import Alarm, spawn
 
 IDLE = 0.25  # seconds that a thread waits for another client; starting one costs more than a command does
 
 Job = Callable[[], object]
 
 
-class Crew:
+class ThreadPool:
     def __init__(self) -> None:
         self._idle: dict[queue.SimpleQueue[Job | None], bool] = {}
         self.threads: set[threading.Thread] = set()

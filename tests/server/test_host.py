@@ -35,7 +35,10 @@ SETUPS = {
 def postgres(tmp_path_factory):
     with contextlib.closing(Programs(tmp_path_factory.mktemp("postgres"))) as programs:
         process = programs.postgres()
-        process.env = {"DATABASE_PORT": str(process.port), "PYTHONPATH": str(Path(__file__).parent / "sites")}
+        process.env = {
+            "DATABASE_PORT": str(process.port),
+            "PYTHONPATH": str(Path(__file__).parents[1] / "sites"),
+        }
         migrate = "import django_site, django.core.management as m; m.call_command('migrate', verbosity=0)"
         assert programs.start(sys.executable, "-c", migrate, env=process.env).wait(3 * PATIENCE) == 0
         yield process

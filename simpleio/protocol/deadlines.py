@@ -1,0 +1,52 @@
+"""Finds what has expired, at a cost that does not depend on how much has not."""
+
+import heapq
+import math
+from collections.abc import Container, Sized
+from typing import Generic, Protocol, TypeVar
+
+K = TypeVar("K", str, int)
+
+SLACK = 64  # stale keys that are not worth a rebuild
+
+
+class Table(Sized, Container[object], Protocol):
+    """What the owner of the keys keeps them in."""
+
+
+class Deadlines(Generic[K]):
+    """A heap of the deadlines of the keys in ``table``. The time is an argument.
+
+    Most keys leave the table long before their deadline, and taking one out of a heap is slow. So they stay
+    in the heap, and are skipped. It is rebuilt when they are the majority, which bounds its memory.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._heap: list[tuple[float, K]] = []
+
+    @property
+    def soonest(self) -> float:
+        """No key expires before this."""
+        return self._heap[0][0] if self._heap else math.inf
+
+    def add(self, key: K, deadline: float) -> None:
+        heapq.heappush(self._heap, (deadline, key))
+
+    def pop_expired(self, now: float) -> list[K]:
+        """The keys that are still in the table and whose deadline has come, earliest first."""
+        heap, expired = self._heap, []
+        while heap and heap[0][0] <= now:
+            key = heapq.heappop(heap)[1]
+            if key in self._table:
+                expired.append(key)
+        return expired
+
+    def tidy(self) -> None:
+        """Call this after taking keys out of the table."""
+        if not self._table:
+            self._heap = []
+        elif len(self._heap) > 2 * len(self._table) + SLACK:
+            heap = [pair for pair in self._heap if pair[1] in self._table]
+            heapq.heapify(heap)
+            self._heap = heap

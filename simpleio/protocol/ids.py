@@ -1,0 +1,24 @@
+"""Message ids and cursors, which both have the form ``<token>.<number>``. This is their only parser."""
+
+import secrets
+
+MAX_DIGITS = 16
+
+
+def new_token() -> str:
+    """A name that no other stream or session will have."""
+    return secrets.token_urlsafe(9)
+
+
+def split(id: str) -> tuple[str, int]:
+    """The token and the number. An id of any other form gives an empty token and 0."""
+    token, _, number = id.rpartition(".")
+    if number.isdecimal() and len(number) <= MAX_DIGITS:
+        return token, int(number)
+    return "", 0
+
+
+def sequence(id: str, stream: str) -> int:
+    """The number in ``<stream>.<number>``, or 0 if the id is not of that stream."""
+    token, number = split(id)
+    return number if token == stream else 0
