@@ -7,7 +7,7 @@ import json
 import simpleio
 from simpleio.protocol.bodies import Codec
 from simpleio.protocol.formats import WIRES
-from simpleio.protocol.messages import Ack, Additions, Letter, Request
+from simpleio.protocol.messages import Ack, RequestAdditions, Envelope, Request
 from simpleio.wrangler import SSEParser
 
 
@@ -34,15 +34,15 @@ def ask(server, body, **environ):
 
 def read_response(data):
     """Whatever is accepted can be handled, and acknowledged."""
-    request = Request("1", [Letter("s.1")], [], Additions())
+    request = Request("1", [Envelope("s.1")], [], RequestAdditions())
     for wire in WIRES.values():
         with contextlib.suppress(simpleio.ProtocolError):
-            letters = wire.decode_response(data, request).letters
-            acks = [Ack(letter.id) for letter in letters]
-            wire.encode_request(Request("1", [], acks, Additions()))
-            for letter in letters:
+            envelopes = wire.decode_response(data, request).envelopes
+            acks = [Ack(envelope.id) for envelope in envelopes]
+            wire.encode_request(Request("1", [], acks, RequestAdditions()))
+            for envelope in envelopes:
                 with contextlib.suppress(simpleio.Error):
-                    Codec(1000).decode(letter.body)
+                    Codec(1000).decode(envelope.body)
 
 
 def parse_events(data):

@@ -1,23 +1,22 @@
 """The server's public face."""
 
-import os
 from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import Any
 
 from .. import options
-from .._system.process import PerProcess
+from .._system.process import Birthplace, PerProcess
 from ..delivery import Delivery
 from ..errors import Error
 from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..signals import PeerSignals, require_plain
-from . import roster, stores, wsgi
+from . import http, stores, wsgi
 from .auth import Authenticate, Login, Reload
-from .desk import Desk
-from .hub import Hub
-from .rules import Rules
+from .core import sessions
+from .core.rules import Rules
+from .runtime import Runtime
 
 
 class Server:
@@ -67,20 +66,20 @@ class Server:
         self._codec = Codec(max_message_size, json_default)
         self._handlers = Handlers(self.signals, self._codec)
         self._opener = stores.opener(store)
-        self._pid = os.getpid()
-        self._desks = PerProcess(self._new_desk)
+        self._birthplace = Birthplace()
+        self._runtimes = PerProcess(self._new_runtime)
 
-    def _new_desk(self) -> Desk:
-        return Desk(Hub(self, self._opener, self._rules, self.signals, self._codec), self._handlers)
+    def _new_runtime(self) -> Runtime:
+        return Runtime(self, self._opener, self._rules, self.signals, self._handlers, self._codec)
 
-    def _hub(self) -> Hub:
-        hub = self._desks.get().hub
-        if not (hub.serving or hub.store.shared or os.getpid() == self._pid):
+    def _runtime(self) -> Runtime:
+        runtime = self._runtimes.get()
+        if not (runtime.serving or runtime.store.shared or self._birthplace.here):
             raise Error(
-                f"this forked process has its own copy of memory://, and no client: {wsgi.SHARED_STORES}"
+                f"this forked process has its own copy of memory://, and no client: {http.SHARED_STORES}"
             )
-        hub.start()
-        return hub
+        runtime.start()
+        return runtime
 
     def _name(self, kind: str, name: str | int) -> str:
         return options.name(kind, name, self._rules.max_id_length)
@@ -99,7 +98,7 @@ class Server:
         reload: Reload | None = None,
         release: Callable[[], object] | None = None,
         before_wait: Callable[[], object] | None = None,
-    ) -> wsgi.Reply:
+    ) -> http.Reply:
         """Answer inside a framework's view, with ``(status, headers, body)``. Blocks while a poll is held.
 
         ``authenticate`` gets ``request``, and ``read(size)`` gives the request's body. When it runs again
@@ -109,7 +108,7 @@ class Server:
         """
         authenticate = environ.get(wsgi.AUTHENTICATE_KEY, self._authenticate)
         login = Login(authenticate, request, reload, release, self._rules.max_id_length)
-        return wsgi.respond(self._desks.get(), login, self._max_held, environ, read, before_wait)
+        return wsgi.respond(self._runtimes.get(), login, self._max_held, environ, read, before_wait)
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
@@ -128,7 +127,7 @@ class Server:
         """
         if event is not None or ttl is not None:
             options.message(event, ttl)
-        return self._hub().send(
+        return self._runtime().sending.send(
             self._name("user", user), [self._codec.encode(body)], event, ttl or self._rules.ttl
         )[0]
 
@@ -138,44 +137,44 @@ class Server:
         """Like `send` for each body, but store all of them or none."""
         options.message(event, ttl)
         name, encoded = self._name("user", user), self._codec.encode_all(bodies)
-        return self._hub().send(name, encoded, event, ttl or self._rules.ttl) if encoded else []
+        return self._runtime().sending.send(name, encoded, event, ttl or self._rules.ttl) if encoded else []
 
     def join(self, user: str | int, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave`."""
-        self._hub().store.set_member(self._name("channel", channel), self._name("user", user), True)
+        self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), True)
 
     def leave(self, user: str | int, channel: str) -> None:
         """Take a user out of a channel. What is already in the mailbox stays."""
-        self._hub().store.set_member(self._name("channel", channel), self._name("user", user), False)
+        self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), False)
 
     def publish(
         self, channel: str, body: Any = None, event: str | None = None, ttl: float | None = None
     ) -> list[str]:
         """Put a message in every member's mailbox. Returns the members whose mailbox was full."""
         options.message(event, ttl)
-        hub, encoded = self._hub(), self._codec.encode(body)
-        members = sorted(hub.store.members(self._name("channel", channel)))
-        return hub.publish(members, encoded, event, ttl or self._rules.ttl)
+        runtime, encoded = self._runtime(), self._codec.encode(body)
+        members = sorted(runtime.store.members(self._name("channel", channel)))
+        return runtime.publish(members, encoded, event, ttl or self._rules.ttl)
 
     def online(self) -> list[str]:
         """The users who have a live client, on any worker, sorted."""
-        hub = self._hub()
-        hub.sweep()
-        return sorted(hub.store.online())
+        runtime = self._runtime()
+        runtime.sweep()
+        return sorted(runtime.store.online())
 
     def disconnect(self, user: str | int) -> None:
         """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
 
         Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.
         """
-        self._hub().run(self._name("user", user), roster.end_polls)
+        self._runtime().transact(self._name("user", user), sessions.end_polls)
 
     def stats(self) -> dict[str, int]:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""
-        hub = self._desks.get().hub
-        counts = {name: hub.counts[name] for name in ("requests", "refused", "handled")}
-        return {**counts, "held": hub.holds.count, "pending": len(hub.deliveries.pending)}
+        runtime = self._runtimes.get()
+        counts = {name: runtime.counts[name] for name in ("requests", "refused", "handled")}
+        return {**counts, "held": runtime.waiters.count, "pending": len(runtime.sending.deliveries.pending)}
 
     def close(self) -> None:
         """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
-        self._desks.get().close()
+        self._runtimes.get().close()

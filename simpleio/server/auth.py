@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,8 @@ from ..protocol.limits import MAX_ID
 log = logging.getLogger("simpleio")
 
 FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
+CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
+LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
 
 Authenticate = Callable[[Any], str | int | None]
 Reload = Callable[[], AbstractContextManager[object]]
@@ -98,3 +101,32 @@ class Login:
         if user or type(user) is int:
             return options.name("the user that authenticate returns", user, self._longest)
         return None
+
+
+class Turns:
+    """Lets only a few requests run ``authenticate`` at once, or a crowd could exhaust the site's database."""
+
+    def __init__(self) -> None:
+        self._checks = threading.Semaphore(CHECKS_AT_ONCE)
+        self._logins = threading.Semaphore(LOGINS_AT_ONCE)
+
+    def identify(self, login: Login) -> str:
+        """The request's user. One that had to queue gives back what it borrowed before the next starts."""
+        if login.release is None:
+            return login.user()
+        if self._logins.acquire(blocking=False):
+            try:
+                return login.user()
+            finally:
+                self._logins.release()
+        with self._logins:
+            try:
+                return login.user()
+            finally:
+                login.release()
+
+    def still_valid(self, login: Login) -> bool:
+        if not login.stale:
+            return True
+        with self._checks:
+            return login.still_valid()

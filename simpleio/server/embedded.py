@@ -84,7 +84,7 @@ class Running:
             if self._closed:
                 return
             self._closed = True
-        self.server._desks.get().hub.holds.release_all()
+        self.server._runtimes.get().waiters.release_all()
         self._waitress.task_dispatcher.shutdown(timeout=2)
         with self._lock:
             self._waitress.trigger.pull_trigger(self._close_sockets)

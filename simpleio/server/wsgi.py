@@ -1,27 +1,23 @@
-"""HTTP in and out: reads a WSGI request, and turns each refusal into a status that names its cause."""
+"""Drives an exchange in a WSGI request's own thread, where each step simply blocks."""
 
-import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import msgspec
-
-from ..errors import Closed, ProtocolError, StoreError, TransportError
-from ..protocol.formats import decode_request
-from ..protocol.messages import Request
-from ..protocol.wire import ADDITIONS_HEADER, Encoded
-from . import hosts
+from .._system.threads import running_handlers
+from ..errors import ProtocolError, TransportError
+from ..protocol.messages import Ack, Response, ack_weight
+from . import hosts, http
 from .auth import CLIENT_ID, Login
-from .desk import Desk
-from .rules import Rules
+from .core.exchange import Exchange
+from .core.steps import Authenticate, Handle, Record, Step, Transact, Wait, Woke, Write
+from .runtime import Runtime
+from .waiters import ThreadWaiter
 
 Environ = dict[str, Any]
-Reply = tuple[int, list[tuple[str, str]], bytes]
+Read = Callable[[int], bytes]
 
 AUTHENTICATE_KEY = "simpleio.authenticate"  # in the environ: what a test has put in place of the real one
-SHARED_STORES = "use a sqlite:/// or redis:// store"
-_WAIT = re.compile(r"\bwait\s*=\s*\"?(\d{1,9}(?:\.\d{1,9})?)", re.IGNORECASE)
-_EXTRA_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 405: ("Allow", "GET, POST")}
 
 
 class Headers(Mapping[str, str]):
@@ -53,107 +49,141 @@ class HttpRequest:
 
 
 def respond(
-    desk: Desk,
+    runtime: Runtime,
     login: Login,
     max_held: int | None,
     environ: Environ,
-    read: Callable[[int], bytes],
+    read: Read,
     before_wait: Callable[[], object] | None,
-) -> Reply:
+) -> http.Reply:
+    runtime.counts["requests"] += 1
     try:
-        return _reply(200, _answer(desk, login, max_held, environ, read, before_wait))
-    except TransportError as error:
-        status, text, retry_after = error.status or 500, str(error), error.retry_after
-    except ProtocolError as error:
-        status, text, retry_after = 400, str(error), None
-    except Closed as error:
-        status, text, retry_after = 503, str(error), None
-    except StoreError:
-        status, text, retry_after = 503, "the server's store is unavailable", 1
-    desk.hub.counts["refused"] += 1
-    _, headers, body = _reply(status, msgspec.json.encode({"error": text[:500]}))
-    if status in _EXTRA_HEADERS:
-        headers.append(_EXTRA_HEADERS[status])
-    if retry_after:
-        headers.append(("Retry-After", str(retry_after)))
-    return status, headers, body
+        if not runtime.store.shared and hosts.has_several_workers(environ):
+            raise TransportError(f"memory:// cannot serve from several processes: {http.SHARED_STORES}", 500)
+        runtime.serve()
+        user = runtime.turns.identify(login)
+        headers = Headers(environ)
+        body = _read(environ, headers, read, runtime.rules.max_request_size)
+        wire, request = http.decode(body, environ.get("QUERY_STRING", ""), headers, runtime.rules)
+        if user is CLIENT_ID:
+            user = request.client
+            if request.extra.session is None:  # a request in a session never makes a user
+                runtime.anonymous_users.admit(user)
+        exchange = runtime.exchange(request)
+        limit = hosts.max_held(environ, max_held, runtime.waiters.elsewhere) if exchange.hold else 0
+        [response] = _Driver(runtime, user, exchange, login, wire.has_acks, limit, before_wait).responses()
+        return http.reply(200, wire.encode_response(response, request))
+    except http.REFUSALS as error:
+        runtime.counts["refused"] += 1
+        return http.refusal(error)
 
 
-def _reply(status: int, body: bytes) -> Reply:
-    headers = [
-        ("Content-Type", "application/json;charset=UTF-8"),
-        ("Content-Length", str(len(body))),
-        ("Cache-Control", "no-store"),
-    ]
-    return status, headers, body
-
-
-def _answer(
-    desk: Desk,
-    login: Login,
-    max_held: int | None,
-    environ: Environ,
-    read: Callable[[int], bytes],
-    before_wait: Callable[[], object] | None,
-) -> bytes:
-    hub = desk.hub
-    hub.counts["requests"] += 1
-    if not hub.store.shared and hosts.has_several_workers(environ):
-        raise TransportError(f"memory:// cannot serve from several processes: {SHARED_STORES}", 500)
-    hub.serving = True
-    hub.start()
-    user = desk.identify(login)
-    wire, request = decode_request(_read(environ, read, hub.rules.max_request_size))
-    _check(request, hub.rules)
-    if wait := _WAIT.search(environ.get("HTTP_PREFER", "")):
-        request.wait = float(wait[1])
-    if user is CLIENT_ID:
-        user = request.client
-        if request.extra.session is None:  # a request in a session never makes a user
-            desk.gate.admit(user)
-    limit = hosts.max_held(environ, max_held, hub.holds.elsewhere) if request.extra.poll else 0
-    response = desk.answer(user, request, wire.has_acks, limit, before_wait)
-    desk.keep_fresh(login, response)
-    return wire.encode_response(response, request)
-
-
-def _read(environ: Environ, read: Callable[[int], bytes], limit: int) -> Encoded:
-    additions = Headers(environ).get(ADDITIONS_HEADER)
+def _read(environ: Environ, headers: Headers, read: Read, limit: int) -> bytes | None:
     if environ["REQUEST_METHOD"] == "GET":
-        return Encoded(None, environ.get("QUERY_STRING", ""), additions)
-    if environ["REQUEST_METHOD"] != "POST":
-        raise TransportError("the method must be GET or POST", 405)
-    if environ.get("CONTENT_TYPE", "").partition(";")[0].strip().lower() != "application/json":
-        raise TransportError("Content-Type must be application/json", 415)
-    if environ.get("HTTP_CONTENT_ENCODING", "identity").lower() != "identity":
-        raise TransportError("a request must have no Content-Encoding", 415)
-    declared = environ.get("CONTENT_LENGTH") or ""
-    if not declared and not environ.get("wsgi.input_terminated"):
+        return None
+    length = http.declared_length(environ["REQUEST_METHOD"], headers, limit)
+    if length is None and not environ.get("wsgi.input_terminated"):
         raise TransportError("Content-Length is required", 411)
-    if declared and not (declared.isdecimal() and len(declared) < 20):
-        raise ProtocolError("Content-Length is not a length")
-    length = int(declared or 0)
-    body = b"" if length > limit else _read_up_to(read, length if declared else limit + 1)
-    if max(length, len(body)) > limit:
-        raise TransportError(f"the request is larger than {limit} bytes", 413)
-    if len(body) < length:
-        raise ProtocolError("the body is shorter than its Content-Length")
-    return Encoded(body, "", additions)
-
-
-def _read_up_to(read: Callable[[int], bytes], size: int) -> bytes:
-    chunks = []
+    left, chunks = limit + 1 if length is None else length, []
     try:
-        while size > 0 and (chunk := read(size)):
+        while left > 0 and (chunk := read(left)):
             chunks.append(chunk)
-            size -= len(chunk)
+            left -= len(chunk)
     except OSError:
         raise ProtocolError("the body could not be read to its end") from None
-    return b"".join(chunks)
+    if length is not None and left > 0:
+        raise ProtocolError("the body is shorter than its Content-Length")
+    body = b"".join(chunks)
+    http.check_size(len(body), limit)
+    return body
 
 
-def _check(request: Request, rules: Rules) -> None:
-    if len(request.client) > rules.max_id_length:
-        raise ProtocolError(f"`client` is longer than {rules.max_id_length} characters")
-    if max([len(envelope.id) for envelope in request.envelopes], default=0) > rules.max_id_length:
-        raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")
+class _Driver:
+    def __init__(
+        self,
+        runtime: Runtime,
+        user: str,
+        exchange: Exchange,
+        login: Login,
+        replies: bool,
+        max_held: int,
+        before_wait: Callable[[], object] | None,
+    ) -> None:
+        self._runtime = runtime
+        self._user = user
+        self._exchange = exchange
+        self._login = login
+        self._replies = replies
+        self._max_held = max_held
+        self._before_wait = before_wait
+        self._started = time.monotonic()
+        self._waiter: ThreadWaiter | None = None
+        self._stop: BaseException | None = None  # what ended the worker in mid-batch
+
+    def responses(self) -> Iterator[Response]:
+        waiters, exchange, waiter = self._runtime.waiters, self._exchange, ThreadWaiter()
+        if exchange.polls and waiters.enter(self._user, exchange.key, waiter, self._max_held):
+            self._waiter = waiter
+        steps, result = exchange.steps(), None
+        try:
+            while True:
+                step = steps.send(result)
+                if isinstance(step, Write):
+                    result = yield step.response
+                else:
+                    result = self._perform(step)
+        except StopIteration:
+            return
+        finally:
+            if self._waiter is not None:
+                waiters.leave(self._user, exchange.key, waiter)
+
+    def _perform(self, step: Step) -> object:
+        runtime = self._runtime
+        match step:
+            case Transact(action) if self._exchange.request.extra.bye:
+                return runtime.transact_in_order(self._user, action)
+            case Transact(action):
+                return runtime.transact(self._user, action)
+            case Handle():
+                return self._handle(step)
+            case Record(action):
+                try:
+                    return runtime.renewal.record(self._exchange.token, action)
+                finally:
+                    if self._stop is not None:
+                        raise self._stop
+            case Wait(until):
+                return self._wait(until)
+            case Authenticate():
+                return runtime.turns.still_valid(self._login)
+        raise AssertionError(step)
+
+    def _handle(self, step: Handle) -> list[Ack]:
+        runtime, client = self._runtime, self._exchange.request.client
+        run, owner, user, replies = runtime.handlers.run, runtime.owner, self._user, self._replies
+        lease = runtime.renewal.begin(self._exchange.token, user, step.renew)
+        until, room = time.monotonic() + step.seconds, step.room
+        acks: list[Ack] = []
+        try:
+            with running_handlers():
+                for envelope in step.envelopes:
+                    ack = run(owner, envelope, replies, step.date, user, client)
+                    acks.append(ack)
+                    if ack.body or ack.error:
+                        room -= ack_weight(ack)
+                    if room < 0 or lease.lost or time.monotonic() > until:
+                        break
+        except BaseException as error:  # even if the worker is being stopped, what ran must not run again
+            self._stop = error
+        runtime.counts["handled"] += len(acks)
+        return acks
+
+    def _wait(self, until: float) -> Woke:
+        if self._waiter is None:
+            self._runtime.turned_away(self._max_held)
+            return Woke.NO_ROOM
+        if self._before_wait is not None:
+            self._before_wait()
+            self._before_wait = None
+        return self._waiter.wait(self._started + until)

@@ -69,7 +69,7 @@ def site():
     server = new_server()
     server.on()(partial(handle, "server"))
     if os.environ.get("SABOTAGE"):
-        simpleio.server.ledger.Numbered.sort = lambda self, box, peer: ([], self._envelopes)
+        simpleio.server.core.deduplication.Numbered.sort = lambda self, box, peer: ([], self._envelopes)
     return server
 
 

@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ..spans import Spans, each
-from ..state import Entry, State
-from .contract import Opener, Shelf, T, within
+from ..core.records import Entry, State
+from ..core.spans import Spans, each
+from ..core.transaction import Transaction
+from .contract import Opener, T, within
 
 
-class MemoryShelf:
+class MemoryTransaction:
     __slots__ = ("entries", "notes", "now", "state")
 
     shared = False
@@ -54,24 +55,24 @@ class MemoryStore:
     name = "memory://"
     shared = False
 
-    def __init__(self, shelves: dict[str, MemoryShelf], channels: dict[str, set[str]]) -> None:
-        self._shelves = shelves
+    def __init__(self, users_data: dict[str, MemoryTransaction], channels: dict[str, set[str]]) -> None:
+        self._users_data = users_data
         self._channels = channels
         self._lock = threading.RLock()
 
-    def update(self, user: str, action: Callable[[Shelf], T]) -> T:
+    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         with self._lock:
-            shelf = self._shelves.get(user)
-            if shelf is None:
-                shelf = self._shelves[user] = MemoryShelf()
-            shelf.now = time.time()
+            transaction = self._users_data.get(user)
+            if transaction is None:
+                transaction = self._users_data[user] = MemoryTransaction()
+            transaction.now = time.time()
             try:
-                return action(shelf)
+                return action(transaction)
             finally:
-                if shelf.state.empty:
-                    del self._shelves[user]
+                if transaction.state.empty:
+                    del self._users_data[user]
 
-    def update_each(self, users: Sequence[str], action: Callable[[Shelf], T]) -> list[T]:
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T]:
         return [self.update(user, action) for user in users]
 
     def listen(self) -> None:
@@ -80,14 +81,14 @@ class MemoryStore:
     def due(self, lag: float) -> list[str]:
         moment = time.time() - lag
         with self._lock:
-            return [user for user, shelf in self._shelves.items() if shelf.state.due <= moment]
+            return [user for user, transaction in self._users_data.items() if transaction.state.due <= moment]
 
     def count(self) -> int:
-        return len(self._shelves)
+        return len(self._users_data)
 
     def online(self) -> list[str]:
         with self._lock:
-            return [user for user, shelf in self._shelves.items() if shelf.state.online]
+            return [user for user, transaction in self._users_data.items() if transaction.state.online]
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
         with self._lock:
@@ -106,6 +107,6 @@ class MemoryStore:
 
 def opener() -> Opener:
     """A worker that is forked to serve carries on with a copy of the data, under a lock of its own."""
-    shelves: dict[str, MemoryShelf] = {}
+    users_data: dict[str, MemoryTransaction] = {}
     channels: dict[str, set[str]] = {}
-    return lambda listener: MemoryStore(shelves, channels)
+    return lambda listener: MemoryStore(users_data, channels)

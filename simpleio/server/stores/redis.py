@@ -20,10 +20,11 @@ from redis.retry import Retry
 from ..._system.threads import join, persist, spawn
 from ...errors import StoreError
 from ...protocol.ids import new_token
-from ..spans import Spans
+from ..core.spans import Spans
+from ..core.transaction import Transaction
 from . import redis_scripts as scripts
-from .contract import Listener, Opener, Shelf, T
-from .draft import Draft
+from .buffered import BufferedTransaction
+from .contract import Listener, Opener, T
 
 log = logging.getLogger("simpleio")
 
@@ -33,7 +34,7 @@ BOOK_AFTER = 0.005  # seconds of waiting for a lock, after which a busy process 
 USERS_A_TRIP = 100
 
 
-class _Shelf(Draft):
+class _Transaction(BufferedTransaction):
     def __init__(self, user: str, token: str, begun: list[Any], fetch: Callable[..., Any]) -> None:
         super().__init__(user, int(begun[0]) + int(begun[1]) / 1e6, begun[2])
         self._token = token
@@ -144,7 +145,7 @@ class RedisStore:
                 self._warned = True
                 log.warning("Redis has `appendonly no`: if it crashes, it loses messages that it has taken")
 
-    def update(self, user: str, action: Callable[[Shelf], T]) -> T:
+    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         with self._lock:
             turn = self._turns.setdefault(user, threading.RLock())  # so that one thread at a time asks Redis
         if not turn.acquire(timeout=PATIENCE):
@@ -156,7 +157,7 @@ class RedisStore:
         finally:
             turn.release()
 
-    def update_each(self, users: Sequence[str], action: Callable[[Shelf], T]) -> list[T]:
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T]:
         results: dict[str, T] = {}
         for start in range(0, len(users), USERS_A_TRIP):
             some, token = users[start : start + USERS_A_TRIP], new_token()
@@ -175,11 +176,16 @@ class RedisStore:
             time.sleep(random.uniform(0, min(0.0005 + waited / 10, 0.01)))
         return list(begun)
 
-    def _transact(self, begun: dict[str, Any], token: str, action: Callable[[Shelf], T]) -> dict[str, T]:
+    def _transact(
+        self, begun: dict[str, Any], token: str, action: Callable[[Transaction], T]
+    ) -> dict[str, T]:
         try:
-            shelves = [_Shelf(user, token, each, self._fetch) for user, each in begun.items()]
-            results = {shelf.user: action(shelf) for shelf in shelves}
-            self._run(self._commit, {shelf.user: shelf.changes(self._channel) for shelf in shelves})
+            users_data = [_Transaction(user, token, each, self._fetch) for user, each in begun.items()]
+            results = {transaction.user: action(transaction) for transaction in users_data}
+            self._run(
+                self._commit,
+                {transaction.user: transaction.changes(self._channel) for transaction in users_data},
+            )
         except (redis.ConnectionError, redis.TimeoutError):
             raise  # the locks expire
         except BaseException:

@@ -10,9 +10,10 @@ from sqlite3 import Connection
 from ..._system.database import Database, Format
 from ..._system.threads import Alarm, join
 from ...errors import StoreError
-from ..spans import Spans
-from .contract import Listener, Opener, Shelf, T
-from .draft import Draft
+from ..core.spans import Spans
+from ..core.transaction import Transaction
+from .buffered import BufferedTransaction
+from .contract import Listener, Opener, T
 
 FORMAT = Format(
     "store",
@@ -40,7 +41,7 @@ _SAVE = """
 _SPAN = "FROM messages WHERE user = ? AND seq >= ? AND seq < ?"
 
 
-class _Shelf(Draft):
+class _Transaction(BufferedTransaction):
     def __init__(self, connection: Connection, user: str) -> None:
         self._connection = connection
         rows = connection.execute("SELECT state FROM users WHERE name = ?", (user,)).fetchall()
@@ -77,11 +78,11 @@ class _Shelf(Draft):
                 run("DELETE FROM news WHERE id <= ?", (id - NEWS_KEPT,))
 
 
-def _transact(users: Sequence[str], action: Callable[[Shelf], T], connection: Connection) -> list[T]:
-    shelves = [_Shelf(connection, user) for user in users]
-    results = [action(shelf) for shelf in shelves]
-    for shelf in shelves:
-        shelf.save()
+def _transact(users: Sequence[str], action: Callable[[Transaction], T], connection: Connection) -> list[T]:
+    users_data = [_Transaction(connection, user) for user in users]
+    results = [action(transaction) for transaction in users_data]
+    for transaction in users_data:
+        transaction.save()
     return results
 
 
@@ -97,11 +98,11 @@ class SqliteStore:
         self._seen: int | None = None
         self._heard_at = -math.inf
 
-    def update(self, user: str, action: Callable[[Shelf], T]) -> T:
+    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         result: T = self._writer.write(partial(_transact, [user], action))[0]
         return result
 
-    def update_each(self, users: Sequence[str], action: Callable[[Shelf], T]) -> list[T]:
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T]:
         results: list[T] = []
         for start in range(0, len(users), USERS_A_COMMIT):
             results += self._writer.write(partial(_transact, users[start : start + USERS_A_COMMIT], action))

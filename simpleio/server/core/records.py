@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct, field
 
-from ..protocol.ids import new_token
+from ...protocol.ids import new_token
 from .spans import Spans
 
 
@@ -20,7 +20,7 @@ class Entry(Struct, array_like=True, gc=False):
     body: bytes = b""
 
 
-class Peer(Struct):
+class Session(Struct):
     """One client object: a client id and, for our own client, a stream."""
 
     client: str
@@ -40,7 +40,7 @@ class Peer(Struct):
     overdue: bool = False  # the lease has run out, and is in its grace
 
 
-class Post(Struct):
+class Uncollected(Struct):
     """Numbers the notes that hold outcomes for another process to collect."""
 
     since: float
@@ -56,9 +56,9 @@ class State(Struct):
     settled: Spans = []  # gone, or its sender has been given the outcome
     refused: Spans = []  # unsettled, with an error in a note
     expiry: float = math.inf  # when to look for expired messages
-    peers: dict[str, Peer] = {}
+    peers: dict[str, Session] = {}
     births: int = 0
-    posts: dict[str, Post] = {}
+    posts: dict[str, Uncollected] = {}
     online: bool = False
     due: float = math.inf  # when this user next needs tidying
 

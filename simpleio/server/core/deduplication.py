@@ -1,15 +1,12 @@
 """Makes sure that a client's messages run once, in order, in one thread at a time. Pure."""
 
-from ..errors import ProtocolError
-from ..protocol.ids import sequence
-from ..protocol.limits import RECENT_IDS
-from ..protocol.messages import Ack, Envelope, Request
-from ..protocol.recent import Recent
+from ...errors import ProtocolError
+from ...protocol.ids import sequence
+from ...protocol.limits import RECENT_IDS
+from ...protocol.messages import Ack, Envelope, Request
+from ...protocol.recent import Recent
 from .mailbox import Mailbox
-from .state import Peer
-
-LEASE = 3.0  # seconds for which a killed worker keeps others from its client's messages
-GRACE = 2.0  # seconds more, once that is noticed: it may be the store that was away, and not the worker
+from .records import Session
 
 
 class Numbered:
@@ -25,7 +22,7 @@ class Numbered:
         if any(map(int.__ge__, [0, *self._seqs], self._seqs)):
             raise ProtocolError("each `id` in `messages` must be <stream>.<number>, in rising order")
 
-    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Envelope]]:
+    def sort(self, box: Mailbox, peer: Session) -> tuple[list[Ack], list[Envelope]]:
         """The acks that are on record, and the envelopes to run."""
         if self._floor > peer.done:
             peer.done = self._floor - 1
@@ -40,7 +37,7 @@ class Numbered:
         ]
         return [replies.get(id) or Ack(id) for id in ran], []
 
-    def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
+    def record(self, box: Mailbox, peer: Session, acks: list[Ack]) -> None:
         peer.done = max(peer.done, self._seqs[len(acks) - 1])
         peer.owed = True
         box.save(f"replies {peer.session}", [ack for ack in acks if ack.body or ack.error is not None])
@@ -54,10 +51,10 @@ class Nameless:
     def __init__(self, request: Request) -> None:
         self._envelopes = request.envelopes
 
-    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Envelope]]:
+    def sort(self, box: Mailbox, peer: Session) -> tuple[list[Ack], list[Envelope]]:
         return [], self._envelopes
 
-    def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
+    def record(self, box: Mailbox, peer: Session, acks: list[Ack]) -> None:
         """No retry can ask for them."""
 
 
@@ -69,23 +66,26 @@ class Opaque:
     def __init__(self, request: Request) -> None:
         self._envelopes = {envelope.id: envelope for envelope in reversed(request.envelopes)}
         self._order = list(dict.fromkeys(envelope.id for envelope in request.envelopes))
-        self._known: list[Ack] = []
 
-    def sort(self, box: Mailbox, peer: Peer) -> tuple[list[Ack], list[Envelope]]:
+    def sort(self, box: Mailbox, peer: Session) -> tuple[list[Ack], list[Envelope]]:
         if not self._order:
             return [], []
-        self._known = box.load(f"replies {peer.session}")
-        known = {ack.id: ack for ack in self._known}
+        known = {ack.id: ack for ack in box.load(f"replies {peer.session}")}
         return (
             [known[id] for id in self._order if id in known],
             [self._envelopes[id] for id in self._order if id not in known],
         )
 
-    def record(self, box: Mailbox, peer: Peer, acks: list[Ack]) -> None:
+    def record(self, box: Mailbox, peer: Session, acks: list[Ack]) -> None:
         peer.owed = True
-        recent = Recent(self._known + acks, keep=max(RECENT_IDS, len(self._order)))
+        recent = Recent(box.load(f"replies {peer.session}") + acks, keep=max(RECENT_IDS, len(self._order)))
         box.save(f"replies {peer.session}", list(recent.acks.values()))
 
 
-def ledger_for(request: Request) -> Numbered | Opaque | Nameless:
-    return (Numbered if request.extra.stream else Opaque if request.has_ids else Nameless)(request)
+Deduplication = Numbered | Opaque | Nameless
+
+
+def for_request(request: Request) -> Deduplication:
+    if request.extra.stream:
+        return Numbered(request)
+    return Opaque(request) if request.has_ids else Nameless(request)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from .. import options
+from ... import options
 
 
 @dataclass(frozen=True, kw_only=True)

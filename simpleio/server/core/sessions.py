@@ -1,11 +1,11 @@
 """Which clients a user has, which of them are live, and so whether the user is online. Pure."""
 
-from ..errors import TransportError
-from ..protocol.ids import new_token
-from ..protocol.messages import Request
+from ...errors import TransportError
+from ...protocol.ids import new_token
+from ...protocol.messages import Request
 from . import spans
 from .mailbox import Mailbox
-from .state import Peer
+from .records import Session
 
 REMEMBER = 7 * 86_400.0  # seconds for which an absent client's last batch is still known as handled
 
@@ -14,7 +14,7 @@ def key_of(request: Request) -> str:
     return f"{request.extra.stream or ''} {request.client}"
 
 
-def admit(box: Mailbox, request: Request) -> Peer | None:
+def admit(box: Mailbox, request: Request) -> Session | None:
     """Note that this client is live. None if its session is not one that we know.
 
     A request in an unknown session may be a late copy from a client that we have forgotten, so it
@@ -34,11 +34,11 @@ def admit(box: Mailbox, request: Request) -> Peer | None:
     peer.live_until = box.now + box.rules.offline_after
     state.due = min(state.due, peer.live_until)
     if not state.online:
-        state.online = box.presence = True
+        state.online = box.effects.presence = True
     return peer
 
 
-def _enrol(box: Mailbox, request: Request) -> Peer:
+def _enrol(box: Mailbox, request: Request) -> Session:
     state = box.state
     if len(state.peers) >= box.rules.max_clients:
         absent = [key for key, peer in state.peers.items() if _absent(box, peer)]
@@ -50,12 +50,12 @@ def _enrol(box: Mailbox, request: Request) -> Peer:
     position = box.position(request.extra.cursor)
     known = spans.below(state.next if position is None else position + 1)
     state.births += 1
-    peer = Peer(request.client, new_token(), state.births, spans.both(state.settled, known))
+    peer = Session(request.client, new_token(), state.births, spans.both(state.settled, known))
     state.peers[key_of(request)] = peer
     return peer
 
 
-def _contend(box: Mailbox, peer: Peer, proven: bool) -> None:
+def _contend(box: Mailbox, peer: Session, proven: bool) -> None:
     """Of live clients with one id, the newest wins."""
     rivals = [
         other
@@ -70,7 +70,7 @@ def _contend(box: Mailbox, peer: Peer, proven: bool) -> None:
             box.wake()
 
 
-def dismiss(box: Mailbox, request: Request, peer: Peer) -> None:
+def dismiss(box: Mailbox, request: Request, peer: Session) -> None:
     """The client said goodbye."""
     peer.live_until = box.now
     box.wake()
@@ -100,10 +100,12 @@ def tidy(box: Mailbox) -> None:
     state.due = due
     if state.online and all(peer.live_until <= box.now for peer in state.peers.values()):
         state.online = False
-        box.presence = None if box.presence else False  # a goodbye from an offline user changes nothing
+        box.effects.presence = (
+            None if box.effects.presence else False
+        )  # a goodbye from an offline user changes nothing
 
 
-def _absent(box: Mailbox, peer: Peer) -> bool:
+def _absent(box: Mailbox, peer: Session) -> bool:
     return max(peer.live_until, peer.lease_until) <= box.now
 
 

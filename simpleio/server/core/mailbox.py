@@ -1,17 +1,17 @@
-"""One user's ordered mailbox, inside one transaction. Pure: the shelf gives the data and the time."""
+"""One user's ordered mailbox, inside one transaction. Pure: the transaction gives the data and the time."""
 
 import math
 
 import msgspec
 
-from ..protocol.ids import sequence
-from ..protocol.limits import OVERHEAD
-from ..protocol.messages import Ack
+from ...protocol.ids import sequence, split
+from ...protocol.limits import OVERHEAD
+from ...protocol.messages import Ack
 from . import spans
+from .records import Entry, Session, Uncollected
 from .rules import Rules
 from .spans import Spans
-from .state import Entry, Peer, Post
-from .stores.contract import Shelf, decode
+from .transaction import Transaction, decode
 
 POLLS = ""  # the topic that wakes a user's held polls; any other topic is an origin with outcomes to collect
 UNCOLLECTED = 600.0  # seconds after which a process that has not collected its outcomes is taken for dead
@@ -20,37 +20,43 @@ MAX_POSTS = 256  # processes for which one user's outcomes are kept
 _acks = msgspec.json.Decoder(list[Ack]).decode
 
 
+class Effects(msgspec.Struct):
+    """What the process has to do once a transaction is committed."""
+
+    outcomes: list[Ack] = []  # for its deliveries
+    presence: bool | None = None  # the user came online, or went offline
+    woken: bool = False  # its waiters should look again
+
+
 class Mailbox:
-    """``origin`` names this process. It learns what happened from the attributes set below."""
+    """``origin`` names this process. It learns what happened from ``effects``."""
 
-    __slots__ = ("now", "origin", "outcomes", "presence", "rules", "shelf", "state", "woken")
+    __slots__ = ("effects", "now", "origin", "rules", "state", "transaction")
 
-    def __init__(self, shelf: Shelf, rules: Rules, origin: str) -> None:
-        self.shelf = shelf
-        self.state = shelf.state
-        self.now = shelf.now
+    def __init__(self, transaction: Transaction, rules: Rules, origin: str) -> None:
+        self.transaction = transaction
+        self.state = transaction.state
+        self.now = transaction.now
         self.rules = rules
         self.origin = origin
-        self.outcomes: list[Ack] = []  # for this process's deliveries
-        self.presence: bool | None = None  # the user came online, or went offline
-        self.woken = False  # held polls should look again
+        self.effects = Effects()
 
     def wake(self) -> None:
-        self.woken = True
-        if self.shelf.shared:
+        self.effects.woken = True
+        if self.transaction.shared:
             for peer in self.state.peers.values():
                 self.wake_elsewhere(peer)
 
-    def wake_elsewhere(self, peer: Peer) -> None:
+    def wake_elsewhere(self, peer: Session) -> None:
         """Tell the process that holds this client's poll, if it is another."""
         if peer.poll_until > self.now and not peer.poll.startswith(self.origin):
-            self.shelf.announce(POLLS)
+            self.transaction.announce(POLLS)
 
     def load(self, key: str) -> list[Ack]:
-        return decode(_acks, self.shelf.note(key) or b"[]")
+        return decode(_acks, self.transaction.note(key) or b"[]")
 
     def save(self, key: str, acks: list[Ack]) -> None:
-        self.shelf.set_note(key, msgspec.json.encode(acks) if acks else None)
+        self.transaction.set_note(key, msgspec.json.encode(acks) if acks else None)
 
     # Messages in and out
 
@@ -65,7 +71,7 @@ class Mailbox:
         entries = []
         for seq, body in enumerate(bodies, first):
             entries.append(Entry(seq, expires, origin, len(body) + extra, now, event, body))
-        self.shelf.append(entries)
+        self.transaction.append(entries)
         state.next += len(bodies)
         state.count += len(bodies)
         state.size += size
@@ -77,10 +83,10 @@ class Mailbox:
 
     def position(self, cursor: str | None) -> int | None:
         """The number in a cursor, if it is of this mailbox."""
-        stream, _, number = (cursor or "").rpartition(".")
-        return int(number) if stream == self.state.stream and int(number) < self.state.next else None
+        token, number = split(cursor or "")
+        return number if token == self.state.stream and number < self.state.next else None
 
-    def read(self, peer: Peer, after: int, count: int, budget: int) -> tuple[list[Entry], int, bool]:
+    def read(self, peer: Session, after: int, count: int, budget: int) -> tuple[list[Entry], int, bool]:
         """What ``peer`` gets next, the number that this takes it to, and whether it passes something lost."""
         state = self.state
         if after + 1 >= state.next:
@@ -89,21 +95,21 @@ class Mailbox:
         entries: list[Entry] = []
         count = min(count, 1 + budget // (2 * OVERHEAD))  # no more can fit
         while not entries and (stored := spans.minus(wanted, state.gone)) and count:
-            entries = self.shelf.read(spans.first(stored, count), budget)
+            entries = self.transaction.read(spans.first(stored, count), budget)
             if expired := [entry.seq for entry in entries if entry.expires <= self.now]:
                 self._discard(spans.of(expired))
                 entries = [entry for entry in entries if entry.expires > self.now]
         reached = entries[-1].seq if entries else stored[0][0] - 1 if stored else state.next - 1
         return entries, reached, bool(spans.both(spans.both(wanted, state.gone), spans.below(reached + 1)))
 
-    def excuse(self, peer: Peer, upto: int) -> None:
+    def excuse(self, peer: Session, upto: int) -> None:
         """``peer`` knows of the gaps up to this number, and is not to be told again."""
         if gaps := spans.minus(self.state.gone, peer.acked):
             peer.acked = spans.union(peer.acked, spans.both(gaps, spans.below(upto + 1)))
 
     # Settling
 
-    def acknowledge(self, peer: Peer, acks: list[Ack]) -> None:
+    def acknowledge(self, peer: Session, acks: list[Ack]) -> None:
         state = self.state
         stream, end = state.stream, state.next
         by_seq = {seq: ack for ack in acks if 0 < (seq := sequence(ack.id, stream)) < end}
@@ -137,8 +143,8 @@ class Mailbox:
     def _settle(self, seqs: Spans, acks: dict[int, Ack]) -> None:
         if not seqs:
             return
-        by_origin: dict[str, list[Ack]] = {self.origin: self.outcomes}
-        for entry in self.shelf.heads(seqs):
+        by_origin: dict[str, list[Ack]] = {self.origin: self.effects.outcomes}
+        for entry in self.transaction.heads(seqs):
             if entry.origin:
                 by_origin.setdefault(entry.origin, []).append(acks[entry.seq])
         for origin, outcomes in by_origin.items():
@@ -157,13 +163,13 @@ class Mailbox:
         if not seqs:
             return
         state = self.state
-        heads = self.shelf.heads(seqs)
+        heads = self.transaction.heads(seqs)
         state.count -= len(heads)
         state.size -= sum([entry.size for entry in heads])
         state.gone = spans.union(state.gone, seqs)
         if not state.count:
             state.expiry = math.inf
-        self.shelf.drop(seqs)
+        self.transaction.drop(seqs)
         self._close(seqs)
 
     # Outcomes for the processes that sent the messages
@@ -172,11 +178,11 @@ class Mailbox:
         posts = self.state.posts
         if origin not in posts and len(posts) >= MAX_POSTS:
             self._take_post(next(iter(posts)))
-        post = posts.setdefault(origin, Post(self.now))
+        post = posts.setdefault(origin, Uncollected(self.now))
         self.save(f"post {origin} {post.count}", outcomes)
         post.count += 1
         self.state.due = min(self.state.due, post.since + UNCOLLECTED)
-        self.shelf.announce(origin)
+        self.transaction.announce(origin)
 
     def _take_post(self, origin: str, into: list[Ack] | None = None) -> None:
         post = self.state.posts.pop(origin, None)
@@ -186,7 +192,7 @@ class Mailbox:
             self.save(f"post {origin} {number}", [])
 
     def collect_outcomes(self) -> None:
-        self._take_post(self.origin, self.outcomes)
+        self._take_post(self.origin, self.effects.outcomes)
 
     # Room
 
@@ -205,7 +211,7 @@ class Mailbox:
         while (count > taken or size > 0) and (
             step := spans.first(spans.minus(spare, spans.first(spare, taken)), 64)
         ):
-            for entry in self.shelf.heads(step):
+            for entry in self.transaction.heads(step):
                 if count > taken or size > 0:
                     taken += 1
                     size -= entry.size
@@ -221,7 +227,7 @@ class Mailbox:
         ]:
             self._take_post(origin)
         if state.expiry <= self.now:
-            heads = self.shelf.heads(spans.minus(spans.below(state.next), state.gone))
+            heads = self.transaction.heads(spans.minus(spans.below(state.next), state.gone))
             self._discard(spans.of([entry.seq for entry in heads if entry.expires <= self.now]))
             soonest = min((entry.expires for entry in heads if entry.expires > self.now), default=math.inf)
             state.expiry = max(soonest, self.now + 2e-5 * state.count)  # a long mailbox is scanned less often

@@ -1,20 +1,21 @@
-"""The shelf of a durable store: reads go to the store, and changes wait for the commit."""
+"""A transaction on a durable store: reads go to the store, and changes wait for the commit."""
 
 from abc import ABC, abstractmethod
 
 import msgspec
 
-from .. import spans
-from ..spans import Spans
-from ..state import Entry, State
-from .contract import decode, within
+from ..core import spans
+from ..core.records import Entry, State
+from ..core.spans import Spans
+from ..core.transaction import decode
+from .contract import within
 
 _encode = msgspec.msgpack.Encoder().encode
 _states = msgspec.msgpack.Decoder(State).decode
 _entries = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
-class Draft(ABC):
+class BufferedTransaction(ABC):
     """Each message is kept as two MessagePack values: its head, which is small, and the whole entry."""
 
     shared = True

@@ -1,0 +1,208 @@
+"""A server as it runs in one process: it runs transactions on the store, and acts on their effects.
+
+Whatever is known about a user is in the store, and changes only inside a transaction. The runtime holds
+only what belongs to this process: its waiters, its running batches and its deliveries.
+"""
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from .._system.threads import Alarm, Dispatcher, in_handler, join
+from ..errors import Closed, StoreError
+from ..handlers import Handlers
+from ..protocol.bodies import Codec
+from ..protocol.ids import new_token
+from ..protocol.messages import Request
+from ..signals import PeerSignals
+from .anonymous_users import AnonymousUsers
+from .auth import Turns
+from .core import sessions
+from .core.exchange import SLICE, UNHELD_PAUSE, Exchange
+from .core.mailbox import POLLS, Effects, Mailbox
+from .core.rules import Rules
+from .core.transaction import Damaged, Transaction
+from .renewal import Renewal
+from .sending import Sending
+from .stores.contract import Opener
+from .waiters import Waiters
+
+log = logging.getLogger("simpleio")
+
+T = TypeVar("T")
+
+BYSTANDER_LAG = 5.0  # seconds that a process which serves nobody leaves tidying, and its signals, to others
+
+
+class Runtime:
+    """``owner`` is the `Server`, for signals."""
+
+    def __init__(
+        self,
+        owner: object,
+        opener: Opener,
+        rules: Rules,
+        signals: PeerSignals,
+        handlers: Handlers,
+        codec: Codec,
+    ) -> None:
+        self.owner = owner
+        self.rules = rules
+        self.handlers = handlers
+        self.origin = new_token()
+        self.store = opener(self._announced)
+        self.waiters = Waiters()
+        self.renewal = Renewal(self.transact)
+        self.turns = Turns()
+        self.anonymous_users = AnonymousUsers(rules.max_anonymous, self.store.count, self._is_new)
+        self._dispatcher = Dispatcher()
+        self.sending = Sending(self, self._dispatcher, codec)
+        self.counts: Counter[str] = Counter()
+        self.store_error: StoreError | None = None
+        self.serving = False
+        self.closed = False
+        self._signals = signals
+        self._started = False
+        self._numbers = itertools.count()
+        self._logged: set[object] = set()  # what is logged only once
+        self._presence = threading.RLock()  # keeps the signals in the order of the changes
+        self._sweeper = Alarm("sweep", self._sweep)
+
+    def start(self) -> None:
+        if self.closed:
+            raise Closed("the server is closed")
+        if not self._started:
+            self.store.listen()
+            self._started = True
+            self._sweeper.set(time.monotonic() + self._tick)
+
+    def serve(self) -> None:
+        """A request has come."""
+        self.serving = True
+        self.start()
+
+    def exchange(self, request: Request) -> Exchange:
+        return Exchange(request, self.rules, f"{self.origin}.{next(self._numbers)}", self.renewal)
+
+    def turned_away(self, max_held: int) -> None:
+        if not self.closed and self._first("max_held"):
+            log.warning(
+                "More clients are polling than the %d that this process may hold, so their messages can be "
+                "%s s late. Give the worker more threads, or use gevent; if the web server does not say how "
+                "many it has, set Server(max_held=...) a little below that number.",
+                max_held,
+                UNHELD_PAUSE,
+            )
+
+    def _first(self, topic: object) -> bool:
+        first = topic not in self._logged
+        self._logged.add(topic)
+        return first
+
+    # Transactions
+
+    def transact(self, user: str, action: Callable[[Mailbox], T]) -> T:
+        """One transaction on one user's mailbox."""
+        effects = Effects()
+
+        def run(transaction: Transaction) -> T:
+            nonlocal effects
+            box = Mailbox(transaction, self.rules, self.origin)
+            effects = box.effects
+            return action(box)
+
+        try:
+            result = self.store.update(user, run)
+        except Damaged as error:
+            if self._first(("damaged", user)):
+                log.error("Refusing one user's requests and messages: %s", error)
+            raise
+        except StoreError as error:
+            self._store_failed(error)
+            raise
+        finally:
+            if effects.outcomes:  # the client did say this, whether or not it was recorded
+                self.sending.settle(user, effects.outcomes)
+        if self.store_error is not None:
+            self.store_error = None
+            log.info("The store works again")
+        if effects.woken:
+            self.waiters.wake(user)
+        if effects.presence is not None:
+            self._announce_presence(user, effects.presence)
+        return result
+
+    def transact_in_order(self, user: str, action: Callable[[Mailbox], T]) -> T:
+        """`transact`, for an action that may take the user offline."""
+        with self._presence:
+            return self.transact(user, action)
+
+    def _announce_presence(self, user: str, online: bool) -> None:
+        signal = self._signals.connected if online else self._signals.disconnected
+        if signal.receivers:
+            with self._presence:
+                self._dispatcher.submit(partial(signal.emit, self.owner, user=user))
+
+    def _store_failed(self, error: StoreError) -> None:
+        earlier, self.store_error = self.store_error, error  # first, for a logging handler may send
+        if earlier is None:
+            log.error("The store is failing: %s", error)
+
+    def _is_new(self, user: str) -> bool:
+        return self.transact(user, lambda box: box.state.empty)
+
+    def publish(self, users: list[str], body: bytes, event: str | None, ttl: float) -> list[str]:
+        def append(transaction: Transaction) -> int:
+            return Mailbox(transaction, self.rules, self.origin).append([body], event, ttl, "")
+
+        try:
+            stored = self.store.update_each(users, append)
+        finally:
+            for user in users:
+                self.waiters.wake(user)
+        return [user for user, first in zip(users, stored, strict=True) if not first]
+
+    # Background work
+
+    def _announced(self, announcement: tuple[str, str] | None) -> None:
+        if announcement is None:
+            self.waiters.wake_all()
+            self.sending.collect(None)
+        elif announcement[1] == POLLS:
+            self.waiters.wake(announcement[0])
+        elif announcement[1] == self.origin:
+            self.sending.collect(announcement[0])
+
+    @property
+    def _tick(self) -> float:
+        return min(1.0, self.rules.offline_after / 4)
+
+    def sweep(self) -> None:
+        bystander = self.store.shared and not self.serving
+        for user in self.store.due(BYSTANDER_LAG if bystander else 0):
+            if not self.closed:
+                with contextlib.suppress(Damaged):
+                    self.transact_in_order(user, sessions.tidy)
+
+    def _sweep(self) -> float:
+        try:
+            self.sweep()
+        except StoreError as error:
+            self._store_failed(error)
+        return time.monotonic() + self._tick
+
+    def close(self) -> None:
+        """Release the polls, and give running batches a moment to be recorded."""
+        self.closed = True
+        self.waiters.close()
+        self.renewal.close(0 if in_handler() else 2 * SLICE)
+        self._sweeper.stop()
+        join([self._sweeper.thread], 1)
+        self.sending.close()
+        self.store.close()
