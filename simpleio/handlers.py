@@ -1,7 +1,13 @@
-"""Routes a message to users' code, and turns what happens there into an ack."""
+"""Routes a message to users' code, and turns what happens there into an ack.
+
+Invariant: every message gets one ack, and it reports success only if users' code ran and did not raise. A
+body that cannot be decoded, or that nobody handles, is refused. Otherwise it would block the messages behind
+it, or its sender would be told of a success that nobody saw.
+"""
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Raw
@@ -19,14 +25,16 @@ H = TypeVar("H", bound=Handler)
 
 
 class Handlers:
-    """The handlers of one client or server."""
+    """The handlers of one client or server. ``owner`` gives the sender of its signals."""
 
-    def __init__(self, signals: PeerSignals, codec: Codec) -> None:
+    def __init__(
+        self, signals: PeerSignals, codec: Codec, owner: Callable[[], object] = lambda: None
+    ) -> None:
         self._signals = signals
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
         self._damper = Damper()
-        self.owner: Callable[[], object] = lambda: None  # gives the sender of the ``message`` signal
+        self.owner = owner
 
     def __bool__(self) -> bool:
         """Whether any of the user's code would be called for a message."""
@@ -46,6 +54,30 @@ class Handlers:
 
         return register
 
+    def open(
+        self,
+        owner: object,
+        envelope: Envelope,
+        date: str | None,
+        user: str | None = None,
+        client_id: str | None = None,
+        defer: Callable[[Callable[[], object]], object] | None = None,
+    ) -> Message | Ack:
+        """The message in an envelope or, if its body cannot be decoded, the ack that refuses it.
+
+        A refusal is logged and signalled, which runs users' code. A caller that holds a lock passes
+        ``defer``, which gets that job to run later.
+        """
+        try:
+            return Message(
+                envelope.id, envelope.event, self._codec.decode(envelope.body), date, user, client_id
+            )
+        except Error as error:
+            if defer is None:
+                return self._refuse(owner, envelope, error)
+            defer(partial(self._refuse, owner, envelope, error))
+            return Ack(envelope.id, error=str(error))
+
     def run(
         self,
         owner: object,
@@ -56,11 +88,9 @@ class Handlers:
         client_id: str | None = None,
     ) -> Ack:
         """Handle one message in this thread. Without ``replies``, what its handler returns is dropped."""
-        try:
-            body = self._codec.decode(envelope.body)
-        except Error as error:
-            return self._refuse(owner, envelope, error)
-        message = Message(envelope.id, envelope.event, body, date, user, client_id)
+        message = self.open(owner, envelope, date, user, client_id)
+        if isinstance(message, Ack):
+            return message
         failures = self._announce(owner, message) if self._signals.message.receivers else None
         handler = self._by_event.get(envelope.event) or self._by_event.get(None)
         if handler is None:

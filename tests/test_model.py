@@ -1,25 +1,30 @@
-"""The pure client and the pure server, wired together over a link that drops, repeats and delays."""
+"""The client's core and the server's exchange, wired together over a link that drops, repeats and delays.
+
+This file only stands in for the drivers: the threads, the clock, the store and the users' handlers.
+"""
 
 import itertools
 import json
+import math
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec import Raw
+from msgspec.structs import replace
 
 import simpleio
-from simpleio.client.engine import Engine, Lane
-from simpleio.client.inbox import Inbox
-from simpleio.client.link import Link
-from simpleio.client.sender import Sender
+from simpleio.client.core.attempts import Lane
+from simpleio.client.core.phases import Phase
+from simpleio.client.core.protocol import ClientProtocol, Settings
 from simpleio.protocol.formats import WIRES
 from simpleio.protocol.messages import Ack
-from simpleio.server import roster, spans
-from simpleio.server.mailbox import Mailbox
-from simpleio.server.rules import Rules
-from simpleio.server.stores.memory import MemoryShelf
-from simpleio.server.visit import Visit
+from simpleio.server.core import sessions, spans
+from simpleio.server.core.exchange import Exchange
+from simpleio.server.core.mailbox import Mailbox
+from simpleio.server.core.rules import Rules
+from simpleio.server.core.steps import Authenticate, Handle, Record, Transact, Wait, Woke, Write
+from simpleio.server.stores.memory import MemoryTransaction
 
 WINDOW, MAILBOX = 4, 8
 RULES = Rules(
@@ -41,30 +46,43 @@ class Conversation(RuleBasedStateMachine):
     @initialize(mode=st.sampled_from([("lpio", True), ("lpio", False), ("simpleio", True)]))
     def start(self, mode):
         self.wire = WIRES[mode[0]]
-        queue = simpleio.Multiplexer()
-        self.sender = Sender(queue, "s", 10)
-        self.inbox = Inbox(queue, not self.wire.has_acks, WINDOW)
-        link = Link(simpleio.Backoff(), 5)
-        self.engine = Engine("7", self.sender, self.inbox, link, self.wire.has_acks, mode[1], True, 35)
-        self.engine.wanted = True
-        self.shelf = MemoryShelf()
+        options = Settings(
+            has_acks=self.wire.has_acks,
+            overlap=mode[1],
+            receive=True,
+            poll_timeout=35,
+            ack_timeout=10,
+            backoff=simpleio.Backoff(),
+            disconnected_after=5,
+            window=WINDOW,
+        )
+        self.core = ClientProtocol(options, "7", "s")
+        self.core.want_messages()
+        self.core.start()
+        self.sender, self.inbox = self.core.sender, self.core.inbox
+        self.in_handler = None
+        self.close_by = math.inf
+        self.phases = [self.core.phase]
+        self.closed_cleanly = None  # once it is closed: whether that needed no warning about acks
+        self.store = MemoryTransaction()
         self.now = 0.0
         self.tokens = itertools.count()
-        self.requests, self.history, self.visits, self.responses = [], [], [], []
+        self.requests, self.history, self.exchanges, self.responses = [], [], [], []
         self.sent_up, self.sent_down, self.got_up, self.got_down = [], [], [], []
         self.replies_up, self.replies_down, self.given_up = {}, {}, set()
 
     def transact(self, action):
-        self.shelf.now = self.now
-        box = Mailbox(self.shelf, RULES, "here")
+        self.store.now = self.now
+        box = Mailbox(self.store, RULES, "here")
         result = action(box)
-        for ack in box.outcomes:
+        for ack in box.effects.outcomes:
             assert ack.id not in self.replies_down
             self.replies_down[ack.id] = bytes(ack.body)
         return result
 
     # What users do
 
+    @precondition(lambda self: self.core.phase is not Phase.CLOSED)
     @rule(count=st.integers(1, 3))
     def client_sends(self, count):
         for _ in range(count):
@@ -83,56 +101,105 @@ class Conversation(RuleBasedStateMachine):
     def server_sends(self, count):
         bodies = [b"%d" % (len(self.sent_down) + n) for n in range(count)]
         if first := self.transact(lambda box: box.append(bodies, None, 1e6, "here")):
-            self.sent_down += [f"{self.shelf.state.stream}.{first + n}" for n in range(count)]
+            self.sent_down += [f"{self.store.state.stream}.{first + n}" for n in range(count)]
+
+    @rule()
+    def a_handler_starts(self):
+        if self.in_handler is None and (envelope := self.core.take_for_handler()) is not None:
+            self.got_down.append(json.loads(bytes(envelope.body)))
+            self.in_handler = envelope
 
     @rule()
     def client_handles(self):
-        if (envelope := self.inbox.take()) is not None:
-            self.got_down.append(json.loads(bytes(envelope.body)))
-            self.inbox.handled(envelope, Ack(envelope.id, envelope.body), self.now)
+        self.a_handler_starts()
+        if (envelope := self.in_handler) is not None:
+            self.in_handler = None
+            self.core.handled(envelope, Ack(envelope.id, envelope.body), self.now)
 
-    # What threads do
+    @precondition(lambda self: len(self.history) > 3)
+    @rule(timeout=st.sampled_from([0, 1, 5, 100]), disconnect_first=st.booleans())
+    def client_closes(self, timeout, disconnect_first):
+        if disconnect_first:
+            self.stop_lanes()
+        self.core.close(timeout, self.now)
+        self.close_by = min(self.close_by, self.now + timeout)
+        self.closing_goes_on()
+
+    # What the client's threads do
+
+    def stop_lanes(self):
+        for attempt in list(self.core.flying.values()):
+            self.core.abort(attempt, self.now)
+        self.core.stop()
+
+    def closing_goes_on(self):
+        if self.close_by == math.inf or self.closed_cleanly is not None:
+            return
+        wait = self.core.advance(self.now, handlers_can_run=True)
+        if wait is None:
+            self.closed_cleanly = not self.core.may_come_again
+            self.given_up |= {item.id for item in self.core.give_up()}
+            self.stop_lanes()
+        else:
+            assert self.now < wait.until <= self.close_by
+            if wait.reconnect:
+                self.core.start()
 
     @rule()
     def lanes_run(self):
-        if self.engine.abort_at() <= self.now:
-            self.engine.abort(self.engine.flying[Lane.POLL], self.now)
+        self.closing_goes_on()
+        if not self.core.started:
+            return
+        if self.core.abort_at() <= self.now:
+            self.core.abort(self.core.flying[Lane.POLL], self.now)
         for lane in Lane:
-            if self.engine.ready_at(lane) <= self.now:
-                attempt = self.engine.begin(lane, self.now)
+            if self.core.ready_at(lane) <= self.now:
+                attempt = self.core.begin(lane, self.now)
+                assert not (attempt.items and self.core.phase is Phase.GOODBYE)
                 encoded = self.wire.encode_request(attempt.request)
                 self.requests.append((attempt, encoded, attempt.request.wait))
                 self.history.append(encoded)
+
+    # What the server's driver does. An exchange rests at its handlers, its wait or its response.
+
+    def drive(self, steps, result):
+        while True:
+            step = steps.send(result)
+            if isinstance(step, Transact | Record):
+                result = self.transact(step.action)
+            elif isinstance(step, Authenticate):
+                result = True
+            else:
+                return step
 
     @precondition(lambda self: self.requests)
     @rule(pick=picks)
     def a_request_arrives(self, pick):
         attempt, encoded, wait = self.requests.pop(pick % len(self.requests))
-        visit = Visit(self.wire.decode_request(encoded), f"here.{next(self.tokens)}", wait)
-        self.transact(visit.arrive)
-        self.visits.append((attempt, visit))
+        request = replace(self.wire.decode_request(encoded), wait=wait)
+        steps = Exchange(request, RULES, f"here.{next(self.tokens)}").steps()
+        self.exchanges.append((attempt, request, steps, self.drive(steps, None)))
 
-    @precondition(lambda self: self.visits)
+    @precondition(lambda self: self.exchanges)
     @rule(pick=picks, reach=st.integers(1, 9))
     def the_server_works(self, pick, reach):
-        attempt, visit = self.visits.pop(pick % len(self.visits))
-        if visit.todo:
-            envelopes = visit.todo[:reach]
+        attempt, request, steps, step = self.exchanges.pop(pick % len(self.exchanges))
+        if isinstance(step, Handle):
+            envelopes = step.envelopes[:reach]
             self.got_up += [json.loads(bytes(envelope.body)) for envelope in envelopes]
-            acks = [Ack(envelope.id, Raw(bytes(envelope.body))) for envelope in envelopes]
-            self.transact(lambda box: visit.record(box, acks))
-        elif visit.waiting:
-            self.transact(visit.look)
-        self.responses.append((attempt, self.wire.encode_response(visit.response, visit.request)))
+            step = self.drive(steps, [Ack(envelope.id, Raw(bytes(envelope.body))) for envelope in envelopes])
+        for woke in (Woke.NEWS, Woke.TIMEOUT):
+            if isinstance(step, Wait):
+                step = self.drive(steps, woke)
+        assert isinstance(step, Write)
+        self.responses.append((attempt, self.wire.encode_response(step.response, request)))
 
     @precondition(lambda self: self.responses)
     @rule(pick=picks)
     def a_response_arrives(self, pick):
         attempt, data = self.responses.pop(pick % len(self.responses))
         if attempt is not None:
-            outcome = self.engine.succeeded(
-                attempt, self.wire.decode_response(data, attempt.request), self.now
-            )
+            outcome = self.core.succeeded(attempt, self.wire.decode_response(data, attempt.request), self.now)
             assert not outcome.missed
             for ack in outcome.confirmed:
                 assert ack.id not in self.replies_up
@@ -143,7 +210,7 @@ class Conversation(RuleBasedStateMachine):
         self.lanes_run()
         while self.requests:
             self.a_request_arrives(0)
-        while self.visits:
+        while self.exchanges:
             self.the_server_works(0, 9)
         while self.responses:
             self.a_response_arrives(0)
@@ -151,28 +218,29 @@ class Conversation(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0.01, 0.6, 11, 50]))
     def time_passes(self, seconds):
         self.now += seconds
-        for _, visit in self.visits:
-            if visit.todo:
-                self.transact(visit.renew)
-        self.transact(roster.tidy)
+        for *_, step in self.exchanges:
+            if isinstance(step, Handle):
+                self.transact(step.renew)
+        self.transact(sessions.tidy)
+        self.closing_goes_on()
 
     # What the network does. A request that the client has given up may still arrive.
 
-    @precondition(lambda self: self.engine.flying)
+    @precondition(lambda self: self.core.flying)
     @rule(pick=picks, silent=st.booleans())
     def a_connection_breaks(self, pick, silent):
-        attempt = list(self.engine.flying.values())[pick % len(self.engine.flying)]
-        (self.engine.timed_out if silent else self.engine.failed)(
+        attempt = list(self.core.flying.values())[pick % len(self.core.flying)]
+        (self.core.timed_out if silent else self.core.failed)(
             attempt, simpleio.TransportError("cut"), self.now
         )
 
-    @precondition(lambda self: self.engine.flying)
+    @precondition(lambda self: self.core.flying)
     @rule(pick=picks, status=st.sampled_from([403, 413]))
     def a_proxy_refuses(self, pick, status):
         """Batches are cut anew, although copies of the longer ones may have run, or may yet."""
-        attempt = list(self.engine.flying.values())[pick % len(self.engine.flying)]
+        attempt = list(self.core.flying.values())[pick % len(self.core.flying)]
         if attempt.items and not attempt.request.acks:
-            outcome = self.engine.failed(attempt, simpleio.TransportError("no", status), self.now)
+            outcome = self.core.failed(attempt, simpleio.TransportError("no", status), self.now)
             self.given_up |= {item.id for item, _ in outcome.refused}
 
     @precondition(lambda self: self.history)
@@ -201,13 +269,26 @@ class Conversation(RuleBasedStateMachine):
     @invariant()
     def memory_is_bounded(self):
         assert self.inbox.unhandled <= WINDOW and self.inbox.owed <= 2 * WINDOW
-        assert len(self.sender.queue.messages) <= 2 * len(self.sender.pending)
-        assert len(self.shelf.entries) == self.shelf.state.count <= MAILBOX
-        assert len(self.shelf.notes) <= len(self.shelf.state.peers) <= 1
-        assert self.engine.overlapping or len(self.engine.flying) <= 1
+        assert len(self.core.queues.messages) <= 2 * len(self.sender.pending)
+        assert len(self.store.entries) == self.store.state.count <= MAILBOX
+        assert len(self.store.notes) <= len(self.store.state.peers) <= 1
+        assert self.core.peer.overlapping or len(self.core.flying) <= 1
+
+    @invariant()
+    def closing_goes_forwards_and_ends_in_time(self):
+        assert self.core.phase.value >= self.phases[-1].value
+        self.phases.append(self.core.phase)
+        assert self.now < self.close_by or self.core.phase is Phase.CLOSED
+        if self.core.phase is Phase.CLOSED:
+            assert all(self.core.ready_at(lane) == math.inf for lane in Lane)
+
+    @invariant()
+    def a_close_without_a_warning_leaves_nothing_to_be_handled_again(self):
+        if self.closed_cleanly:
+            assert set(self.sent_down[: len(self.got_down)]) <= set(self.replies_down)
 
     def teardown(self):
-        """Once the network heals, everything is settled and nothing is kept."""
+        """Once the network heals, everything is settled and nothing is kept for a client that runs."""
         for _ in range(60 + len(self.sent_up)):
             self.all_goes_well()
             self.client_handles()
@@ -215,13 +296,19 @@ class Conversation(RuleBasedStateMachine):
         self.once_and_in_order()
         self.only_what_was_handled_is_confirmed()
         assert set(self.replies_up) == set(self.sent_up) - self.given_up
+        assert not self.sender.pending
+        if self.close_by != math.inf:
+            self.time_passes(100)
+            assert self.core.phase is Phase.CLOSED
+            self.a_close_without_a_warning_leaves_nothing_to_be_handled_again()
+            return
         assert set(self.replies_down) == set(self.sent_down) and len(self.got_down) == len(self.sent_down)
-        assert not (self.sender.pending or self.inbox.owed or self.shelf.entries or self.shelf.notes)
+        assert not (self.inbox.owed or self.store.entries or self.store.notes)
 
 
 TestConversation = Conversation.TestCase
 TestConversation.settings = settings(
-    max_examples=150, stateful_step_count=80, derandomize=True, deadline=None
+    max_examples=200, stateful_step_count=80, derandomize=True, deadline=None
 )
 
 numbers = st.sets(st.integers(1, 30))

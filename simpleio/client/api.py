@@ -1,6 +1,7 @@
 """The client's public face."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -8,17 +9,18 @@ from .. import options
 from .._system import forks
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
-from ..handlers import H
+from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.formats import WIRES
 from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
 from ..signals import require_plain
-from .backoff import Backoff
-from .config import Config
+from .config import ClientSignals, Config
+from .core.backoff import Backoff
+from .core.protocol import Settings
 from .endpoint import Endpoint
-from .life import Life
 from .multiplexer import Multiplexer
+from .processes import Runtimes
 from .runtime import Runtime
 
 
@@ -64,6 +66,9 @@ class Client:
     ) -> None:
         if protocol not in WIRES:
             raise ValueError(f"unknown protocol {protocol!r}: choose {' or '.join(map(repr, WIRES))}")
+        wire = WIRES[protocol]
+        codec = Codec(options.count("max_message_size", max_message_size), json_default)
+        self.signals = ClientSignals()
         config = self._config = Config(
             endpoint=Endpoint(
                 uri,
@@ -75,37 +80,41 @@ class Client:
                 cert=cert,
                 proxies=proxies,
             ),
-            wire=WIRES[protocol],
-            client_id=WIRES[protocol].client_id(client_id),
-            overlap=overlap,
-            receive=receive,
-            disconnected_after=disconnected_after,
+            wire=wire,
+            client_id=wire.client_id(client_id),
+            settings=Settings(
+                has_acks=wire.has_acks,
+                overlap=overlap,
+                receive=receive,
+                poll_timeout=poll_timeout,
+                ack_timeout=ack_timeout,
+                backoff=Backoff() if backoff is None else backoff,
+                disconnected_after=disconnected_after,
+            ),
             multiplex=Multiplexer() if multiplex is None else multiplex,
-            backoff=Backoff() if backoff is None else backoff,
-            poll_timeout=poll_timeout,
-            ack_timeout=ack_timeout,
             max_pending=max_pending,
             max_pending_bytes=max_pending_bytes,
             max_response_size=max_response_size,
             queue_timeout=queue_timeout,
             flush_on_sigterm=flush_on_sigterm,
-            codec=Codec(options.count("max_message_size", max_message_size), json_default),
+            codec=codec,
+            signals=self.signals,
+            handlers=Handlers(self.signals, codec, weakref.ref(self)),
         )
-        self.signals = config.signals
-        self._encode = config.codec.encode
-        self._life = Life(config, self, outbox, client_id)
-        self._runtime = self._life.runtime
+        self._encode = codec.encode
+        self._runtimes = Runtimes(config, outbox, client_id)
+        self._runtime = self._runtimes.current
+        config.multiplex._serve(self._runtime)
         self.signals.message.when_heard(self._handler_added)
 
     def __del__(self) -> None:
-        if hasattr(self, "_life"):
-            self._life.dropped()
+        if hasattr(self, "_runtimes"):
+            self._runtimes.dropped()
 
     def _in_use(self) -> Runtime:
         """This process's runtime, which starts now if the parent was running at the fork."""
         runtime = self._runtime()
         if runtime.dormant:
-            forks.warn_if_threads_are_unsafe()
             runtime.wake()
         return runtime
 
@@ -117,15 +126,18 @@ class Client:
     @property
     def connected(self) -> bool:
         """Whether the last of the signals ``connected`` and ``disconnected`` was the first."""
-        return self._runtime().link.connected
+        return self._runtime().connected
 
     def connect(self) -> "Client":
         """Start polling in the background, and return at once. Raises ``Closed`` after `close`."""
-        self._life.connect()
+        self._runtimes.connect()
         return self
 
     def wait_connected(self, timeout: float | None = None) -> None:
-        """Block until connected. Raises ``TimeoutError``, whose cause is the last failure, or ``Closed``."""
+        """Block until connected, for up to ``timeout`` seconds.
+
+        Raises ``TimeoutError``, whose cause is the last failure, or ``Closed``.
+        """
         self._in_use().wait_connected(timeout)
 
     def send(
@@ -137,6 +149,9 @@ class Client:
     ) -> Delivery:
         """Queue a message, connected or not. It blocks only while the queue is full, or for the outbox.
 
+        ``body`` is any JSON value, and ``event`` chooses the server's handler. ``callback`` gets the
+        `Delivery` once it is settled, on the dispatch thread.
+
         Unconfirmed after ``ttl`` seconds, it fails with ``Expired``. Raises ``TypeError`` or ``ValueError``
         for a body that is not JSON, ``MessageTooLarge``, ``QueueFull``, ``StoreError`` and ``Closed``.
         """
@@ -145,7 +160,7 @@ class Client:
         if callback is not None:
             require_plain(callback)
         data = self._encode(body)
-        delivery = self._in_use().send([data], len(data), event, ttl)[0]
+        delivery = self._in_use().send(data, event, ttl)
         if callback is not None:
             delivery.add_done_callback(callback)
         return delivery
@@ -153,33 +168,33 @@ class Client:
     def send_many(
         self, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
     ) -> list[Delivery]:
-        """Like `send` for each body, but queue all of them or none."""
+        """Like `send` for each of ``bodies``, but queue all of them or none. It blocks and raises alike."""
         options.message(event, ttl)
         encoded = self._config.codec.encode_all(bodies)
         size = sum(map(len, encoded))
         if len(encoded) > self._config.max_pending or size > self._config.max_pending_bytes:
             raise QueueFull("these messages can never fit together: see max_pending and max_pending_bytes")
-        return self._in_use().send(encoded, size, event, ttl)
+        return self._in_use().send_many(encoded, size, event, ttl)
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
-        It gets a `Message` on the dispatch thread, and what it returns is the reply.
+        It gets a `Message` on the dispatch thread, and what it returns is the reply. Raises ``TypeError``
+        for an ``async def``, and ``ValueError`` for a name that is empty or too long.
         """
         return self._config.handlers.on(event, self._handler_added)
 
     def _handler_added(self, *_: object, **__: object) -> None:
         # A connect that was left to uWSGI's workers cannot wait any longer: they might never use the client.
         runtime = self._in_use() if forks.will_fork_unsafely() else self._runtime()
-        with runtime.lock:
-            runtime.want()
+        runtime.handler_added()
 
     def receive(self, timeout: float | None = None) -> Message:
         """Block for the next message, and acknowledge it. For a client that has no handlers.
 
-        Raises ``TimeoutError`` or ``Closed``.
+        Raises ``TimeoutError`` after ``timeout`` seconds, ``Closed``, or ``Error`` with ``receive=False``.
         """
-        if not self._config.receive:
+        if not self._config.settings.receive:
             raise Error("this client was made with receive=False")
         return self._in_use().receive(timeout)
 
@@ -193,29 +208,34 @@ class Client:
             yield message
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Block until all that was sent so far is confirmed. False on timeout, or if one was given up."""
+        """Block until all that was sent so far is confirmed, for up to ``timeout`` seconds.
+
+        Returns False on timeout, or if a message was given up meanwhile.
+        """
         return self._runtime().flush(timeout)
 
     def open(self) -> None:
-        """Replace the idle request now, or end a backoff delay."""
+        """Replace the idle request now, or end a backoff delay. It does not block."""
         self._in_use().replace_poll(delayed=False)
 
     def reopen(self) -> None:
-        """Replace the idle request after the next backoff delay."""
+        """Replace the idle request after the next backoff delay. It does not block."""
         self._in_use().replace_poll(delayed=True)
 
     def disconnect(self) -> None:
-        """Abort now and stop retrying. The queue is kept, and `connect` resumes."""
-        self._config.running = False
+        """Abort now and stop retrying. The queue is kept, and `connect` resumes.
+
+        It blocks for up to 0.2 s, while the threads end.
+        """
         self._runtime().stop()
 
     def close(self, timeout: float = 5) -> list[Delivery]:
-        """Flush messages and acks for up to ``timeout`` seconds, then stop for good.
+        """Block for up to ``timeout`` seconds while messages and acks are flushed, then stop for good.
 
         Returns the deliveries that were left, failed with ``Closed``. In a handler or callback it returns
         an empty list at once, and closes when that has returned.
         """
-        return self._life.close(options.seconds("timeout", timeout, zero=True))
+        return self._runtimes.close(options.seconds("timeout", timeout, zero=True))
 
     def stats(self) -> dict[str, Any]:
         """Counters since the client was made, the depth of its queues, and the last error.
@@ -223,16 +243,7 @@ class Client:
         ``confirmed`` counts the messages that were answered, and ``refused`` those of them whose handler
         failed. ``failed`` counts the messages that were given up, and ``errors`` the requests that failed.
         """
-        runtime = self._runtime()
-        with runtime.lock:
-            return {
-                "connected": runtime.link.connected,
-                "pending": len(runtime.sender.pending),
-                "inbox": runtime.inbox.unhandled,
-                "received": runtime.inbox.received,
-                **runtime.counts,
-                "last_error": runtime.link.last_error,
-            }
+        return self._runtime().stats()
 
     def __enter__(self) -> "Client":
         return self.connect()
@@ -244,6 +255,4 @@ class Client:
         raise TypeError("a Client cannot be pickled or copied: make one in each process, or at import")
 
     def __repr__(self) -> str:
-        runtime = self._runtime()
-        queues = f"{len(runtime.sender.pending)} pending, {runtime.inbox.unhandled} in the inbox"
-        return f"<Client {self._config.endpoint.shown}, {queues}, {runtime.explain()[0]}>"
+        return f"<Client {self._config.endpoint.shown}, {self._runtime().describe()}>"

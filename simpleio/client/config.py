@@ -1,4 +1,4 @@
-"""What a client was made with. It outlives a fork, unlike the runtime."""
+"""What a client was made with, checked once. It outlives a fork, unlike the runtime."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,8 @@ from ..handlers import Handlers
 from ..protocol.bodies import Codec
 from ..protocol.wire import Wire
 from ..signals import PeerSignals, Signal
-from .backoff import Backoff
+from .core.backoff import Backoff
+from .core.protocol import Settings
 from .endpoint import Endpoint
 from .multiplexer import Multiplexer
 
@@ -18,40 +19,35 @@ class ClientSignals(PeerSignals):
         self.missed = Signal("The server no longer has something that this client never got: (client)")
 
 
-@dataclass(kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
     endpoint: Endpoint
     wire: Wire
     client_id: str | int
-    overlap: bool
-    receive: bool
-    disconnected_after: int
+    settings: Settings
     multiplex: Multiplexer
-    backoff: Backoff
-    poll_timeout: float
-    ack_timeout: float
     max_pending: int
     max_pending_bytes: int
     max_response_size: int
     queue_timeout: float
     flush_on_sigterm: bool
     codec: Codec
+    signals: ClientSignals
+    handlers: Handlers
 
     def __post_init__(self) -> None:
-        for name in ("disconnected_after", "max_pending", "max_pending_bytes", "max_response_size"):
+        settings = self.settings
+        options.count("disconnected_after", settings.disconnected_after)
+        for name in ("max_pending", "max_pending_bytes", "max_response_size"):
             options.count(name, getattr(self, name))
-        options.seconds("poll_timeout", self.poll_timeout)
-        options.seconds("ack_timeout", self.ack_timeout)
+        options.seconds("poll_timeout", settings.poll_timeout)
+        options.seconds("ack_timeout", settings.ack_timeout)
         options.seconds("queue_timeout", self.queue_timeout, zero=True)
-        if not isinstance(self.backoff, Backoff):
+        if not isinstance(settings.backoff, Backoff):
             raise TypeError("backoff must be a simpleio.Backoff")
         if not isinstance(self.multiplex, Multiplexer):
             raise TypeError("multiplex must be a simpleio.Multiplexer")
-        if self.multiplex.on_reset is not None or self.multiplex.get():
+        if self.multiplex._in_use():
             raise ValueError("multiplex is already in use: give each client a new Multiplexer")
-        if not self.overlap and not self.wire.has_acks:
+        if not settings.overlap and not self.wire.has_acks:
             raise ValueError(f"overlap=False needs protocol='lpio': {self.wire.name} always overlaps")
-        self.signals = ClientSignals()
-        self.handlers = Handlers(self.signals, self.codec)
-        self.running = False  # whether a forked child should connect on first use
-        self.closed = False

@@ -1,14 +1,10 @@
-"""The queue in which messages and acks wait for the line."""
+"""The user's view of the queues in which a client's messages and acks wait."""
 
-import math
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Container
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from .. import options
-from ..protocol.messages import Ack, ack_weight
 from ..signals import Signal
 
 
@@ -17,49 +13,77 @@ class MultiplexerSignals:
         self.messages = Signal("Each batch that leaves: (multiplexer, messages=[...])")
 
 
+class Holder(Protocol):
+    """Whoever has the items: a client's runtime, or `_Standalone`."""
+
+    def queued(self) -> list[Any]: ...
+
+    def cancel_queued(self) -> list[Any]: ...
+
+    def collect_for(self, duration: float) -> None: ...
+
+
+class _Standalone:
+    """The items of a multiplexer that serves no client. Nothing takes them but ``reset``."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._items: list[Any] = []
+
+    def add(self, item: Any) -> bool:
+        with self._lock:
+            self._items.append(item)
+            return len(self._items) == 1
+
+    def queued(self) -> list[Any]:
+        return self._items.copy()
+
+    def cancel_queued(self) -> list[Any]:
+        with self._lock:
+            items, self._items = self._items, []
+            return items
+
+    def collect_for(self, duration: float) -> None:
+        pass
+
+
 class Multiplexer:
-    """A thread-safe queue that lets its contents go in batches.
+    """A thread-safe queue that lets its contents go in batches. No method waits for the network.
 
     With ``duration=0`` a batch leaves as soon as the line is free. A larger duration collects for that
-    many seconds from the first arrival. ``signals.messages`` fires for each batch, on the client's
-    dispatch thread. One multiplexer serves one client, which does all the adding.
+    many seconds from the first arrival; a bad one raises ``ValueError`` or ``TypeError``.
+    ``signals.messages`` fires for each batch, on the client's dispatch thread. One multiplexer serves one
+    client, which does all the adding.
     """
 
     def __init__(self, duration: float = 0) -> None:
-        self.duration = options.seconds("Multiplexer duration", duration, zero=True)
         self.signals = MultiplexerSignals()
-        self.start_afresh()
+        self._standalone = _Standalone()
+        self._runtime: Callable[[], Holder] | None = None
+        self.duration = duration
 
-    def start_afresh(self) -> None:
-        """After a fork, what is queued is the parent's, and the lock may be held."""
-        self.messages: deque[Any] = deque()
-        self.acks: deque[Ack] = deque()
-        self.on_reset: Callable[[], list[Any]] | None = None
-        self._lock = threading.RLock()
-        self._due = -math.inf
+    @property
+    def duration(self) -> float:
+        """The seconds for which a batch collects. A new value applies from the next batch."""
+        return self._duration
 
-    def add(self, item: Any, now: float | None = None) -> bool:
-        """Queue an item. Returns whether it is the first of its kind in the queue.
+    @duration.setter
+    def duration(self, seconds: float) -> None:
+        self._duration = options.seconds("Multiplexer duration", seconds, zero=True)
+        self._holder().collect_for(seconds)
+
+    def add(self, item: Any) -> bool:
+        """Queue ``item``. Returns whether the queue was empty.
 
         Raises ``TypeError`` once a client has this multiplexer: only ``client.send`` can number a message.
         """
-        if self.on_reset is not None:
+        if self._runtime is not None:
             raise TypeError("this multiplexer belongs to a client: call client.send(body) to add a message")
-        return self.put(item, now)
-
-    def put(self, item: Any, now: float | None = None) -> bool:
-        """`add`, for the client's own messages and acks."""
-        queue = self.acks if type(item) is Ack else self.messages
-        with self._lock:
-            if self.duration and not self.messages and not self.acks:
-                self._due = (time.monotonic() if now is None else now) + self.duration
-            queue.append(item)
-            return len(queue) == 1
+        return self._standalone.add(item)
 
     def get(self) -> list[Any]:
         """A copy of what is waiting: acks, then messages, each oldest first."""
-        with self._lock:
-            return [*self.acks, *self.messages]
+        return self._holder().queued()
 
     def reset(self) -> list[Any]:
         """Empty the queue and return what it held.
@@ -67,62 +91,16 @@ class Multiplexer:
         In a client's queue this cancels the messages that have not left. Acks and messages that may have
         arrived stay, because dropping them would break the promise.
         """
-        if self.on_reset is not None:
-            return self.on_reset()
-        with self._lock:
-            items = self.get()
-            self.acks.clear()
-            self.messages.clear()
-            return items
+        return self._holder().cancel_queued()
 
-    @property
-    def due(self) -> float:
-        """When collecting ends."""
-        return self._due
+    def _holder(self) -> Holder:
+        return self._standalone if self._runtime is None else self._runtime()
 
-    def hurry(self) -> None:
-        self._due = -math.inf
+    # For the client
 
-    def take_acks(self, budget: int, at_least_one: bool) -> tuple[list[Ack], int]:
-        """Remove acks from the front, up to ``budget`` bytes. Returns them with their weight."""
-        taken: list[Ack] = []
-        size = 0
-        with self._lock:
-            for ack in self.acks:
-                more = size + ack_weight(ack)
-                if more > budget and (taken or not at_least_one):
-                    break
-                size = more
-                taken.append(ack)
-            for _ in taken:
-                self.acks.popleft()
-        return taken, size
+    def _in_use(self) -> bool:
+        return self._runtime is not None or bool(self.get())
 
-    def take_messages(self, budget: int, at_least_one: bool, wanted: Container[str]) -> tuple[list[Any], int]:
-        """Likewise for messages. Those whose id is not ``wanted`` are dropped."""
-        taken: list[Any] = []
-        size = 0
-        with self._lock:
-            queue = self.messages
-            while queue:
-                item = queue.popleft()
-                if item.id in wanted:
-                    if size + item.size > budget and (taken or not at_least_one):
-                        queue.appendleft(item)
-                        break
-                    size += item.size
-                    taken.append(item)
-        return taken, size
-
-    def put_back(self, messages: list[Any], acks: list[Ack]) -> None:
-        """Return a batch to the front. It has been collected once, and does not wait again."""
-        if messages or acks:
-            with self._lock:
-                self.messages.extendleft(reversed(messages))
-                self.acks.extendleft(reversed(acks))
-                self.hurry()
-
-    def replace_messages(self, messages: list[Any]) -> None:
-        with self._lock:
-            self.messages.clear()
-            self.messages.extend(messages)
+    def _serve(self, runtime: Callable[[], Holder]) -> None:
+        """From now on show the queues of ``runtime()``, which is another one after a fork."""
+        self._runtime = runtime

@@ -1,4 +1,9 @@
-"""The file in which a client's identity and unsettled messages outlive its process."""
+"""The file in which a client's identity and unsettled messages outlive its process.
+
+Invariant: a message is on disk, with its number, before it is queued, and one client at a time has the file.
+Otherwise a crash could lose a message that `send` had accepted, or two messages could get one number, and
+the server would take the second for a repeat.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""The threads that carry the engine's requests. They only move bytes and wait."""
+"""The threads that carry the core's requests. They only move bytes and wait.
+
+Invariant: a lane sleeps until the moment that the core last gave it, and `kick` wakes it if that moment has
+moved closer. Waking every lane at every change would cost a thread switch for each message.
+"""
 
 import threading
 import time
@@ -8,15 +12,25 @@ from functools import partial
 from .._system.threads import sleep_until, spawn
 from ..errors import Error, ProtocolError
 from ..protocol.wire import Wire
-from .engine import NOW, Attempt, Engine, Lane, Outcome
+from .core.attempts import Attempt, Lane, Outcome
+from .core.protocol import NOW, ClientProtocol
 from .transport import Silence, Transport, Unreachable
 
 
 class _Worker:
     def __init__(self, lock: "threading.RLock", transport: Transport) -> None:
         self.transport = transport
-        self.wake = threading.Condition(lock)
+        self.asleep_until = NOW  # which means awake
+        self._wake = threading.Condition(lock)
+
+    def sleep(self, until: float) -> None:
+        self.asleep_until = until
+        sleep_until(self._wake, until)
         self.asleep_until = NOW
+
+    def wake(self) -> None:
+        self.asleep_until = NOW
+        self._wake.notify()
 
 
 class Poller:
@@ -28,7 +42,7 @@ class Poller:
 
     def __init__(
         self,
-        engine: Engine,
+        core: ClientProtocol,
         lock: "threading.RLock",
         wire: Wire,
         connect: Callable[[], Transport],
@@ -37,7 +51,7 @@ class Poller:
         after: Callable[[], None],
         recover: Callable[[BaseException], None],
     ) -> None:
-        self._engine = engine
+        self._core = core
         self._lock = lock
         self._wire = wire
         self._began = began
@@ -48,26 +62,25 @@ class Poller:
         self.threads = [spawn(lane.value, partial(self._run, lane), recover) for lane in Lane]
 
     def kick(self) -> None:
-        """The engine's state has changed: wake the lanes that now have something to do sooner."""
+        """The core's state has changed: wake the lanes that now have something to do sooner."""
         for lane, worker in self._workers.items():
             if worker.asleep_until != NOW and self._due(lane) < worker.asleep_until:
-                worker.asleep_until = NOW
-                worker.wake.notify()
+                worker.wake()
 
     def abort(self, lane: Lane) -> None:
-        if (attempt := self._engine.flying.get(lane)) is not None:
-            self._engine.abort(attempt, time.monotonic())
+        if (attempt := self._core.flying.get(lane)) is not None:
+            self._core.abort(attempt, time.monotonic())
             self._workers[lane].transport.abort()
 
     def stop(self) -> None:
         self._stopped = True
         for lane, worker in self._workers.items():
             self.abort(lane)
-            worker.wake.notify()
+            worker.wake()
 
     def _due(self, lane: Lane) -> float:
-        at = self._engine.ready_at(lane)
-        return min(at, self._engine.abort_at()) if lane is Lane.ACK else at  # the least busy lane keeps watch
+        at = self._core.ready_at(lane)
+        return min(at, self._core.abort_at()) if lane is Lane.ACK else at  # the least busy lane keeps watch
 
     def _run(self, lane: Lane) -> None:
         worker = self._workers[lane]
@@ -86,31 +99,29 @@ class Poller:
             while not self._stopped:
                 now = time.monotonic()
                 if (due := self._due(lane)) > now:
-                    worker.asleep_until = due
-                    sleep_until(worker.wake, due)
-                    worker.asleep_until = NOW
-                elif self._engine.ready_at(lane) > now:
+                    worker.sleep(due)
+                elif self._core.ready_at(lane) > now:
                     self.abort(Lane.POLL)
                     self.kick()
                 else:
                     worker.transport.arm()
-                    attempt = self._engine.begin(lane, now)
+                    attempt = self._core.begin(lane, now)
                     self._began(attempt)
                     self.kick()
                     return attempt
             return None
 
     def _perform(self, attempt: Attempt, transport: Transport) -> Callable[[float], Outcome]:
-        """Make the request, outside the lock. Returns what to tell the engine."""
+        """Make the request, outside the lock. Returns what to tell the core."""
         request = attempt.request
         try:
             data = transport.exchange(self._wire.encode_request(request), request.wait, attempt.timeout)
         except Silence as error:
-            return partial(self._engine.timed_out, attempt, error)
+            return partial(self._core.timed_out, attempt, error)
         except Error as error:
-            return partial(self._engine.failed, attempt, error, left=not isinstance(error, Unreachable))
+            return partial(self._core.failed, attempt, error, left=not isinstance(error, Unreachable))
         try:
-            return partial(self._engine.succeeded, attempt, self._wire.decode_response(data, request))
+            return partial(self._core.succeeded, attempt, self._wire.decode_response(data, request))
         except ProtocolError as error:
             failure = ProtocolError(f"the answer is not the {self._wire.name} protocol: {error}")
-            return partial(self._engine.failed, attempt, failure)
+            return partial(self._core.failed, attempt, failure)

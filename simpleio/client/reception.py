@@ -1,75 +1,71 @@
-"""Hands the inbox to the user: to handlers on the dispatch thread, or to `receive`."""
+"""Hands the server's messages to the user: to handlers on the dispatch thread, or to `receive`.
 
-import os
+Invariant: one message is out at a time, and the core gets exactly one ack for it, whatever its handler
+raises. Without that ack the message would keep its place in the window for good. Handlers run outside the
+lock, so that they can use the client.
+"""
+
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 
-from .._system.threads import Dispatcher, forked_in_handler, log, report
-from ..errors import Error
+from .._system.process import Birthplace
+from .._system.threads import Dispatcher, forked_in_handler, report
+from ..handlers import Handlers
 from ..protocol.messages import Ack, Envelope, Message
-from .config import Config
-from .inbox import Inbox
+from .core.protocol import ClientProtocol
+
+TURN = 0.01  # seconds for which handlers run before callbacks get a turn
 
 
 class Reception:
+    """A part of the runtime. Its public methods need the lock."""
+
     def __init__(
         self,
-        config: Config,
-        inbox: Inbox,
+        core: ClientProtocol,
+        handlers: Handlers,
         lock: "threading.RLock",
         dispatcher: Dispatcher,
-        owner: Callable[[], object],
         progressed: Callable[[], None],
     ) -> None:
-        self._config = config
-        self._inbox = inbox
+        self._core = core
+        self._handlers = handlers
         self._lock = lock
         self._dispatcher = dispatcher
-        self._owner = owner
         self._progressed = progressed
+        self._birthplace = Birthplace()
         self._scheduled = False
-        self.accepting = False  # while false, only messages that are already confirmed are handled
-        self.busy = False  # a handler is running
-
-    @property
-    def has_work(self) -> bool:
-        """Whether handlers have something to do. Needs the lock, as do `schedule` and `take`."""
-        allowed = self.accepting or self._inbox.ack_on_arrival
-        return allowed and bool(self._inbox.envelopes) and bool(self._config.handlers)
 
     def schedule(self) -> None:
-        if not self._scheduled and self.has_work:
+        """Have the dispatch thread run handlers, if they have something to do."""
+        if self._scheduled:
+            return
+        if self._core.has_work_for_handlers and self._handlers:
             self._scheduled = True
-            self._dispatcher.submit(self._drain)
+            self._dispatcher.submit(self._take_turn)
 
     def take(self) -> Message | None:
         """The next message for `receive`, acknowledged."""
-        while not self._config.handlers and (envelope := self._inbox.take()) is not None:
-            try:
-                body = self._config.codec.decode(envelope.body)
-            except Error as error:
-                self._dispatcher.submit(partial(log.warning, "A message failed: %s", error))
-                self._done(envelope, Ack(envelope.id, error=str(error)))
-            else:
-                self._done(envelope, Ack(envelope.id))
-                return Message(envelope.id, envelope.event, body, envelope.date)
+        handlers = self._handlers
+        while not handlers and (envelope := self._core.take_for_receive()) is not None:
+            opened = handlers.open(handlers.owner(), envelope, envelope.date, defer=self._dispatcher.submit)
+            if isinstance(opened, Message):
+                self._done(envelope, Ack(envelope.id), time.monotonic())
+                return opened
+            self._done(envelope, opened, time.monotonic())
         return None
 
-    def _done(self, envelope: Envelope, ack: Ack) -> None:
-        inbox = self._inbox
-        cramped = not inbox.roomy
-        if inbox.handled(envelope, ack) or (cramped and inbox.roomy) or not self.accepting:
+    def _done(self, envelope: Envelope, ack: Ack, now: float) -> None:
+        if self._core.handled(envelope, ack, now):
             self._progressed()
 
-    def _drain(self) -> None:
-        """Handle messages for a moment, then go to the back of the queue so that callbacks get a turn."""
-        inbox, run, owner = self._inbox, self._config.handlers.run, self._owner()
-        replies = not inbox.ack_on_arrival
-        until, pid = time.monotonic() + 0.01, os.getpid()
+    def _take_turn(self) -> None:
+        run, owner = self._handlers.run, self._handlers.owner()
+        replies = not self._core.inbox.ack_on_arrival
+        until = time.monotonic() + TURN
         with self._lock:
-            envelope = self._next(until)
+            envelope = self._next(in_time=True)
         while envelope is not None:
             try:
                 ack = run(owner, envelope, replies, envelope.date)
@@ -78,17 +74,15 @@ class Reception:
                     raise
                 report("A handler failed", error)
                 ack = Ack(envelope.id, error="the handler failed")
-            if os.getpid() != pid:
+            if not self._birthplace.here:  # the handler forked, and this is the child
                 return
             with self._lock:
-                self.busy = False
-                self._done(envelope, ack)
-                envelope = self._next(until)
+                now = time.monotonic()
+                self._done(envelope, ack, now)
+                envelope = self._next(now < until)
 
-    def _next(self, until: float) -> Envelope | None:
-        in_time = time.monotonic() < until
-        envelope = self._inbox.take() if in_time and self.has_work else None
-        self.busy = envelope is not None
+    def _next(self, in_time: bool) -> Envelope | None:
+        envelope = self._core.take_for_handler() if in_time and self._handlers else None
         if envelope is None:
             self._scheduled = False
             if not in_time:

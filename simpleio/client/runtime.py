@@ -1,4 +1,12 @@
-"""A client as it runs in one process: the engine under one lock, and everything that waits on it."""
+"""A client as it runs in one process: the core under one lock, and the threads that act on what it says.
+
+The core decides everything, and knows no thread or clock. This module gives it the time, makes callers wait,
+and turns its outcomes into settled deliveries, signals and log lines.
+
+Invariant: the core is changed only under the lock, and whoever changes it calls `_progressed`, or a lane
+would sleep through its turn. The lock is never held for I/O or for users' code, logging handlers included,
+because those may call `send`.
+"""
 
 import logging
 import math
@@ -6,98 +14,326 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._system import forks
 from .._system.echoes import Damper, damp_request_lines, requesting
-from .._system.threads import Afterwards, Alarm, Dispatcher, join, patience
+from .._system.threads import Afterwards, Alarm, Dispatcher, join, patience, sleep_until
 from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Error, Expired, QueueFull, Timeout
 from ..protocol.ids import new_token
 from ..protocol.messages import Message
 from ..signals import Signal
 from .config import Config
-from .engine import Attempt, Engine, Lane, Outcome
-from .inbox import Inbox
-from .link import Link
+from .core.attempts import Attempt, Lane, Outcome
+from .core.phases import ExitPatience, Phase, time_to_close_at_exit
+from .core.protocol import ClientProtocol
+from .core.queues import Outgoing
+from .eraser import Eraser
 from .poller import Poller
 from .reception import Reception
-from .sender import Outgoing, Sender
 from .transport import Transport
+
+if TYPE_CHECKING:
+    from .outbox import Outbox
+
+T = TypeVar("T")
 
 JOIN = 0.2  # seconds that a stop waits for threads; one that is still connecting ends later, by itself
 RESTART = 0.1  # seconds before network threads that failed are replaced; the backoff delay applies too
+CLOSED = "the client is closed: make a new one"
 
 
 class Runtime:
-    """``owner`` gives the Client, for signals. No thread holds it, so that a dropped one is collected."""
+    """Public methods take the lock themselves. No thread holds the Client, so a dropped one is collected."""
 
-    outbox_path: object = None  # where what is left at the close stays
-
-    def __init__(self, config: Config, id: str | int, owner: Callable[[], object]) -> None:
-        queue = config.multiplex
+    def __init__(self, config: Config, id: str | int, outbox: "Outbox | None" = None) -> None:
         self.config = config
         self.id = id
-        self._owner = owner
         self.lock = threading.RLock()
-        self.changed = threading.Condition(self.lock)
-        self.sender = Sender(queue, new_token(), config.ack_timeout)
-        self.inbox = Inbox(queue, not config.wire.has_acks)
-        self.link = Link(config.backoff, config.disconnected_after)
-        self.engine = Engine(
-            str(id),
-            self.sender,
-            self.inbox,
-            self.link,
-            config.wire.has_acks,
-            config.overlap,
-            config.receive,
-            config.poll_timeout,
+        self.dormant = False  # it is meant to run, and starts when it is first used
+        self._changed = threading.Condition(self.lock)
+        stream = new_token() if outbox is None else outbox.stream
+        self._core = ClientProtocol(config.settings, str(id), stream, config.multiplex.duration)
+        self._dispatcher = Dispatcher()
+        self._afterwards = Afterwards()
+        self._deliveries = Deliveries(self, self._dispatcher, config.codec)
+        self._reception = Reception(
+            self._core, config.handlers, self.lock, self._dispatcher, self._progressed
         )
-        self.dispatcher = Dispatcher()
-        self.afterwards = Afterwards()
-        self.deliveries = Deliveries(self, self.dispatcher, config.codec)
-        self.reception = Reception(config, self.inbox, self.lock, self.dispatcher, owner, self.progressed)
-        self.alarm = Alarm("expiry", self._expire)
-        self.poller: Poller | None = None
-        self.closed = config.closed
-        self.why_closed = "the client is closed: make a new one"
-        self.dormant = config.running  # the parent was running at the fork, and this has not been used yet
-        self.counts = dict.fromkeys(("confirmed", "refused", "failed", "requests", "errors"), 0)
+        self._expiry = Alarm("expiry", self._expire)
+        self._poller: Poller | None = None
+        self._outbox = outbox
+        self._eraser = None if outbox is None else Eraser(outbox, self._changed)
+        self._storing = self._storing_bytes = 0  # messages on their way into the outbox
+        self._max_callbacks = max(config.max_pending, 1000)
+        self._why_closed = CLOSED
+        self._counts = dict.fromkeys(("refused", "failed", "requests", "errors"), 0)
         self._jar = config.endpoint.new_jar()
-        self._announced = False  # which of the two signals fired last
-        self._warned = False
+        self._announced = False  # which of `connected` and `disconnected` fired last
+        self._outage_logged = False
         self._damper = Damper()
-        config.handlers.owner = owner
         damp_request_lines()
-        queue.on_reset = lambda: self._cancel(self.sender.pending)
+        if outbox is not None:
+            self._restore(outbox)
 
-    # Running
+    # What callers may ask
 
-    def start(self) -> None:
+    @property
+    def closed(self) -> bool:
+        return self._core.lifecycle.closed
+
+    @property
+    def connected(self) -> bool:
+        return self._core.retry.connected
+
+    @property
+    def meant_to_run(self) -> bool:
+        """Whether a forked child should connect on first use."""
+        return self._core.started or self.dormant
+
+    @property
+    def needs_closing(self) -> bool:
+        """Whether it has threads, messages or a file to see to."""
+        return not self.closed and any((self._core.started, self._core.sender.pending, self._outbox))
+
+    def stats(self) -> dict[str, Any]:
+        core = self._core
         with self.lock:
-            self.dormant = False
-            if self.poller is None:
-                self.poller = self._new_poller()
-                self.engine.wanted |= bool(self.config.handlers)
-                self.dispatcher.stay(True)
-                self.reception.accepting = not self.engine.closing
-                self.reception.schedule()
+            return {
+                "connected": core.retry.connected,
+                "pending": len(core.sender.pending),
+                "inbox": core.inbox.unhandled,
+                "received": core.inbox.received,
+                "confirmed": core.sender.confirmed,
+                **self._counts,
+                "last_error": core.retry.last_error,
+            }
+
+    def describe(self) -> str:
+        """For ``repr``, which must not wait for the lock."""
+        core = self._core
+        return f"{len(core.sender.pending)} pending, {core.inbox.unhandled} in the inbox, {self.explain()[0]}"
+
+    def explain(self, id: str = "") -> tuple[str, BaseException | None]:
+        """Why a wait is taking so long, and the last failure."""
+        if self.dormant:
+            return "forked: starts on first use", None
+        if self._poller is None:
+            return ("closed" if self.closed else "not running: call connect()"), None
+        return self._core.retry.explain()
+
+    # Starting and stopping
+
+    def connect(self) -> None:
+        """Start now, or on first use where threads would endanger the workers that are yet to be forked."""
+        with self.lock:
+            if self.closed:
+                raise Closed(self._why_closed)
+            has_work = any((self._core.started, self._core.sender.pending, self.config.handlers))
+            if forks.will_fork_unsafely() and not has_work:
+                self.start_on_first_use()
+                return
+        forks.warn_if_threads_are_unsafe()
+        with self.lock:
+            if not self.closed:
+                self._start()
+
+    def start_on_first_use(self) -> None:
+        self.dormant = True
+
+    def wake(self) -> None:
+        """This is the first use."""
+        forks.warn_if_threads_are_unsafe()
+        with self.lock:
+            if self.dormant:
+                self._start()
+
+    def _start(self) -> None:
+        self.dormant = False
+        if self._poller is None:
+            self._poller = self._new_poller()
+            self._core.start()
+            if self.config.handlers:
+                self._core.want_messages()
+            self._dispatcher.stay(True)
+            self._reception.schedule()
 
     def _new_poller(self) -> Poller:
         config = self.config
         connect = partial(
-            Transport, config.endpoint, self._jar, config.poll_timeout, config.max_response_size
+            Transport, config.endpoint, self._jar, config.settings.poll_timeout, config.max_response_size
         )
         return Poller(
-            self.engine,
+            self._core,
             self.lock,
             config.wire,
             connect,
             self._began,
             self._ended,
-            self.afterwards.run,
+            self._afterwards.run,
             self._recover,
         )
+
+    def stop(self) -> None:
+        with self.lock:
+            self.dormant = False
+            poller, self._poller = self._poller, None
+            threads: list[threading.Thread | None] = []
+            if poller is not None:
+                poller.stop()
+                threads += poller.threads
+            self._core.stop()
+            self._announce()
+            self._dispatcher.stay(False)
+            self._changed.notify_all()
+            if not self._core.handler_running:
+                threads.append(self._dispatcher.thread)
+        join(threads, JOIN)
+
+    def replace_poll(self, delayed: bool) -> None:
+        with self.lock:
+            if self._poller is not None:
+                poll = self._core.flying.get(Lane.POLL)
+                if poll is not None and not poll.items:
+                    self._poller.abort(Lane.POLL)
+                self._core.hurry()
+                if delayed:
+                    self._core.retry.delay(time.monotonic())
+                self._poller.kick()
+
+    # Closing. The core says how long to wait, and for what: see `core.phases`.
+
+    def close(self, timeout: float) -> list[Delivery]:
+        if self._dispatcher.is_current and not self.closed:  # the caller's own ack is still to come
+            with self.lock:
+                self._core.suspend_handlers()
+            self._dispatcher.submit(partial(self._close, timeout))
+            return []
+        return self._close(timeout)
+
+    def _close(self, timeout: float) -> list[Delivery]:
+        began = time.monotonic()
+        try:
+            with self.lock:
+                if not self.closed:
+                    self._core.close(timeout, began)
+                    self._wait_until_closed()
+                    self._warn_of_unfinished_receiving()
+        finally:  # Ctrl-C cuts the waiting short, but still closes
+            with self.lock:
+                left = self._give_up()
+            self._release()
+        return left
+
+    def _wait_until_closed(self) -> None:
+        core, eraser = self._core, self._eraser
+        while True:
+            has_handlers = core.handler_running or bool(self.config.handlers)
+            wait = core.advance(
+                time.monotonic(),
+                handlers_can_run=has_handlers and not self._dispatcher.is_current,
+                outbox_erased=eraser is None or eraser.erased,
+            )
+            if wait is None:
+                return
+            if wait.reconnect:
+                self._start()
+                continue
+            if eraser is not None and core.phase is Phase.GOODBYE:
+                eraser.hurry()
+            if self._poller is not None:
+                self._poller.kick()
+            sleep_until(self._changed, wait.until)
+
+    def _warn_of_unfinished_receiving(self) -> None:
+        inbox, warn = self._core.inbox, partial(self._afterwards.log, logging.WARNING)
+        if inbox.ack_on_arrival and inbox.envelopes:
+            text = "Closed with %d confirmed message(s) that will be lost if the process ends now"
+            warn(text, len(inbox.envelopes))
+        if count := self._core.may_come_again:
+            warn("Closed before %d message(s) were acknowledged, so they may be handled again", count)
+
+    def _give_up(self) -> list[Delivery]:
+        """Fail what a closed client still holds. It stays in the outbox, if there is one."""
+        items = self._core.give_up()
+        kept = "" if self._outbox is None else f"in {self._outbox.path} for the next run"
+        if items:
+            text = "Closed with %d message(s) unconfirmed%s: %s"
+            where = f", which stay {kept}" if kept else ""
+            self._afterwards.log(logging.WARNING, text, len(items), where, self.explain()[0])
+
+        def why(item: Outgoing) -> str:
+            return "the client was closed" + (f"; the message stays {kept}" if kept else f", {_fate(item)}")
+
+        return self._fail_deliveries([(item, Closed(why(item))) for item in items], told=True)
+
+    def _release(self) -> None:
+        self.stop()
+        self._expiry.stop()
+        join([self._expiry.thread], JOIN)
+        self._afterwards.run()
+        if self._eraser is not None:
+            self._eraser.finish(JOIN)
+
+    def forbid(self, why: str = CLOSED) -> None:
+        """Close a runtime that has never been used."""
+        self._why_closed = why
+        self._core.give_up()
+
+    def halt(self) -> None:
+        """The program has been halted, so `receive` must not acknowledge a message on its behalf."""
+        with self.lock:
+            if not self.config.handlers:
+                self._core.halt()
+
+    def prepare_to_exit(self, deadline: float) -> ExitPatience:
+        with self.lock:
+            exit_patience = self._core.prepare_to_exit(deadline, time.monotonic())
+            self._progressed()
+            return exit_patience
+
+    def delay_exit(self, exit_patience: ExitPatience) -> None:
+        with self.lock:
+            while self._core.delays_exit(exit_patience, time.monotonic()):
+                self._changed.wait(0.1)
+
+    def close_at_exit(self, deadline: float) -> None:
+        self.close(time_to_close_at_exit(self._core.retry.failures > 0, deadline, time.monotonic()))
+
+    # What the lanes report. All but `_recover` are called with the lock held.
+
+    def _progressed(self) -> None:
+        """Let the lanes and the waiting callers see a change."""
+        if self._poller is not None:
+            self._poller.kick()
+        self._changed.notify_all()
+
+    def _began(self, attempt: Attempt) -> None:
+        requesting.set(self._damper)
+        self._counts["requests"] += 1
+        multiplex = self.config.multiplex
+        if multiplex.signals.messages.receivers and (batch := [*attempt.request.acks, *attempt.items]):
+            self._dispatcher.submit(partial(multiplex.signals.messages.emit, multiplex, messages=batch))
+
+    def _ended(self, outcome: Outcome) -> None:
+        requesting.set(None)
+        if outcome.confirmed:
+            self._counts["refused"] += len([ack for ack in outcome.confirmed if ack.error is not None])
+            self._erase_later(ack.id for ack in outcome.confirmed)
+            self._afterwards.keep(self._deliveries.confirm(outcome.confirmed))
+        if outcome.refused:
+            self._fail(outcome.refused)
+        if outcome.error is not None:
+            self._count_error(outcome.error)
+        self._announce()
+        self._log_outage()
+        if outcome.missed:
+            text = "%s may have had messages that this client never got"
+            self._afterwards.log(logging.WARNING, text, self.config.endpoint.shown)
+            self._emit(self.config.signals.missed)
+        self._reception.schedule()
+        self._progressed()
 
     def _recover(self, fault: BaseException) -> None:
         """The last act of a network thread that has raised: say that we are disconnected, and start anew."""
@@ -105,142 +341,92 @@ class Runtime:
         error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
         error.__cause__ = fault
         with self.lock:
-            poller = self.poller
+            poller = self._poller
             if poller is None or threading.current_thread() not in poller.threads:
                 return
-            self.link.fail(error, self.link.round, time.monotonic())
-            self.link.connected = False
-            self.counts["errors"] += 1
-            self._emit(self.config.signals.error, error=error)
+            self._core.retry.break_down(error, time.monotonic())
+            self._count_error(error)
             self._announce()
             poller.stop()
             self._gather_strays(error)
-            self.changed.notify_all()
-            if not self.changed.wait_for(lambda: self.poller is not poller, RESTART):
-                self.poller = self._new_poller()
-        self.afterwards.run()
+            self._changed.notify_all()
+            if not self._changed.wait_for(lambda: self._poller is not poller, RESTART):
+                self._poller = self._new_poller()
+        self._afterwards.run()
 
     def _gather_strays(self, error: Error) -> None:
         """A fault can strike while messages are between two places. Leave none without a way forward."""
-        pending = self.sender.pending
-        self.sender.rewind()
-        self.sender.queue.replace_messages(list(pending.values()))
-        answered = [delivery.id for delivery in self.deliveries.waiting() if delivery.id not in pending]
-        self.counts["failed"] += len(answered)
-        self._forget(answered)
-        self.afterwards.keep(self.deliveries.fail([(id, True, error) for id in answered]))
+        sender = self._core.sender
+        sender.requeue_all()
+        answered = [each.id for each in self._deliveries.waiting() if each.id not in sender.pending]
+        self._counts["failed"] += len(answered)
+        self._erase_later(answered)
+        self._afterwards.keep(self._deliveries.fail([(id, True, error) for id in answered]))
 
-    def wake(self) -> None:
-        with self.lock:
-            if self.dormant:
-                self.start()
-
-    def stop(self) -> None:
-        with self.lock:
-            self.dormant = False
-            poller, self.poller = self.poller, None
-            if poller is not None:
-                poller.stop()
-            self.link.stop()
-            self.engine.hurry()
-            self.reception.accepting = False
-            self._announce()
-            self.dispatcher.stay(False)
-            self.changed.notify_all()
-            idle = None if self.reception.busy else self.dispatcher.thread
-        join([*(poller.threads if poller else ()), idle], JOIN)
-
-    def release(self) -> None:
-        """The last step of closing."""
-        self.stop()
-        self.alarm.stop()
-        join([self.alarm.thread], JOIN)
-        self.afterwards.run()
-
-    def replace_poll(self, delayed: bool) -> None:
-        with self.lock:
-            if self.poller is not None:
-                poll = self.engine.flying.get(Lane.POLL)
-                if poll is not None and not poll.items:
-                    self.poller.abort(Lane.POLL)
-                self.engine.hurry()
-                if delayed:
-                    self.link.delay(time.monotonic())
-                self.poller.kick()
-
-    def want(self) -> None:
-        """There may be a new handler. Needs the lock."""
-        if self.config.handlers:
-            self._ask_for_messages()
-
-    def _ask_for_messages(self) -> None:
-        if not self.engine.wanted:
-            self.engine.wanted = True
-            self.progressed()
-        self.reception.schedule()
-
-    def progressed(self) -> None:
-        """Let the lanes and the waiting callers see a change. Needs the lock."""
-        if self.poller is not None:
-            self.poller.kick()
-        self.changed.notify_all()
-
-    def _began(self, attempt: Attempt) -> None:
-        requesting.set(self._damper)
-        self.counts["requests"] += 1
-        queue = self.sender.queue
-        if queue.signals.messages.receivers and (batch := [*attempt.request.acks, *attempt.items]):
-            self.dispatcher.submit(partial(queue.signals.messages.emit, queue, messages=batch))
-
-    def _ended(self, outcome: Outcome) -> None:
-        requesting.set(None)
-        if outcome.confirmed:
-            self.counts["confirmed"] += len(outcome.confirmed)
-            self.counts["refused"] += len([ack for ack in outcome.confirmed if ack.error is not None])
-            self._forget(ack.id for ack in outcome.confirmed)
-            self.afterwards.keep(self.deliveries.confirm(outcome.confirmed))
-        if outcome.refused:
-            self.fail(outcome.refused)
-        if outcome.error is not None:
-            self.counts["errors"] += 1
-            self._emit(self.config.signals.error, error=outcome.error)
-        self._announce()
-        self._log_outage()
-        if outcome.missed:
-            self.afterwards.log(
-                logging.WARNING,
-                "%s may have had messages that this client never got",
-                self.config.endpoint.shown,
-            )
-            self._emit(self.config.signals.missed)
-        self.reception.schedule()
-        self.progressed()
+    def _count_error(self, error: Error) -> None:
+        self._counts["errors"] += 1
+        self._emit(self.config.signals.error, error=error)
 
     def _announce(self) -> None:
-        if self._announced != self.link.connected:
-            self._announced = self.link.connected
+        if self._announced != self._core.retry.connected:
+            self._announced = not self._announced
             self._emit(self.config.signals.connected if self._announced else self.config.signals.disconnected)
 
     def _log_outage(self) -> None:
-        """One line when it starts and one when it ends. A single cut that a retry mends is no outage."""
-        link = self.link
-        if not self._warned and link.failures > link.connected:
-            self._warned = True
-            self.afterwards.log(logging.WARNING, "Retrying until it works: %s", link.last_error)
-        elif self._warned and not link.doubtful:
-            self._warned = False
-            self.afterwards.log(logging.INFO, "Connected to %s again", self.config.endpoint.shown)
+        """One line when it starts and one when it ends."""
+        retry = self._core.retry
+        if not self._outage_logged and retry.in_outage:
+            self._outage_logged = True
+            self._afterwards.log(logging.WARNING, "Retrying until it works: %s", retry.last_error)
+        elif self._outage_logged and not retry.doubtful:
+            self._outage_logged = False
+            self._afterwards.log(logging.INFO, "Connected to %s again", self.config.endpoint.shown)
 
     def _emit(self, signal: Signal, **arguments: Any) -> None:
         if signal.receivers:
-            self.dispatcher.submit(lambda: signal.emit(self._owner(), **arguments))
+            self._dispatcher.submit(lambda: signal.emit(self.config.handlers.owner(), **arguments))
 
     # Sending
 
-    def send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
+    def send(self, body: bytes, event: str | None, ttl: float | None) -> Delivery:
+        """`send_many` for one message. The usual case has a short path, because programs call it in loops."""
+        is_usual = ttl is None and self._outbox is None and requesting.get() is None
+        if is_usual:
+            with self.lock:
+                if not self._core.lifecycle.closed and self._fits(1, len(body)):
+                    return self._queue(body, event, math.inf, time.monotonic())
+        return self.send_many([body], len(body), event, ttl)[0]
+
+    def send_many(
+        self, bodies: list[bytes], size: int, event: str | None, ttl: float | None
+    ) -> list[Delivery]:
         if requesting.get() is not None and not self._admits_echo(len(bodies), size):
             return [self._cancelled() for _ in bodies]
-        return self._send(bodies, size, event, ttl)
+        lifetime = math.inf if ttl is None else ttl
+        deadline = time.monotonic() + lifetime
+        if self._outbox is None:
+            with self.lock:
+                self._wait_for_room(len(bodies), size)
+                deliveries = self._queue_all(bodies, event, deadline)
+        else:
+            stored = partial(self._queue_stored, bodies, event, deadline)
+            store = partial(self._outbox.add, bodies, event, time.time() + lifetime, stored)
+            deliveries = self._with_room_reserved(len(bodies), size, store)
+        if ttl is not None:
+            self._expiry.set(deadline)
+        return deliveries
+
+    def _queue(self, body: bytes, event: str | None, deadline: float, now: float) -> Delivery:
+        sender = self._core.sender
+        item = sender.number(body, event, deadline)
+        delivery = self._deliveries.open(item.id)
+        if sender.add(item, now) and self._poller is not None:
+            self._poller.kick()
+        return delivery
+
+    def _queue_all(self, bodies: list[bytes], event: str | None, deadline: float) -> list[Delivery]:
+        queue, now = self._queue, time.monotonic()
+        return [queue(body, event, deadline, now) for body in bodies]
 
     def _admits_echo(self, count: int, size: int) -> bool:
         """Whether to take a send from inside a request, which is a logging handler's: see `echoes`.
@@ -252,164 +438,174 @@ class Runtime:
 
     def _cancelled(self) -> Delivery:
         with self.lock:
-            delivery = self.deliveries.open(new_token())
-            self.deliveries.cancel(delivery.id)
+            delivery = self._deliveries.open(new_token())
+            self._deliveries.cancel(delivery.id)
         return delivery
 
-    def _send(self, bodies: list[bytes], size: int, event: str | None, ttl: float | None) -> list[Delivery]:
-        deadline = math.inf if ttl is None else time.monotonic() + ttl
-        with self.lock:
-            if self.closed or not self._fits(len(bodies), size):
-                self._wait_for_room(len(bodies), size)
-            deliveries = self._queue(bodies, event, deadline)
-        if ttl is not None:
-            self.alarm.set(self.sender.next_expiry)
-        return deliveries
-
-    def _queue(self, bodies: list[bytes], event: str | None, deadline: float) -> list[Delivery]:
-        sender = self.sender
-        deliveries = []
-        first = False
-        for body in bodies:
-            item = sender.number(body, event, deadline)
-            deliveries.append(self.deliveries.open(item.id))
-            first |= sender.add(item)
-        if first and self.poller is not None:
-            self.poller.kick()
-        return deliveries
-
     def _fits(self, count: int, size: int) -> bool:
-        sender, config = self.sender, self.config
-        if self.dispatcher.backlog > max(config.max_pending, 1000) and not self.dispatcher.is_current:
+        sender, config = self._core.sender, self.config
+        if self._dispatcher.backlog > self._max_callbacks and not self._dispatcher.is_current:
             return False  # slow callbacks hold on to their deliveries
-        return len(sender.pending) + count <= config.max_pending and (
-            sender.size + size <= config.max_pending_bytes or not sender.pending
-        )
+        if len(sender.pending) + self._storing + count > config.max_pending:
+            return False
+        return sender.size + self._storing_bytes + size <= config.max_pending_bytes or not sender.pending
 
     def _wait_for_room(self, count: int, size: int) -> None:
-        makes_room = self.poller is not None and threading.current_thread() in self.poller.threads
+        if not self.closed and self._fits(count, size):
+            return
+        makes_room = self._poller is not None and threading.current_thread() in self._poller.threads
         timeout = 0 if makes_room else self.config.queue_timeout  # as when a logging handler sends
         deadline = time.monotonic() + timeout
-        while not (self.closed or self._fits(count, size)) and (left := deadline - time.monotonic()) > 0:
-            self.changed.wait(min(left, 0.05))  # a callback that ends notifies nobody
-        if self.closed:
-            raise Closed(self.why_closed)
-        if not self._fits(count, size):
-            why, cause = self.explain()
-            ahead = f"{len(self.sender.pending)} messages and {self.dispatcher.backlog} callbacks"
-            raise QueueFull(f"no room after {timeout} s, behind {ahead}: {why}") from cause
+        while not self.closed:
+            if self._fits(count, size):
+                return
+            if (left := deadline - time.monotonic()) <= 0:
+                why, cause = self.explain()
+                ahead = f"{len(self._core.sender.pending)} messages and {self._dispatcher.backlog} callbacks"
+                raise QueueFull(f"no room after {timeout} s, behind {ahead}: {why}") from cause
+            self._changed.wait(min(left, 0.05))  # a callback that ends notifies nobody
+        raise Closed(self._why_closed)
 
-    def fail(self, failures: list[tuple[Outgoing, Error]], *, told: bool = False) -> list[Delivery]:
-        """Settle messages that the sender has given up. Needs the lock."""
-        self.counts["failed"] += len(failures)
-        self._forget(item.id for item, _ in failures)
-        failed = self.deliveries.fail(
-            [(item.id, item.sends > 0, error) for item, error in failures], told=told
-        )
-        self.afterwards.keep(failed)
-        self.progressed()
+    # The outbox. It calls back into the lock, so it is never used while that is held.
+
+    def _restore(self, outbox: "Outbox") -> None:
+        """Queue what the last run left, under the numbers that it had."""
+        sender, now = self._core.sender, time.monotonic()
+        offset = now - time.time()
+        for seq, expires, event, body in outbox.stored():
+            self._deliveries.open(sender.restore(seq, body, event, expires + offset, now).id)
+        sender.continue_from(outbox.first)
+        self._expiry.set(self._expire())
+
+    def _with_room_reserved(self, count: int, size: int, store: Callable[[], T]) -> T:
+        with self.lock:
+            self._wait_for_room(count, size)
+            self._storing += count
+            self._storing_bytes += size
+        try:
+            return store()
+        finally:
+            with self.lock:
+                self._storing -= count
+                self._storing_bytes -= size
+
+    def _queue_stored(
+        self, bodies: list[bytes], event: str | None, deadline: float, first: int
+    ) -> list[Delivery]:
+        with self.lock:
+            self._core.sender.continue_from(first)
+            deliveries = self._queue_all(bodies, event, deadline)
+            if self.closed:
+                self._give_up()
+            return deliveries
+
+    def _erase_later(self, ids: Iterable[str]) -> None:
+        if self._eraser is not None:
+            self._eraser.add(ids)
+
+    # Messages that end without an ack
+
+    def _fail(self, failures: list[tuple[Outgoing, Error]]) -> None:
+        """Settle messages that the core has given up for good."""
+        self._erase_later(item.id for item, _ in failures)
+        self._fail_deliveries(failures, told=False)
+
+    def _fail_deliveries(self, failures: list[tuple[Outgoing, Error]], *, told: bool) -> list[Delivery]:
+        self._counts["failed"] += len(failures)
+        verdicts = [(item.id, item.sends > 0, error) for item, error in failures]
+        failed = self._deliveries.fail(verdicts, told=told)
+        self._afterwards.keep(failed)
+        self._progressed()
         return failed
-
-    def give_up(self) -> list[Delivery]:
-        """Fail what a closed client still holds. Needs the lock."""
-        items = self.sender.remove(list(self.sender.pending.values()))
-        kept = f"in {self.outbox_path} for the next run" if self.outbox_path else ""
-        if items:
-            text = "Closed with %d message(s) unconfirmed%s: %s"
-            self.afterwards.log(
-                logging.WARNING, text, len(items), kept and f", which stay {kept}", self.explain()[0]
-            )
-
-        def why(item: Outgoing) -> str:
-            return "the client was closed" + (f"; the message stays {kept}" if kept else f", {fate(item)}")
-
-        return self.fail([(item, Closed(why(item))) for item in items], told=True)
-
-    def _forget(self, ids: Iterable[str]) -> None:
-        """These messages are settled. Needs the lock."""
-
-    def forgotten(self) -> bool:
-        """Whether no later run can send a settled message again. Needs the lock."""
-        return True
 
     def _expire(self) -> float:
         with self.lock:
-            if expired := self.sender.expire(time.monotonic()):
-                why = self.explain()[0]
-                self.fail(
-                    [
-                        (item, Expired(f"not confirmed within its ttl, {fate(item)}: {why}"))
-                        for item in expired
-                    ]
-                )
-        self.afterwards.run()
-        return self.sender.next_expiry
+            if expired := self._core.sender.expire(time.monotonic()):
+                text, why = "not confirmed within its ttl", self.explain()[0]
+                self._fail([(item, Expired(f"{text}, {_fate(item)}: {why}")) for item in expired])
+            next_expiry = self._core.sender.next_expiry
+        self._afterwards.run()
+        return next_expiry
 
     def was_sent(self, id: str) -> bool:
-        item = self.sender.pending.get(id)
-        return item is None or item.sends > 0
+        return self._core.sender.was_sent(id)
 
     def withdraw(self, id: str) -> None:
         self._cancel([id])
 
-    def _cancel(self, ids: Iterable[str]) -> list[Any]:
+    def _cancel(self, ids: Iterable[str]) -> list[Outgoing]:
         with self.lock:
-            unsent = self.sender.remove([self.sender.pending[id] for id in ids if not self.was_sent(id)])
-            self._forget(item.id for item in unsent)
+            unsent = self._core.sender.withdraw(ids)
+            self._erase_later(item.id for item in unsent)
             for item in unsent:
-                self.deliveries.cancel(item.id)
-            self.progressed()
-            return unsent
+                self._deliveries.cancel(item.id)
+            self._progressed()
+        if unsent and self._eraser is not None:
+            self._eraser.erase()  # now: the server has no record that would stop the next run sending them
+        return unsent
 
-    # Waiting
+    # For the Multiplexer
 
-    def flush(self, timeout: float | None) -> bool:
+    def queued(self) -> list[Any]:
         with self.lock:
-            target, failed = self.sender.next_seq, self.counts["failed"]
-            self.sender.queue.hurry()
-            self.progressed()
-            done = self.changed.wait_for(lambda: self.sender.floor >= target, patience(timeout))
-            return done and self.counts["failed"] == failed
+            return [*self._core.queues.acks, *self._core.queues.messages]
 
-    def wait_connected(self, timeout: float | None) -> None:
+    def cancel_queued(self) -> list[Any]:
+        return self._cancel(self._core.sender.pending)
+
+    def collect_for(self, duration: float) -> None:
         with self.lock:
-            self._wait_for(lambda: self.link.connected, timeout, "no connection")
+            if self._core.phase is Phase.RUNNING:
+                self._core.queues.collect_for(duration)
+
+    # Receiving and waiting
+
+    def handler_added(self) -> None:
+        with self.lock:
+            if self.config.handlers:
+                self._want_messages()
+
+    def _want_messages(self) -> None:
+        if not self._core.has_taker:
+            self._core.want_messages()
+            self._progressed()
+        self._reception.schedule()
 
     def receive(self, timeout: float | None) -> Message:
         with self.lock:
-            if not self.engine.wanted:
-                self._ask_for_messages()
+            if not self._core.has_taker:
+                self._want_messages()
+            if (message := self._reception.take()) is not None:
+                return message
             what = "no message (handlers take them all)" if self.config.handlers else "no message"
-            message: Message = self._take() or self._wait_for(self._take, timeout, what)
-            return message
+            return self._wait_for(self._reception.take, timeout, what)
 
-    def _take(self) -> Message | None:
-        """Once closing has begun, an ack might not leave, and then the message would come again."""
-        ending = self.closed or self.engine.closing
-        return None if ending and not self.inbox.ack_on_arrival else self.reception.take()
+    def flush(self, timeout: float | None) -> bool:
+        core = self._core
+        with self.lock:
+            target, failed = core.sender.next_seq, self._counts["failed"]
+            core.queues.hurry()
+            self._progressed()
+            done = self._changed.wait_for(lambda: core.sender.floor >= target, patience(timeout))
+            return done and self._counts["failed"] == failed
 
-    def _wait_for(self, find: Callable[[], Any], timeout: float | None, what: str) -> Any:
-        found = self.changed.wait_for(lambda: find() or (self.closed and Closed), patience(timeout))
-        if found is Closed:
-            raise Closed(self.why_closed)
-        if not found:
-            why, cause = self.explain()
-            raise Timeout(f"{what} in time: {why}") from cause
+    def wait_connected(self, timeout: float | None) -> None:
+        with self.lock:
+            self._wait_for(lambda: self.connected, timeout, "no connection")
+
+    def _wait_for(self, find: Callable[[], T | None], timeout: float | None, what: str) -> T:
+        """Wait until ``find`` returns something true, and return that."""
+        limit = patience(timeout)
+        deadline = math.inf if limit is None else time.monotonic() + limit
+        while not (found := find()):
+            if self.closed:
+                raise Closed(self._why_closed)
+            if time.monotonic() >= deadline:
+                why, cause = self.explain()
+                raise Timeout(f"{what} in time: {why}") from cause
+            sleep_until(self._changed, deadline)
         return found
 
-    def explain(self, id: str = "") -> tuple[str, BaseException | None]:
-        link = self.link
-        if self.dormant:
-            return "forked: starts on first use", None
-        if self.poller is None:
-            return ("closed" if self.closed else "not running: call connect()"), None
-        if link.failures:
-            state = (
-                "retrying" if link.connected else "disconnected" if link.ever_connected else "never connected"
-            )
-            return f"{state}, last error: {link.last_error}", link.last_error
-        return ("connected" if link.connected else "connecting, no answer yet"), None
 
-
-def fate(item: Outgoing) -> str:
+def _fate(item: Outgoing) -> str:
     return "outcome unknown" if item.sends else "never sent"

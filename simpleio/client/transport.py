@@ -1,8 +1,12 @@
-"""One HTTP connection, whose request another thread can abort."""
+"""One HTTP connection, whose request another thread can abort.
+
+A held poll blocks its thread in a read, and requests has no way to end that. So we keep a handle on the
+socket. Invariant: after `abort`, the request in progress or about to begin fails promptly. Otherwise
+`disconnect` and `close` would wait out a hold. No error's text holds a secret from the URL.
+"""
 
 import contextlib
 import email.utils
-import os
 import socket
 import ssl
 import threading
@@ -18,11 +22,12 @@ from urllib3.exceptions import ReadTimeoutError
 from urllib3.util import ssl_
 
 from .._system import forks
+from .._system.process import Birthplace
 from ..errors import Error, ProtocolError, TransportError
 from ..protocol.bodies import require_shallow
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
+from .core.idle_trust import IdleTrust
 from .endpoint import Endpoint, displayed
-from .idle_trust import IdleTrust
 
 MAX_REDIRECTS = 5
 PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going
@@ -39,6 +44,16 @@ def _await_handshakes() -> None:
 
 
 forks.around_fork(before=_await_handshakes, after_in_child=_handshakes.clear)
+
+
+def _mend_urllib3_for_gevent() -> None:
+    """The one global of another library that we set.
+
+    A program may import requests before gevent patches ``ssl``, as under gunicorn's gevent worker with
+    ``--preload``. urllib3 then keeps the unpatched class, and every HTTPS request ends in RecursionError.
+    This gives it the class that it would have got by being imported later.
+    """
+    ssl_.SSLContext = ssl.SSLContext  # type: ignore[assignment]
 
 
 class Silence(TransportError):
@@ -61,9 +76,18 @@ class _Line:
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._connection: Any = None
-        self._pid = os.getpid()
+        self._birthplace = Birthplace()
         self.aborted = False
         self.connecting = False
+
+    def arm(self) -> None:
+        self.aborted = False
+
+    def begin_request(self) -> None:
+        self.connecting = False
+
+    def begin_connecting(self) -> None:
+        self.connecting = True
 
     def attach(self, connection: Any) -> None:
         with self._lock:
@@ -95,7 +119,7 @@ class _Line:
 
     def _close(self) -> None:
         if self._socket is not None:
-            if self._pid == os.getpid():  # a forked child's copy would keep the connection open too
+            if self._birthplace.here:  # a forked child's copy would keep the connection open too
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
@@ -120,11 +144,12 @@ class _Adapter(HTTPAdapter):
             line = self._line
 
             class Connection(pool.ConnectionCls):  # type: ignore[misc]
+                _parts: list[bytes] | None = None  # of the request that is being put together
+
                 def connect(self) -> None:
-                    line.connecting = True
+                    line.begin_connecting()
                     if forks.green():
-                        # urllib3 may have been imported before gevent's patch, and then recurses for ever.
-                        ssl_.SSLContext = ssl.SSLContext  # type: ignore[assignment]
+                        _mend_urllib3_for_gevent()
                     elif pool.scheme == "https":
                         _handshakes[self] = time.monotonic()
                     try:
@@ -133,16 +158,25 @@ class _Adapter(HTTPAdapter):
                         _handshakes.pop(self, None)
                     line.attach(self)
 
+                def send(self, data: bytes) -> None:
+                    if self._parts is None:
+                        super().send(data)
+                    else:
+                        self._parts.append(data)
+
                 def request(self, *args: Any, **kwargs: Any) -> None:
-                    """Head and body go in one packet, so that the server wakes once."""
+                    """Gather head and body, and write them in pieces: see `PIECE`.
+
+                    A small request is then one packet, so the server wakes once.
+                    """
                     if self.sock is None:
                         self.connect()  # a proxy's tunnel is set up through `send` too
                     parts: list[bytes] = []
-                    self.send = parts.append
+                    self._parts = parts
                     try:
                         super().request(*args, **kwargs)
                     finally:
-                        del self.send
+                        self._parts = None
                     data = b"".join(parts)
                     # TLS's broken pipe. urllib3 passes over the plain one too, to read an early 413.
                     with contextlib.suppress(ssl.SSLEOFError):
@@ -176,7 +210,7 @@ class Transport:
 
     def arm(self) -> None:
         """Forget an earlier abort. Any from here on applies to the next `exchange`."""
-        self._line.aborted = False
+        self._line.arm()
 
     def close(self) -> None:
         self._adapter.close()
@@ -187,7 +221,7 @@ class Transport:
         url = self._endpoint.url
         if encoded.query:
             url += ("&" if "?" in url else "?") + encoded.query
-        self._line.connecting = False
+        self._line.begin_request()
         if not self._trust.reuse(time.time()):
             self._line.close()
         try:
@@ -253,7 +287,9 @@ class Transport:
             and "Content-Encoding" not in response.headers
         )
         hooked = bool(response.request.hooks["response"])  # a hook may have read it, and then requests has it
-        if plain and not hooked and 0 < (raw.length_remaining or 0) <= self._max_size:
+        fits = 0 < (raw.length_remaining or 0) <= self._max_size
+        readable_at_once = plain and fits and not hooked
+        if readable_at_once:
             return bytes(raw.read())
         chunks = []
         size = 0

@@ -14,10 +14,10 @@ import requests
 from support import PATIENCE, Seen, eventually, watch
 
 import simpleio
-from simpleio.client.batch_size import FIRST, LEAST, BatchSize
-from simpleio.client.content_filter import ContentFilter
-from simpleio.client.idle_trust import IdleTrust
-from simpleio.client.spread import Spread
+from simpleio.client.core.batch_size import FIRST, LEAST, BatchSize
+from simpleio.client.core.content_filter import ContentFilter
+from simpleio.client.core.idle_trust import IdleTrust
+from simpleio.client.core.spread import Spread
 from simpleio.protocol.limits import BATCH
 
 # Slow links. Times are a twentieth of the defaults, so 400 kB/s stands for 20 kB/s.

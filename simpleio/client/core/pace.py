@@ -1,4 +1,9 @@
-"""How long a poll asks to be held, and when the next may start. Pure."""
+"""How long a poll asks to be held, and when the next may start.
+
+Some proxies cut a request that is held too long, and some servers hold none. Unchecked, the first would make
+every poll a failure and the second a busy loop. Invariant: a poll that brought news, or was held, never
+delays the next, and a shortened hold is tried at full length again after `RELEARN`.
+"""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Whether a kept-alive connection may be used again. Pure.
+"""Whether a kept-alive connection may be used again.
 
 A NAT or a firewall forgets a connection that has been idle, and tells neither end. A request on it
 vanishes, which costs a whole timeout, where a new connection costs a round trip or two.

@@ -1,19 +1,24 @@
-"""Whether the server is reachable, and when it may next be tried. Pure."""
+"""Whether the server is reachable, and when it may next be tried.
+
+A client has up to three requests open, and one outage fails them all. Counting each would triple the backoff
+and declare a disconnection too soon. Invariant: requests that began in the same round fail as one, and
+nothing but time ends a wait that the server asked for with ``Retry-After``.
+"""
 
 import math
 
-from ..errors import Error, TransportError
+from ...errors import Error, TransportError
 from .backoff import Backoff, chance
 from .spread import Spread
 
 MAX_RETRY_AFTER = 300.0  # a mistaken header must not silence a client for a day
 
 
-class Link:
+class RetryState:
     """The failure count that all of a client's connections share."""
 
     def __init__(self, backoff: Backoff, disconnected_after: int) -> None:
-        self.backoff = backoff
+        self._backoff = backoff
         self._disconnected_after = disconnected_after
         self._spread = Spread(chance)
         self.connected = False
@@ -33,6 +38,29 @@ class Link:
         """Whether the next request should ask for an answer at once."""
         return self.failures > 0 or not self.connected
 
+    @property
+    def in_outage(self) -> bool:
+        """A single cut that a retry mends is no outage."""
+        return self.failures > (1 if self.connected else 0)
+
+    def explain(self) -> tuple[str, Error | None]:
+        """The state in words, and the failure behind it."""
+        if not self.failures:
+            return ("connected" if self.connected else "connecting, no answer yet"), None
+        state = "disconnected" if self.ever_connected else "never connected"
+        if self.connected:
+            state = "retrying"
+        return f"{state}, last error: {self.last_error}", self.last_error
+
+    def note(self, error: Error) -> None:
+        """Remember an error, without counting it against the connection."""
+        self.last_error = error
+
+    def break_down(self, error: Error, now: float) -> None:
+        """A failure of our own, which ends every request at once."""
+        self.fail(error, self.round, now)
+        self.connected = False
+
     def succeed(self) -> None:
         self.connected = self.ever_connected = True
         self.failures = 0
@@ -51,7 +79,7 @@ class Link:
                 self.connected = False
 
     def delay(self, now: float) -> None:
-        self._retry_at = now + self._spread.delay(self.backoff, self.failures)
+        self._retry_at = now + self._spread.delay(self._backoff, self.failures)
 
     def retry_now(self) -> None:
         self._retry_at = -math.inf

@@ -1,10 +1,14 @@
-"""How long to wait after a failure."""
+"""How long to wait after a failure.
+
+Retrying at once would add to the load of a server that is already failing. Invariant: no delay is above
+``max``, however many attempts came before, so a client is back soon after even a long outage.
+"""
 
 import math
 import random
 from dataclasses import dataclass
 
-from .. import options
+from ... import options
 
 chance = random.SystemRandom().random  # forked workers, and programs that seed `random`, still spread out
 
@@ -15,6 +19,7 @@ class Backoff:
 
     ``jitter``, from 0 to 1, shortens each delay by up to that share, so that many clients spread out.
     Without it, a client keeps to its first five delays exactly, and shortens later ones by up to half.
+    A value out of range raises ``ValueError``.
     """
 
     min: float = 0.1

@@ -1,19 +1,27 @@
-"""The server's messages, from their arrival until their acks are confirmed. Pure."""
+"""The server's messages, from their arrival until their acks are confirmed.
+
+A server sends a message again until it has the ack, so repeats are normal. Ours numbers its messages, and
+the cursor is the last number that we have. Other servers' repeats are known by their ids.
+
+Invariant: a message enters ``envelopes`` once, and takes a place in the window from then until its ack is
+confirmed. Without the first a handler would run twice, and without the second a slow handler or a dead
+connection would let memory grow without bound.
+"""
 
 from collections import deque
 
-from ..protocol.ids import sequence
-from ..protocol.limits import WINDOW, WINDOW_BYTES
-from ..protocol.messages import Ack, Envelope, Response, ack_weight
-from ..protocol.recent import Recent
-from .multiplexer import Multiplexer
+from ...protocol.ids import sequence, split
+from ...protocol.limits import WINDOW, WINDOW_BYTES
+from ...protocol.messages import Ack, Envelope, Response, ack_weight
+from ...protocol.recent import Recent
+from .queues import Queues
 
 
 class Inbox:
     """Drops repeats, and bounds both what waits to be handled and the acks that wait to leave."""
 
-    def __init__(self, queue: Multiplexer, ack_on_arrival: bool, window: int = WINDOW) -> None:
-        self._queue = queue
+    def __init__(self, queues: Queues, ack_on_arrival: bool, window: int = WINDOW) -> None:
+        self._queues = queues
         self.ack_on_arrival = ack_on_arrival
         self._window = window
         self.envelopes: deque[Envelope] = deque()
@@ -43,9 +51,11 @@ class Inbox:
         cursor = response.extra.cursor
         if cursor is None:
             fresh = self._new_by_id(response.envelopes, now)
+        elif response.extra.missed:  # our cursor no longer fits, so it says nothing about these
+            fresh, self.cursor = response.envelopes, cursor
         else:
-            fresh = response.envelopes if response.extra.missed else self._new_by_cursor(response.envelopes)
-            if fresh or response.extra.missed or not response.envelopes:
+            fresh = self._new_by_cursor(response.envelopes)
+            if fresh or not response.envelopes:  # a late response full of repeats must not move it back
                 self.cursor = cursor
         if self.envelopes:
             for envelope in fresh:
@@ -63,23 +73,30 @@ class Inbox:
         """The next message to handle. None while too many bytes of replies wait to leave."""
         return self.envelopes.popleft() if self.envelopes and self._owed_bytes < WINDOW_BYTES else None
 
-    def handled(self, envelope: Envelope, ack: Ack, now: float | None = None) -> bool:
+    def handled(self, envelope: Envelope, ack: Ack, now: float) -> bool:
         """Returns whether there may now be a request to make."""
+        was_cramped = not self.roomy
         self.unhandled -= 1
         self._bytes -= len(envelope.body)
-        return self.ack_on_arrival or self._acknowledge(ack, now) or not self.unhandled
+        if self.ack_on_arrival:
+            return True
+        is_first_ack = self._acknowledge(ack, now)
+        made_room = was_cramped and self.roomy
+        return is_first_ack or made_room or not self.unhandled
 
     def confirmed(self, acks: list[Ack]) -> None:
+        """The server has these acks."""
         self.owed -= len(acks)
         self._owed_bytes -= sum([ack_weight(ack) for ack in acks if ack.body or ack.error])
 
-    def owe(self, ack: Ack, now: float | None) -> bool:
+    def owe(self, ack: Ack, now: float) -> bool:
+        """Queue an ack. Returns whether it is the only one in the queue."""
         self.owed += 1
         if ack.body or ack.error:
             self._owed_bytes += ack_weight(ack)
-        return self._queue.put(ack, now)
+        return self._queues.put_ack(ack, now)
 
-    def _acknowledge(self, ack: Ack, now: float | None) -> bool:
+    def _acknowledge(self, ack: Ack, now: float) -> bool:
         if self._unhandled_ids and ack.id in self._unhandled_ids:
             self._unhandled_ids.remove(ack.id)
             self._recent.add(ack)
@@ -88,8 +105,7 @@ class Inbox:
     def _new_by_cursor(self, envelopes: list[Envelope]) -> list[Envelope]:
         if self.cursor is None or not envelopes:
             return envelopes
-        stream = self.cursor.rpartition(".")[0]
-        seen = sequence(self.cursor, stream)
+        stream, seen = split(self.cursor)
         if not 0 < sequence(envelopes[0].id, stream) <= seen:
             return envelopes
         return [envelope for envelope in envelopes if sequence(envelope.id, stream) > seen]

@@ -1,4 +1,4 @@
-"""Tells a body that a content filter refuses from a server that refuses everything. Pure.
+"""Tells a body that a content filter refuses from a server that refuses everything.
 
 A web application firewall answers 403 to a request for what one message in it says. Messages go in order,
 so retrying would hold up all later ones for good. But an expired login gets a 403 too, and then nothing
@@ -12,7 +12,7 @@ filter is taken to refuse everything. That is an outage, and no more are given u
 
 from collections.abc import Iterable
 
-from ..protocol.limits import BATCH
+from ...protocol.limits import BATCH
 
 STATUSES = (403, 406)  # ModSecurity is often set to answer 406
 STRIKES = 3  # refusals of one body

@@ -1,4 +1,4 @@
-"""How large a batch the link can carry in time. Pure.
+"""How large a batch the link can carry in time.
 
 A proxy or the kernel takes a whole request at once and passes it on slowly, so the client sees only
 silence. A batch that needs longer than its timeout would be given up and sent again for ever. So batches
@@ -14,7 +14,7 @@ Sizes are weights, in bytes.
 
 import math
 
-from ..protocol.limits import BATCH
+from ...protocol.limits import BATCH
 from .pace import RELEARN
 
 FIRST = 64_000  # before anything is known: three seconds at 20 kB/s

@@ -1,0 +1,59 @@
+"""One request as the core sees it, and what came of it."""
+
+from collections.abc import Iterator
+from enum import Enum
+
+from msgspec import Struct
+
+from ...errors import Error
+from ...protocol.messages import Ack, Request
+from .queues import Outgoing
+
+
+class Lane(Enum):
+    """A connection, which carries one request at a time. Without overlap, POLL carries everything."""
+
+    POLL = "poll"
+    SEND = "send"
+    ACK = "ack"
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and lanes are looked up at every event
+
+
+class Attempt(Struct, eq=False, frozen=True):
+    lane: Lane
+    request: Request
+    items: list[Outgoing]
+    size: int
+    started: float
+    round: int  # see `RetryState`
+    timeout: float  # of silence
+    crowded: bool  # something that was ready did not fit
+
+    @property
+    def has_bodies(self) -> bool:
+        """Whether it carries anything that the user wrote: a message, a reply or a handler's error."""
+        return bool(self.items) or any(ack.body or ack.error for ack in self.request.acks)
+
+    @property
+    def timed(self) -> bool:
+        """Whether its duration tells of the network. A poll's tells only how long it was held."""
+        return bool(self.items) or not self.request.wait
+
+    @property
+    def is_idle_poll(self) -> bool:
+        """Whether it asked to be held, and carries no message."""
+        return self.lane is Lane.POLL and not self.timed
+
+    def ids(self) -> Iterator[str]:
+        yield from (ack.id for ack in self.request.acks)
+        yield from (item.id for item in self.items)
+
+
+class Outcome(Struct):
+    """What the runtime has to tell the user about an attempt."""
+
+    confirmed: list[Ack] = []
+    refused: list[tuple[Outgoing, Error]] = []
+    missed: bool = False
+    error: Error | None = None

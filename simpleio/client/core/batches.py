@@ -1,0 +1,108 @@
+"""What goes into the next request, and what to make of a request that was refused for what it carried.
+
+Messages go in order, so one that can never pass would hold up all later ones. Batches are therefore cut
+smaller after a refusal, until the culprit travels alone and can be given up.
+
+Invariant: when acks and messages both wait and do not fit together, they take turns to go first. Otherwise
+a flood of one kind would starve the other.
+"""
+
+from msgspec import Struct
+
+from ...errors import Error, MessageTooLarge, TransportError
+from ...protocol.messages import Ack
+from . import content_filter
+from .attempts import Attempt
+from .batch_size import BatchSize
+from .queues import Outgoing, Queues
+from .sender import Sender
+
+
+class Batch(Struct):
+    items: list[Outgoing]
+    acks: list[Ack]
+    size: int
+    crowded: bool = False  # something that was ready did not fit
+    probe: bool = False  # it is empty on purpose: see `content_filter`
+
+
+class Refusal(Struct):
+    """A lone message fails with ``error``. A lone reply is replaced by ``excuse``."""
+
+    error: Error
+    excuse: str
+
+
+class Batcher:
+    def __init__(self, queues: Queues, timeout: float, consecutive: bool) -> None:
+        """``consecutive`` is for a wire format that gives only the number of a batch's first message."""
+        self._queues = queues
+        self._consecutive = consecutive
+        self.size = BatchSize(timeout)
+        self._filter = content_filter.ContentFilter()
+        self._acks_first = True
+
+    def take(self, sender: Sender, now: float, *, messages: bool, acks: bool, just_one: bool) -> Batch:
+        """Take from the queues that are due. ``just_one`` limits the messages."""
+        if not (messages or acks):
+            return Batch([], [], 0)
+        if self._filter.probe_due:
+            return Batch([], [], 0, probe=True)
+        queues = self._queues
+        taken: list[Ack] = []
+        items: list[Outgoing] = []
+        size = 0
+        most = min(self.size.budget(now), self._filter.budget)
+        acks_lead = self._acks_first or not messages
+        if acks and acks_lead:
+            taken, size = queues.take_acks(most, True)
+        if messages:
+            budget = most - size
+            if just_one and queues.messages:
+                budget = min(budget, queues.messages[0].size)
+            items, more = sender.take(budget, not taken, self._consecutive, now)
+            size += more
+        if acks and not taken:
+            taken, more = queues.take_acks(most - size, not items)
+            size += more
+        acks_left = acks and bool(queues.acks)
+        messages_left = messages and bool(queues.messages)
+        crowded = acks_left or messages_left
+        competing = acks and messages
+        if crowded and competing:
+            self._acks_first = not self._acks_first
+        return Batch(items, taken, size, crowded)
+
+    def answered(self, attempt: Attempt, now: float) -> None:
+        if attempt.timed:
+            self.size.answered(attempt.size, now - attempt.started)
+        if attempt.request.probe:
+            self._filter.probe_passed()
+        elif attempt.has_bodies:
+            self._filter.passed(attempt.ids())
+
+    def split(self, attempt: Attempt, error: Error, now: float) -> bool:
+        """Whether this failure only calls for smaller batches, which later ones then are."""
+        if _status(error) == 413 and len(attempt.items) + len(attempt.request.acks) > 1:
+            self.size.too_large(attempt.size, now)
+            return True
+        return False
+
+    def refusal(self, attempt: Attempt, error: Error) -> Refusal | None:
+        """Note a failure that `split` cannot mend. Says so if the attempt's one body will never pass."""
+        status = _status(error)
+        if status == 413:
+            if attempt.items or any(ack.body for ack in attempt.request.acks):
+                too_large = MessageTooLarge(f"the message was refused for its size: {error}")
+                return Refusal(too_large, "its reply is too large")
+        elif status in content_filter.STATUSES:
+            if not attempt.has_bodies:
+                self._filter.empty_refused()
+            elif self._filter.refused(list(attempt.ids()), attempt.size):
+                blocked = TransportError(f"the message was refused for its content: {error}", status)
+                return Refusal(blocked, "its reply was refused for its content")
+        return None
+
+
+def _status(error: Error) -> int | None:
+    return error.status if isinstance(error, TransportError) else None

@@ -1,0 +1,74 @@
+"""The three kinds of server that a client can meet, and how each behaves.
+
+A client cannot know which it has until one answers, and a deploy can swap one for another. So it starts by
+assuming the plain server of its wire format, and each response says which kind gave it. Treating a plain
+server as ours would leave requests hanging, and treating ours as plain would lose deduplication.
+
+Invariant: only `identify` chooses the kind. A peer never changes: it is replaced.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peer:
+    #: Requests may be open side by side. Otherwise the poll carries everything, and makes way for news.
+    overlapping: bool
+    #: It has offered our additions, so requests carry a floor, a cursor and a window.
+    reads_additions: bool = False
+    #: Messages may go. Before that, one could be stuck in a request that is held.
+    greeted: bool = True
+    session: str | None = None
+
+    #: It answers at once when asked to, and no other request of ours ends its poll.
+    honours_wait: ClassVar[bool] = False
+    #: It answers a request only when the next one arrives, so silence does not mean that an ack is late.
+    holds_every_request: ClassVar[bool] = False
+
+    @property
+    def answers_acks(self) -> bool:
+        """Whether we can learn, in good time, that our last acks have arrived."""
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class OurServer(Peer):
+    """Has given us a session, in either wire format. It confirms a message in the response that ran it."""
+
+    reads_additions: bool = True
+    honours_wait: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainLpio(Peer):
+    """Any other ``lpio`` server. It may hold any request, and may confirm a message in a later response.
+
+    Our own server counts as one, with ``reads_additions``, between forgetting a session and giving the next.
+    """
+
+    @property
+    def answers_acks(self) -> bool:
+        return self.overlapping or self.reads_additions
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainSimpleio(Peer):
+    """The original ``simpleio`` server. A 200 confirms all that the request carried."""
+
+    overlapping: bool = True
+    holds_every_request: ClassVar[bool] = True
+
+
+def presume(has_acks: bool) -> Peer:
+    """The peer before any response."""
+    return PlainLpio(overlapping=False, greeted=False) if has_acks else PlainSimpleio()
+
+
+def identify(*, has_acks: bool, may_overlap: bool, offered: bool, session: str | None) -> Peer:
+    """The peer that has just answered. ``offered`` is its response's ``overlap``."""
+    if offered and session is not None:
+        return OurServer(overlapping=may_overlap, session=session)
+    if has_acks:
+        return PlainLpio(overlapping=offered and may_overlap, reads_additions=offered)
+    return PlainSimpleio(reads_additions=offered)

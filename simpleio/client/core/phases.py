@@ -1,0 +1,164 @@
+"""The phases of a client's life, and when one gives way to the next.
+
+Closing has one deadline and several things to finish, in an order that matters. A handler on the server may
+need our answer before it can confirm our message, so we go on receiving at first. A handled message whose
+ack never leaves is handled again, so we stop receiving while there is still time for acks. After a goodbye
+the server may forget what it has run, so it comes last, when no settled message can be sent again.
+
+Invariant: the phase changes only by `MOVES`, only forwards, and is CLOSED by the deadline.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+GOODBYE_WAIT = 0.5  # seconds; without a goodbye, the server only takes longer to see that we have gone
+HELD_ACKS_WAIT = 1.0  # seconds; another implementation may read our last acks and still hold their request
+EXIT_STALL = 5.0  # seconds that an exit waits for a server that is reachable and confirms nothing
+EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for acks
+
+
+class Phase(Enum):
+    RUNNING = auto()
+    FLUSHING = auto()
+    DRAINING = auto()
+    GOODBYE = auto()
+    CLOSED = auto()
+
+
+class Event(Enum):
+    CLOSE = auto()  # `close` was called
+    HALT = auto()  # the program was halted, so nobody is left to take a message
+    FLUSHED = auto()  # our messages are confirmed, or half of the time is up
+    DRAINED = auto()  # nothing is left to wait for, and there is a session to end
+    END = auto()  # the goodbye is over or cannot be said, the time is up, or the wait was interrupted
+
+
+# RUNNING    Sends and receives. Whether it is connected is another matter: see `RetryState`.
+# FLUSHING   The same, but nothing waits to be collected into a batch.
+# DRAINING   Takes nothing more in. Waits for the running handler, then our messages, then our acks.
+# GOODBYE    Sends no more messages. Waits until the outbox has erased what is settled, and ends the session.
+# CLOSED     Makes no request: a later one would tell the server that what we gave up is settled.
+#
+# An event that a phase does not list changes nothing, because any thread may close at any moment.
+MOVES: dict[Phase, dict[Event, Phase]] = {
+    Phase.RUNNING: {Event.CLOSE: Phase.FLUSHING, Event.HALT: Phase.DRAINING, Event.END: Phase.CLOSED},
+    Phase.FLUSHING: {Event.FLUSHED: Phase.DRAINING, Event.HALT: Phase.DRAINING, Event.END: Phase.CLOSED},
+    Phase.DRAINING: {Event.DRAINED: Phase.GOODBYE, Event.END: Phase.CLOSED},
+    Phase.GOODBYE: {Event.END: Phase.CLOSED},
+    Phase.CLOSED: {},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """What closing depends on, at one moment."""
+
+    started: bool  # between `connect` and `disconnect`
+    messages_pending: bool
+    handlers_busy: bool
+    acks_owed: bool
+    acks_get_answered: bool  # a request with nothing but acks is answered at once
+    session_alive: bool  # there is a session, and the last request worked
+    outbox_erased: bool  # no later run can send a settled message again
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Ask again when anything has changed, or at ``until``. With ``reconnect``, start the lanes first."""
+
+    until: float
+    reconnect: bool = False
+
+
+class Lifecycle:
+    """Owns the phase, and the times at which closing stops waiting."""
+
+    def __init__(self) -> None:
+        self.phase = Phase.RUNNING
+        self.takes_messages = True  # this and the next follow from the phase, and are read for each message
+        self.closed = False
+        self.sends_messages = True
+        self.goodbye_due = False
+        self._deadline = math.inf
+        self._flush_until = math.inf
+        self._acks_until: float | None = None
+        self._goodbye_until = math.inf
+
+    def move(self, event: Event) -> None:
+        self.phase = MOVES[self.phase].get(event, self.phase)
+        self.takes_messages = self.phase in (Phase.RUNNING, Phase.FLUSHING)
+        self.closed = self.phase is Phase.CLOSED
+        if self.phase is Phase.GOODBYE:
+            self.sends_messages = False
+        if self.closed:
+            self.goodbye_due = False
+
+    def close(self, timeout: float, now: float) -> None:
+        """Begin to close. If that has begun already, the earlier deadline holds."""
+        self._deadline = min(self._deadline, now + timeout)
+        self._flush_until = min(self._flush_until, now + timeout / 2)
+        self.move(Event.CLOSE)
+
+    def advance(self, progress: Progress, now: float) -> Wait | None:
+        """After `close`, make every move that is due. Returns what to wait for, or None once closed."""
+        if self.phase is Phase.FLUSHING:
+            if self._can_flush(progress) and now < self._flush_until:
+                return Wait(self._flush_until)
+            self.move(Event.FLUSHED)
+        if self.phase is Phase.DRAINING:
+            wait = self._drain(progress, now)
+            if wait is not None and now < wait.until:
+                return wait
+            may_say_goodbye = progress.session_alive and not self._can_flush(progress)
+            self.move(Event.DRAINED if may_say_goodbye else Event.END)
+            self._goodbye_until = now + GOODBYE_WAIT
+        if self.phase is Phase.GOODBYE:
+            if progress.outbox_erased and not self.goodbye_due:
+                self.goodbye_due = True
+                self._goodbye_until = now + GOODBYE_WAIT
+            if now < (until := min(self._goodbye_until, self._deadline)):
+                return Wait(until)
+            self.move(Event.END)
+        return None
+
+    def _can_flush(self, progress: Progress) -> bool:
+        """Whether there are messages that waiting could get confirmed."""
+        return progress.messages_pending and progress.started and self.sends_messages
+
+    def _drain(self, progress: Progress, now: float) -> Wait | None:
+        if self._acks_until is None:
+            if progress.handlers_busy:
+                return Wait(self._deadline)
+            if self.sends_messages and not progress.started:
+                # The user has disconnected, so messages stay. But what was handled must not come again.
+                self.sends_messages = False
+                if progress.acks_owed:
+                    return Wait(self._deadline, reconnect=True)
+            if self._can_flush(progress):
+                return Wait(self._deadline)
+            self._acks_until = math.inf if progress.acks_get_answered else now + HELD_ACKS_WAIT
+        if progress.acks_owed and progress.started:
+            return Wait(min(self._acks_until, self._deadline))
+        return None
+
+
+class ExitPatience:
+    """How long a process that is ending waits, before it closes a client: while messages get confirmed."""
+
+    def __init__(self, target: int, confirmed: int, now: float, deadline: float) -> None:
+        self.target = target  # messages from this number on were sent after the exit began
+        self._confirmed = confirmed
+        self._progressed = now
+        self._deadline = deadline
+
+    def lasts(self, confirmed: int, failing: bool, now: float) -> bool:
+        if confirmed != self._confirmed:
+            self._confirmed, self._progressed = confirmed, now
+        stall = EXIT_OUTAGE if failing else EXIT_STALL
+        return now <= min(self._progressed + stall, self._deadline)
+
+
+def time_to_close_at_exit(failing: bool, deadline: float, now: float) -> float:
+    """The timeout of the `close` that follows an `ExitPatience`."""
+    return 0 if failing else min(EXIT_OUTAGE, max(0, deadline - now))

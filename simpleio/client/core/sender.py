@@ -1,0 +1,179 @@
+"""The client's messages, from `send` until they are settled: confirmed, expired, cancelled or given up.
+
+Messages are numbered within a stream, and keep their numbers through every retry. That is how the server
+tells a repeat, and the floor tells it which numbers it may forget.
+
+Invariant: ``pending`` holds exactly the unsettled messages, in the order of their numbers, and each leaves
+it once. Otherwise the floor would pass a message that is still to come, and the server would skip it. The
+queue and the heaps may hold settled messages for a while, since taking one from the middle is slow.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable
+
+from msgspec import Raw
+
+from ...protocol.deadlines import Deadlines
+from ...protocol.messages import Ack, weight
+from .queues import Outgoing, Queues
+
+
+class Sender:
+    """Each unsettled message is in the queue, in a request, or awaiting a late ack."""
+
+    def __init__(self, queues: Queues, stream: str, ack_timeout: float) -> None:
+        self.stream = stream
+        self.next_seq = 1
+        self.pending: dict[str, Outgoing] = {}
+        self.size = 0  # the weight of what is pending
+        self.confirmed = 0  # so far
+        self._queues = queues
+        self._ack_timeout = ack_timeout
+        self._deadlines: Deadlines[str] = Deadlines(self.pending)
+        self._awaiting: list[tuple[float, int, list[Outgoing]]] = []  # a heap, by when to send again
+
+    @property
+    def next_expiry(self) -> float:
+        return self._deadlines.soonest
+
+    @property
+    def floor(self) -> int:
+        """The lowest unsettled number."""
+        for item in self.pending.values():
+            return item.seq
+        return self.next_seq
+
+    def number(self, body: bytes, event: str | None, deadline: float) -> Outgoing:
+        seq = self.next_seq
+        self.next_seq = seq + 1
+        id = f"{self.stream}.{seq}"
+        return Outgoing(id, seq, Raw(body), event, weight(id, body, event), deadline)
+
+    def add(self, item: Outgoing, now: float) -> bool:
+        """Queue the message that `number` has just made. Returns whether the queue was empty."""
+        first = self._queues.put_message(item, now)  # before `pending`, so that Ctrl-C strands nothing
+        self.pending[item.id] = item
+        self.size += item.size
+        if item.deadline != math.inf:
+            self._deadlines.add(item.id, item.deadline)
+        return first
+
+    def continue_from(self, seq: int) -> None:
+        """Give the next message this number, which an outbox has chosen."""
+        self.next_seq = seq
+
+    def restore(self, seq: int, body: bytes, event: str | None, deadline: float, now: float) -> Outgoing:
+        """Queue a message of an earlier run, which for all we know has been sent."""
+        self.continue_from(seq)
+        item = self.number(body, event, deadline)
+        item.sends = 1
+        self.add(item, now)
+        return item
+
+    def was_sent(self, id: str) -> bool:
+        item = self.pending.get(id)
+        return item is None or item.sends > 0
+
+    def ready_at(self) -> float:
+        """When there will be a batch to send."""
+        resend = self._awaiting[0][0] if self._awaiting else math.inf
+        return min(self._queues.due, resend) if self._queues.messages and self.pending else resend
+
+    def take(self, budget: int, at_least_one: bool, unbroken: bool, now: float) -> tuple[list[Outgoing], int]:
+        """The next batch and its weight. An ``unbroken`` one has consecutive numbers."""
+        overdue: list[Outgoing] = []
+        while self._awaiting and self._awaiting[0][0] <= now:
+            overdue += heapq.heappop(self._awaiting)[2]
+        self.put_back(sorted(overdue, key=lambda item: item.seq), overdue=True)
+        items, size = self._queues.take_messages(budget, at_least_one, self.pending)
+        has_gap = bool(items) and items[-1].seq - items[0].seq >= len(items)
+        if unbroken and has_gap:
+            cut = next(n for n, item in enumerate(items) if item.seq != items[0].seq + n)
+            self.put_back(items[cut:])
+            del items[cut:]
+        for item in items:
+            item.sends += 1
+        return items, size
+
+    def patience(self, item: Outgoing) -> float:
+        """How long to wait for this message's ack: longer each time."""
+        return self._ack_timeout * (1 << min(item.overdue, 5))
+
+    def renew_patience(self, items: list[Outgoing]) -> None:
+        """The server is making progress, so their acks were not lost."""
+        for item in items:
+            item.overdue = 0
+
+    def put_back(self, items: list[Outgoing], *, overdue: bool = False, left: bool = True) -> None:
+        """Queue messages again. ``left`` is false if their request certainly never reached the server."""
+        items = self.unsettled(items)
+        for item in items:
+            if overdue:
+                item.overdue += 1
+            if not left:
+                item.sends -= 1
+        self._queues.put_back(items, [])
+
+    def await_acks(self, items: list[Outgoing], since: float) -> None:
+        heapq.heappush(self._awaiting, (since + self.patience(items[0]), items[0].seq, items))
+
+    def rewind(self) -> None:
+        """Stop waiting for late acks, and queue those messages again in order."""
+        if self._awaiting:
+            waiting = [item for _, _, items in self._awaiting for item in items] + list(self._queues.messages)
+            self._awaiting.clear()
+            self._queues.replace_messages(sorted(self.unsettled(waiting), key=lambda item: item.seq))
+
+    def requeue_all(self) -> None:
+        """With nothing in flight, queue every unsettled message again, wherever it was."""
+        self._awaiting.clear()
+        self._queues.replace_messages(self.pending.values())
+
+    def unsettled(self, items: list[Outgoing]) -> list[Outgoing]:
+        return [item for item in items if item.id in self.pending]
+
+    def confirm(self, acks: list[Ack]) -> list[Ack]:
+        """Settle what these acks confirm, and return the ones that were news."""
+        news = []
+        pending = self.pending
+        for ack in acks:
+            item = pending.get(ack.id)
+            if item is not None and item.sends:
+                del pending[ack.id]
+                self.size -= item.size
+                news.append(ack)
+        self.confirmed += len(news)
+        self._tidy()
+        return news
+
+    def remove(self, items: list[Outgoing]) -> list[Outgoing]:
+        """Give up on messages. Returns the ones that were still unsettled."""
+        items = self.unsettled(items)
+        for item in items:
+            del self.pending[item.id]
+            self.size -= item.size
+        self._tidy()
+        return items
+
+    def withdraw(self, ids: Iterable[str]) -> list[Outgoing]:
+        """Remove and return those of these messages that have never left."""
+        return self.remove([self.pending[id] for id in ids if not self.was_sent(id)])
+
+    def expire(self, now: float) -> list[Outgoing]:
+        """Remove and return the messages whose ttl is over, in the order sent."""
+        expired = [self.pending[id] for id in self._deadlines.pop_expired(now)]
+        return self.remove(sorted(expired, key=lambda item: item.seq))
+
+    def _tidy(self) -> None:
+        while self._awaiting and not any(item.id in self.pending for item in reversed(self._awaiting[0][2])):
+            heapq.heappop(self._awaiting)
+        queues = self._queues
+        if len(queues.messages) > 2 * len(self.pending):
+            queues.replace_messages(self.unsettled(list(queues.messages)))
+        if queues.messages and queues.messages[0].id not in self.pending:
+            queues.take_messages(0, False, self.pending)  # drops the settled ones at the front
+        self._deadlines.tidy()
+        if not self.pending:
+            self.size = 0
+            self.pending.clear()  # gives back the table of a past burst
