@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -310,6 +311,32 @@ TestConversation = Conversation.TestCase
 TestConversation.settings = settings(
     max_examples=200, stateful_step_count=80, derandomize=True, deadline=None
 )
+
+
+@pytest.mark.parametrize("mode", [("lpio", True), ("lpio", False), ("simpleio", True)])
+@pytest.mark.parametrize("heals", [True, False])
+def test_a_response_that_is_lost_during_close(mode, heals):
+    model = Conversation()
+    model.start(mode)
+    model.all_goes_well()
+    model.client_sends(1)
+    model.client_closes(5, disconnect_first=False)
+    model.lanes_run()
+    model.a_request_arrives(-1)  # the poll may have gone first
+    model.the_server_works(0, 9)
+    while model.core.flying:
+        model.a_connection_breaks(0, silent=False)
+    assert model.got_up == [0] and model.core.phase is Phase.FLUSHING
+    phases = set()
+    for _ in range(30):
+        model.time_passes(0.2)
+        phases.add(model.core.phase)
+        if heals:
+            model.all_goes_well()
+    assert model.got_up == [0] and model.core.phase is Phase.CLOSED
+    assert (Phase.GOODBYE in phases) is heals
+    assert set(model.replies_up if heals else model.given_up) == {"s.1"}
+
 
 numbers = st.sets(st.integers(1, 30))
 

@@ -17,7 +17,7 @@ from ...protocol.limits import BATCH
 STATUSES = (403, 406)  # ModSecurity is often set to answer 406
 STRIKES = 3  # refusals of one body
 IN_A_ROW = 3  # bodies given up
-SUSPECTS = 8  # whose refusals are remembered: one that expires meanwhile is never heard of again
+SUSPECTS = 8  # whose refusals are remembered: one that expires meanwhile never comes again
 
 
 class ContentFilter:
