@@ -75,13 +75,14 @@ class Inbox:
 
     def handled(self, envelope: Envelope, ack: Ack, now: float) -> bool:
         """Returns whether there may now be a request to make."""
-        was_cramped = not self.roomy
+        size = len(envelope.body)
         self.unhandled -= 1
-        self._bytes -= len(envelope.body)
+        self._bytes -= size
+        # Its ack takes its place in the window, so only its bytes come free.
+        made_room = 2 * self._bytes <= WINDOW_BYTES < 2 * (self._bytes + size)
         if self.ack_on_arrival:
             return True
         is_first_ack = self._acknowledge(ack, now)
-        made_room = was_cramped and self.roomy
         return is_first_ack or made_room or not self.unhandled
 
     def confirmed(self, acks: list[Ack]) -> None:

@@ -130,7 +130,7 @@ class ClientProtocol:
         return bool(inbox.envelopes) and (inbox.ack_on_arrival or self.accepting)
 
     def take_for_handler(self) -> Envelope | None:
-        envelope = self.inbox.take() if self.has_work_for_handlers else None
+        envelope = self.inbox.take() if self.accepting or self.inbox.ack_on_arrival else None
         self.handler_running = envelope is not None
         return envelope
 
