@@ -1,7 +1,12 @@
 import contextlib
+import io
 import os
+import shutil
 import signal
+import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 from programs import Programs
@@ -16,6 +21,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
     sys.setswitchinterval(float(os.environ["SWITCH_INTERVAL"]))
 
+RELEASED = "3a768a6"
+NO_HISTORY = "this copy has no history"
 MODES = {"overlap": {}, "one-at-a-time": {"overlap": False}}
 
 
@@ -110,10 +117,23 @@ def scripted(stack):
     return stack.enter_context(contextlib.closing(Scripted()))
 
 
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The environment in which a program imports the released simpleio, taken from git's history."""
+    command = ["git", "-C", Path(__file__).parents[1], "archive", "--format=zip", RELEASED, "simpleio"]
+    archive = subprocess.run(command, capture_output=True) if shutil.which("git") else None
+    if archive is None or archive.returncode:
+        pytest.skip(f"{NO_HISTORY}: needs git, and the released commit {RELEASED}")
+    folder = tmp_path_factory.mktemp("released")
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+    return {"PYTHONPATH": str(folder)}
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """CI installs every program that a test needs, so a skip there is a mistake."""
+    """CI installs every program, so a skip there is a mistake. It cannot install history."""
     report = yield
-    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("CI") and NO_HISTORY not in report.longrepr[2]:
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
     return report

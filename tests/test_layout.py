@@ -15,41 +15,51 @@ SIDES, LAYERS = (
     {"client", "server", "wrangler"},
     {"cli", "flask", "django", "testing", "__init__", "__main__"},
 )
-IMPURE = {"threading", "socket", "time", "sqlite3", "os", "requests"}
-PURE = """client/batch_size client/content_filter client/idle_trust client/spread
-    client/engine client/inbox client/link client/pace server/ledger server/mailbox server/roster
-    server/spans server/state server/visit wrangler/events"""
+IMPURE = {"asyncio", "blinker", "logging", "os", "requests", "socket", "sqlite3", "threading", "time"}
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
-def imports(path):
-    """Ours by their first name below the package, and others by their own."""
-    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
-    names = set()
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(name):
+    """Our modules by their names below the package, and other libraries by their own."""
+    package = f"simpleio.{name}".rpartition(".")[0]
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[name].read_text())):
         if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
+            found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
-            names |= {f"{module}.{alias.name}" for alias in node.names}
-    split = [name.split(".") for name in names]
-    return {parts[1] for parts in split if parts[0] == "simpleio"}, {parts[0] for parts in split} - {
-        "simpleio"
-    }
+            found |= {f"{module}.{alias.name}" for alias in node.names}
+    ours = {module_of(each) for each in found if each.startswith("simpleio.")}
+    return ours, {each.split(".")[0] for each in found} - {"simpleio"}
+
+
+def module_of(dotted):
+    parts = dotted.split(".")[1:]
+    candidates = [parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"]]
+    return next(name for name in map(".".join, candidates) if name in MODULES)
+
+
+@pytest.mark.parametrize("part", ["protocol.", "client.core.", "server.core."])
+def test_the_cores_are_pure_through_all_that_they_import(part):
+    reached = [name for name in MODULES if name.startswith(part)]
+    assert len(reached) > 3
+    for name in reached:  # which grows
+        ours, others = imports(name)
+        assert not others & IMPURE, name
+        reached += ours - set(reached)
 
 
 def test_imports_point_one_way():
     users = {}
-    for path in PACKAGE.rglob("*.py"):
-        name = path.relative_to(PACKAGE).with_suffix("").as_posix()
-        part, (ours, others) = name.split("/")[0], imports(path)
+    for name in MODULES:
+        ours, others = imports(name)
+        part, used = name.split(".")[0], {each.split(".")[0] for each in ours}
         if part not in LAYERS:
-            assert not ours & (LAYERS | SIDES - {part}), name
+            assert not used & (LAYERS | SIDES - {part}), name
         if part == "protocol":
-            assert ours <= {"protocol", "errors", "options"}, name
-        if part == "protocol" or name in PURE.split():
-            assert not others & IMPURE, name
+            assert used <= {"protocol", "errors", "options"}, name
         for library in others - sys.stdlib_module_names - {"msgspec"}:
-            users.setdefault(library, set()).add(name)
+            users.setdefault(library, set()).add(name.replace(".", "/"))
     assert users == {
         "blinker": {"signals"},
         "django": {"django"},

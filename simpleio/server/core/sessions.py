@@ -100,9 +100,8 @@ def tidy(box: Mailbox) -> None:
     state.due = due
     if state.online and all(peer.live_until <= box.now for peer in state.peers.values()):
         state.online = False
-        box.effects.presence = (
-            None if box.effects.presence else False
-        )  # a goodbye from an offline user changes nothing
+        just_came = box.effects.presence  # then this is a goodbye from an offline user, and changes nothing
+        box.effects.presence = None if just_came else False
 
 
 def _absent(box: Mailbox, peer: Session) -> bool:

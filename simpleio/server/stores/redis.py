@@ -225,7 +225,7 @@ class RedisStore:
                 heard, pinged = time.monotonic(), False
                 if message["type"] == "subscribe":
                     self._listener(None)
-                elif message["type"] == "message":
+                elif message["type"] == "message" and message["data"]:  # an empty one tests the account
                     topic, _, user = message["data"].decode(errors="replace").partition(" ")
                     self._listener((user, topic))
 

@@ -1,0 +1,87 @@
+"""The released client works with this server, and this client with the released server."""
+
+from support import PATIENCE, Seen
+
+import simpleio
+
+COUNT = 1000
+FAULTS = {"cut_after": (1, 30_000), "late_copies": 0.3, "seed": 1}
+PRELUDE = """
+import os, sys, simpleio
+assert simpleio.__file__.startswith(os.environ["PYTHONPATH"])
+"""
+
+RELEASED_CLIENT = """
+client = simpleio.Client(sys.argv[1], backoff=simpleio.Backoff(min=0.005, max=0.05), **eval(sys.argv[2]))
+got, missed = [], []
+client.signals.missed.connect(missed.append)
+client.on("down")(lambda message: got.append(message.body) or [message.body])
+with client:
+    print(client.id)
+    replies = []
+    for start in range(0, 1000, 50):
+        replies += [delivery.result(20) for delivery in client.send_many(range(start, start + 50), "up")]
+    refused = client.send(event="refused").exception(20)
+    input()
+assert got == list(range(1000)) and not missed and str(refused) == "no"
+assert replies in ([-n for n in range(1000)], [None] * 1000 if "simpleio" in sys.argv[2] else [])
+"""
+
+RELEASED_SERVER = """
+server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous)
+got = []
+server.on("up")(lambda message: got.append(message.body) or -message.body)
+with simpleio.serve(server) as running:
+    print(running.url)
+    user = input()
+    replies = []
+    for start in range(0, 1000, 50):
+        replies += [each.result(20) for each in server.send_many(user, range(start, start + 50), "down")]
+    if user.isdecimal():
+        assert replies == [None] * 1000
+    else:
+        assert replies == [[n] for n in range(1000)]
+        assert "no handler" in str(server.send(user, event="unknown").exception(20))
+    print("sent")
+    input()
+assert got == list(range(1000))
+"""
+
+
+def finish(process):
+    _, err = process.communicate("\n", timeout=3 * PATIENCE)
+    assert process.returncode == 0, err
+
+
+def test_the_released_client_with_this_server(released, programs, running, server, new_link, any_mode):
+    got, link = [], new_link(running.url, **FAULTS)
+    server.on("up")(lambda message: got.append(message.body) or -message.body)
+
+    @server.on("refused")
+    def refuse(message):
+        raise simpleio.Reject("no")
+
+    process = programs.python(PRELUDE + RELEASED_CLIENT, link.url, repr(any_mode), env=released)
+    user, replies = process.stdout.readline().strip(), []
+    for start in range(0, COUNT, 50):
+        replies += [
+            each.result(PATIENCE) for each in server.send_many(user, range(start, start + 50), "down")
+        ]
+    finish(process)
+    assert got == list(range(COUNT)) and link.cuts
+    assert replies == [None if user.isdecimal() else [n] for n in range(COUNT)]
+
+
+def test_this_client_with_the_released_server(released, programs, new_link, new_client, any_mode):
+    process = programs.python(PRELUDE + RELEASED_SERVER, env=released)
+    link, got = new_link(process.stdout.readline().strip(), **FAULTS), Seen()
+    client = new_client(link.url, **any_mode)
+    client.on("down")(lambda message: got.body(message) or [message.body])
+    print(client.connect().id, file=process.stdin, flush=True)
+    replies = []
+    for start in range(0, COUNT, 50):
+        replies += [each.result(PATIENCE) for each in client.send_many(range(start, start + 50), "up")]
+    assert process.stdout.readline() == "sent\n", process.stderr.read()
+    finish(process)
+    assert got.wait(COUNT) == list(range(COUNT)) and link.cuts
+    assert replies == [None if "protocol" in any_mode else -n for n in range(COUNT)]
