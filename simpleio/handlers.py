@@ -38,7 +38,7 @@ class Handlers:
 
     def __bool__(self) -> bool:
         """Whether any of the user's code would be called for a message."""
-        return bool(self._by_event) or self._signals.message.is_heard(self.owner())
+        return bool(self._by_event) or self._signals.message.has_receiver_for(self.owner())
 
     def on(self, event: str | None, added: Callable[[], object] = lambda: None) -> Callable[[H], H]:
         if callable(event):

@@ -1,7 +1,7 @@
 """blinker signals that hold receivers strongly, keep their order and survive their failures.
 
 A signal can have receivers and still call none: it is muted, or they are for another sender. Code that
-confirms or discards something because a receiver has seen it must ask `Signal.offer` or `Signal.is_heard`,
+confirms or discards something because a receiver has seen it must ask `Signal.offer` or `Signal.has_receiver_for`,
 and never look at ``receivers``. Otherwise a sender is told of a success that nobody saw.
 """
 
@@ -60,14 +60,14 @@ class Signal(blinker.Signal):
         if not muted and self._unmuted is not None:
             self._unmuted.send(self)
 
-    def when_heard(self, wake: Callable[..., object]) -> None:
-        """Call ``wake``, which is held weakly, whenever `is_heard` may have become true."""
+    def on_new_receiver(self, wake: Callable[..., object]) -> None:
+        """Call ``wake``, which is held weakly, whenever `has_receiver_for` may have become true."""
         if self._unmuted is None:
             self._unmuted = blinker.Signal()
         self._unmuted.connect(wake)
         self.receiver_connected.connect(wake)
 
-    def is_heard(self, sender: object) -> bool:
+    def has_receiver_for(self, sender: object) -> bool:
         """Whether emitting for ``sender`` now would call any receiver."""
         return not self._muted and next(self.receivers_for(sender), None) is not None
 

@@ -105,7 +105,7 @@ class Client:
         self._runtimes = Runtimes(config, outbox, client_id)
         self._runtime = self._runtimes.current
         config.multiplex._serve(self._runtime)
-        self.signals.message.when_heard(self._handler_added)
+        self.signals.message.on_new_receiver(self._handler_added)
 
     def __del__(self) -> None:
         if hasattr(self, "_runtimes"):

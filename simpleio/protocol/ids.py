@@ -20,5 +20,5 @@ def split(id: str) -> tuple[str, int]:
 
 def sequence(id: str, stream: str) -> int:
     """The number in ``<stream>.<number>``, or 0 if the id is not of that stream."""
-    token, number = split(id)
-    return number if token == stream else 0
+    token, _, number = id.rpartition(".")  # not through `split`: this runs for every message and ack
+    return int(number) if token == stream and number.isdecimal() and len(number) <= MAX_DIGITS else 0

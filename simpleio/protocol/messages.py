@@ -73,7 +73,7 @@ class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
     session: Token | None = None
     cursor: Cursor | None = None
     missed: bool = False
-    pause: Annotated[float, Meta(ge=0)] = 0.0
+    pause: Annotated[float, Meta(ge=0)] = 0  # a float default is left out only if it is the same object
 
 
 class Request(Struct):

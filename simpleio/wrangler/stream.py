@@ -54,7 +54,7 @@ class SSE:
         with self._changed:
             if self._signals is None:  # most streams never need them
                 self._signals = SSESignals()
-                self._signals.event.when_heard(self._subscribed)
+                self._signals.event.on_new_receiver(self._subscribed)
             return self._signals
 
     def send_event(self, data: str, type: str = "message", id: str | None = None) -> None:
@@ -184,7 +184,7 @@ class SSE:
     def _next_for(self, signal: Signal) -> SSEvent | None:
         with self._changed:
             while not self.closed:
-                if self._events and signal.is_heard(self):
+                if self._events and signal.has_receiver_for(self):
                     return self._events.popleft()
                 if self._events and (self._ended or self._failure or self._backlog > MAX_BACKLOG):
                     if not self._wait_for_taker(signal):
@@ -201,6 +201,6 @@ class SSE:
         """False if no event is taken in time. Needs ``_changed``."""
         taken = self._taken
         return self._changed.wait_for(
-            lambda: self.closed or self._taken != taken or signal.is_heard(self),
+            lambda: self.closed or self._taken != taken or signal.has_receiver_for(self),
             LINGER if self._ended else self._write_timeout,
         )

@@ -35,7 +35,7 @@ class Arrival(Struct):
     acks: list[Ack] = []  # that were on record
     todo: list[Envelope] = []  # to be run, under the lease
     date: str = ""
-    pause: float = 0.0
+    pause: float = 0
     found: Found | None = None
 
 

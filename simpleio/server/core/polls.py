@@ -23,7 +23,7 @@ class Found(Struct):
     envelopes: list[Envelope] = []
     cursor: str | None = None
     missed: bool = False
-    pause: float = 0.0
+    pause: float = 0
     worth_waiting: bool = False
     only_repeats: bool = False  # there are messages, but this client has been offered them before
 
