@@ -1,8 +1,9 @@
 """blinker signals that hold receivers strongly, keep their order and survive their failures.
 
 A signal can have receivers and still call none: it is muted, or they are for another sender. Code that
-confirms or discards something because a receiver has seen it must ask `Signal.offer` or `Signal.has_receiver_for`,
-and never look at ``receivers``. Otherwise a sender is told of a success that nobody saw.
+confirms or discards something because a receiver has seen it must ask `Signal.offer` or
+`Signal.has_receiver_for`, and never look at ``receivers``. Otherwise a sender is told of a success that
+nobody saw.
 """
 
 import inspect

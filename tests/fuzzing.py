@@ -7,7 +7,7 @@ import json
 import simpleio
 from simpleio.protocol.bodies import Codec
 from simpleio.protocol.formats import WIRES
-from simpleio.protocol.messages import Ack, RequestAdditions, Envelope, Request
+from simpleio.protocol.messages import Ack, Envelope, Request, RequestAdditions
 from simpleio.wrangler import SSEParser
 
 
