@@ -14,6 +14,7 @@ from .errors import (
     QueueFull,
     Reject,
     RemoteError,
+    Retry,
     StoreError,
     TransportError,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "QueueFull",
     "Reject",
     "RemoteError",
+    "Retry",
     "Server",
     "StoreError",
     "TransportError",

@@ -11,7 +11,7 @@ own Condition, which ``concurrent.futures.wait`` takes before the table's lock, 
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
@@ -20,9 +20,9 @@ from typing import Any, Protocol
 from ._system.echoes import Damper
 from ._system.process import Birthplace
 from ._system.threads import Dispatcher, in_handler, patience
-from .errors import Closed, Error, RemoteError, Timeout
+from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .protocol.bodies import Codec
-from .protocol.messages import Ack
+from .protocol.messages import EXPIRED, Ack
 from .signals import require_plain
 
 Job = Callable[[], object]
@@ -125,6 +125,7 @@ class Delivery(Future[Any]):
         with self._table.lock:
             if self._outcome == PENDING:
                 self._callbacks += (fn,)
+                self._keep()
                 return
         if not self.done():
             self._publish()
@@ -134,8 +135,15 @@ class Delivery(Future[Any]):
         with self._condition:
             if not self.done():
                 self._wakers += (wake,)
+                with self._table.lock:
+                    self._keep()
                 return
         wake(self)
+
+    def _keep(self) -> None:
+        """Stay alive until settled, although nobody may hold this any more. Needs the table's lock."""
+        if self._table.awaited is not None and self._outcome == PENDING:
+            self._table.awaited.add(self)
 
     def __repr__(self) -> str:
         if not self.done():
@@ -165,6 +173,8 @@ class Delivery(Future[Any]):
     def _settle(self, outcome: str, jobs: list[Job], watched: list["Delivery"]) -> None:
         """Fix the outcome, and add to what the table has to do for this batch. Needs the table's lock."""
         self._outcome = outcome
+        if self._table.awaited:
+            self._table.awaited.discard(self)
         if self._watch is None:
             self._state = outcome
         else:
@@ -213,6 +223,10 @@ class _Unread:
         self.ids: set[str] = set()
         self.example = ""
 
+    def add(self, id: str, error: Error) -> None:
+        self.ids.add(id)
+        self.example = self.example or repr(error)
+
     def __del__(self) -> None:
         if self.ids:
             text = "%d message(s) failed and nobody read why: %s"
@@ -220,14 +234,24 @@ class _Unread:
 
 
 class Deliveries:
-    """The unsettled deliveries of one client or server. Any thread may settle them."""
+    """The unsettled deliveries of one client or server. Any thread may settle them.
 
-    def __init__(self, source: Source, dispatcher: Dispatcher, codec: Codec) -> None:
+    If ``pending`` holds its values weakly, a delivery that nobody holds or waits for takes no memory.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        dispatcher: Dispatcher,
+        codec: Codec,
+        pending: MutableMapping[str, Delivery] | None = None,
+    ) -> None:
         self.source = source
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
         self.birthplace = Birthplace()
-        self.pending: dict[str, Delivery] = {}
+        self.pending = {} if pending is None else pending
+        self.awaited: set[Delivery] | None = None if pending is None else set()  # those with callbacks
         self._codec = codec
         self._damper = Damper()
 
@@ -242,7 +266,8 @@ class Deliveries:
                 del self.pending[delivery.id]
 
     def waiting(self) -> list[Delivery]:
-        return list(self.pending.copy().values())
+        with self.lock:
+            return list(self.pending.values())
 
     def confirm(self, acks: Iterable[Ack]) -> object:
         """Dropping the result may log, as may dropping that of `fail`."""
@@ -251,9 +276,11 @@ class Deliveries:
             for ack in acks:
                 delivery = self.pending.pop(ack.id, None)
                 if delivery is None:
+                    if ack.error is not None and self.awaited is not None:  # its sender has dropped it
+                        unread.add(ack.id, self._failure(ack))
                     continue
                 if ack.error is not None:
-                    _blame(delivery, RemoteError(ack.error), unread)
+                    _blame(delivery, self._failure(ack), unread)
                 elif ack.body:
                     try:
                         delivery._result = self._codec.decode(ack.body)
@@ -262,6 +289,14 @@ class Deliveries:
                         _blame(delivery, RemoteError(why), unread)
                 delivery._settle(FINISHED, jobs, watched)
         return unread
+
+    def _failure(self, ack: Ack) -> Error:
+        if ack.outcome == EXPIRED:
+            return Expired(ack.error)
+        try:
+            return RemoteError(ack.error, data=self._codec.decode(ack.data))
+        except Error as error:
+            return RemoteError(f"{ack.error} (its data cannot be read: {error})")
 
     def fail(self, failures: Iterable[tuple[str, bool, Error]], *, told: bool = False) -> list[Delivery]:
         """Fail each ``(id, was sent, error)``. ``told`` says that the caller reports them itself."""
@@ -303,5 +338,4 @@ def _blame(delivery: Delivery, error: Error, unread: _Unread | None) -> None:
     delivery._exception = error
     if unread is not None:
         delivery._unread = unread
-        unread.ids.add(delivery.id)
-        unread.example = unread.example or repr(error)
+        unread.add(delivery.id, error)

@@ -1,6 +1,8 @@
 """Every exception that simpleio raises on its own account."""
 
 import concurrent.futures
+import math
+from typing import Any
 
 
 class Error(Exception):
@@ -8,11 +10,29 @@ class Error(Exception):
 
 
 class RemoteError(Error):
-    """The other side got the message, and its handler failed or there was none."""
+    """The other side got the message, and it failed there. ``data`` is what a `Reject` carried, or None."""
+
+    def __init__(self, *args: object, data: Any = None) -> None:
+        super().__init__(*args)
+        self.data = data
 
 
 class Reject(Error):
-    """Raise this in a handler to refuse a message. The sender is shown its text."""
+    """Raise this in a handler to refuse a message. The sender gets its text, and ``data`` as JSON."""
+
+    def __init__(self, *args: object, data: Any = None) -> None:
+        super().__init__(*args)
+        self.data = data
+
+
+class Retry(Error):
+    """Raise this in a handler to run the message again in ``after`` seconds, still ahead of later ones."""
+
+    def __init__(self, after: float = 1) -> None:
+        if isinstance(after, bool) or not isinstance(after, int | float) or not 0 <= after < math.inf:
+            raise ValueError(f"after must be a finite number of seconds, 0 or more, not {after!r}")
+        super().__init__(after)
+        self.after = after
 
 
 class QueueFull(Error):
@@ -24,7 +44,7 @@ class MessageTooLarge(Error, ValueError):
 
 
 class Expired(Error):
-    """The message was not confirmed within its ``ttl``."""
+    """The message was not confirmed within its ``ttl``, or was dropped from its queue before that."""
 
 
 class Closed(Error):

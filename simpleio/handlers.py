@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from . import options
 from ._system.echoes import Damper, kind_of
-from .errors import Error, ProtocolError, Reject
+from .errors import Error, ProtocolError, Reject, Retry
 from .protocol.bodies import Codec
 from .protocol.limits import MAX_ERROR, MAX_EVENT
 from .protocol.messages import Ack, Envelope, Message
@@ -86,11 +86,13 @@ class Handlers:
         date: str | None,
         user: str | None = None,
         client_id: str | None = None,
-    ) -> Ack:
+        attempt: int = 1,
+    ) -> Ack | Retry:
         """Handle one message in this thread. Without ``replies``, what its handler returns is dropped."""
         message = self.open(owner, envelope, date, user, client_id)
         if isinstance(message, Ack):
             return message
+        message.attempt = attempt
         failures = self._announce(owner, message) if self._signals.message.receivers else None
         handler = self._by_event.get(envelope.event) or self._by_event.get(None)
         if handler is None:
@@ -98,9 +100,11 @@ class Handlers:
                 return self._refuse(
                     owner, envelope, ProtocolError(f"no handler for event {envelope.event!r}")
                 )
-            return _failed(envelope, failures[0]) if failures else Ack(envelope.id)
+            return self._failed(envelope, failures[0]) if failures else Ack(envelope.id)
         try:
             reply = handler(message)
+        except Retry as retry:
+            return retry
         except BaseException as error:
             if stops_the_worker(error):
                 raise
@@ -108,7 +112,7 @@ class Handlers:
             kind = envelope.event, kind_of(error)
             self._damper.log(kind, level, "The handler for event %r failed", envelope.event, error=error)
             self._signals.error.emit(owner, error=error)
-            return _failed(envelope, error)
+            return self._failed(envelope, error)
         if reply is None or not replies:
             return Ack(envelope.id)
         try:
@@ -132,9 +136,16 @@ class Handlers:
         self._signals.error.emit(owner, error=error)
         return Ack(envelope.id, error=str(error))
 
-
-def _failed(envelope: Envelope, error: BaseException) -> Ack:
-    return Ack(envelope.id, error=public_text(error))
+    def _failed(self, envelope: Envelope, error: BaseException) -> Ack | Retry:
+        if isinstance(error, Retry):
+            return error
+        ack = Ack(envelope.id, error=public_text(error))
+        if isinstance(error, Reject) and getattr(error, "data", None) is not None:
+            try:
+                ack.data = Raw(self._codec.encode(error.data))
+            except Exception as why:
+                self._damper.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
+        return ack
 
 
 def public_text(error: BaseException) -> str:

@@ -7,6 +7,8 @@ nobody saw.
 """
 
 import inspect
+import signal
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,10 +28,18 @@ def require_plain(function: object) -> None:
 
 
 def stops_the_worker(error: BaseException) -> bool:
-    """Anything else is the failure of users' code, CancelledError and gevent's Timeout included."""
-    return (
-        isinstance(error, KeyboardInterrupt) or type(error).__name__ == "GreenletExit" or forked_in_handler()
-    )
+    """Anything else is the failure of users' code: CancelledError, gevent's Timeout, its own ``sys.exit``."""
+    if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "GreenletExit":
+        return True
+    return forked_in_handler() or bool(exit_signals(error))
+
+
+def exit_signals(error: BaseException) -> set[int]:
+    """The signals whose handler raised this ``SystemExit``, which is how web servers stop a worker."""
+    if not isinstance(error, SystemExit):
+        return set()
+    raisers = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return {each for each in signal.Signals if getattr(signal.getsignal(each), "__code__", None) in raisers}
 
 
 class _OrderedSet(dict[Any, None]):

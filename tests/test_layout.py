@@ -74,7 +74,7 @@ def test_imports_point_one_way():
 
 PUBLIC = {
     "simpleio": """Backoff Client Closed Delivery Error Expired Message MessageTooLarge Multiplexer
-        ProtocolError QueueFull Reject RemoteError Server StoreError TransportError serve server""",
+        ProtocolError QueueFull Reject RemoteError Retry Server StoreError TransportError serve server""",
     "simpleio.server": "Running Server anonymous bearer_tokens serve",
     "simpleio.wrangler": """ClientWrangler Listener SSE SSEParser SSEvent app_connect default_wrangler
         encode_event fire_and_forget one_shot_command""",

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Container, Sized
+from collections.abc import Callable, Container, Sized
 from typing import Generic, Protocol, TypeVar
 
 K = TypeVar("K", str, int)
@@ -33,20 +33,25 @@ class Deadlines(Generic[K]):
     def add(self, key: K, deadline: float) -> None:
         heapq.heappush(self._heap, (deadline, key))
 
-    def pop_expired(self, now: float) -> list[K]:
+    def pop_expired(self, now: float, limit: float = math.inf) -> list[K]:
         """The keys that are still in the table and whose deadline has come, earliest first."""
-        heap, expired = self._heap, []
-        while heap and heap[0][0] <= now:
+        heap, expired = self._heap, list[K]()
+        while heap and heap[0][0] <= now and len(expired) < limit:
             key = heapq.heappop(heap)[1]
             if key in self._table:
                 expired.append(key)
         return expired
 
+    def first(self, still_holds: Callable[[K, float], bool]) -> K | None:
+        """The key that is next to expire, in a table whose keys may have been given new deadlines."""
+        heap = self._heap
+        while heap and not (heap[0][1] in self._table and still_holds(heap[0][1], heap[0][0])):
+            heapq.heappop(heap)
+        return heap[0][1] if heap else None
+
     def tidy(self) -> None:
         """Call this after taking keys out of the table."""
-        if not self._table:
-            self._heap = []
-        elif len(self._heap) > 2 * len(self._table) + SLACK:
+        if len(self._heap) > SLACK and len(self._heap) > 2 * len(self._table):
             heap = [pair for pair in self._heap if pair[1] in self._table]
             heapq.heapify(heap)
             self._heap = heap

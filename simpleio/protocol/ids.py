@@ -1,13 +1,15 @@
 """Message ids and cursors, which both have the form ``<token>.<number>``. This is their only parser."""
 
-import secrets
+from base64 import urlsafe_b64encode
+from secrets import token_bytes
 
 MAX_DIGITS = 16
+TOKEN_LENGTH = 12  # characters in our own tokens
 
 
 def new_token() -> str:
     """A name that no other stream or session will have."""
-    return secrets.token_urlsafe(9)
+    return urlsafe_b64encode(token_bytes(9)).decode()
 
 
 def split(id: str) -> tuple[str, int]:

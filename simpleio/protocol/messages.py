@@ -14,6 +14,14 @@ BOUNDED = Meta(max_length=MAX_COUNT)
 
 NO_BODY = Raw()
 
+# An ack with one of these as its ``outcome`` is no answer: the message stays.
+PASSED = "passed"  # the client has no handler for it
+STARTED = "started"  # its handler is about to run, so a death from now on counts against it
+DEFERRED = "deferred"  # that run has ended in good order, with no answer
+EXPIRED = "expired"  # between server processes only: the store has given the message up
+
+OFFERS = ("outcomes",)  # what our server can do, besides sessions
+
 
 class Message(Struct):
     """A received message.
@@ -28,6 +36,7 @@ class Message(Struct):
     date: str | None = None
     user: str | None = None
     client_id: str | None = None
+    attempt: int = 1
 
     def __repr__(self) -> str:
         # A client id can be a secret, and on an anonymous server it is also the user.
@@ -43,6 +52,10 @@ class Envelope(Struct, tag_field="type", tag="user", omit_defaults=True, gc=Fals
     body: Raw = NO_BODY
     event: Annotated[str, Meta(max_length=MAX_EVENT)] | None = None
     date: str | None = None
+    headers: dict[str, str] | None = None
+    ttl: float | None = None  # down: seconds that it had left when the server received the request
+    attempt: Annotated[int, Meta(ge=1)] = 1  # down
+    expires: float | None = None  # up: by the clock in the server's responses
 
 
 class Ack(Struct, tag_field="type", tag="ack", omit_defaults=True, gc=False):
@@ -51,12 +64,16 @@ class Ack(Struct, tag_field="type", tag="ack", omit_defaults=True, gc=False):
     id: Id
     body: Raw = NO_BODY
     error: Annotated[str, Meta(max_length=2 * MAX_ERROR)] | None = None
+    data: Raw = NO_BODY  # goes with an error
+    outcome: str | None = None
 
 
 class RequestAdditions(Struct, kw_only=True, omit_defaults=True):
     """What our client adds to a request. Without a ``stream``, the client is somebody else's."""
 
     stream: Token | None = None
+    run: Token | None = None
+    chosen: bool = False
     session: Token | None = None
     floor: Count = 0
     cursor: Cursor | None = None
@@ -74,6 +91,9 @@ class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
     cursor: Cursor | None = None
     missed: bool = False
     pause: Annotated[float, Meta(ge=0)] = 0  # a float default is left out only if it is the same object
+    retry: Annotated[float, Meta(ge=0)] = 0
+    clock: float | None = None
+    offers: tuple[str, ...] = ()
 
 
 class Request(Struct):
@@ -98,4 +118,4 @@ def weight(id: str, body: Raw | bytes, text: str | None) -> int:
 
 
 def ack_weight(ack: Ack) -> int:
-    return weight(ack.id, ack.body, ack.error)
+    return weight(ack.id, ack.body, ack.error) + len(ack.data)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from .limits import RECENT_BYTES, RECENT_IDS
 from .messages import Ack, ack_weight
 
-_FORGOTTEN = "the handler did run, but its reply is no longer kept"
+FORGOTTEN = "the handler did run, but its reply is no longer kept"
 
 
 class Recent:
@@ -22,7 +22,7 @@ class Recent:
 
     def add(self, ack: Ack) -> None:
         self.acks[ack.id] = ack
-        if ack.body or ack.error not in (None, _FORGOTTEN):
+        if ack.body or ack.error not in (None, FORGOTTEN):
             self._bytes += ack_weight(ack) - self._replies.get(ack.id, 0)
             self._replies[ack.id] = ack_weight(ack)
         if len(self.acks) > self._keep:
@@ -30,4 +30,4 @@ class Recent:
         while self._bytes > RECENT_BYTES and len(self._replies) > 1:
             id, size = self._replies.popitem(last=False)
             self._bytes -= size
-            self.acks[id] = Ack(id, error=_FORGOTTEN)
+            self.acks[id] = Ack(id, error=FORGOTTEN)

@@ -10,11 +10,13 @@ from ..delivery import Delivery
 from ..errors import Error
 from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
+from ..protocol.ids import new_token
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..signals import PeerSignals, require_plain
 from . import http, stores, wsgi
 from .auth import Authenticate, Login, Reload
 from .core import sessions
+from .core.mailbox import Sent
 from .core.rules import Rules
 from .runtime import Runtime
 
@@ -43,6 +45,7 @@ class Server:
         max_id_length: int = MAX_ID,
         max_clients: int = 256,
         max_anonymous: int = 100_000,
+        max_attempts: int = 3,
         json_default: Callable[[Any], Any] | None = None,
     ) -> None:
         if not callable(authenticate):
@@ -61,6 +64,7 @@ class Server:
             max_id_length=max_id_length,
             max_clients=max_clients,
             max_anonymous=max_anonymous,
+            max_attempts=max_attempts,
         )
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)
@@ -118,26 +122,47 @@ class Server:
         return self._handlers.on(event)
 
     def send(
-        self, user: str | int, body: Any = None, event: str | None = None, ttl: float | None = None
+        self,
+        user: str | int,
+        body: Any = None,
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        client: str | int | None = None,
     ) -> Delivery:
-        """Put a message in a user's mailbox. It is stored when this returns.
+        """Put a message in a user's mailbox. Blocks until it is stored.
 
-        Raises ``TypeError`` or ``ValueError`` for a body that is not JSON, ``MessageTooLarge``,
+        It waits up to ``ttl`` seconds for each of the user's clients or, with ``client``, for the one that
+        has this id. Raises ``TypeError`` or ``ValueError`` for a body that is not JSON, ``MessageTooLarge``,
         ``QueueFull``, ``StoreError`` and ``Closed``.
         """
-        if event is not None or ttl is not None:
-            options.message(event, ttl)
-        return self._runtime().sending.send(
-            self._name("user", user), [self._codec.encode(body)], event, ttl or self._rules.ttl
-        )[0]
+        return self._send(user, [self._codec.encode(body)], event, ttl, client)[0]
 
     def send_many(
-        self, user: str | int, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
+        self,
+        user: str | int,
+        bodies: Iterable[Any],
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        client: str | int | None = None,
     ) -> list[Delivery]:
         """Like `send` for each body, but store all of them or none."""
+        return self._send(user, self._codec.encode_all(bodies), event, ttl, client)
+
+    def _send(
+        self,
+        user: str | int,
+        bodies: list[bytes],
+        event: str | None,
+        ttl: float | None,
+        client: str | int | None,
+    ) -> list[Delivery]:
         options.message(event, ttl)
-        name, encoded = self._name("user", user), self._codec.encode_all(bodies)
-        return self._runtime().sending.send(name, encoded, event, ttl or self._rules.ttl) if encoded else []
+        name, runtime = self._name("user", user), self._runtime()
+        target = "" if client is None else self._name("client", client)
+        sent = Sent(new_token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
+        return runtime.sending.send(name, sent) if bodies else []
 
     def join(self, user: str | int, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave`."""
@@ -150,17 +175,15 @@ class Server:
     def publish(
         self, channel: str, body: Any = None, event: str | None = None, ttl: float | None = None
     ) -> list[str]:
-        """Put a message in every member's mailbox. Returns the members whose mailbox was full."""
+        """Put a message in every member's mailbox. Returns the members whose mailbox is full or damaged."""
         options.message(event, ttl)
         runtime, encoded = self._runtime(), self._codec.encode(body)
         members = sorted(runtime.store.members(self._name("channel", channel)))
-        return runtime.publish(members, encoded, event, ttl or self._rules.ttl)
+        return runtime.publish(members, Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl))
 
     def online(self) -> list[str]:
         """The users who have a live client, on any worker, sorted."""
-        runtime = self._runtime()
-        runtime.sweep()
-        return sorted(runtime.store.online())
+        return sorted(self._runtime().store.online())
 
     def disconnect(self, user: str | int) -> None:
         """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
@@ -172,7 +195,7 @@ class Server:
     def stats(self) -> dict[str, int]:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""
         runtime = self._runtimes.get()
-        counts = {name: runtime.counts[name] for name in ("requests", "refused", "handled")}
+        counts = {name: runtime.counts[name] for name in ("requests", "refused", "handled", "expired")}
         return {**counts, "held": runtime.waiters.count, "pending": len(runtime.sending.deliveries.pending)}
 
     def close(self) -> None:

@@ -3,23 +3,30 @@
 If a lease ran out before that, another worker would run the batch again. So it is renewed every second, and
 a record that fails, through an outage or an interruption, is tried again here. That goes on after `close`
 for as long as a handler runs.
+
+Under gevent, a handler that blocks in C stops every greenlet. So there a real thread renews the leases too,
+through a handle of its own on the store.
 """
 
 import contextlib
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from .._system.threads import Alarm, join
+from .._system import forks
+from .._system.threads import Alarm, join, report
 from ..errors import StoreError
 from .core.mailbox import Mailbox
 
 RENEW = 1.0  # seconds
 
 Action = Callable[[Mailbox], Any]
+Transact = Callable[[str, Action], Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -31,9 +38,13 @@ class _Lease:
 
 
 class Renewal:
-    """``transact(user, action)`` runs a transaction. Leases go by their requests' tokens."""
+    """``transact(user, action)`` runs a transaction. ``connect`` gives another such function."""
 
-    def __init__(self, transact: Callable[[str, Action], Any]) -> None:
+    def __init__(
+        self, transact: Transact, connect: Callable[[], AbstractContextManager[Transact]] | None
+    ) -> None:
+        self._connect = connect
+        self._has_real_thread = False
         self._transact = transact
         self._leases: dict[str, _Lease] = {}
         self._idle = threading.Condition()
@@ -46,14 +57,17 @@ class Renewal:
     def begin(self, token: str, user: str, renew: Action) -> _Lease:
         lease = self._leases[token] = _Lease(user, renew)
         self._alarm.set(time.monotonic() + RENEW)
+        if self._connect is not None and not self._has_real_thread and forks.green():
+            self._has_real_thread = True
+            _unpatched("_thread", "start_new_thread")(self._renew_on_real_thread, (self._connect,))
         return lease
 
-    def record(self, token: str, action: Action) -> Any:
+    def record(self, token: str, action: Action, later: Action) -> Any:
         lease = self._leases[token]
         try:
             result = self._transact(lease.user, action)
         except BaseException:
-            lease.unrecorded = action
+            lease.unrecorded = later
             raise
         del self._leases[token]
         if self._closed:
@@ -65,10 +79,25 @@ class Renewal:
         for token, lease in list(self._leases.items()):
             with contextlib.suppress(StoreError):
                 if lease.unrecorded is not None:
-                    self.record(token, lease.unrecorded)
+                    self.record(token, lease.unrecorded, lease.unrecorded)
                 else:
                     lease.lost = not self._transact(lease.user, lease.renew)
         return time.monotonic() + RENEW if self._has_work() else math.inf
+
+    def _renew_on_real_thread(self, connect: Callable[[], AbstractContextManager[Transact]]) -> None:
+        sleep, earlier = _unpatched("time", "sleep"), set[_Lease]()
+        try:
+            with connect() as transact:
+                while self._has_work() or not self._closed:
+                    sleep(RENEW / 2)
+                    running = set(self._leases.copy().values())
+                    for lease in running & earlier:
+                        with contextlib.suppress(StoreError):
+                            transact(lease.user, lease.renew)
+                    earlier = running
+        except Exception as error:
+            report("Renewing leases failed, and will be tried again", error)
+        self._has_real_thread = False
 
     def _has_work(self) -> bool:
         if self._closed:
@@ -83,3 +112,7 @@ class Renewal:
         if not self._has_work():
             self._alarm.stop()
             join([self._alarm.thread], 1)
+
+
+def _unpatched(module: str, name: str) -> Any:
+    return sys.modules["gevent.monkey"].get_original(module, name)

@@ -10,10 +10,11 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
+from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
 from ..errors import Closed, StoreError
 from ..handlers import Handlers
@@ -24,8 +25,9 @@ from ..signals import PeerSignals
 from .anonymous_users import AnonymousUsers
 from .auth import Turns
 from .core import sessions
-from .core.exchange import SLICE, UNHELD_PAUSE, Exchange
-from .core.mailbox import POLLS, Effects, Mailbox
+from .core.batches import SLICE
+from .core.exchange import UNHELD_PAUSE, Exchange
+from .core.mailbox import POLLS, Effects, Mailbox, Sent
 from .core.rules import Rules
 from .core.transaction import Damaged, Transaction
 from .renewal import Renewal
@@ -38,6 +40,8 @@ log = logging.getLogger("simpleio")
 T = TypeVar("T")
 
 BYSTANDER_LAG = 5.0  # seconds that a process which serves nobody leaves tidying, and its signals, to others
+SWEEP_STEP = 100  # users that are tidied together
+DAMAGED_PAUSE = 60.0  # seconds before a user whose data is damaged is tidied again
 
 
 class Runtime:
@@ -56,9 +60,10 @@ class Runtime:
         self.rules = rules
         self.handlers = handlers
         self.origin = new_token()
-        self.store = opener(self._announced)
+        self.store = opener(self)
         self.waiters = Waiters()
-        self.renewal = Renewal(self.transact)
+        self.renewal = Renewal(self.transact, self._another_handle if self.store.shared else None)
+        self.isolation = threading.Lock()  # held by the request that is running a suspect
         self.turns = Turns()
         self.anonymous_users = AnonymousUsers(rules.max_anonymous, self.store.count, self._is_new)
         self._dispatcher = Dispatcher()
@@ -67,8 +72,10 @@ class Runtime:
         self.store_error: StoreError | None = None
         self.serving = False
         self.closed = False
+        self._opener = opener
         self._signals = signals
         self._started = False
+        self._damper = Damper()
         self._numbers = itertools.count()
         self._logged: set[object] = set()  # what is logged only once
         self._presence = threading.RLock()  # keeps the signals in the order of the changes
@@ -87,8 +94,8 @@ class Runtime:
         self.serving = True
         self.start()
 
-    def exchange(self, request: Request) -> Exchange:
-        return Exchange(request, self.rules, f"{self.origin}.{next(self._numbers)}", self.renewal)
+    def exchange(self, request: Request, anonymous: bool) -> Exchange:
+        return Exchange(request, self.rules, f"{self.origin}.{next(self._numbers)}", self.renewal, anonymous)
 
     def turned_away(self, max_held: int) -> None:
         if not self.closed and self._first("max_held"):
@@ -109,34 +116,70 @@ class Runtime:
 
     def transact(self, user: str, action: Callable[[Mailbox], T]) -> T:
         """One transaction on one user's mailbox."""
-        effects = Effects()
+        latest = None
 
         def run(transaction: Transaction) -> T:
-            nonlocal effects
-            box = Mailbox(transaction, self.rules, self.origin)
-            effects = box.effects
-            return action(box)
+            nonlocal latest
+            latest = Mailbox(transaction, self.rules, self.origin)
+            return action(latest)
 
         try:
             result = self.store.update(user, run)
-        except Damaged as error:
-            if self._first(("damaged", user)):
-                log.error("Refusing one user's requests and messages: %s", error)
-            raise
         except StoreError as error:
-            self._store_failed(error)
+            if latest is not None:  # these did run, whether or not that was recorded
+                self.sending.settle([ack for ack in latest.effects.outcomes if ack.error is None])
+            self._failed(user, error)
             raise
-        finally:
-            if effects.outcomes:  # the client did say this, whether or not it was recorded
-                self.sending.settle(user, effects.outcomes)
         if self.store_error is not None:
             self.store_error = None
             log.info("The store works again")
+        assert latest is not None
+        self._apply(user, latest.effects)
+        return result
+
+    def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
+        """Likewise for each user. One whose data is damaged does not stop the others."""
+
+        def run(transaction: Transaction) -> tuple[T, Effects]:
+            box = Mailbox(transaction, self.rules, self.origin)
+            return action(box), box.effects
+
+        results: list[T | Damaged] = []
+        for user, outcome in zip(users, self.store.update_each(users, run), strict=True):
+            if isinstance(outcome, Damaged):
+                self._failed(user, outcome)
+                results.append(outcome)
+            else:
+                self._apply(user, outcome[1])
+                results.append(outcome[0])
+        return results
+
+    def _apply(self, user: str, effects: Effects) -> None:
+        if effects.outcomes:
+            self.sending.settle(effects.outcomes)
         if effects.woken:
             self.waiters.wake(user)
         if effects.presence is not None:
             self._announce_presence(user, effects.presence)
-        return result
+        if effects.expired:
+            self.counts["expired"] += effects.expired
+        for event in effects.fatal:
+            text = "Gave up a message with event %r: it kept killing the process that handled it"
+            self._damper.log(text, logging.ERROR, text, event)
+
+    def _failed(self, user: str, error: StoreError) -> None:
+        if not isinstance(error, Damaged):
+            self._store_failed(error)
+        elif self._first(("damaged", user)):
+            log.error("Refusing one user's requests and messages: %s", error)
+
+    @contextlib.contextmanager
+    def _another_handle(self) -> Iterator[Callable[[str, Callable[[Mailbox], T]], T]]:
+        """Transactions that share no lock or connection with this runtime's, and have no effects."""
+        with contextlib.closing(self._opener(self)) as store:
+            yield lambda user, action: store.update(
+                user, lambda t: action(Mailbox(t, self.rules, self.origin))
+            )
 
     def transact_in_order(self, user: str, action: Callable[[Mailbox], T]) -> T:
         """`transact`, for an action that may take the user offline."""
@@ -157,20 +200,23 @@ class Runtime:
     def _is_new(self, user: str) -> bool:
         return self.transact(user, lambda box: box.state.empty)
 
-    def publish(self, users: list[str], body: bytes, event: str | None, ttl: float) -> list[str]:
-        def append(transaction: Transaction) -> int:
-            return Mailbox(transaction, self.rules, self.origin).append([body], event, ttl, "")
-
+    def publish(self, users: list[str], sent: Sent) -> list[str]:
+        """Returns the users whose mailbox is full or damaged."""
         try:
-            stored = self.store.update_each(users, append)
-        finally:
-            for user in users:
-                self.waiters.wake(user)
-        return [user for user, first in zip(users, stored, strict=True) if not first]
+            stored = self.transact_each(users, sent.append_to)
+        except StoreError:
+            self.waiters.wake_all()  # some have theirs
+            raise
+        return [
+            user for user, first in zip(users, stored, strict=True) if not first or isinstance(first, Damaged)
+        ]
 
     # Background work
 
-    def _announced(self, announcement: tuple[str, str] | None) -> None:
+    def is_waiting(self) -> bool:
+        return self.waiters.count > 0 or self.sending.is_waiting
+
+    def announced(self, announcement: tuple[str, str] | None) -> None:
         if announcement is None:
             self.waiters.wake_all()
             self.sending.collect(None)
@@ -183,19 +229,23 @@ class Runtime:
     def _tick(self) -> float:
         return min(1.0, self.rules.offline_after / 4)
 
-    def sweep(self) -> None:
-        bystander = self.store.shared and not self.serving
-        for user in self.store.due(BYSTANDER_LAG if bystander else 0):
-            if not self.closed:
-                with contextlib.suppress(Damaged):
-                    self.transact_in_order(user, sessions.tidy)
-
     def _sweep(self) -> float:
+        bystander = self.store.shared and not self.serving
         try:
-            self.sweep()
+            users = self.store.due(BYSTANDER_LAG if bystander else 0, SWEEP_STEP)
+            started = time.monotonic()
+            with self._presence:
+                results = self.transact_each(users, sessions.tidy) if users else []
+            for user, result in zip(users, results, strict=True):
+                if isinstance(result, Damaged):
+                    self.store.postpone(user, DAMAGED_PAUSE)
         except StoreError as error:
             self._store_failed(error)
-        return time.monotonic() + self._tick
+            users = []
+        now = time.monotonic()
+        return (
+            now + min(self._tick, now - started + 0.001) if users else now + self._tick
+        )  # others get a turn
 
     def close(self) -> None:
         """Release the polls, and give running batches a moment to be recorded."""

@@ -1,13 +1,17 @@
 """The messages that this process has sent, from `send` until their deliveries settle.
 
-A message's id is known only once it is stored, and by then a client may have answered it. So while a send is
-under way, the outcomes that match no delivery are kept, and it looks through them when it has made its own.
+A message's id is known only once it is stored, and by then a client may have answered it. So the outcomes
+that carry the token of a send that is under way are set aside, until that send has made its deliveries.
+
+A delivery fails at its ttl by this process's own clock, whatever has become of the store. The store is asked
+first, because it may know the cause.
 """
 
 import contextlib
 import logging
 import math
 import time
+import weakref
 from typing import TYPE_CHECKING
 
 from .._system.threads import Alarm, Dispatcher, join
@@ -15,8 +19,10 @@ from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Expired, QueueFull, StoreError
 from ..protocol.bodies import Codec
 from ..protocol.deadlines import Deadlines
+from ..protocol.ids import split
 from ..protocol.messages import Ack
-from .core.mailbox import Mailbox
+from .core.mailbox import Mailbox, Sent, hindrance
+from .core.records import UNSETTLED
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -27,50 +33,60 @@ log = logging.getLogger("simpleio")
 class Sending:
     def __init__(self, runtime: "Runtime", dispatcher: Dispatcher, codec: Codec) -> None:
         self._runtime = runtime
-        self.deliveries = Deliveries(self, dispatcher, codec)
+        self.deliveries = Deliveries(self, dispatcher, codec, weakref.WeakValueDictionary())
         self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
-        self._early: dict[object, tuple[str, list[Ack]]] = {}  # for each send that is under way
+        self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
         self._uncollected: set[str] = set()
         self._collector = Alarm("outcomes", self._collect)
         self._expiry = Alarm("expiry", self._expire)
 
-    def send(self, user: str, bodies: list[bytes], event: str | None, ttl: float) -> list[Delivery]:
-        def append(box: Mailbox) -> tuple[str, int]:
-            return box.state.stream, box.append(bodies, event, ttl, box.origin)
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._early or self.deliveries.pending)
 
-        runtime, early, ticket = self._runtime, list[Ack](), object()
-        self._early[ticket] = user, early
+    def send(self, user: str, sent: Sent) -> list[Delivery]:
+        runtime, deliveries, token = self._runtime, self.deliveries, sent.token
+        early, made = list[Ack](), []
+        self._early[token] = user, early
         try:
-            stream, first = runtime.transact(user, append)
+            first = runtime.transact(user, sent.append_to)
             if not first:
                 raise QueueFull("the user's mailbox has no room: see max_mailbox and max_mailbox_bytes")
-            deadline = time.monotonic() + ttl  # not sooner than in the store, however long that took
-            with self.deliveries.lock:
-                made = [self.deliveries.open(f"{stream}.{first + n}", user) for n in range(len(bodies))]
-                for delivery in made:
-                    self._deadlines.add(delivery.id, deadline)
-        finally:
-            del self._early[ticket]
+            deadline = time.monotonic() + sent.ttl  # not sooner than in the store, however long that took
+            with deliveries.lock:
+                self._deadlines.tidy()
+                for seq in range(first, first + len(sent.bodies)):
+                    made.append(deliveries.open(id := f"{token}.{seq}", user))
+                    self._deadlines.add(id, deadline)
+                del self._early[token]
+        except BaseException:
+            self._early.pop(token, None)
+            raise
         if early:
-            self.settle(user, early)
+            deliveries.confirm(early)
         self._expiry.set(deadline)
+        runtime.store.listen()
         if runtime.closed:
             self._give_up()
         return made
 
-    def settle(self, user: str, outcomes: list[Ack]) -> None:
+    def settle(self, outcomes: list[Ack]) -> None:
         with self.deliveries.lock:
-            for recipient, early in list(self._early.values()):
-                if recipient == user:
-                    early += outcomes
+            for token, (_, early) in self._early.copy().items():
+                if ours := [ack for ack in outcomes if ack.id.startswith(token)]:
+                    early += ours
+                    outcomes = [ack for ack in outcomes if not ack.id.startswith(token)]
         self.deliveries.confirm(outcomes)
         with self.deliveries.lock:
             self._deadlines.tidy()
 
     def collect(self, user: str | None) -> None:
         """Fetch the outcomes that other processes have left with this user, or with any."""
-        users = {delivery.about for delivery in self.deliveries.waiting()} if user is None else {user}
-        users.update(recipient for recipient, _ in list(self._early.values()))
+        if user is None:
+            users = {recipient for recipient, _ in self._early.copy().values()}
+            users.update(delivery.about for delivery in self.deliveries.waiting())
+        else:
+            users = {user}
         if users:
             self._uncollected.update(users)
             self._collector.set(0)
@@ -86,11 +102,18 @@ class Sending:
         return time.monotonic() + 60 if self.deliveries.pending else math.inf  # more will follow: stay
 
     def _expire(self) -> float:
-        why = "no client confirmed it within its ttl; if one had fetched it, the outcome is unknown"
         with self.deliveries.lock:
-            expired = self._deadlines.pop_expired(time.monotonic())
+            ids = self._deadlines.pop_expired(time.monotonic())
+            users = {
+                delivery.about for id in ids if (delivery := self.deliveries.pending.get(id)) is not None
+            }
             soonest = self._deadlines.soonest
-        self.deliveries.fail([(id, True, Expired(why)) for id in expired])
+        for user in users:
+            with contextlib.suppress(StoreError):
+                while self._runtime.store_error is None and self._runtime.transact(user, _expire_and_collect):
+                    pass
+        why = "no client confirmed it within its ttl; if one had fetched it, the outcome is unknown"
+        self.deliveries.fail([(id, True, Expired(why)) for id in ids if id in self.deliveries.pending])
         return soonest
 
     # What a delivery asks
@@ -103,24 +126,45 @@ class Sending:
 
     def explain(self, id: str) -> tuple[str, BaseException | None]:
         runtime = self._runtime
-        if runtime.store_error is not None:
-            return f"the store is failing: {runtime.store_error}", runtime.store_error
-        why = "no client has answered yet"
-        with contextlib.suppress(KeyError, StoreError):
-            if not runtime.transact(self.deliveries.pending[id].about, lambda box: len(box.state.peers)):
-                why = "this user has no known client: check the name, and that the server uses this store"
-        return f"it is in the user's mailbox in {runtime.store.name}, and {why}", None
+        if runtime.store_error is None:
+            with contextlib.suppress(KeyError, StoreError):
+                user = self.deliveries.pending[id].about
+                return runtime.transact(user, lambda box: _whereabouts(box, id, runtime.store.name)), None
+        if (error := runtime.store_error) is not None:
+            return f"the store is failing: {error}", error
+        return "no client has answered yet", None
 
     def close(self) -> None:
         for alarm in (self._collector, self._expiry):
             alarm.stop()
         join([self._collector.thread, self._expiry.thread], 1)
         self._give_up()
+        store = self._runtime.store
+        if not store.shared:
+            counts = store.update_each(
+                store.users(), lambda each: sum(each.state.counts[s] for s in UNSETTLED)
+            )
+            if left := sum(count for count in counts if isinstance(count, int)):
+                log.warning("Closed with %d message(s) unconfirmed in the memory store", left)
 
     def _give_up(self) -> None:
-        shared = self._runtime.store.shared
-        fate = "it stays in the store" if shared else "it is lost with the memory store"
+        fate = "it stays in the store" if self._runtime.store.shared else "it is lost with the memory store"
         why = f"the server was closed before a client confirmed the message; {fate}"
-        left = self.deliveries.fail([(d.id, True, Closed(why)) for d in self.deliveries.waiting()], told=True)
-        if left and not shared:
-            log.warning("Closed with %d message(s) unconfirmed in the memory store", len(left))
+        self.deliveries.fail([(each.id, True, Closed(why)) for each in self.deliveries.waiting()], told=True)
+
+
+def _expire_and_collect(box: Mailbox) -> bool:
+    box.collect_outcomes()
+    return box.expire()
+
+
+def _whereabouts(box: Mailbox, id: str, store: str) -> str:
+    entry = next((each for each in box.transaction.get([split(id)[1]]) if each.id == id), None)
+    if entry is None:
+        return f"it is no longer in the user's mailbox in {store}, which may have been restored or wiped"
+    why = hindrance(entry) or "no client has answered yet"
+    if not box.state.clients:
+        why = "this user has no known client: check the name, and that the server uses this store"
+    elif entry.client and not any(client.id == entry.client for client in box.receivers()):
+        why = "this user has no known client with the id that it is for"
+    return f"it is in the user's mailbox in {store}, and {why}"

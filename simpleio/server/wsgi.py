@@ -1,16 +1,19 @@
 """Drives an exchange in a WSGI request's own thread, where each step simply blocks."""
 
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._system.threads import running_handlers
-from ..errors import ProtocolError, TransportError
-from ..protocol.messages import Ack, Response, ack_weight
+from ..errors import ProtocolError, Retry, TransportError
+from ..protocol.messages import Response, ack_weight
+from ..signals import exit_signals
 from . import hosts, http
 from .auth import CLIENT_ID, Login
 from .core.exchange import Exchange
-from .core.steps import Authenticate, Handle, Record, Step, Transact, Wait, Woke, Write
+from .core.polls import date
+from .core.steps import Authenticate, Handle, Handled, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .runtime import Runtime
 from .waiters import ThreadWaiter
 
@@ -65,11 +68,11 @@ def respond(
         headers = Headers(environ)
         body = _read(environ, headers, read, runtime.rules.max_request_size)
         wire, request = http.decode(body, environ.get("QUERY_STRING", ""), headers, runtime.rules)
-        if user is CLIENT_ID:
+        if anonymous := user is CLIENT_ID:
             user = request.client
             if request.extra.session is None:  # a request in a session never makes a user
                 runtime.anonymous_users.admit(user)
-        exchange = runtime.exchange(request)
+        exchange = runtime.exchange(request, anonymous)
         limit = hosts.max_held(environ, max_held, runtime.waiters.elsewhere) if exchange.hold else 0
         [response] = _Driver(runtime, user, exchange, login, wire.has_acks, limit, before_wait).responses()
         return http.reply(200, wire.encode_response(response, request))
@@ -118,13 +121,15 @@ class _Driver:
         self._before_wait = before_wait
         self._started = time.monotonic()
         self._waiter: ThreadWaiter | None = None
+        self._isolated = False
         self._stop: BaseException | None = None  # what ended the worker in mid-batch
 
     def responses(self) -> Iterator[Response]:
         waiters, exchange, waiter = self._runtime.waiters, self._exchange, ThreadWaiter()
         if exchange.polls and waiters.enter(self._user, exchange.key, waiter, self._max_held):
             self._waiter = waiter
-        steps, result = exchange.steps(), None
+            self._runtime.store.listen()
+        steps, result = exchange.steps(self._waiter is not None), None
         try:
             while True:
                 step = steps.send(result)
@@ -135,6 +140,8 @@ class _Driver:
         except StopIteration:
             return
         finally:
+            if self._isolated:
+                self._runtime.isolation.release()
             if self._waiter is not None:
                 waiters.leave(self._user, exchange.key, waiter)
 
@@ -147,9 +154,12 @@ class _Driver:
                 return runtime.transact(self._user, action)
             case Handle():
                 return self._handle(step)
-            case Record(action):
+            case Isolate():
+                self._isolated = runtime.isolation.acquire(blocking=False)
+                return self._isolated
+            case Record(action, later):
                 try:
-                    return runtime.renewal.record(self._exchange.token, action)
+                    return runtime.renewal.record(self._exchange.token, action, later)
                 finally:
                     if self._stop is not None:
                         raise self._stop
@@ -159,25 +169,33 @@ class _Driver:
                 return runtime.turns.still_valid(self._login)
         raise AssertionError(step)
 
-    def _handle(self, step: Handle) -> list[Ack]:
+    def _handle(self, step: Handle) -> Handled:
         runtime, client = self._runtime, self._exchange.request.client
         run, owner, user, replies = runtime.handlers.run, runtime.owner, self._user, self._replies
         lease = runtime.renewal.begin(self._exchange.token, user, step.renew)
-        until, room = time.monotonic() + step.seconds, step.room
-        acks: list[Ack] = []
+        until, room, attempt = time.monotonic() + step.seconds, step.room, step.attempt
+        when, skew = date(int(step.now * 1000)), step.now - time.time()
+        handled = Handled([])
         try:
             with running_handlers():
                 for envelope in step.envelopes:
-                    ack = run(owner, envelope, replies, step.date, user, client)
-                    acks.append(ack)
-                    if ack.body or ack.error:
+                    if envelope.expires is not None and envelope.expires <= time.time() + skew:
+                        break
+                    ack = run(owner, envelope, replies, when, user, client, attempt)
+                    if isinstance(ack, Retry):
+                        handled.retry_after = ack.after
+                        break
+                    handled.acks.append(ack)
+                    if ack.body or ack.error is not None:
                         room -= ack_weight(ack)
                     if room < 0 or lease.lost or time.monotonic() > until:
                         break
+                    attempt = 1
         except BaseException as error:  # even if the worker is being stopped, what ran must not run again
             self._stop = error
-        runtime.counts["handled"] += len(acks)
-        return acks
+            handled.stopped, handled.killed = True, signal.SIGABRT in exit_signals(error)
+        runtime.counts["handled"] += len(handled.acks)
+        return handled
 
     def _wait(self, until: float) -> Woke:
         if self._waiter is None:

@@ -8,55 +8,59 @@ A store may run an action again, so the methods that take a `Mailbox` change not
 what happened, and only the generator acts on that.
 """
 
-import math
 from collections.abc import Container
 from functools import partial
 
 from msgspec import Struct
 
-from ...protocol.messages import Ack, Envelope, Request, Response, ResponseAdditions, ack_weight
-from . import deduplication, leases, sessions
+from ...protocol.messages import OFFERS, Request, Response, ResponseAdditions, ack_weight
+from . import answers, sessions
+from .batches import Batch, Progress
 from .mailbox import Mailbox
-from .polls import Found, Poll, date
-from .records import Session
+from .polls import Found, Poll
 from .rules import Rules
-from .steps import Authenticate, Handle, Record, Steps, Transact, Wait, Woke, Write
+from .steps import Authenticate, Handled, Isolate, Record, Steps, Transact, Wait, Woke, Write
 
-SLICE = 1.0  # seconds of handling after which a batch is answered as far as it got
-BUSY_PAUSE = 0.25  # seconds that a retry is told to wait while its batch is still running
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
+RETRY_PAUSE = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
 
 
-class Arrival(Struct):
-    """What a request's first transaction gave."""
+class Turn(Struct):
+    """What the latest transaction gave."""
 
-    session: str | None = None
-    acks: list[Ack] = []  # that were on record
-    todo: list[Envelope] = []  # to be run, under the lease
-    date: str = ""
-    pause: float = 0
-    found: Found | None = None
+    now: float
+    arrived: float  # when the request came
+    session: str | None
+    progress: Progress
+    found: Found
 
 
 class Exchange:
     """``token`` is unique to the request, and begins with its process's origin.
 
-    ``running`` has the tokens whose handlers are running in this process. A driver that is to answer `Wait`
-    must listen for news before the first step, or a message that is stored just after it would be missed.
+    ``running`` has the tokens whose handlers are running in this process. ``anonymous`` says that the
+    client's id is the user.
     """
 
-    def __init__(self, request: Request, rules: Rules, token: str, running: Container[str] = ()) -> None:
+    def __init__(
+        self,
+        request: Request,
+        rules: Rules,
+        token: str,
+        running: Container[str] = (),
+        anonymous: bool = False,
+    ) -> None:
         self.request = request
         self.token = token
-        self.key = sessions.key_of(request)
+        self.key = f"{sessions.run_of(request)} {request.client}"  # of a client object, for its waiter
         self.polls = request.extra.poll and not request.extra.bye
         self._rules = rules
-        self._running = running
-        self._deduplication = deduplication.for_request(request)
+        self._anonymous = anonymous
         self._greets = bool(request.extra.stream) and request.extra.session is None
         self.hold = self._longest_wait()
-        self._poll = Poll(self.key, request.extra, token, self.hold)
+        self._batch = Batch(request, token, running)
+        self._poll = Poll(request, token, self.hold)
 
     def _longest_wait(self) -> float:
         request, longest = self.request, self._rules.longest_hold
@@ -64,90 +68,85 @@ class Exchange:
             return 0
         return longest if request.wait is None else min(request.wait, longest)
 
-    def steps(self) -> Steps[None]:
-        arrival: Arrival = yield Transact(self._arrive)
-        acks, found = arrival.acks, arrival.found or Found()
-        if arrival.todo:
-            acks, found = yield from self._handle(arrival)
-        elif found.worth_waiting:
-            found = yield from self._wait(found)
-        elif self.polls and not self._rules.longest_hold and not found.envelopes:
-            found.pause = found.pause or self._unheld_pause
-        if found.envelopes and not (yield Authenticate()):
-            found = Found()
-        pause = arrival.pause or found.pause
-        answer = ResponseAdditions(
-            overlap=True, session=arrival.session, cursor=found.cursor, missed=found.missed, pause=pause
-        )
-        yield Write(Response(found.envelopes, acks, answer))
+    def steps(self, held: bool = True) -> Steps[None]:
+        """``held`` says that the driver is already listening for news of the mailbox, and so can `Wait`."""
+        turn: Turn = yield Transact(partial(self._arrive, held, False))
+        if turn.progress.needs_isolation and (yield Isolate()):
+            turn = yield Transact(partial(self._arrive, held, True))
+        while turn.progress.next is not None:
+            handled: Handled = yield turn.progress.next
+            record = partial(self._record, turn, handled)
+            turn = yield Record(partial(record, True), partial(record, False))
+        turn = yield from self._wait(turn)
+        if turn.found.envelopes and not (yield Authenticate()):
+            turn.found = Found()
+        yield Write(self._response(turn))
 
-    def _handle(self, arrival: Arrival) -> Steps[tuple[list[Ack], Found]]:
-        seconds = SLICE if self._deduplication.partial else math.inf
-        room = self._rules.response_budget if self.request.has_ids else math.inf
-        acks: list[Ack] = yield Handle(arrival.todo, arrival.date, self._renew, seconds, room)
-        found: Found | None = yield Record(partial(self._record, arrival.acks, acks))
-        if found is None:  # acks are not sent unless they are on record
-            return arrival.acks, Found()
-        return arrival.acks + acks, found
-
-    def _wait(self, found: Found) -> Steps[Found]:
-        while found.worth_waiting:
-            woke = yield Wait(min(self.hold, REPEAT_AFTER) if found.only_repeats else self.hold)
+    def _wait(self, turn: Turn) -> Steps[Turn]:
+        while turn.found.unfinished or turn.found.worth_waiting:
+            found, woke = turn.found, Woke.NEWS
+            if not found.unfinished:
+                woke = yield Wait(min(self.hold, REPEAT_AFTER) if found.only_repeats else self.hold)
             if woke is Woke.NEWS:
-                found = yield Transact(self._poll.look)
+                turn = yield Transact(partial(self._look, turn, False))
                 continue
-            if found.only_repeats and woke is not Woke.RELEASED:
-                found = yield Transact(partial(self._poll.look, repeats=True))
+            if woke is Woke.HUNG_UP:
+                yield Transact(self._poll.end)
+            elif found.only_repeats and woke is not Woke.RELEASED:
+                turn = yield Transact(partial(self._look, turn, True))
             if woke is Woke.NO_ROOM:
-                found.pause = found.pause or self._unheld_pause
-            break
-        return found
+                turn.found.pause = turn.found.pause or self._unheld_pause
+            return turn
+        if self.polls and not self._rules.longest_hold and not (turn.found.envelopes or turn.progress.todo):
+            turn.found.pause = turn.found.pause or self._unheld_pause
+        return turn
 
     @property
     def _unheld_pause(self) -> float:
         return min(UNHELD_PAUSE, self._rules.offline_after / 2)
 
+    def _response(self, turn: Turn) -> Response:
+        progress, found = turn.progress, turn.found
+        answer = ResponseAdditions(
+            overlap=True, session=turn.session, cursor=found.cursor, missed=found.missed
+        )
+        answer.pause = progress.pause or found.pause
+        if self.request.extra.run is None:
+            answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE)
+        else:
+            answer.retry, answer.clock, answer.offers = progress.retry, turn.now, OFFERS
+        return Response(found.envelopes, progress.recorded + progress.acks, answer)
+
     # Actions
 
-    def _arrive(self, box: Mailbox) -> Arrival:
+    def _arrive(self, held: bool, isolated: bool, box: Mailbox) -> Turn:
         request = self.request
-        session = sessions.admit(box, request)
-        if session is None:
-            return Arrival()
-        arrival = Arrival(session.session if request.extra.stream else None)
+        turn = Turn(box.now, box.now, None, Progress(), Found())
+        if (admitted := sessions.admit(box, request, self._anonymous)) is None:
+            return turn
+        client, session = admitted
+        turn.session = session.token if request.extra.stream else None
         if not self._greets:
             if request.acks:
-                box.acknowledge(session, request.acks)
-            arrival.acks, todo = self._deduplication.sort(box, session)
-            if todo and leases.take(session, self.token, box.now, self._running):
-                arrival.todo, arrival.date = todo, date(int(box.now * 1000))
-            elif todo:
-                arrival.pause = BUSY_PAUSE
+                answers.acknowledge(box, client, request.acks)
+            turn.progress = self._batch.begin(box, session, isolated)
             if request.extra.bye:
-                sessions.dismiss(box, request, session)
-        if self.polls:
-            self._poll.begin(box, session)
-            if not arrival.todo:
-                arrival.found = self._look_beside(arrival.acks, box)
-        return arrival
+                sessions.dismiss(box, request, client, session)
+        if self.polls and client.run == sessions.run_of(request):
+            self._poll.begin(box, client, held)
+            if turn.progress.next is None and not turn.progress.needs_isolation:
+                return self._look(turn, False, box)
+        return turn
 
-    def _renew(self, box: Mailbox) -> bool:
-        if (session := self._leased(box)) is not None:
-            leases.renew(session, box.now)
-        return session is not None
+    def _record(self, before: Turn, handled: Handled, go_on: bool, box: Mailbox) -> Turn:
+        progress = self._batch.record(box, before.progress, handled, go_on)
+        turn = Turn(box.now, before.arrived, before.session, progress, Found())
+        will_answer = go_on and not handled.stopped and progress.next is None
+        return self._look(turn, False, box) if self.polls and will_answer else turn
 
-    def _record(self, earlier: list[Ack], acks: list[Ack], box: Mailbox) -> Found | None:
-        """None if the lease has passed to another request."""
-        if (session := self._leased(box)) is None:
-            return None
-        leases.give_up(session)
-        if acks:
-            self._deduplication.record(box, session, acks)
-        return self._look_beside(earlier + acks, box) if self.polls else Found()
-
-    def _leased(self, box: Mailbox) -> Session | None:
-        session = box.state.peers.get(self.key)
-        return session if session is not None and session.lease == self.token else None
-
-    def _look_beside(self, acks: list[Ack], box: Mailbox) -> Found:
-        return self._poll.look(box, room=sum(map(ack_weight, acks)) <= self._rules.response_budget)
+    def _look(self, before: Turn, repeats: bool, box: Mailbox) -> Turn:
+        progress = before.progress
+        room = sum(map(ack_weight, progress.recorded + progress.acks)) <= self._rules.response_budget
+        cursor = before.found.cursor or self.request.extra.cursor
+        found = self._poll.look(box, cursor, before.arrived, room, repeats)
+        return Turn(box.now, before.arrived, before.session, progress, found)

@@ -1,28 +1,65 @@
-"""Lets one request at a time run a session's messages.
+"""Lets one request at a time run a session's messages, and keeps a fatal message from blocking the line.
 
 A client that hears nothing sends its batch again, perhaps to another worker, while the first is still
 running it. So a request takes the session's lease before its handlers start, renews it while they run, and
-gives it up in the transaction that records their acks. A worker that dies stops renewing, and so blocks the
-line for a few seconds only.
+gives it up in the transaction that records their acks.
+
+A lease that runs out means that its worker died. Any message of that batch may have been the cause, so each
+is now a suspect, and runs alone. Only a death while it runs alone counts against a message.
 """
 
+import math
 from collections.abc import Container
 
-from .records import Session
+from .records import Session, Tries
 
 LEASE = 3.0  # seconds for which a killed worker keeps others from its client's messages
 GRACE = 2.0  # seconds more, once that is noticed: it may be the store that was away, and not the worker
 
 
-def take(session: Session, token: str, now: float, running: Container[str]) -> bool:
+def is_free(session: Session, now: float, running: Container[str]) -> bool:
     """``running`` has the tokens whose handlers are running in this process, whatever the clock says."""
-    if session.lease and session.lease_until <= now and not session.overdue:
+    if not session.lease:
+        return True
+    if session.lease_until <= now and not session.overdue:
         session.overdue, session.lease_until = True, now + GRACE
+    session.lease_until = min(session.lease_until, now + LEASE)  # in case the clock has stepped back
     if session.lease_until > now or session.lease in running:
         return False
-    session.lease = token
-    renew(session, now)
+    note_death(session, session.leased)
+    give_up(session)
     return True
+
+
+def note_death(session: Session, suspects: int) -> None:
+    if session.suspects and session.tries is not None:
+        session.tries.deaths += 1
+    session.suspects = max(session.suspects, suspects)
+
+
+def tries_of(session: Session, id: str) -> Tries:
+    """The history of the message that is now at the head of the line."""
+    if session.tries is None or session.tries.id != id:
+        session.tries = Tries(id, runs=1 if session.suspects else 0)
+    return session.tries
+
+
+def note_answers(session: Session, count: int) -> None:
+    session.suspects = max(0, session.suspects - count)
+    session.tries = None
+
+
+def note_retry(tries: Tries, now: float, after: float, ttl: float) -> bool:
+    """False if the message has been retried for its whole ``ttl``."""
+    if tries.retry_until == math.inf:
+        tries.retry_until = now + ttl
+    tries.retry_at = min(now + after, tries.retry_until)
+    return now < tries.retry_until
+
+
+def take(session: Session, token: str, count: int, now: float) -> None:
+    session.lease, session.leased = token, count
+    renew(session, now)
 
 
 def renew(session: Session, now: float) -> None:
@@ -30,4 +67,4 @@ def renew(session: Session, now: float) -> None:
 
 
 def give_up(session: Session) -> None:
-    session.lease, session.lease_until = "", 0.0
+    session.lease, session.lease_until, session.overdue, session.leased = "", 0.0, False, 0

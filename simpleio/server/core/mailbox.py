@@ -1,31 +1,74 @@
-"""One user's ordered mailbox, inside one transaction. Pure: the transaction gives the data and the time."""
+"""One user's ordered mailbox, inside one transaction: how messages come in, and how they leave unanswered.
 
+A message is kept until every known client that it is for has answered it. If it has to go sooner, because it
+has expired or to make room, nobody is left guessing: its sender's delivery fails, and each client that was
+still owed it is marked, so that its next poll can say ``missed``.
+"""
+
+import heapq
 import math
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import msgspec
+from msgspec import Struct
 
-from ...protocol.ids import sequence, split
 from ...protocol.limits import OVERHEAD
-from ...protocol.messages import Ack
-from . import spans
-from .records import Entry, Session, Uncollected
+from ...protocol.messages import EXPIRED, Ack
+from .records import CONFIRMED, FAILED, PASSED, UNSETTLED, WAITING, Client, Entry, Uncollected
 from .rules import Rules
-from .spans import Spans
-from .transaction import Transaction, decode
+from .transaction import Damaged, Transaction, load_acks, save_acks
 
 POLLS = ""  # the topic that wakes a user's held polls; any other topic is an origin with outcomes to collect
 UNCOLLECTED = 600.0  # seconds after which a process that has not collected its outcomes is taken for dead
-MAX_POSTS = 256  # processes for which one user's outcomes are kept
+MAX_ORIGINS = 256  # processes for which one user's outcomes are kept
+STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
+EXPIRY_SLACK = 3600.0  # seconds, at most, for which expired published messages gather before they are removed
 
-_acks = msgspec.json.Decoder(list[Ack]).decode
+_seq = attrgetter("seq")
 
 
-class Effects(msgspec.Struct):
+class Effects(Struct):
     """What the process has to do once a transaction is committed."""
 
     outcomes: list[Ack] = []  # for its deliveries
     presence: bool | None = None  # the user came online, or went offline
     woken: bool = False  # its waiters should look again
+    expired: int = 0
+    fatal: list[str | None] = []  # the events of messages that were given up for killing their processes
+
+
+class Sent(Struct, gc=False):
+    """What one call of `send`, `send_many` or `publish` stores. Only a published one has no ``origin``."""
+
+    token: str
+    origin: str
+    bodies: list[bytes]
+    event: str | None
+    ttl: float
+    client: str = ""
+    headers: dict[str, str] | None = None
+
+    def append_to(self, box: "Mailbox") -> int:
+        return box.append(self)
+
+
+def is_owed(client: Client, entry: Entry) -> bool:
+    """Whether this client is still to answer this entry. To pass is not to answer."""
+    if entry.seq <= client.floor or entry.status == FAILED or client.number in entry.answered:
+        return False
+    if entry.births is not None and client.number > entry.births:
+        return False
+    return not entry.client or entry.client == client.id
+
+
+def awaits(client: Client, entry: Entry) -> bool:
+    """Whether this client has neither answered nor passed this entry."""
+    return is_owed(client, entry) and client.number not in entry.passed
+
+
+def has_in_hand(client: Client, entry: Entry) -> bool:
+    return entry.seq <= client.handed and awaits(client, entry)
 
 
 class Mailbox:
@@ -41,196 +84,212 @@ class Mailbox:
         self.origin = origin
         self.effects = Effects()
 
+    def receivers(self) -> list[Client]:
+        return [client for client in self.state.clients.values() if client.receives]
+
+    def tidy_at(self, moment: float) -> None:
+        if moment < self.state.due:
+            self.state.due = moment
+
     def wake(self) -> None:
         self.effects.woken = True
         if self.transaction.shared:
-            for peer in self.state.peers.values():
-                self.wake_elsewhere(peer)
+            for client in self.state.clients.values():
+                self.wake_elsewhere(client)
 
-    def wake_elsewhere(self, peer: Session) -> None:
+    def wake_elsewhere(self, client: Client) -> None:
         """Tell the process that holds this client's poll, if it is another."""
-        if peer.poll_until > self.now and not peer.poll.startswith(self.origin):
+        if client.poll_until > self.now and not client.poll.startswith(self.origin):
             self.transaction.announce(POLLS)
 
-    def load(self, key: str) -> list[Ack]:
-        return decode(_acks, self.transaction.note(key) or b"[]")
+    # Entries
 
-    def save(self, key: str, acks: list[Ack]) -> None:
-        self.transaction.set_note(key, msgspec.json.encode(acks) if acks else None)
-
-    # Messages in and out
-
-    def append(self, bodies: list[bytes], event: str | None, ttl: float, origin: str) -> int:
+    def append(self, sent: Sent) -> int:
         """Store all the bodies and return the first one's number, or store none and return 0."""
-        state, now = self.state, self.now
-        extra = 2 * OVERHEAD + (6 * len(event) if event else 0)  # the id and the date are ours to add
-        size = sum(map(len, bodies)) + extra * len(bodies)
-        if not self._fits(len(bodies), size) and not self._make_room(len(bodies), size):
+        state, rules, now, bodies = self.state, self.rules, self.now, sent.bodies
+        extra = envelope_size(sent.event, sent.headers)
+        count, size = len(bodies), sum(map(len, bodies)) + extra * len(bodies)
+        fits = sum(state.counts) + count <= rules.max_mailbox and state.size + size <= rules.max_mailbox_bytes
+        if not fits and not self._make_room(count, size):
             return 0
-        first, expires = state.next, now + ttl
+        first, expires = state.next, now + sent.ttl
+        token, origin, event, headers, client = sent.token, sent.origin, sent.event, sent.headers, sent.client
         entries = []
         for seq, body in enumerate(bodies, first):
-            entries.append(Entry(seq, expires, origin, len(body) + extra, now, event, body))
+            entries.append(
+                Entry(seq, token, now, expires, len(body) + extra, origin, event, body, "", headers, client)
+            )
         self.transaction.append(entries)
-        state.next += len(bodies)
-        state.count += len(bodies)
+        state.next += count
+        state.last_token = token
+        state.counts[WAITING] += count
         state.size += size
         if expires < state.expiry:
-            state.expiry = expires
-            state.due = min(state.due, expires)
+            self._expire_after(entries[0])
         self.wake()
         return first
 
-    def position(self, cursor: str | None) -> int | None:
-        """The number in a cursor, if it is of this mailbox."""
-        token, number = split(cursor or "")
-        return number if token == self.state.stream and number < self.state.next else None
+    def walk(self, statuses: Sequence[int], after: int, step: int) -> Iterator[Entry]:
+        """The entries with these statuses, in order. They are read ``step`` at a time, so change none."""
+        walks = [self._walk(status, after, step) for status in statuses if self.state.counts[status]]
+        return walks[0] if len(walks) == 1 else heapq.merge(*walks, key=_seq)
 
-    def read(self, peer: Session, after: int, count: int, budget: int) -> tuple[list[Entry], int, bool]:
-        """What ``peer`` gets next, the number that this takes it to, and whether it passes something lost."""
-        state = self.state
-        if after + 1 >= state.next:
-            return [], after, False
-        wanted = spans.minus([(after + 1, state.next)], peer.acked)
-        entries: list[Entry] = []
-        count = min(count, 1 + budget // (2 * OVERHEAD))  # no more can fit
-        while not entries and (stored := spans.minus(wanted, state.gone)) and count:
-            entries = self.transaction.read(spans.first(stored, count), budget)
-            if expired := [entry.seq for entry in entries if entry.expires <= self.now]:
-                self._discard(spans.of(expired))
-                entries = [entry for entry in entries if entry.expires > self.now]
-        reached = entries[-1].seq if entries else stored[0][0] - 1 if stored else state.next - 1
-        return entries, reached, bool(spans.both(spans.both(wanted, state.gone), spans.below(reached + 1)))
+    def _walk(self, status: int, after: int, step: int) -> Iterator[Entry]:
+        while True:
+            entries = self.transaction.scan(status, after, step)
+            yield from entries
+            if len(entries) < step:
+                break
+            after = entries[-1].seq
+        if after == 0 and len(entries) != self.state.counts[status]:
+            raise Damaged("a user's data in the store is damaged: messages are missing")
 
-    def excuse(self, peer: Session, upto: int) -> None:
-        """``peer`` knows of the gaps up to this number, and is not to be told again."""
-        if gaps := spans.minus(self.state.gone, peer.acked):
-            peer.acked = spans.union(peer.acked, spans.both(gaps, spans.below(upto + 1)))
+    def replace(self, changes: list[tuple[Entry, Entry]]) -> None:
+        """Each pair is an entry as it was, and as it is to be."""
+        counts = self.state.counts
+        for old, new in changes:
+            counts[old.status] -= 1
+            counts[new.status] += 1
+            if new.expires < old.expires:
+                self._expire_after(new)
+        if changes:
+            self.transaction.replace([new for _, new in changes])
 
-    # Settling
-
-    def acknowledge(self, peer: Session, acks: list[Ack]) -> None:
-        state = self.state
-        stream, end = state.stream, state.next
-        by_seq = {seq: ack for ack in acks if 0 < (seq := sequence(ack.id, stream)) < end}
-        answered = spans.minus(spans.of(list(by_seq)), peer.acked)
-        if not answered:
-            return
-        peer.acked = spans.union(peer.acked, answered)
-        unsettled = spans.minus(answered, state.settled)
-        errors = spans.of([seq for seq, ack in by_seq.items() if ack.error is not None])
-        early = spans.minus(spans.both(unsettled, errors), self._answered_by_all())
-        for seq in spans.each(early):  # another client may yet succeed
-            self.save(f"refusal {seq}", [by_seq[seq]])
-        state.refused = spans.union(state.refused, early)
-        self._settle(spans.minus(unsettled, early), by_seq)
-        self.release()
-
-    def release(self) -> None:
-        """Settle and drop whatever no live client still has to answer."""
-        state, answered = self.state, self._answered_by_all()
-        if refused := spans.both(state.refused, answered):
-            self._settle(refused, {seq: self.load(f"refusal {seq}")[0] for seq in spans.each(refused)})
-        self._discard(spans.minus(spans.both(state.settled, answered), state.gone))
-
-    def _answered_by_all(self) -> Spans:
-        answered = spans.below(self.state.next)
-        for peer in self.state.peers.values():
-            if peer.receives and peer.live_until > self.now:
-                answered = spans.both(answered, peer.acked)
-        return answered
-
-    def _settle(self, seqs: Spans, acks: dict[int, Ack]) -> None:
-        if not seqs:
-            return
-        by_origin: dict[str, list[Ack]] = {self.origin: self.effects.outcomes}
-        for entry in self.transaction.heads(seqs):
-            if entry.origin:
-                by_origin.setdefault(entry.origin, []).append(acks[entry.seq])
-        for origin, outcomes in by_origin.items():
-            if origin != self.origin:
-                self._post(origin, outcomes)
-        self._close(seqs)
-
-    def _close(self, seqs: Spans) -> None:
-        state = self.state
-        state.settled = spans.union(state.settled, seqs)
-        for seq in spans.each(spans.both(state.refused, seqs)):
-            self.save(f"refusal {seq}", [])
-        state.refused = spans.minus(state.refused, seqs)
-
-    def _discard(self, seqs: Spans) -> None:
-        if not seqs:
-            return
-        state = self.state
-        heads = self.transaction.heads(seqs)
-        state.count -= len(heads)
-        state.size -= sum([entry.size for entry in heads])
-        state.gone = spans.union(state.gone, seqs)
-        if not state.count:
+    def drop(self, entries: list[Entry]) -> None:
+        """Remove entries, and tell nobody."""
+        state, counts = self.state, self.state.counts
+        for entry in entries:
+            counts[entry.status] -= 1
+            state.size -= entry.size
+        if not state.size:
             state.expiry = math.inf
-        self.transaction.drop(seqs)
-        self._close(seqs)
+        if entries:
+            self.transaction.drop(entries)
 
-    # Outcomes for the processes that sent the messages
+    def abandon(self, entries: list[Entry], why: str) -> None:
+        """Remove entries that may still be owed, and tell those who wait for them."""
+        entries = sorted(entries, key=_seq, reverse=True)
+        for client in self.receivers() if entries else ():
+            for entry in entries:
+                if entry.seq <= max(client.floor, client.lost):
+                    break
+                if awaits(client, entry):
+                    client.lost = entry.seq
+        unsettled = [entry for entry in reversed(entries) if entry.origin and entry.status in UNSETTLED]
+        self.report([(entry.origin, _giving_up(entry, why)) for entry in unsettled])
+        self.drop(entries)
 
-    def _post(self, origin: str, outcomes: list[Ack]) -> None:
-        posts = self.state.posts
-        if origin not in posts and len(posts) >= MAX_POSTS:
-            self._take_post(next(iter(posts)))
-        post = posts.setdefault(origin, Uncollected(self.now))
-        self.save(f"post {origin} {post.count}", outcomes)
-        post.count += 1
-        self.state.due = min(self.state.due, post.since + UNCOLLECTED)
+    # Outcomes, for the processes that sent the messages
+
+    def report(self, outcomes: list[tuple[str, Ack]]) -> None:
+        by_origin: dict[str, list[Ack]] = {self.origin: self.effects.outcomes}
+        for origin, outcome in outcomes:
+            by_origin.setdefault(origin, []).append(outcome)
+        del by_origin[self.origin]
+        for origin, acks in by_origin.items():
+            self._leave_for(origin, acks)
+
+    def _leave_for(self, origin: str, outcomes: list[Ack]) -> None:
+        uncollected = self.state.uncollected
+        if origin not in uncollected and len(uncollected) >= MAX_ORIGINS:
+            self._discard_outcomes(next(iter(uncollected)))
+        left = uncollected.setdefault(origin, Uncollected(self.now))
+        save_acks(self.transaction, f"outcomes {origin} {left.count}", outcomes)
+        left.count += 1
+        self.tidy_at(left.since + UNCOLLECTED)
         self.transaction.announce(origin)
 
-    def _take_post(self, origin: str, into: list[Ack] | None = None) -> None:
-        post = self.state.posts.pop(origin, None)
-        for number in range(post.count if post else 0):
-            if into is not None:
-                into += self.load(f"post {origin} {number}")
-            self.save(f"post {origin} {number}", [])
-
     def collect_outcomes(self) -> None:
-        self._take_post(self.origin, self.effects.outcomes)
+        if (left := self.state.uncollected.get(self.origin)) is not None:
+            for outcomes in load_acks(
+                self.transaction, [f"outcomes {self.origin} {n}" for n in range(left.count)]
+            ):
+                self.effects.outcomes += outcomes
+            self._discard_outcomes(self.origin)
 
-    # Room
+    def _discard_outcomes(self, origin: str) -> None:
+        for number in range(self.state.uncollected.pop(origin).count):
+            save_acks(self.transaction, f"outcomes {origin} {number}", [])
 
-    def _fits(self, count: int, size: int) -> bool:
-        state, rules = self.state, self.rules
-        return state.count + count <= rules.max_mailbox and state.size + size <= rules.max_mailbox_bytes
+    # Room and time
 
     def _make_room(self, count: int, size: int) -> bool:
-        """Drop expired messages, then the oldest of those that are confirmed but kept for a slower client."""
+        """Remove what has expired, and then as few spare entries as will do. False if all would not."""
         state, rules = self.state, self.rules
-        self.expire()
-        spare = spans.minus(state.settled, state.gone)
-        count += state.count - rules.max_mailbox
-        size += state.size - rules.max_mailbox_bytes
-        taken = 0
-        while (count > taken or size > 0) and (
-            step := spans.first(spans.minus(spare, spans.first(spare, taken)), 64)
-        ):
-            for entry in self.transaction.heads(step):
-                if count > taken or size > 0:
-                    taken += 1
-                    size -= entry.size
-        if count > taken or size > 0:
+
+        def excess() -> tuple[int, int]:
+            return sum(state.counts) + count - rules.max_mailbox, state.size + size - rules.max_mailbox_bytes
+
+        while max(excess()) > 0 and state.expiry <= self.now + EXPIRY_SLACK and self.expire():
+            pass
+        too_many, too_large = excess()
+        if too_many > state.counts[FAILED] + state.counts[CONFIRMED] + state.counts[PASSED]:
             return False
-        self._discard(spans.first(spare, taken))
+        spare, taken = self._spare(max(too_many, 16)), list[Entry]()
+        while too_many > len(taken) or too_large > 0:
+            if (entry := next(spare, None)) is None:
+                return False
+            taken.append(entry)
+            too_large -= entry.size
+        self.abandon(taken, "it was dropped to make room in a full mailbox")
         return True
 
-    def expire(self) -> None:
-        state = self.state
-        for origin in [
-            origin for origin, post in state.posts.items() if post.since + UNCOLLECTED <= self.now
-        ]:
-            self._take_post(origin)
-        if state.expiry <= self.now:
-            heads = self.transaction.heads(spans.minus(spans.below(state.next), state.gone))
-            self._discard(spans.of([entry.seq for entry in heads if entry.expires <= self.now]))
-            soonest = min((entry.expires for entry in heads if entry.expires > self.now), default=math.inf)
-            state.expiry = max(soonest, self.now + 2e-5 * state.count)  # a long mailbox is scanned less often
+    def _spare(self, step: int) -> Iterator[Entry]:
+        yield from self.walk([FAILED], 0, step)
+        yield from self.walk([CONFIRMED], 0, step)
+        live = [client for client in self.receivers() if client.live_until > self.now]
+        for entry in self.walk([PASSED], 0, step):
+            if not any(has_in_hand(client, entry) for client in live):
+                yield entry
 
-    def next_due(self) -> float:
-        return min([self.state.expiry, *(post.since + UNCOLLECTED for post in self.state.posts.values())])
+    def expire(self) -> bool:
+        """Remove one step of expired entries. Returns whether there may be more."""
+        expired = self.transaction.expired(STEP) if self.state.size else []
+        self.remove_expired(expired)
+        self.state.expiry = math.inf
+        if len(expired) == STEP:
+            self.state.expiry = self.now
+            self.tidy_at(self.now)
+        elif self.state.size and (entry := self.transaction.next_to_expire()) is not None:
+            self._expire_after(entry)
+        return len(expired) == STEP
+
+    def remove_expired(self, entries: list[Entry]) -> None:
+        if entries:
+            self.effects.expired += sum(entry.status in UNSETTLED for entry in entries)
+            self.abandon(entries, "no client confirmed it within its ttl")
+
+    def _expire_after(self, entry: Entry) -> None:
+        """Nobody waits for a published message, and to remove many at once costs far less than one by one."""
+        slack = 0 if entry.origin else min(entry.expires - entry.sent, EXPIRY_SLACK)
+        self.state.expiry = min(self.state.expiry, entry.expires + slack)
+        self.tidy_at(self.state.expiry)
+
+    def tidy(self) -> None:
+        state = self.state
+        if state.expiry <= self.now:
+            self.expire()
+        self.tidy_at(state.expiry)
+        for origin, left in list(state.uncollected.items()):
+            if left.since + UNCOLLECTED <= self.now:
+                self._discard_outcomes(origin)
+            else:
+                self.tidy_at(left.since + UNCOLLECTED)
+
+
+def envelope_size(event: str | None, headers: dict[str, str] | None) -> int:
+    """At least the bytes that the wire adds to a body. An escaped character can take six."""
+    size = 2 * OVERHEAD + (6 * len(event) if event else 0)  # the id, the date and the ttl are ours to add
+    return size + len(msgspec.json.encode(headers)) if headers else size
+
+
+def hindrance(entry: Entry) -> str | None:
+    """What clients have said about a message that is not settled."""
+    if entry.error is not None:
+        return f"one client refused it ({entry.error}), and another has not answered"
+    return f"a client has no handler for event {entry.event!r}" if entry.passed else None
+
+
+def _giving_up(entry: Entry, why: str) -> Ack:
+    cause = hindrance(entry) or "if one had fetched it, the outcome is unknown"
+    return Ack(entry.id, error=f"{why}; {cause}", outcome=EXPIRED)

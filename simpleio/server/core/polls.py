@@ -1,7 +1,11 @@
 """Chooses what a poll takes to its client.
 
 A client has one poll that counts, the newest. An older one that is still held gets nothing, or a message
-could go into a connection that nobody reads. Handing a message out changes nothing: only an ack deletes it.
+could go into a connection that nobody reads. Handing a message out never removes it: only an ack does.
+
+A message that an earlier run or another client fetched, and never answered, may have killed that process.
+It goes out with an ``attempt`` above 1, and our client then says when it starts the handler. A message with
+``max_attempts`` such starts and no answer is given up.
 """
 
 from datetime import datetime, timezone
@@ -10,11 +14,15 @@ from functools import lru_cache
 from msgspec import Raw, Struct
 
 from ...protocol.limits import BATCH, WINDOW
-from ...protocol.messages import Envelope, RequestAdditions
-from .mailbox import Mailbox
-from .records import Session
+from ...protocol.messages import Ack, Envelope, Request
+from . import answers, cursors, sessions
+from .cursors import Position
+from .mailbox import Mailbox, has_in_hand, is_owed
+from .records import CONFIRMED, DELIVERABLE, REFUSED, Client, Entry
 
 DISCONNECT_PAUSE = 1.0  # seconds for a logout's response to clear the cookie, before the next poll carries it
+ROLL_CALL_PAUSE = 1.0  # seconds between looks at whether the clients that started a message are alive
+MOST_SKIPPED = 20_000  # entries that one transaction passes over
 
 
 class Found(Struct):
@@ -25,7 +33,15 @@ class Found(Struct):
     missed: bool = False
     pause: float = 0
     worth_waiting: bool = False
+    unfinished: bool = False  # there is nothing yet, but more to look through
     only_repeats: bool = False  # there are messages, but this client has been offered them before
+
+
+class _Selection(Struct):
+    entries: list[Entry]
+    expired: list[Entry]
+    fatal: Entry | None = None
+    unfinished: bool = False
 
 
 @lru_cache(maxsize=64)
@@ -37,42 +53,141 @@ def date(milliseconds: int) -> str:
 class Poll:
     """``token`` names the request, and ``hold`` is how many seconds it may wait."""
 
-    def __init__(self, key: str, asked: RequestAdditions, token: str, hold: float) -> None:
-        self._key = key
-        self._asked = asked
+    def __init__(self, request: Request, token: str, hold: float) -> None:
+        self._key = sessions.key_of(request)
+        self._asked = request.extra
         self._token = token
         self._hold = hold
 
-    def begin(self, box: Mailbox, session: Session) -> None:
-        box.wake_elsewhere(session)  # so that the older poll is released
-        session.poll, session.poll_until = self._token, box.now + self._hold
+    def begin(self, box: Mailbox, client: Client, held: bool) -> None:
+        box.wake_elsewhere(client)  # so that the older poll is released
+        client.poll, client.poll_until = self._token, box.now + (self._hold if held else 0)
 
-    def look(self, box: Mailbox, *, room: bool = True, repeats: bool = False) -> Found:
+    def end(self, box: Mailbox) -> None:
+        """The request is no longer open."""
+        client = box.state.clients.get(self._key)
+        if client is not None and client.poll == self._token:
+            client.poll_until = box.now
+            if box.state.counts[REFUSED]:
+                box.tidy_at(answers.at_hand_until(client))
+
+    def look(self, box: Mailbox, cursor: str | None, arrived: float, room: bool, repeats: bool) -> Found:
         """Without ``room``, the response is full of acks. With ``repeats``, an earlier offer will do."""
-        session = box.state.peers.get(self._key)
-        if session is not None and not session.poll:
+        client = box.state.clients.get(self._key)
+        if client is not None and not client.poll:
             return Found(pause=DISCONNECT_PAUSE)
-        if session is None or session.poll != self._token or session.live_until <= box.now:
+        if client is None or client.poll != self._token or client.live_until <= box.now:
             return Found()
-        if not session.receives:
-            return Found(pause=self._hold)  # nothing will come, so spare the thread
-        asked, stream = self._asked, box.state.stream
-        position = box.position(asked.cursor)
-        box.excuse(session, (position or 0) if asked.stream else box.state.next)
-        count = WINDOW if asked.window is None else min(asked.window, WINDOW)
-        budget = min(box.rules.response_budget, BATCH)
-        entries, reached, passed = box.read(session, position or 0, count if room else 0, budget)
-        found = Found()
-        if asked.stream:
-            found.cursor = f"{stream}.{reached}"
-            found.missed = passed or (position is None and asked.cursor is not None)
-        elif entries:
-            if reached <= session.offered and self._hold and not repeats:
-                return Found(worth_waiting=True, only_repeats=True)  # its acks are probably on their way
-            session.offered = reached
-        found.envelopes = [
-            Envelope(f"{stream}.{entry.seq}", Raw(entry.body), entry.event, date(int(entry.sent * 1000)))
-            for entry in entries
-        ]
-        found.worth_waiting = self._hold > 0 and not entries and not found.missed
+        if client.receives:
+            found = self._read(box, client, cursor, arrived, room, repeats)
+        else:
+            found = Found(pause=self._hold)  # nothing will come, so spare the thread
+        if not (found.worth_waiting or found.unfinished):
+            self.end(box)
         return found
+
+    def _read(
+        self, box: Mailbox, client: Client, cursor: str | None, arrived: float, room: bool, repeats: bool
+    ) -> Found:
+        asked, found = self._asked, Found()
+        position = cursors.locate(box, client, cursor if asked.stream else None)
+        if cursor is not None and cursor == asked.cursor and not position.missed:
+            client.told = client.lost
+        count = WINDOW if asked.window is None else min(asked.window, WINDOW)
+        selection = _select(box, client, position, count if room else 0)
+        entries = selection.entries
+        if not asked.stream and entries and position.seq <= client.handed and self._hold and not repeats:
+            return Found(worth_waiting=True, only_repeats=True)  # its acks are probably on their way
+        found.envelopes = self._envelopes(box, client, entries, arrived)
+        client.handed = max(client.handed, position.seq)
+        found.unfinished = selection.unfinished
+        if selection.fatal is not None and not entries:
+            found.unfinished = _give_up(box, client, selection.fatal)
+            found.pause = 0 if found.unfinished else ROLL_CALL_PAUSE
+        lost = client.lost
+        box.remove_expired(selection.expired)
+        if asked.stream:
+            found.missed = position.missed or client.lost > lost
+            found.cursor = cursors.write(box, client, position)
+        if entries or found.missed or found.pause:
+            found.unfinished = False
+        else:
+            found.worth_waiting = self._hold > 0
+        return found
+
+    def _envelopes(
+        self, box: Mailbox, client: Client, entries: list[Entry], arrived: float
+    ) -> list[Envelope]:
+        envelopes = []
+        sent, expires, when, ttl = -1.0, -1.0, "", None
+        timed = self._asked.run is not None
+        suspect = max(client.handed_before, client.handed_to_others) if timed else 0
+        for entry, body in zip(entries, box.transaction.bodies(entries), strict=True):
+            if entry.sent != sent or entry.expires != expires:  # the entries of one append share these
+                sent, expires = entry.sent, entry.expires
+                when, ttl = date(int(sent * 1000)), round(expires - arrived, 3) if timed else None
+            id = f"{entry.token}.{entry.seq}"
+            envelope = Envelope(id, Raw(body), entry.event, when, entry.headers, ttl)
+            if entry.seq <= suspect or (entry.starts and timed):
+                envelope.attempt = _attempt(box, client, entry)
+            envelopes.append(envelope)
+        return envelopes
+
+
+def _select(box: Mailbox, client: Client, position: Position, count: int) -> _Selection:
+    """The next entries that ``client`` is owed. ``position`` moves past them."""
+    state, selection = box.state, _Selection([], [])
+    if position.seq + 1 >= state.next or not count:
+        return selection
+    budget, now, entries = min(box.rules.response_budget, BATCH), box.now, selection.entries
+    step = min(max(count, 64), 1 + budget * sum(state.counts) // max(state.size, 1)) + 1
+    from_floor, skipped, last = position.seq == client.floor, 0, None
+    for entry in box.walk(DELIVERABLE, position.seq, step):
+        if entry.expires > now and is_owed(client, entry):
+            budget -= entry.size
+            if len(entries) == count or (budget < 0 and entries):
+                break
+            if len(entry.starts) >= box.rules.max_attempts and client.run not in entry.starts:
+                selection.fatal = entry
+                break
+            entries.append(entry)
+        elif (skipped := skipped + 1) > MOST_SKIPPED:
+            selection.unfinished = True
+            break
+        elif entry.expires <= now:
+            selection.expired.append(entry)
+        last = entry
+    else:
+        position.seq, position.token, last = state.next - 1, state.last_token, None
+    if last is not None:
+        position.seq, position.token = last.seq, last.token
+    if from_floor and not selection.expired:  # those are marked as lost by whether they are owed
+        client.floor = entries[0].seq - 1 if entries else position.seq
+    return selection
+
+
+def _attempt(box: Mailbox, client: Client, entry: Entry) -> int:
+    fetched_before = entry.seq <= client.handed_before and client.number not in entry.passed
+    if not (fetched_before or entry.starts) and entry.seq <= client.handed_to_others:
+        fetched_before = any(has_in_hand(other, entry) for other in box.receivers() if other is not client)
+    return 2 + len(entry.starts) if fetched_before or entry.starts else 1
+
+
+def _give_up(box: Mailbox, client: Client, entry: Entry) -> bool:
+    """Give up a message whose starters have all died. False if one may still be running it.
+
+    A dead client's poll looks open until its hold ends. So their polls are ended, and the living poll again.
+    """
+    starters = [other for other in box.receivers() if other.run in entry.starts]
+    if alive := [other for other in starters if answers.at_hand_until(other) > box.now]:
+        box.wake()
+        for other in alive:
+            other.poll, other.poll_until = "ended", min(other.poll_until, box.now)
+        return False
+    why = f"the message killed its client's process {len(entry.starts)} times, and is not run again"
+    box.effects.fatal.append(entry.event)
+    if entry.origin and entry.status != CONFIRMED:
+        answers.fail(box, [(entry, why)])
+    else:
+        answers.answer(box, client, [(entry, Ack(entry.id, error=why))])
+    return True

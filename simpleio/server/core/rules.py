@@ -17,6 +17,7 @@ class Rules:
     max_id_length: int
     max_clients: int
     max_anonymous: int
+    max_attempts: int
 
     def __post_init__(self) -> None:
         options.seconds("hold", self.hold, zero=True)

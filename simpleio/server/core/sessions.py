@@ -1,112 +1,183 @@
-"""Which clients a user has, which of them are live, and so whether the user is online. Pure."""
+"""Which clients a user has, which of them are live, and so whether the user is online.
+
+A client is known from its first session until its goodbye, and messages wait for it all that time. One whose
+id was chosen stays known after that, so that its next run resumes where this one stopped.
+
+A request in a session that we do not know changes nothing: it may be a late copy from a client that we have
+forgotten, and would run its messages again. A live client answers by asking for a new session.
+"""
+
+import math
 
 from ...errors import TransportError
 from ...protocol.ids import new_token
 from ...protocol.messages import Request
-from . import spans
+from . import answers, deduplication
 from .mailbox import Mailbox
-from .records import Session
+from .records import PASSED, WAITING, Client, Session
 
-REMEMBER = 7 * 86_400.0  # seconds for which an absent client's last batch is still known as handled
+REMEMBER = 7 * 86_400.0  # seconds for which an absent client's session is kept, unless the ttl is longer
+MAX_ABSENT = 1024  # clients with no request open that one user keeps
+MAX_RUNS = 16  # of one client id, whose sessions are kept
 
 
 def key_of(request: Request) -> str:
-    return f"{request.extra.stream or ''} {request.client}"
+    """A peer without sessions never takes the place of one of our clients."""
+    return request.client if request.extra.stream else f"\0{request.client}"
 
 
-def admit(box: Mailbox, request: Request) -> Session | None:
-    """Note that this client is live. None if its session is not one that we know.
+def run_of(request: Request) -> str:
+    return request.extra.run or request.extra.stream or ""
 
-    A request in an unknown session may be a late copy from a client that we have forgotten, so it
-    changes nothing. A live client answers by asking for a new session.
-    """
-    state, extra = box.state, request.extra
-    peer = state.peers.get(key_of(request))
-    if extra.session is not None and (peer is None or peer.session != extra.session):
+
+def find(box: Mailbox, request: Request) -> Session | None:
+    client = box.state.clients.get(key_of(request))
+    return None if client is None else client.sessions.get(request.extra.stream or "")
+
+
+def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Session] | None:
+    """Note that this client is live. None if its session is unknown. Raises TransportError."""
+    state, extra, now = box.state, request.extra, box.now
+    client, session = state.clients.get(key_of(request)), find(box, request)
+    if extra.session is not None and (session is None or session.token != extra.session):
         return None
-    if peer is None:
-        peer = _enrol(box, request)
-    proven = extra.session is not None
-    if extra.stream and (peer.live_until <= box.now or proven > peer.proven):
-        _contend(box, peer, peer.proven or proven)
-    peer.proven |= proven
-    peer.receives = extra.receive
-    peer.live_until = box.now + box.rules.offline_after
-    state.due = min(state.due, peer.live_until)
+    live = client is not None and client.live_until > now
+    if client is not None and live and run_of(request) in client.displaced:
+        raise TransportError("displaced: a newer live client has the same client id; give each its own", 409)
+    if not live:
+        _make_way(box, client)
+    client = client or _enrol(box, request, anonymous)
+    session = session or _open_session(box, client, extra.stream or "")
+    session.seen = now
+    if client.run != run_of(request):
+        if live and extra.session is None:  # it may be a late copy, so it must first use its session
+            return client, session
+        _take_over(box, client, run_of(request))
+    if not extra.receive:
+        answers.stop_waiting_for(box, client)
+    client.receives, client.chosen = extra.receive, extra.chosen
+    client.seen, client.live_until = now, now + box.rules.offline_after
+    box.tidy_at(client.live_until)
     if not state.online:
         state.online = box.effects.presence = True
-    return peer
+    return client, session
 
 
-def _enrol(box: Mailbox, request: Request) -> Session:
+def _make_way(box: Mailbox, newcomer: Client | None) -> None:
+    clients = box.state.clients
+    if len(clients) < min(box.rules.max_clients, MAX_ABSENT):
+        return
+    others = [(key, client) for key, client in clients.items() if client is not newcomer]
+    absent = [(key, client) for key, client in others if _busy_until(client) <= box.now]
+    if len(others) - len(absent) >= box.rules.max_clients:
+        why = f"this user already has max_clients={box.rules.max_clients} clients with a request open"
+        raise TransportError(why, 429)
+    if len(absent) >= MAX_ABSENT:
+        absent.sort(key=lambda pair: (_is_owed_acks(pair[1]), pair[1].chosen, pair[1].seen))
+        for key, _ in absent[: 1 + len(absent) - MAX_ABSENT]:
+            _forget(box, key)
+
+
+def _busy_until(client: Client) -> float:
+    polling = min(client.poll_until, client.live_until)
+    return max([polling, *(session.lease_until for session in client.sessions.values())])
+
+
+def _is_owed_acks(client: Client) -> bool:
+    return any(session.owed or session.lease for session in client.sessions.values())
+
+
+def _enrol(box: Mailbox, request: Request, anonymous: bool) -> Client:
+    """A new client gets what nobody has answered."""
     state = box.state
-    if len(state.peers) >= box.rules.max_clients:
-        absent = [key for key, peer in state.peers.items() if _absent(box, peer)]
-        if not absent:
-            raise TransportError(
-                f"this user already has max_clients={box.rules.max_clients} live clients", 429
-            )
-        _forget(box, min(absent, key=lambda key: (state.peers[key].owed, state.peers[key].live_until)))
-    position = box.position(request.extra.cursor)
-    known = spans.below(state.next if position is None else position + 1)
+    first = next(box.walk([WAITING, PASSED], 0, 1), None)
+    floor = (state.next if first is None else first.seq) - 1
     state.births += 1
-    peer = Session(request.client, new_token(), state.births, spans.both(state.settled, known))
-    state.peers[key_of(request)] = peer
-    return peer
+    client = Client(request.client, state.births, run_of(request), {}, floor, floor, anonymous=anonymous)
+    client.handed_to_others = max([other.handed for other in box.receivers()], default=0)
+    if request.extra.cursor is not None:  # we had forgotten it, so nothing was kept for it
+        client.lost = state.next - 1
+    state.clients[key_of(request)] = client
+    return client
 
 
-def _contend(box: Mailbox, peer: Session, proven: bool) -> None:
+def _open_session(box: Mailbox, client: Client, stream: str) -> Session:
+    sessions = client.sessions
+    if len(sessions) >= MAX_RUNS:
+        by_use = sorted(sessions, key=lambda each: sessions[each].seen)[:-2]  # the latest may be in use
+        spare = min(by_use, key=lambda each: sessions[each].owed)
+        deduplication.forget(box.transaction, sessions.pop(spare))
+    box.state.births += 1
+    session = sessions[stream] = Session(new_token(), box.state.births)
+    return session
+
+
+def _take_over(box: Mailbox, client: Client, run: str) -> None:
     """Of live clients with one id, the newest wins."""
-    rivals = [
-        other
-        for key, other in box.state.peers.items()
-        if other.client == peer.client and other is not peer and other.live_until > box.now and key[0] != " "
-    ]
-    if any(other.proven and other.born > peer.born for other in rivals):
-        raise TransportError("displaced: a newer live client has the same client id; give each its own", 409)
-    for other in rivals:
-        if proven and other.born < peer.born:
-            other.live_until = box.state.due = box.now
-            box.wake()
-
-
-def dismiss(box: Mailbox, request: Request, peer: Session) -> None:
-    """The client said goodbye."""
-    peer.live_until = box.now
     box.wake()
+    client.displaced = (*(each for each in client.displaced if each != run), client.run)[-MAX_RUNS:]
+    client.run, client.poll, client.poll_until = run, "", 0.0
+    client.handed_before, client.started = client.handed, 0
+
+
+def dismiss(box: Mailbox, request: Request, client: Client, session: Session) -> None:
+    """The client said goodbye."""
+    box.wake()
+    answers.forget_start(box, client)
+    client.live_until = client.poll_until = box.now
+    client.handed = client.floor  # it has run nothing that it has not answered
+    if not session.owed:  # so that a late copy of a request cannot bring it back
+        session.token = new_token()
+    resumes = client.chosen and not (client.anonymous and not box.state.size)
+    if not resumes:
+        answers.stop_waiting_for(box, client)
+        if not _is_owed_acks(client):
+            _forget(box, key_of(request))
     tidy(box)
-    if not peer.owed and _absent(box, peer) and key_of(request) in box.state.peers:
-        _forget(box, key_of(request))
 
 
 def end_polls(box: Mailbox) -> None:
     box.wake()
-    for peer in box.state.peers.values():
-        peer.poll = ""
+    for client in box.state.clients.values():
+        client.poll = ""
 
 
 def tidy(box: Mailbox) -> None:
     """Do what the passing of time calls for, and say when there will be more."""
     state = box.state
-    box.expire()
-    box.release()
-    due = box.next_due()
-    for key, peer in list(state.peers.items()):
-        forget_at = peer.live_until + (REMEMBER if peer.proven or peer.owed else 0)
-        if _absent(box, peer) and forget_at <= box.now:
-            _forget(box, key)
+    state.due = math.inf
+    for key, client in list(state.clients.items()):
+        if client.live_until > box.now:
+            box.tidy_at(client.live_until)
         else:
-            due = min(due, peer.live_until if peer.live_until > box.now else max(forget_at, peer.lease_until))
-    state.due = due
-    if state.online and all(peer.live_until <= box.now for peer in state.peers.values()):
+            _tidy_absent(box, key, client)
+    box.tidy()
+    answers.tidy(box)
+    if state.online and state.online_until <= box.now:
         state.online = False
         just_came = box.effects.presence  # then this is a goodbye from an offline user, and changes nothing
         box.effects.presence = None if just_came else False
 
 
-def _absent(box: Mailbox, peer: Session) -> bool:
-    return max(peer.live_until, peer.lease_until) <= box.now
+def _tidy_absent(box: Mailbox, key: str, client: Client) -> None:
+    if not client.run:
+        answers.stop_waiting_for(box, client)
+    for stream, session in list(client.sessions.items()):
+        worth_keeping = bool(stream) or session.owed or bool(session.lease)
+        until = max(
+            session.lease_until, session.seen + (max(REMEMBER, box.rules.ttl) if worth_keeping else 0)
+        )
+        if until <= box.now:
+            deduplication.forget(box.transaction, client.sessions.pop(stream))
+        else:
+            box.tidy_at(until)
+    if client.sessions or (client.chosen and client.receives and not client.anonymous):
+        return
+    _forget(box, key)
 
 
 def _forget(box: Mailbox, key: str) -> None:
-    box.save(f"replies {box.state.peers.pop(key).session}", [])
+    client = box.state.clients.pop(key)
+    answers.stop_waiting_for(box, client)
+    for session in client.sessions.values():
+        deduplication.forget(box.transaction, session)

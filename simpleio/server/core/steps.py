@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from ...protocol.messages import Envelope, Response
+from ...protocol.messages import Ack, Envelope, Response
 from .mailbox import Mailbox
 
 T = TypeVar("T")
@@ -19,23 +19,39 @@ class Transact(Struct):
 
 
 class Handle(Struct):
-    """Run the handlers of ``envelopes``, in order, and send back their acks. A `Record` always follows.
+    """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `Record` always follows.
 
     Until then, run ``renew`` every second. It returns False if the lease is lost: then start no more.
-    Start no more, too, after ``seconds`` or once the acks weigh more than ``room``.
+    Start no more, too, after ``seconds``, once the acks weigh more than ``room``, or at one that has
+    expired. ``now`` is the store's time, and ``attempt`` is that of the first envelope.
     """
 
     envelopes: list[Envelope]
-    date: str
+    attempt: int
+    now: float
     renew: Callable[[Mailbox], bool]
     seconds: float
     room: float
 
 
+class Handled(Struct):
+    """``acks`` answer the first envelopes. The other fields say what happened in the next one's handler."""
+
+    acks: list[Ack]
+    retry_after: float | None = None
+    stopped: bool = False  # the web server is stopping this worker
+    killed: bool = False  # and that is for taking too long
+
+
+class Isolate(Struct):
+    """Send back whether this request can be, until it ends, the only one in its process to run a suspect."""
+
+
 class Record(Struct):
-    """Like `Transact`. If it fails, keep trying in the background, or the handlers would run again."""
+    """Like `Transact`. If it fails, keep trying ``later`` in the background, or handlers would run again."""
 
     action: Callable[[Mailbox], Any]
+    later: Callable[[Mailbox], Any]
 
 
 class Wait(Struct):
@@ -47,7 +63,8 @@ class Wait(Struct):
 class Woke(Enum):
     NEWS = "the mailbox has changed"
     TIMEOUT = "the time is up"
-    RELEASED = "the client has polled again or hung up, or the server is closing"
+    RELEASED = "the client has polled again, or the server is closing"
+    HUNG_UP = "the client has closed the connection"
     NO_ROOM = "this process cannot hold another request"
 
 
@@ -61,5 +78,5 @@ class Write(Struct):
     response: Response
 
 
-Step = Transact | Handle | Record | Wait | Authenticate | Write
+Step = Transact | Handle | Isolate | Record | Wait | Authenticate | Write
 Steps = Generator[Step, Any, T]

@@ -6,10 +6,12 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from ...errors import StoreError
+from ...protocol.messages import Ack
 from .records import Entry, State
-from .spans import Spans
 
 T = TypeVar("T")
+
+_acks = msgspec.json.Decoder(list[Ack]).decode
 
 
 class Damaged(StoreError):
@@ -17,23 +19,36 @@ class Damaged(StoreError):
 
 
 class Transaction(Protocol):
-    """One user's data inside a transaction. Spans name only entries stored before it, and not dropped."""
+    """Reads see this transaction's own changes. No call costs more for the entries that it leaves alone."""
 
     shared: bool  # as its store
     now: float  # the store's clock, which all its processes share
     state: State  # saved when the transaction ends; if it is then empty, the user is forgotten
 
-    def append(self, entries: list[Entry]) -> None: ...
+    def get(self, seqs: list[int]) -> list[Entry]:
+        """Those of these entries that are stored. The numbers are distinct and rising."""
 
-    def heads(self, spans: Spans) -> list[Entry]:
-        """Entries in order, with at least their first four fields."""
+    def scan(self, status: int, after: int, limit: int) -> list[Entry]:
+        """The first ``limit`` entries with this status whose number is above ``after``."""
 
-    def read(self, spans: Spans, budget: int) -> list[Entry]:
-        """Whole entries in order, while their sizes fit in ``budget``, and at least one."""
+    def expired(self, limit: int) -> list[Entry]:
+        """The first ``limit`` entries to have expired by `now`. The caller drops them."""
 
-    def drop(self, spans: Spans) -> None: ...
+    def next_to_expire(self) -> Entry | None: ...
 
-    def note(self, key: str) -> bytes | None: ...
+    def bodies(self, entries: list[Entry]) -> list[bytes]:
+        """Use this and not `Entry.body`, since a store may keep a body apart from its entry."""
+
+    def append(self, entries: list[Entry]) -> None:
+        """Add waiting entries, whose numbers are above all others."""
+
+    def replace(self, entries: list[Entry]) -> None:
+        """Put these in place of the entries with their numbers, which this transaction has read."""
+
+    def drop(self, entries: list[Entry]) -> None:
+        """Remove entries that this transaction has read."""
+
+    def notes(self, keys: list[str]) -> list[bytes | None]: ...
 
     def set_note(self, key: str, value: bytes | None) -> None: ...
 
@@ -46,3 +61,12 @@ def decode(decoder: Callable[[bytes], T], data: bytes) -> T:
         return decoder(data)
     except (msgspec.MsgspecError, ValueError, TypeError, RecursionError) as error:
         raise Damaged(f"a user's data in the store is damaged: {error}") from None
+
+
+def load_acks(transaction: Transaction, keys: list[str]) -> list[list[Ack]]:
+    """The acks in each of these notes."""
+    return [decode(_acks, note or b"[]") for note in transaction.notes(keys)]
+
+
+def save_acks(transaction: Transaction, key: str, acks: list[Ack]) -> None:
+    transaction.set_note(key, msgspec.json.encode(acks) if acks else None)

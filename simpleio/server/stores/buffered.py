@@ -1,22 +1,38 @@
-"""A transaction on a durable store: reads go to the store, and changes wait for the commit."""
+"""A transaction on a durable store: reads go to the store, and changes wait here for the commit.
+
+So a store needs only a few reads and one write, and an action that is run again has left nothing behind.
+
+A small body is saved inside its entry, which saves a read. A large one is saved apart, under a key, because
+an entry is rewritten as clients answer it. All the copies of a published message have one key, so its body
+is stored once. The store frees a body when no entry has its key.
+"""
 
 from abc import ABC, abstractmethod
+from operator import attrgetter
 
 import msgspec
+from msgspec.structs import replace
 
-from ..core import spans
 from ..core.records import Entry, State
-from ..core.spans import Spans
-from ..core.transaction import decode
-from .contract import within
+from ..core.transaction import Damaged, decode
 
-_encode = msgspec.msgpack.Encoder().encode
+INLINE = 1000  # bytes of a body that stay inside its entry
+INLINE_PUBLISHED = 100
+
+pack = msgspec.msgpack.Encoder().encode
 _states = msgspec.msgpack.Decoder(State).decode
 _entries = msgspec.msgpack.Decoder(list[Entry]).decode
+_seq = attrgetter("seq")
+_expires = attrgetter("expires")
+
+
+def unpack(packed: list[bytes]) -> list[Entry]:
+    """Entries from their saved form, in one call of the decoder."""
+    return decode(_entries, b"\xdd" + len(packed).to_bytes(4, "big") + b"".join(packed))
 
 
 class BufferedTransaction(ABC):
-    """Each message is kept as two MessagePack values: its head, which is small, and the whole entry."""
+    """``saved`` is the packed state, or None for a new user. No ``fetch`` sees a change made here."""
 
     shared = True
 
@@ -25,49 +41,113 @@ class BufferedTransaction(ABC):
         self.now = now
         self.saved = saved
         self.state: State = State() if saved is None else decode(_states, saved)
-        self.added: list[tuple[int, bytes, bytes]] = []  # number, head, entry
-        self.dropped: Spans = []
-        self.notes: dict[str, bytes | None] = {}
+        self.stored: dict[int, Entry] = {}  # as they were fetched
+        self.changed: dict[int, Entry | None] = {}  # None if it is dropped; it is new unless in `stored`
+        self.new_bodies: dict[str, bytes] = {}
+        self.changed_notes: dict[str, bytes | None] = {}
         self.topics: set[str] = set()
-        self._heads: tuple[Spans, list[Entry]] = [], []
 
     @abstractmethod
-    def fetch(self, seqs: Spans, whole: bool) -> bytes:
-        """The heads, or whole entries, in order and joined together."""
+    def fetch(self, seqs: list[int]) -> list[Entry]:
+        """Those that are stored, in order."""
 
     @abstractmethod
-    def fetch_note(self, key: str) -> bytes | None: ...
+    def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]: ...
+
+    @abstractmethod
+    def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
+        """The first to expire, no later than ``until``, which may be infinite."""
+
+    @abstractmethod
+    def fetch_bodies(self, keys: list[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def fetch_notes(self, keys: list[str]) -> list[bytes | None]: ...
+
+    # For the commit
 
     def packed(self) -> bytes | None:
         """The state to save, or None if the user is to be forgotten."""
-        return None if self.state.empty else _encode(self.state)
+        return None if self.state.empty else pack(self.state)
+
+    def entry_changes(self) -> tuple[list[Entry], list[tuple[Entry, Entry]], list[Entry]]:
+        """The entries to add, those to rewrite as ``(old, new)``, and those to delete."""
+        added, rewritten, deleted = [], [], []
+        for seq, entry in self.changed.items():
+            old = self.stored.get(seq)
+            if entry is not None and old is not None:
+                rewritten.append((old, entry))
+            elif entry is not None:
+                added.append(entry)
+            elif old is not None:
+                deleted.append(old)
+        return added, rewritten, deleted
+
+    # Reads
+
+    def _untouched(self, fetched: list[Entry]) -> list[Entry]:
+        self.stored.update(zip(map(_seq, fetched), fetched, strict=True))
+        return [entry for entry in fetched if entry.seq not in self.changed] if self.changed else fetched
+
+    def get(self, seqs: list[int]) -> list[Entry]:
+        unknown = [seq for seq in seqs if seq not in self.stored and seq not in self.changed]
+        if unknown and self.saved is not None:
+            self._untouched(self.fetch(unknown))
+        return list(filter(None, [self.changed.get(seq, self.stored.get(seq)) for seq in seqs]))
+
+    def scan(self, status: int, after: int, limit: int) -> list[Entry]:
+        later = [seq for seq in self.changed if seq > after]
+        stale = sum(seq in self.stored and self.stored[seq].status == status for seq in later)
+        found = self._untouched(self.fetch_status(status, after, limit + stale))
+        if ours := [entry for seq in later if (entry := self.changed[seq]) and entry.status == status]:
+            found = sorted(found + ours, key=_seq)
+        return found[:limit]
+
+    def expired(self, limit: int) -> list[Entry]:
+        return self._expiring(self.now, limit)
+
+    def next_to_expire(self) -> Entry | None:
+        return next(iter(self._expiring(float("inf"), 1)), None)
+
+    def _expiring(self, until: float, limit: int) -> list[Entry]:
+        found = self._untouched(self.fetch_expiring(until, limit + len(self.changed)))
+        ours = [entry for entry in self.changed.values() if entry and entry.expires <= until]
+        return sorted(found + ours, key=_expires)[:limit]
+
+    def bodies(self, entries: list[Entry]) -> list[bytes]:
+        keys = list({entry.body_key for entry in entries} - {"", *self.new_bodies})
+        apart = {**self.new_bodies, **dict(zip(keys, self.fetch_bodies(keys) if keys else (), strict=True))}
+        found = [apart[entry.body_key] if entry.body_key else entry.body for entry in entries]
+        if None in apart.values():
+            raise Damaged("a user's data in the store is damaged: a message's body is missing")
+        return found  # type: ignore[return-value]
+
+    def notes(self, keys: list[str]) -> list[bytes | None]:
+        unknown = [key for key in keys if key not in self.changed_notes]
+        fetched = dict(zip(unknown, self.fetch_notes(unknown) if unknown else (), strict=True))
+        return [fetched[key] if key in fetched else self.changed_notes[key] for key in keys]
+
+    # Changes
 
     def append(self, entries: list[Entry]) -> None:
-        self.added += [(e.seq, _encode((e.seq, e.expires, e.origin, e.size)), _encode(e)) for e in entries]
+        for entry in entries:
+            self.changed[entry.seq] = self._set_body_apart(entry)
 
-    def heads(self, seqs: Spans) -> list[Entry]:
-        if seqs != self._heads[0]:  # what is settled is usually dropped next
-            self._heads = list(seqs), self._load(seqs, False)
-        return self._heads[1]
+    def _set_body_apart(self, entry: Entry) -> Entry:
+        if len(entry.body) <= (INLINE if entry.origin else INLINE_PUBLISHED):
+            return entry
+        key = entry.id if entry.origin else entry.token
+        self.new_bodies[key] = entry.body
+        return replace(entry, body=b"", body_key=key)
 
-    def read(self, seqs: Spans, budget: int) -> list[Entry]:
-        if self.state.size > budget:
-            seqs = spans.first(seqs, within(self.heads(seqs), budget))
-        return self._load(seqs, True)
+    def replace(self, entries: list[Entry]) -> None:
+        self.changed.update(zip(map(_seq, entries), entries, strict=True))
 
-    def _load(self, seqs: Spans, whole: bool) -> list[Entry]:
-        count = sum(end - start for start, end in seqs)
-        array = b"\xdd" + count.to_bytes(4, "big")  # with this header, a missing entry fails to decode
-        return decode(_entries, array + self.fetch(seqs, whole)) if count else []
-
-    def drop(self, seqs: Spans) -> None:
-        self.dropped += seqs
-
-    def note(self, key: str) -> bytes | None:
-        return self.notes[key] if key in self.notes else self.fetch_note(key)
+    def drop(self, entries: list[Entry]) -> None:
+        self.changed.update(dict.fromkeys(map(_seq, entries)))
 
     def set_note(self, key: str, value: bytes | None) -> None:
-        self.notes[key] = value
+        self.changed_notes[key] = value
 
     def announce(self, topic: str) -> None:
         self.topics.add(topic)

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from ..core.records import Entry
-from ..core.transaction import Transaction
+from ..core.transaction import Damaged, Transaction
 
 T = TypeVar("T")
 
-#: Told ``(user, topic)`` of other processes' announcements, or None when some may have been lost.
-Listener = Callable[[tuple[str, str] | None], None]
+
+class Listener(Protocol):
+    def announced(self, announcement: tuple[str, str] | None) -> None:
+        """``(user, topic)`` from another process, or None when some announcements may have been lost."""
+
+    def is_waiting(self) -> bool:
+        """While this is false, a store that has to poll for announcements may doze until `Store.listen`."""
 
 
 class Store(Protocol):
@@ -21,23 +25,30 @@ class Store(Protocol):
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         """Run ``action`` alone on this user's data, commit, and return its result.
 
-        The action has no side effects, so a store may run it again. It raises only before any change.
+        The action has no side effects, so a store may run it again. It raises only before any change,
+        unless the data is `Damaged`. A commit whose fate is unknown is never repeated.
         """
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T]:
-        """Likewise for each user, in as few commits as the store allows."""
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        """Likewise for each of these distinct users, in few commits. None keeps others waiting long."""
 
     def listen(self) -> None:
-        """Start telling the listener of announcements."""
+        """The listener has begun to wait for something. This is called often, so it is cheap."""
 
-    def due(self, lag: float) -> list[str]:
-        """The users whose ``state.due`` passed at least ``lag`` seconds ago."""
+    def due(self, lag: float, limit: int) -> list[str]:
+        """Up to ``limit`` users whose ``state.due`` passed at least ``lag`` seconds ago, earliest first."""
+
+    def postpone(self, user: str, seconds: float) -> None:
+        """Leave a user whose data is `Damaged` out of `due` for a while."""
 
     def count(self) -> int:
         """How many users it keeps anything about, besides their channels."""
 
+    def users(self) -> list[str]:
+        """Those users."""
+
     def online(self) -> list[str]:
-        """The users whose ``state.online`` is true."""
+        """The users whose ``state.online_until`` is still to come."""
 
     def set_member(self, channel: str, user: str, member: bool) -> None: ...
 
@@ -47,14 +58,5 @@ class Store(Protocol):
         """Let go of threads and connections. A request that is still running may yet call `update`."""
 
 
-#: Gives each process its handle, and starts nothing.
+#: Gives a handle, and starts nothing. A process may have several.
 Opener = Callable[[Listener], Store]
-
-
-def within(entries: Sequence[Entry], budget: int) -> int:
-    """How many of these entries `Transaction.read` returns."""
-    for count, entry in enumerate(entries):
-        budget -= entry.size
-        if budget < 0:
-            return max(count, 1)
-    return len(entries)

@@ -1,94 +1,177 @@
-"""The ``memory://`` store: one process, and gone when it ends."""
+"""The ``memory://`` store: one process, and gone when it ends. Actions change the data in place."""
 
+import heapq
+import math
 import threading
 import time
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 
-from ..core.records import Entry, State
-from ..core.spans import Spans, each
-from ..core.transaction import Transaction
-from .contract import Opener, T, within
+from ...protocol.deadlines import SLACK, Deadlines
+from ..core.records import WAITING, Entry, State
+from ..core.transaction import Damaged, Transaction
+from .contract import Opener, T
 
 
 class MemoryTransaction:
-    __slots__ = ("entries", "notes", "now", "state")
+    """One user's data. Every transaction on that user is this one object."""
+
+    __slots__ = ("_deadlines", "_entries", "_notes", "_queues", "now", "scheduled", "state")
 
     shared = False
 
     def __init__(self) -> None:
         self.now = 0.0
         self.state = State()
-        self.entries: dict[int, Entry] = {}
-        self.notes: dict[str, bytes] = {}
+        self.scheduled = math.inf  # its place in the store's heap, which is no later than ``state.due``
+        self._entries: dict[int, Entry] = {}
+        self._queues: dict[int, list[int]] = {WAITING: []}  # for each status, its numbers in order
+        self._deadlines: Deadlines[int] = Deadlines(self._entries)
+        self._notes: dict[str, bytes] = {}
+
+    def get(self, seqs: list[int]) -> list[Entry]:
+        return list(filter(None, map(self._entries.get, seqs)))
+
+    def scan(self, status: int, after: int, limit: int) -> list[Entry]:
+        queue = self._queues.get(status, [])
+        start = bisect_right(queue, after)
+        return list(map(self._entries.__getitem__, queue[start : start + limit]))
+
+    def expired(self, limit: int) -> list[Entry]:
+        found: dict[int, Entry] = {}  # an entry whose expiry was changed is in the heap twice
+        while len(found) < limit and (seqs := self._deadlines.pop_expired(self.now, limit - len(found))):
+            found.update((entry.seq, entry) for entry in self.get(seqs) if entry.expires <= self.now)
+        return list(found.values())
+
+    def next_to_expire(self) -> Entry | None:
+        seq = self._deadlines.first(lambda seq, deadline: self._entries[seq].expires == deadline)
+        return None if seq is None else self._entries[seq]
+
+    def bodies(self, entries: list[Entry]) -> list[bytes]:
+        return [entry.body for entry in entries]
 
     def append(self, entries: list[Entry]) -> None:
+        queue = self._queues[WAITING]
         for entry in entries:
-            self.entries[entry.seq] = entry
+            self._entries[entry.seq] = entry
+            queue.append(entry.seq)
+            self._deadlines.add(entry.seq, entry.expires)
 
-    def heads(self, spans: Spans) -> list[Entry]:
-        return list(map(self.entries.__getitem__, each(spans)))
+    def replace(self, entries: list[Entry]) -> None:
+        stored = self._entries
+        self._unlist([stored[entry.seq] for entry in entries])
+        for entry in entries:
+            if entry.expires != stored[entry.seq].expires:
+                self._deadlines.add(entry.seq, entry.expires)
+            stored[entry.seq] = entry
+            insort(self._queues.setdefault(entry.status, []), entry.seq)
 
-    def read(self, spans: Spans, budget: int) -> list[Entry]:
-        entries = self.heads(spans)
-        return entries[: within(entries, budget)]
+    def drop(self, entries: list[Entry]) -> None:
+        self._unlist([self._entries.pop(entry.seq) for entry in entries])
+        self._deadlines.tidy()
+        if not self._entries:
+            self._entries.clear()  # gives back the table of a past burst
 
-    def drop(self, spans: Spans) -> None:
-        for seq in each(spans):
-            del self.entries[seq]
-        if not self.entries:
-            self.entries.clear()  # gives back the table of a past burst
+    def _unlist(self, entries: list[Entry]) -> None:
+        for status, queue in self._queues.items():
+            if queue and (seqs := sorted([entry.seq for entry in entries if entry.status == status])):
+                start = bisect_left(queue, seqs[0])
+                if queue[start + len(seqs) - 1] == seqs[-1]:  # they are neighbours, as they nearly always are
+                    del queue[start : start + len(seqs)]
+                else:
+                    for seq in reversed(seqs):
+                        del queue[bisect_left(queue, seq)]
 
-    def note(self, key: str) -> bytes | None:
-        return self.notes.get(key)
+    def notes(self, keys: list[str]) -> list[bytes | None]:
+        return list(map(self._notes.get, keys))
 
     def set_note(self, key: str, value: bytes | None) -> None:
         if value is None:
-            self.notes.pop(key, None)
+            self._notes.pop(key, None)
         else:
-            self.notes[key] = value
+            self._notes[key] = value
 
     def announce(self, topic: str) -> None:
         """There are no other processes."""
+
+
+class Data:
+    def __init__(self) -> None:
+        self.users: dict[str, MemoryTransaction] = {}
+        self.channels: dict[str, set[str]] = {}
+        self.schedule: list[tuple[float, str]] = []  # a heap; a pair counts if it is the user's `scheduled`
 
 
 class MemoryStore:
     name = "memory://"
     shared = False
 
-    def __init__(self, users_data: dict[str, MemoryTransaction], channels: dict[str, set[str]]) -> None:
-        self._users_data = users_data
-        self._channels = channels
+    def __init__(self, data: Data, clock: Callable[[], float] | None = None) -> None:
+        self._users = data.users
+        self._channels = data.channels
+        self._schedule = data.schedule
+        self._clock = clock
         self._lock = threading.RLock()
+
+    def _now(self) -> float:
+        return time.time() if self._clock is None else self._clock()
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         with self._lock:
-            transaction = self._users_data.get(user)
-            if transaction is None:
-                transaction = self._users_data[user] = MemoryTransaction()
-            transaction.now = time.time()
+            data = self._users.get(user)
+            if data is None:
+                data = self._users[user] = MemoryTransaction()
+            data.now = self._now()
             try:
-                return action(transaction)
+                return action(data)
             finally:
-                if transaction.state.empty:
-                    del self._users_data[user]
+                if data.state.empty:
+                    del self._users[user]
+                elif data.state.due < data.scheduled:
+                    self._reschedule(user, data)
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T]:
+    def _reschedule(self, user: str, data: MemoryTransaction) -> None:
+        data.scheduled = data.state.due
+        heapq.heappush(self._schedule, (data.scheduled, user))
+        if len(self._schedule) > 2 * len(self._users) + SLACK:
+            self._schedule[:] = [(each.scheduled, name) for name, each in self._users.items()]
+            heapq.heapify(self._schedule)
+
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         return [self.update(user, action) for user in users]
 
     def listen(self) -> None:
         """There are no other processes."""
 
-    def due(self, lag: float) -> list[str]:
-        moment = time.time() - lag
+    def due(self, lag: float, limit: int) -> list[str]:
+        moment, found = self._now() - lag, dict[str, MemoryTransaction]()
         with self._lock:
-            return [user for user, transaction in self._users_data.items() if transaction.state.due <= moment]
+            while self._schedule and self._schedule[0][0] <= moment and len(found) < limit:
+                scheduled, user = heapq.heappop(self._schedule)
+                if (data := self._users.get(user)) is None or data.scheduled != scheduled:
+                    continue
+                if data.state.due <= moment:
+                    found[user] = data
+                else:
+                    self._reschedule(user, data)
+            for user, data in found.items():
+                self._reschedule(user, data)
+        return list(found)
+
+    def postpone(self, user: str, seconds: float) -> None:
+        """Nothing here can be damaged."""
 
     def count(self) -> int:
-        return len(self._users_data)
+        return len(self._users)
+
+    def users(self) -> list[str]:
+        with self._lock:
+            return list(self._users)
 
     def online(self) -> list[str]:
         with self._lock:
-            return [user for user, transaction in self._users_data.items() if transaction.state.online]
+            now = self._now()
+            return [user for user, data in self._users.items() if data.state.online_until > now]
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
         with self._lock:
@@ -107,6 +190,5 @@ class MemoryStore:
 
 def opener() -> Opener:
     """A worker that is forked to serve carries on with a copy of the data, under a lock of its own."""
-    users_data: dict[str, MemoryTransaction] = {}
-    channels: dict[str, set[str]] = {}
-    return lambda listener: MemoryStore(users_data, channels)
+    data = Data()
+    return lambda listener: MemoryStore(data)

@@ -1,0 +1,180 @@
+"""What a client's acks do to the mailbox.
+
+The first success settles a message. It then stays only for the other clients that were known by then.
+
+A refusal settles it once no client that is at hand could still succeed. The message is then withdrawn from
+all, or a client that came back tomorrow would run a command whose sender was told that it failed. Nobody
+waits for the outcome of a published message, so there a refusal is just that client's answer.
+
+To pass is not to answer. The message stays owed, and a poll without a cursor gets it again.
+"""
+
+from itertools import islice
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from ...protocol import messages
+from ...protocol.ids import split
+from ...protocol.limits import MAX_ERROR
+from ...protocol.messages import NO_BODY, Ack
+from .mailbox import STEP, Mailbox, awaits, has_in_hand, is_owed
+from .records import CONFIRMED, DELIVERABLE, FAILED, PASSED, REFUSED, WAITING, Client, Entry
+
+AT_HAND = 2.0  # seconds after its last request for which a client's answer is waited for
+KEEP_FAILED = 7 * 86_400.0
+
+
+def at_hand_until(client: Client) -> float:
+    return min(client.live_until, max(client.seen, client.poll_until) + AT_HAND)
+
+
+def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
+    """An ack counts only if its whole id is a stored message's: a number may have been used again."""
+    by_id = {ack.id: ack for ack in acks}
+    end = box.state.next
+    seqs = sorted({seq for id in by_id if client.floor < (seq := split(id)[1]) < end})
+    answers: list[tuple[Entry, Ack]] = []
+    remarks: list[tuple[Entry, Entry]] = []
+    for entry in box.transaction.get(seqs) if seqs and box.state.size else ():
+        ack = by_id.get(f"{entry.token}.{entry.seq}")
+        if ack is None or not is_owed(client, entry):
+            continue
+        if ack.outcome is None or not client.run:
+            answers.append((entry, ack))
+        elif (changed := _remark(client, entry, ack.outcome)) != entry:
+            remarks.append((entry, changed))
+    box.replace(remarks)
+    if answers:
+        answer(box, client, answers)
+    if box.state.counts[REFUSED]:
+        settle_refusals(box)
+
+
+def _remark(client: Client, entry: Entry, outcome: str) -> Entry:
+    starts = _without(entry.starts, client.run)
+    if outcome == messages.STARTED:
+        client.started = entry.seq
+        return replace(entry, starts=(*starts, client.run))
+    if outcome == messages.PASSED and client.number not in entry.passed:
+        status = PASSED if entry.status == WAITING else entry.status
+        return replace(entry, starts=starts, status=status, passed=(*entry.passed, client.number))
+    return replace(entry, starts=starts)
+
+
+def _without(runs: tuple[str, ...], run: str) -> tuple[str, ...]:
+    return tuple(each for each in runs if each != run) if runs else runs
+
+
+def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> None:
+    """Record a client's answers to entries that it is owed, in their order."""
+    last = answers[-1][0].seq
+    client.handed = max(client.handed, last)
+    if last - client.floor == len(answers):  # as nearly always, so most entries need no mark
+        client.floor = last
+    others = [other for other in box.receivers() if other is not client]
+    outcomes, done, changes = [], [], []
+    for entry, ack in answers:
+        status = CONFIRMED
+        if entry.origin and entry.status != CONFIRMED:
+            if ack.error is None:
+                outcomes.append((entry.origin, ack))
+            else:
+                status = REFUSED
+        if status == CONFIRMED and not (others and any(is_owed(other, entry) for other in others)):
+            done.append(entry)
+        elif (changed := _answered(box, client, entry, ack, status)) != entry:
+            changes.append((entry, changed))
+    box.report(outcomes)
+    box.drop(done)
+    box.replace(changes)
+    if client.floor < last:
+        _raise_floor(box, client, len(answers) + 8)
+
+
+def _answered(box: Mailbox, client: Client, entry: Entry, ack: Ack, status: int) -> Entry:
+    refused = status == REFUSED
+    return replace(
+        entry,
+        status=status,
+        answered=entry.answered if entry.seq <= client.floor else (*entry.answered, client.number),
+        births=box.state.births if entry.births is None else entry.births,
+        starts=_without(entry.starts, client.run),
+        error=ack.error if refused else None,
+        data=bytes(ack.data) if refused else b"",
+    )
+
+
+def _raise_floor(box: Mailbox, client: Client, most: int) -> None:
+    """Take the floor past gaps, and past what was answered out of order. This only saves later work."""
+    for count, entry in enumerate(box.walk(DELIVERABLE, client.floor, most + 1)):
+        if count == most or is_owed(client, entry):
+            client.floor = entry.seq - 1
+            return
+    client.floor = box.state.next - 1
+
+
+def settle_refusals(box: Mailbox) -> None:
+    """Clients answer in order, so where one message still waits for a client, the later ones do too."""
+    at_hand = [client for client in box.receivers() if at_hand_until(client) > box.now]
+    settled = []
+    for entry in box.walk([REFUSED], 0, 64):
+        if waited_for := [at_hand_until(client) for client in at_hand if awaits(client, entry)]:
+            box.tidy_at(min(waited_for))
+            if not entry.client:
+                break
+        else:
+            settled.append(entry)
+        if len(settled) == STEP:
+            box.tidy_at(box.now)
+            break
+    fail(box, [(entry, _refusal(box, entry)) for entry in settled])
+
+
+def _refusal(box: Mailbox, entry: Entry) -> str:
+    if any(has_in_hand(client, entry) for client in box.receivers()):
+        return f"{(entry.error or '')[:MAX_ERROR]} (another client had fetched it, and may have run it)"
+    return entry.error or ""
+
+
+def fail(box: Mailbox, failures: list[tuple[Entry, str]]) -> None:
+    """Tell the senders of these unsettled entries why they failed, and withdraw them from every client."""
+    until = box.now + KEEP_FAILED
+    outcomes, changes = [], []
+    for entry, why in failures:
+        outcomes.append(
+            (entry.origin, Ack(entry.id, error=why, data=Raw(entry.data) if entry.data else NO_BODY))
+        )
+        changes.append((entry, replace(entry, status=FAILED, error=why, data=b"", expires=until)))
+    box.report(outcomes)
+    box.replace(changes)
+
+
+def forget_start(box: Mailbox, client: Client) -> None:
+    """This run is ending in good order, so the message that it had started did not kill it."""
+    if client.started > client.floor:
+        for entry in box.transaction.get([client.started]):
+            box.replace([(entry, replace(entry, starts=_without(entry.starts, client.run)))])
+    client.started = 0
+
+
+def stop_waiting_for(box: Mailbox, client: Client) -> None:
+    """This client receives no more, so what was kept only for it can go."""
+    state = box.state
+    if client.receives and state.counts[CONFIRMED]:
+        state.releasing = client.floor if state.releasing is None else min(state.releasing, client.floor)
+    if client.receives and (state.counts[CONFIRMED] or state.counts[REFUSED]):
+        box.tidy_at(box.now)
+    client.receives = False
+
+
+def tidy(box: Mailbox) -> None:
+    state = box.state
+    if state.counts[REFUSED]:
+        settle_refusals(box)
+    if state.releasing is not None:
+        entries, receivers = list(islice(box.walk([CONFIRMED], state.releasing, STEP), STEP)), box.receivers()
+        box.drop([entry for entry in entries if not any(is_owed(client, entry) for client in receivers)])
+        state.releasing = entries[-1].seq if len(entries) == STEP else None
+    if state.releasing is not None:
+        box.tidy_at(box.now)

@@ -1,0 +1,57 @@
+"""Says how far a client has got, in a way that shows when the store has gone back in time.
+
+After a restore, a mailbox gives out its numbers again. A cursor that was only a number would then skip new
+messages. So it also names the mailbox, and the append that its number belongs to. If that message is no
+longer stored, the cursor is trusted only as far as the store remembers handing messages to this client.
+
+The cursor also carries the last loss that its client was told of, so ``missed`` repeats until it is echoed.
+"""
+
+from msgspec import Struct
+
+from ...protocol.ids import TOKEN_LENGTH, split
+from .mailbox import Mailbox
+from .records import Client
+
+_UNKNOWN = "_" * TOKEN_LENGTH
+
+
+class Position(Struct, gc=False):
+    seq: int
+    token: str = ""  # of the message with that number, if it is known
+    missed: bool = False
+
+
+def write(box: Mailbox, client: Client, position: Position) -> str:
+    return f"{box.state.token}{position.token or _UNKNOWN}{client.lost or ''}.{position.seq}"
+
+
+def locate(box: Mailbox, client: Client, cursor: str | None) -> Position:
+    """Without a cursor that fits, a client starts at the oldest message that it is owed."""
+    if cursor is None:
+        return Position(client.floor, missed=client.lost > client.told)
+    head, seq = split(cursor)
+    mailbox, token, told = (
+        head[:TOKEN_LENGTH],
+        head[TOKEN_LENGTH : 2 * TOKEN_LENGTH],
+        head[2 * TOKEN_LENGTH :],
+    )
+    token = "" if token == _UNKNOWN else token or mailbox  # in format version 1, the two were the same
+    if mailbox != box.state.token or not _fits(box, client, seq, token):
+        return Position(client.floor, missed=True)
+    missed = client.lost > max(seq, int(told) if told.isdecimal() else 0)
+    if seq < client.floor:
+        return Position(client.floor, missed=missed)
+    return Position(seq, token, missed)
+
+
+def _fits(box: Mailbox, client: Client, seq: int, token: str) -> bool:
+    state = box.state
+    if seq >= state.next:
+        return False
+    if token and seq == state.next - 1:
+        return token == state.last_token
+    if token and seq > client.floor and state.size:
+        for entry in box.transaction.get([seq]):
+            return token == entry.token
+    return seq <= max(client.handed, client.floor)
