@@ -11,7 +11,8 @@ own Condition, which ``concurrent.futures.wait`` takes before the table's lock, 
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
@@ -125,7 +126,7 @@ class Delivery(Future[Any]):
         with self._table.lock:
             if self._outcome == PENDING:
                 self._callbacks += (fn,)
-                self._keep()
+                self._table.keep(self)
                 return
         if not self.done():
             self._publish()
@@ -136,14 +137,13 @@ class Delivery(Future[Any]):
             if not self.done():
                 self._wakers += (wake,)
                 with self._table.lock:
-                    self._keep()
+                    if self._outcome == PENDING:
+                        self._table.keep(self)
                 return
         wake(self)
 
-    def _keep(self) -> None:
-        """Stay alive until settled, although nobody may hold this any more. Needs the table's lock."""
-        if self._table.awaited is not None and self._outcome == PENDING:
-            self._table.awaited.add(self)
+    def _itself(self) -> "Delivery":
+        return self
 
     def __repr__(self) -> str:
         if not self.done():
@@ -173,8 +173,6 @@ class Delivery(Future[Any]):
     def _settle(self, outcome: str, jobs: list[Job], watched: list["Delivery"]) -> None:
         """Fix the outcome, and add to what the table has to do for this batch. Needs the table's lock."""
         self._outcome = outcome
-        if self._table.awaited:
-            self._table.awaited.discard(self)
         if self._watch is None:
             self._state = outcome
         else:
@@ -234,30 +232,30 @@ class _Unread:
 
 
 class Deliveries:
-    """The unsettled deliveries of one client or server. Any thread may settle them.
+    """The unsettled deliveries of one client or server. Any thread may settle them."""
 
-    If ``pending`` holds its values weakly, a delivery that nobody holds or waits for takes no memory.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        dispatcher: Dispatcher,
-        codec: Codec,
-        pending: MutableMapping[str, Delivery] | None = None,
-    ) -> None:
+    def __init__(self, source: Source, dispatcher: Dispatcher, codec: Codec) -> None:
         self.source = source
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
         self.birthplace = Birthplace()
-        self.pending = {} if pending is None else pending
-        self.awaited: set[Delivery] | None = None if pending is None else set()  # those with callbacks
+        self.pending: dict[str, Any] = {}  # by id; only this class and its subclass know the values
         self._codec = codec
         self._damper = Damper()
 
     def open(self, id: str, about: Any = None) -> Delivery:
         delivery = self.pending[id] = Delivery(id, self, about)
         return delivery
+
+    def keep(self, delivery: Delivery) -> None:
+        """This pending delivery has a callback. Needs the lock."""
+
+    def _take(self, ids: list[str]) -> list[Delivery | None]:
+        take = self.pending.pop
+        return [take(id, None) for id in ids]
+
+    def _orphaned(self, ack: Ack, unread: _Unread) -> None:
+        """This failure has no delivery."""
 
     def forget(self, delivery: Delivery) -> None:
         """Its `send` raised, so nobody has it."""
@@ -266,18 +264,16 @@ class Deliveries:
                 del self.pending[delivery.id]
 
     def waiting(self) -> list[Delivery]:
-        with self.lock:
-            return list(self.pending.values())
+        return list(self.pending.copy().values())
 
-    def confirm(self, acks: Iterable[Ack]) -> object:
+    def confirm(self, acks: list[Ack]) -> object:
         """Dropping the result may log, as may dropping that of `fail`."""
         unread = _Unread(self._damper)
         with self._batch() as (jobs, watched):
-            for ack in acks:
-                delivery = self.pending.pop(ack.id, None)
+            for ack, delivery in zip(acks, self._take([ack.id for ack in acks]), strict=True):
                 if delivery is None:
-                    if ack.error is not None and self.awaited is not None:  # its sender has dropped it
-                        unread.add(ack.id, self._failure(ack))
+                    if ack.error is not None:
+                        self._orphaned(ack, unread)
                     continue
                 if ack.error is not None:
                     _blame(delivery, self._failure(ack), unread)
@@ -304,7 +300,7 @@ class Deliveries:
         unread = None if told else _Unread(self._damper)
         with self._batch() as (jobs, watched):
             for id, sent, error in failures:
-                if (delivery := self.pending.pop(id, None)) is not None:
+                if (delivery := self._take([id])[0]) is not None:
                     delivery._sent = sent
                     _blame(delivery, error, unread)
                     delivery._settle(FINISHED, jobs, watched)
@@ -313,7 +309,7 @@ class Deliveries:
 
     def cancel(self, id: str) -> None:
         with self._batch() as (jobs, watched):
-            if (delivery := self.pending.pop(id, None)) is not None:
+            if (delivery := self._take([id])[0]) is not None:
                 delivery._sent = False
                 delivery._settle(CANCELLED_AND_NOTIFIED, jobs, watched)
 
@@ -332,6 +328,39 @@ class Deliveries:
         finally:
             for delivery in watched:
                 delivery._publish()
+
+
+class WeakDeliveries(Deliveries):
+    """A server's messages may wait for a day, so one whose delivery nobody holds or waits for takes no memory.
+
+    Each value is a function that gives the delivery: a weak reference or, once it has a callback, a strong one.
+    A ``WeakValueDictionary`` would add a fifth to the cost of a send.
+    """
+
+    def open(self, id: str, about: Any = None) -> Delivery:
+        delivery = Delivery(id, self, about)
+        self.pending[id] = weakref.ref(delivery, partial(self.pending.pop, id))
+        return delivery
+
+    def keep(self, delivery: Delivery) -> None:
+        self.pending[delivery.id] = delivery._itself
+
+    def _take(self, ids: list[str]) -> list[Delivery | None]:
+        take = self.pending.pop
+        return [take(id, _nothing)() for id in ids]
+
+    def _orphaned(self, ack: Ack, unread: _Unread) -> None:
+        unread.add(ack.id, self._failure(ack))
+
+    def find(self, ids: Iterable[str]) -> list[Delivery]:
+        return [delivery for id in ids if (delivery := self.pending.get(id, _nothing)()) is not None]
+
+    def waiting(self) -> list[Delivery]:
+        return self.find(self.pending.copy())
+
+
+def _nothing() -> None:
+    return None
 
 
 def _blame(delivery: Delivery, error: Error, unread: _Unread | None) -> None:

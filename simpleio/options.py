@@ -34,6 +34,8 @@ def text(name: str, value: str, longest: int) -> str:
 
 def name(kind: str, value: str | int, longest: int) -> str:
     """A user or a channel. A whole number, such as a primary key, stands for its digits."""
+    if type(value) is str and 0 < len(value) <= longest and value.isascii():
+        return value
     return text(kind, str(value) if type(value) is int else value, longest)  # type: ignore[arg-type]
 
 

@@ -1,15 +1,19 @@
 """Message ids and cursors, which both have the form ``<token>.<number>``. This is their only parser."""
 
-from base64 import urlsafe_b64encode
-from secrets import token_bytes
+from binascii import b2a_base64
+from collections.abc import Iterable
+from random import SystemRandom
 
 MAX_DIGITS = 16
 TOKEN_LENGTH = 12  # characters in our own tokens
 
+_random_bytes = SystemRandom().randbytes
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+
 
 def new_token() -> str:
-    """A name that no other stream or session will have."""
-    return urlsafe_b64encode(token_bytes(9)).decode()
+    """A name that no other stream or session will have. Each send on a server makes one, so it is lean."""
+    return b2a_base64(_random_bytes(9), newline=False).translate(_URL_SAFE).decode()
 
 
 def split(id: str) -> tuple[str, int]:
@@ -18,6 +22,12 @@ def split(id: str) -> tuple[str, int]:
     if number.isdecimal() and len(number) <= MAX_DIGITS:
         return token, int(number)
     return "", 0
+
+
+def numbers(ids: Iterable[str]) -> set[int]:
+    """The numbers of those ids that have one."""
+    tails = [id.rpartition(".")[2] for id in ids]
+    return {int(tail) for tail in tails if tail.isdecimal() and len(tail) <= MAX_DIGITS}
 
 
 def sequence(id: str, stream: str) -> int:

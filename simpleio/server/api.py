@@ -159,7 +159,7 @@ class Server:
         client: str | int | None,
     ) -> list[Delivery]:
         options.message(event, ttl)
-        name, runtime = self._name("user", user), self._runtime()
+        name, runtime = options.name("user", user, self._rules.max_id_length), self._runtime()
         target = "" if client is None else self._name("client", client)
         sent = Sent(new_token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
         return runtime.sending.send(name, sent) if bodies else []

@@ -110,7 +110,7 @@ class Renewal:
         with self._idle:
             self._idle.wait_for(lambda: not self._leases, timeout)
         if not self._has_work():
-            self._alarm.stop()
+            self._alarm.set(0)  # not `stop`: a request that crossed the close may yet begin a batch
             join([self._alarm.thread], 1)
 
 

@@ -11,11 +11,10 @@ import contextlib
 import logging
 import math
 import time
-import weakref
 from typing import TYPE_CHECKING
 
 from .._system.threads import Alarm, Dispatcher, join
-from ..delivery import Deliveries, Delivery
+from ..delivery import Delivery, WeakDeliveries
 from ..errors import Closed, Expired, QueueFull, StoreError
 from ..protocol.bodies import Codec
 from ..protocol.deadlines import Deadlines
@@ -33,7 +32,7 @@ log = logging.getLogger("simpleio")
 class Sending:
     def __init__(self, runtime: "Runtime", dispatcher: Dispatcher, codec: Codec) -> None:
         self._runtime = runtime
-        self.deliveries = Deliveries(self, dispatcher, codec, weakref.WeakValueDictionary())
+        self.deliveries = WeakDeliveries(self, dispatcher, codec)
         self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
         self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
         self._uncollected: set[str] = set()
@@ -104,9 +103,7 @@ class Sending:
     def _expire(self) -> float:
         with self.deliveries.lock:
             ids = self._deadlines.pop_expired(time.monotonic())
-            users = {
-                delivery.about for id in ids if (delivery := self.deliveries.pending.get(id)) is not None
-            }
+            users = {delivery.about for delivery in self.deliveries.find(ids)}
             soonest = self._deadlines.soonest
         for user in users:
             with contextlib.suppress(StoreError):
@@ -127,8 +124,8 @@ class Sending:
     def explain(self, id: str) -> tuple[str, BaseException | None]:
         runtime = self._runtime
         if runtime.store_error is None:
-            with contextlib.suppress(KeyError, StoreError):
-                user = self.deliveries.pending[id].about
+            with contextlib.suppress(IndexError, StoreError):
+                user = self.deliveries.find([id])[0].about
                 return runtime.transact(user, lambda box: _whereabouts(box, id, runtime.store.name)), None
         if (error := runtime.store_error) is not None:
             return f"the store is failing: {error}", error

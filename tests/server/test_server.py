@@ -1,6 +1,7 @@
 """The contract of the server on every store, as raw HTTP and as several clients see it."""
 
 import io
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from wsgiref.util import setup_testing_defaults
@@ -211,11 +212,18 @@ def test_expired_messages_make_room_behind_one_that_lives(serve, new_client):
     assert [client.receive(PATIENCE).body for _ in range(3)] == ["keep", 3, 4]
 
 
-def test_max_clients_counts_only_live_ones(serve):
-    url = serve(authenticate=TOKENS, max_clients=2, offline_after=1).url
-    assert [post(url, client=name, headers=bearer("a")).status_code for name in "xyz"] == [200, 200, 429]
-    assert post(url, client="z", headers=bearer("b")).ok
-    eventually(lambda: post(url, client="z", headers=bearer("a")).ok)
+def test_max_clients_counts_only_those_with_a_request_open(serve):
+    running = serve(authenticate=TOKENS, max_clients=2)
+    url, held = running.url, {**bearer("a"), "Prefer": "wait=60"}
+    assert all(post(url, client=name, headers=bearer("a")).ok for name in "xyz")
+    with ThreadPoolExecutor() as pool:
+        polls = [pool.submit(post, url, client=name, headers=held) for name in "xy"]
+        names = (f"newcomer {n}" for n in itertools.count())
+        eventually(lambda: post(url, client=next(names), headers=bearer("a")).status_code == 429)
+        assert post(url, client="newcomer", headers=bearer("b")).ok
+        running.server.send("alice")
+        assert all(poll.result(PATIENCE).ok for poll in polls)
+    assert post(url, client="newcomer", headers=bearer("a")).ok
 
 
 def test_channels(serve, new_client):
@@ -264,7 +272,7 @@ def test_names_are_only_text(running, server):
 
 
 def test_no_id_or_cursor_reaches_another_user(serve, new_client):
-    running = serve(authenticate=TOKENS, max_mailbox=2, max_clients=2)
+    running = serve(authenticate=TOKENS, max_mailbox=2)
     server, url = running.server, running.url
     server.on()(lambda message: message.user)
     hers = {"client": "same", "stream": "s"}
@@ -278,7 +286,6 @@ def test_no_id_or_cursor_reaches_another_user(serve, new_client):
     answer = post(url, ack, user("s.1"), headers=bearer("b"), cursor=cursor, floor=1, **his).json()
     assert answer["messages"] == [{"type": "ack", "id": "s.1", "body": "bob"}]
     server.send_many("bob", [1, 2])
-    assert [post(url, client=name, headers=bearer("b")).status_code for name in "xy"] == [200, 429]
     server.send("alice", "room for more")
     answer = post(url, headers=bearer("a"), **hers).json()
     assert [message["body"] for message in answer["messages"]] == ["secret", "room for more"]

@@ -1,50 +1,134 @@
 """What every store provides, tested on the store itself."""
 
 import contextlib
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 from support import Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
-from simpleio.server.core.records import Entry
+from simpleio.server.core.records import STATUSES, Client, Entry
+
+FAR = 9e9
+
+
+class Listener(Seen):
+    announced = Seen.add
+
+    def is_waiting(self):
+        return True
 
 
 @pytest.fixture
 def open_store(stack, store):
     """Each call gives another process's handle on the same data."""
     opener = stores.opener(store)
-    return lambda listener=lambda news: None: stack.enter_context(contextlib.closing(opener(listener)))
+
+    def open_store(listener=None):
+        return stack.enter_context(contextlib.closing(opener(Listener() if listener is None else listener)))
+
+    return open_store
 
 
-def add(transaction, *bodies):
+def add(transaction, *bodies, origin="here", token="t", expires=FAR):
     state = transaction.state
-    transaction.append([Entry(n, 9e9, "", len(b), body=b) for n, b in enumerate(bodies, state.next)])
+    entries = [Entry(n, token, 0, expires, 1, origin, body=body) for n, body in enumerate(bodies, state.next)]
+    transaction.append(entries)
     state.next += len(bodies)
-    state.count += len(bodies)
-    state.size += sum(map(len, bodies))
-    state.due = 9e9
+    state.size += len(bodies)
+    state.counts[0] += len(bodies)
+    state.due = FAR
+
+
+def drop(transaction, seqs):
+    entries = transaction.get(seqs)
+    transaction.drop(entries)
+    for entry in entries:
+        transaction.state.size -= 1
+        transaction.state.counts[entry.status] -= 1
+
+
+def change(transaction, seqs, **fields):
+    for entry in transaction.get(seqs):
+        transaction.replace([replace(entry, **fields)])
+        transaction.state.counts[entry.status] -= 1
+        transaction.state.counts[fields["status"]] += 1
+
+
+def body_of(seq):
+    return b"%d" % seq * (2000 if seq % 3 == 0 else 1)
 
 
 @on_every_store
-def test_entries_come_back_in_order_within_a_budget(open_store):
+@pytest.mark.parametrize("seed", range(3))
+def test_entries_behave_as_a_table_within_and_across_transactions(open_store, seed):
+    def play(transaction, table, dice):
+        """Returns the table as it should be afterwards."""
+        for _ in range(4):
+            seqs = sorted(dice.sample(range(1, transaction.state.next + 4), 3))
+            expires, status = FAR + dice.random(), dice.choice(STATUSES)
+            match dice.randrange(3):
+                case 0:
+                    new = range(transaction.state.next, transaction.state.next + 3)
+                    add(transaction, *map(body_of, new), expires=expires)
+                    table |= dict.fromkeys(new, (0, expires))
+                case 1:
+                    change(transaction, seqs, status=status, expires=expires)
+                    table |= dict.fromkeys(table.keys() & seqs, (status, expires))
+                case 2:
+                    drop(transaction, seqs)
+                    table = {seq: row for seq, row in table.items() if seq not in seqs}
+            if not table:
+                add(transaction, body_of(transaction.state.next))
+                table = {transaction.state.next - 1: (0, FAR)}
+            wanted = [seq for seq in sorted(table) if table[seq][0] == status and seq > seqs[0] // 2][:4]
+            found = transaction.scan(status, seqs[0] // 2, 4)
+            assert [entry.seq for entry in found] == wanted
+            assert transaction.bodies(found) == list(map(body_of, wanted))
+            assert [entry.seq for entry in transaction.get(seqs)] == sorted(table.keys() & seqs)
+            assert transaction.next_to_expire().expires == min(row[1] for row in table.values())
+        return table
+
+    store, table = open_store(), {}
+    for step in range(40):
+        table = store.update(
+            "u", lambda t, n=step, was=table: play(t, dict(was), random.Random(f"{seed} {n}"))
+        )
+
+
+@on_every_store
+def test_the_expired_come_first_to_last(open_store):
+    def take(transaction):
+        seqs = [entry.seq for entry in transaction.expired(2)]
+        drop(transaction, sorted(seqs))
+        return seqs
+
     store = open_store()
-    store.update("u", lambda t: add(t, b"11", b"22", b"33", b"44"))
-    store.update("u", lambda t: t.drop([(2, 3)]))
+    for expires in (30, FAR, 10, 20):
+        store.update("u", lambda t, expires=expires: add(t, b"x", expires=expires))
+    assert [store.update("u", take) for _ in range(3)] == [[3, 4], [1], []]
 
-    def read(budget):
-        return store.update("u", lambda t: [entry.body for entry in t.read([(1, 2), (3, 5)], budget)])
 
-    assert (read(100), read(4), read(1)) == ([b"11", b"33", b"44"], [b"11", b"33"], [b"11"])
+@on_every_store
+def test_a_published_body_lasts_until_its_last_member_is_done(open_store):
+    store, users, body = open_store(), [f"u{n}" for n in range(40)], b"x" * 5000
+    store.update_each(users, lambda t: add(t, body, origin="", token="published"))
+    for user in users:
+        assert store.update(user, lambda t: t.bodies(t.get([1]))) == [body]
+        store.update(user, lambda t: drop(t, [1]))
+    assert store.users() == []
 
 
 @on_every_store
 def test_notes_belong_to_their_user(open_store):
     store = open_store()
     store.update("u", lambda t: add(t, b"1") or t.set_note("key", b"value"))
-    assert store.update_each(["u", "other"], lambda t: t.note("key")) == [b"value", None]
-    store.update("u", lambda t: t.set_note("key", None))
-    assert store.update("u", lambda t: t.note("key")) is None
+    found = store.update_each(["u", "other"], lambda t: t.notes(["none", "key"]))
+    assert found == [[None, b"value"], [None, None]]
+    assert store.update("u", lambda t: t.set_note("key", None) or t.notes(["key"])) == [None]
+    assert store.update("u", lambda t: t.notes(["key"])) == [None]
 
 
 @on_every_store
@@ -53,22 +137,27 @@ def test_transactions_on_one_user_do_not_overlap(open_store):
     handles = [first, open_store() if first.shared else first]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: handles[n % 2].update("u", lambda t: add(t, b"x")), range(200)))
-    assert first.update("u", lambda t: t.state.next) == 201
+    assert [handle.update("u", lambda t: len(t.scan(0, 0, 999))) for handle in handles] == [200, 200]
 
 
 @on_every_store
 def test_the_indexes_follow_the_state(open_store):
-    def change(online, due):
+    def put(user, live, due):
         def action(transaction):
-            transaction.state.online, transaction.state.due = online, transaction.now + due
+            state, now = transaction.state, transaction.now
+            state.clients = {} if live is None else {"c": Client("c", 1, "", {}, 0, 0, live_until=now + live)}
+            state.online, state.due = live is not None, now + due
 
-        store.update("u", action)
-        return store.online(), store.due(0), store.due(100), store.count()
+        store.update(user, action)
+        return store.online(), store.due(0, 9), store.due(100, 9), store.count()
 
     store = open_store()
-    assert change(True, 50) == (["u"], [], [], 1)
-    assert change(True, -50) == (["u"], ["u"], [], 1)
-    assert change(False, -50) == ([], [], [], 0)
+    assert put("u", 50, 50) == (["u"], [], [], 1)
+    assert put("u", -1, -50) == ([], ["u"], [], 1)
+    assert put("v", -1, -200) == ([], ["v", "u"], ["v"], 2)
+    assert store.due(0, 1) == ["v"] and sorted(store.users()) == ["u", "v"]
+    assert put("v", -1, 50) == ([], ["u"], [], 2)
+    assert put("u", None, -50) == ([], [], [], 1)
 
 
 @on_every_store
@@ -81,8 +170,8 @@ def test_members(open_store):
 
 @on_shared_stores
 def test_another_process_hears_an_announcement(open_store):
-    news = Seen()
-    open_store(news.add).listen()
+    news = Listener()
+    open_store(news).listen()
     assert news.wait(1) == [None]
-    open_store().update("u", lambda t: add(t, b"1") or t.announce("topic"))
-    assert news.wait(2)[1] == ("u", "topic")
+    open_store().update("u v", lambda t: add(t, b"1") or t.announce("topic"))
+    assert news.wait(2)[1] == ("u v", "topic")

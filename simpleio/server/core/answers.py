@@ -9,13 +9,14 @@ waits for the outcome of a published message, so there a refusal is just that cl
 To pass is not to answer. The message stays owed, and a poll without a cursor gets it again.
 """
 
+from bisect import bisect_left, bisect_right
 from itertools import islice
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from ...protocol import messages
-from ...protocol.ids import split
+from ...protocol.ids import numbers
 from ...protocol.limits import MAX_ERROR
 from ...protocol.messages import NO_BODY, Ack
 from .mailbox import STEP, Mailbox, awaits, has_in_hand, is_owed
@@ -32,8 +33,8 @@ def at_hand_until(client: Client) -> float:
 def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
     """An ack counts only if its whole id is a stored message's: a number may have been used again."""
     by_id = {ack.id: ack for ack in acks}
-    end = box.state.next
-    seqs = sorted({seq for id in by_id if client.floor < (seq := split(id)[1]) < end})
+    seqs = sorted(numbers(by_id))
+    seqs = seqs[bisect_right(seqs, client.floor) : bisect_left(seqs, box.state.next)]
     answers: list[tuple[Entry, Ack]] = []
     remarks: list[tuple[Entry, Entry]] = []
     for entry in box.transaction.get(seqs) if seqs and box.state.size else ():

@@ -55,6 +55,8 @@ class Sent(Struct, gc=False):
 
 def is_owed(client: Client, entry: Entry) -> bool:
     """Whether this client is still to answer this entry. To pass is not to answer."""
+    if entry.status == WAITING and not entry.client:  # as nearly all are
+        return entry.seq > client.floor
     if entry.seq <= client.floor or entry.status == FAILED or client.number in entry.answered:
         return False
     if entry.births is not None and client.number > entry.births:
@@ -160,7 +162,7 @@ class Mailbox:
         state, counts = self.state, self.state.counts
         for entry in entries:
             counts[entry.status] -= 1
-            state.size -= entry.size
+        state.size -= sum([entry.size for entry in entries])
         if not state.size:
             state.expiry = math.inf
         if entries:

@@ -106,15 +106,12 @@ class MemoryStore:
     name = "memory://"
     shared = False
 
-    def __init__(self, data: Data, clock: Callable[[], float] | None = None) -> None:
+    def __init__(self, data: Data, clock: Callable[[], float] = lambda: time.time()) -> None:
         self._users = data.users
         self._channels = data.channels
         self._schedule = data.schedule
-        self._clock = clock
+        self._now = clock
         self._lock = threading.RLock()
-
-    def _now(self) -> float:
-        return time.time() if self._clock is None else self._clock()
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         with self._lock:

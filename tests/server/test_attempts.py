@@ -1,0 +1,168 @@
+"""Messages on their way up that are retried, expire, or meet a worker that dies or is stopped."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores
+
+import simpleio
+from simpleio.server import renewal
+from simpleio.server.core import leases
+
+on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+
+APP = """
+import ctypes, os, simpleio, time
+from simpleio.server import renewal
+from simpleio.server.core import leases
+leases.LEASE, leases.GRACE, renewal.RENEW = 0.6, 0.2, 0.1
+server = simpleio.Server(os.environ["STORE"], authenticate=lambda request: "alice", max_attempts=2)
+
+@server.on()
+def handle(message):
+    with open("log", "a") as log:
+        print(message.body, message.attempt, os.getpid(), file=log)
+    if message.body == "fatal":
+        os._exit(1)
+    if message.body == "endless" or (message.body == "slow" and message.attempt == 1):
+        time.sleep(60)
+    if message.body == "blocks":
+        ctypes.CDLL(None).sleep(3)
+    return message.body
+"""
+
+
+@pytest.fixture
+def workers(programs, store, new_client, tmp_path):
+    def workers(*options):
+        programs.write("app.py", APP)
+        (log := tmp_path / "log").touch()
+        url = programs.gunicorn("app:server", *options, workers=2, env={"STORE": store}).url
+        return new_client(url, ack_timeout=0.2), lambda: list(map(str.split, log.read_text().splitlines()))
+
+    return workers
+
+
+@on_shared_stores
+def test_a_message_that_kills_its_worker_fails_and_the_line_moves_on(workers):
+    client, runs = workers()
+    before, fatal, after = client.send_many(["before", "fatal", "after"])
+    client.connect()
+    assert (after.result(3 * PATIENCE), before.result(0)) == ("after", "before")
+    assert "killed" in str(fatal.exception(0))
+    assert [" ".join(run[:2]) for run in runs()] == [
+        *("before 1", "fatal 1"),
+        *("before 2", "fatal 2", "fatal 3", "after 2"),
+    ]
+
+
+@on_sqlite
+@pytest.mark.parametrize("number", [signal.SIGQUIT, signal.SIGINT, signal.SIGABRT])
+def test_a_worker_that_is_stopped_in_a_handler_has_not_failed_the_message(workers, number):
+    client, runs = workers()
+    deliveries = client.send_many(["before", "slow"])
+    client.connect()
+    os.kill(int(eventually(lambda: runs()[1:])[0][2]), number)
+    assert [each.result(PATIENCE) for each in deliveries] == ["before", "slow"]
+    assert [run[:2] for run in runs()] == [["before", "1"], ["slow", "1"], ["slow", "2"]]
+
+
+@on_sqlite
+def test_a_handler_that_always_outlasts_the_workers_timeout_is_given_up(workers):
+    client, runs = workers("--timeout=1")
+    endless, after = client.send_many(["endless", "after"])
+    client.connect()
+    assert after.result(3 * PATIENCE) == "after"
+    assert "killed" in str(endless.exception(0)) and len(runs()) == 4
+
+
+@on_shared_stores
+def test_a_handler_that_blocks_every_greenlet_keeps_its_lease(workers):
+    client, runs = workers("--worker-class=gevent")
+    assert client.connect().send("blocks").result(PATIENCE) == "blocks" and len(runs()) == 1
+
+
+@on_every_store
+def test_retry_runs_again_ahead_of_later_messages_while_the_rest_goes_on(running, server, new_client, mode):
+    runs, ready = Seen(), []
+
+    @server.on()
+    def handle(message):
+        runs.add((message.body, message.attempt))
+        if message.body == "b" and not ready:
+            raise simpleio.Retry(after=0.05)
+        return message.attempt
+
+    client = new_client(running.url, **mode)
+    a, b, c = client.send_many(["a", "b", "c"])
+    client.connect().on()(lambda message: "still here")
+    runs.wait(4)
+    assert a.result(0) == 1 and server.send(client.id).result(PATIENCE) == "still here"
+    ready.append(True)
+    assert c.result(PATIENCE) == 1
+    assert runs == [("a", 1), *(("b", n + 1) for n in range(b.result(0))), ("c", 1)]
+
+
+def test_retry_ends_at_the_messages_ttl_or_the_servers(serve, new_client):
+    running = serve(ttl=0.3)
+
+    @running.server.on()
+    def handle(message):
+        if message.body == "never":
+            raise simpleio.Retry(after=3600)
+
+    client = new_client(running.url).connect()
+    brief, patient, after = client.send("never", ttl=0.6), client.send("never"), client.send("after")
+    assert after.result(PATIENCE) is None
+    assert isinstance(brief.exception(0), simpleio.Expired) and "retry" in str(patient.exception(0))
+
+
+def test_a_message_that_expires_behind_a_slow_one_never_starts(running, server, new_client):
+    runs = []
+    server.on()(lambda message: runs.append(message.body) or time.sleep(0.5 * (message.body == "build")))
+    client = new_client(running.url)
+    _, reboot, after = client.send("build"), client.send("reboot", ttl=0.25), client.send("after")
+    client.connect()
+    after.result(PATIENCE)
+    assert isinstance(reboot.exception(0), simpleio.Expired) and runs == ["build", "after"]
+
+
+def test_a_reject_carries_data(running, server, new_client):
+    def refuse(message):
+        raise simpleio.Reject("why", data=message.body or object())
+
+    client = new_client(running.url).connect()
+    server.on()(refuse), client.on()(refuse)
+    for send in (client.send, lambda body: server.send(client.id, body)):
+        errors = [send(body).exception(PATIENCE) for body in ({"field": "name"}, None)]
+        assert [(str(error), error.data) for error in errors] == [("why", {"field": "name"}), ("why", None)]
+
+
+def test_retry_with_a_peer_that_has_no_sessions(running, server):
+    server.on()(lambda message: message.attempt if message.attempt > 1 else throw(simpleio.Retry(0)))
+    body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
+    answers = [requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] for _ in range(2)]
+    assert answers == [[], [{"type": "ack", "id": "x", "body": 2}]]
+
+
+def throw(error):
+    raise error
+
+
+@on_sqlite
+def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
+    monkeypatch.setattr(leases, "LEASE", 0.4), monkeypatch.setattr(leases, "GRACE", 0.1)
+    monkeypatch.setattr(renewal, "RENEW", 0.05)
+    closing, other, runs = serve(authenticate=lambda request: closing.server.close() or "c"), serve(), Seen()
+    for each in (closing, other):
+        each.server.on()(lambda message: runs.add(message.id) or time.sleep(1.5))
+    body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
+    with ThreadPoolExecutor() as pool:
+        pool.submit(requests.post, closing.url, json=body, timeout=PATIENCE)
+        runs.wait(1)
+        eventually(lambda: requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"])
+    assert runs == ["x"]

@@ -1,0 +1,342 @@
+"""Who a message waits for, and how it ends: with several clients, restarts, restores and full mailboxes."""
+
+import contextlib
+import gc
+import secrets
+import sqlite3
+import time
+import tracemalloc
+
+import pytest
+import requests
+from support import PATIENCE, Seen, eventually, on_every_store
+
+import simpleio
+from simpleio.server.core import sessions
+
+on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+
+
+class Device:
+    """One of alice's clients, written from the protocol's description, which makes a request when told to."""
+
+    def __init__(self, url, id=None):
+        self.url = url
+        self.fields = {
+            "client": id or secrets.token_hex(4),
+            "stream": secrets.token_hex(4),
+            "chosen": bool(id),
+        }
+        self.fields["run"] = self.fields["stream"]
+        self.fields["session"] = self.post(poll=False)["session"]
+        self.post(poll=False)
+
+    def post(self, *messages, **fields):
+        body = {**self.fields, "messages": messages, **fields}
+        response = requests.post(self.url, json=body, headers={"Prefer": "wait=0"}, timeout=PATIENCE)
+        response.raise_for_status()
+        return response.json()
+
+    def fetch(self, **fields):
+        answer = self.post(**fields)
+        self.fields["cursor"], self.missed = answer["cursor"], answer.get("missed", False)
+        self.held = answer["messages"]
+        return [message["body"] for message in self.held]
+
+    def ack(self, *deliveries, **fields):
+        self.post(*({"type": "ack", "id": each.id, **fields} for each in deliveries), poll=False)
+
+    def skip(self, *deliveries):
+        self.ack(*deliveries, error="no handler", outcome="passed")
+
+    def bye(self):
+        self.post(bye=True)
+
+
+@pytest.fixture
+def alice(serve):
+    def alice(**options):
+        running = serve(authenticate=lambda request: "alice", **options)
+        return running.server, lambda id=None: Device(running.url, id)
+
+    return alice
+
+
+@on_every_store
+def test_a_message_waits_for_a_known_client_that_is_offline(alice):
+    server, device = alice(offline_after=0.2)
+    phone, laptop = device(), device()
+    eventually(lambda: not server.online())
+    sent = server.send("alice", 1)
+    assert phone.fetch() == [1]
+    phone.ack(sent, body="phone")
+    assert sent.result(PATIENCE) == "phone"
+    assert (device().fetch(), laptop.fetch(), laptop.missed) == ([], [1], False)
+
+
+@on_every_store
+def test_a_chosen_id_resumes_after_its_goodbye_and_a_random_one_is_forgotten(alice):
+    server, device = alice()
+    chosen, random, phone = device("laptop"), device(), device()
+    first = server.send("alice", 1)
+    chosen.ack(first), chosen.bye(), random.bye()
+    phone.ack(first, server.send("alice", 2))
+    assert device("laptop").fetch() == [2]
+    assert "session" not in random.post()
+
+
+@on_every_store
+def test_a_passed_message_waits_and_its_sender_learns_why(alice):
+    server, device = alice()
+    script = device()
+    invoice, brief = server.send("alice", 1, "invoice"), server.send("alice", 2, "brief", ttl=0.5)
+    assert script.fetch() == [1, 2]
+    script.skip(invoice, brief)
+    with pytest.raises(TimeoutError, match="no handler for event 'invoice'"):
+        invoice.result(0)
+    with pytest.raises(simpleio.Expired, match="no handler for event 'brief'"):
+        brief.result(PATIENCE)
+    assert (script.fetch(), script.missed, script.fetch(cursor=None)) == ([], False, [1])
+    browser = device()
+    assert browser.fetch() == [1] and "attempt" not in browser.held[0]
+    browser.ack(invoice, body="paid")
+    assert invoice.result(PATIENCE) == "paid"
+
+
+@on_every_store
+def test_a_refusal_settles_without_the_absent_and_is_withdrawn_from_all(alice):
+    server, device = alice()
+    gone, away, refuser = device(), device(), device()
+    command = server.send("alice", "reboot")
+    assert gone.fetch() == refuser.fetch() == ["reboot"]
+    refuser.ack(command, error="not now", data={"field": "when"})
+    assert not command.done() and device().fetch() == []
+    error = command.exception(PATIENCE)
+    assert "not now" in str(error) and "another client had fetched it" in str(error)
+    assert (error.data, away.fetch(), away.missed) == ({"field": "when"}, [], False)
+
+
+@on_every_store
+def test_a_refusal_is_prompt_when_the_others_have_passed(alice):
+    server, device = alice()
+    script, refuser = device(), device()
+    command = server.send("alice", "reboot")
+    script.skip(command), refuser.ack(command, error="no")
+    assert str(command.exception(0)) == "no"
+
+
+@on_every_store
+def test_a_published_message_is_never_withdrawn(alice):
+    server, device = alice()
+    refuser, away = device(), device()
+    server.join("alice", "room"), server.publish("room", "news")
+    assert refuser.fetch() == ["news"]
+    refuser.post({"type": "ack", "id": refuser.held[0]["id"], "error": "no"})
+    assert (away.fetch(), refuser.fetch(cursor=None)) == (["news"], [])
+
+
+@on_every_store
+def test_a_message_for_one_client(alice):
+    server, device = alice()
+    phone, laptop = device("phone"), device("laptop")
+    mine, _ = server.send("alice", 1, client="laptop"), server.send("alice", 2)
+    phone.ack(mine, body="not its to answer")
+    assert (phone.fetch(), laptop.fetch(), mine.done()) == ([2], [1, 2], False)
+    laptop.ack(mine, body="ok")
+    assert mine.result(PATIENCE) == "ok"
+    with pytest.raises(TimeoutError, match="no known client with the id"):
+        server.send("alice", client="tablet").result(0)
+
+
+@on_every_store
+def test_room_is_made_from_the_failed_then_the_confirmed_then_the_passed(alice):
+    server, device = alice(max_mailbox=4, offline_after=1)
+    away, script = device(), device()
+    passed, confirmed, failed, _ = server.send_many("alice", ["passed", "confirmed", "failed", "waiting"])
+    script.skip(passed), script.ack(confirmed), script.ack(failed, error="no")
+    assert str(failed.exception(PATIENCE)) == "no"
+    server.send("alice", 1)
+    assert (away.fetch(window=0), away.missed) == ([], False)
+    server.send("alice", 2)
+    assert (away.fetch(window=0), away.missed, passed.done()) == ([], True, False)
+    server.send("alice", 3)
+    assert "make room" in str(passed.exception(0))
+    with pytest.raises(simpleio.QueueFull):
+        server.send("alice", 4)
+    assert away.fetch() == ["waiting", 1, 2, 3]
+
+
+@on_every_store
+def test_a_passed_message_that_another_client_has_in_hand_makes_no_room(alice):
+    server, device = alice(max_mailbox=1)
+    script, browser = device(), device()
+    sent = server.send("alice", 1)
+    browser.fetch(), script.skip(sent)
+    with pytest.raises(simpleio.QueueFull):
+        server.send("alice", 2)
+
+
+@on_every_store
+def test_missed_repeats_until_its_cursor_is_echoed(alice):
+    server, device = alice()
+    away = device()
+    away.fetch()
+    assert isinstance(server.send("alice", ttl=0.01).exception(PATIENCE), simpleio.Expired)
+    assert away.post()["missed"] and away.post()["missed"]
+    assert [away.fetch() or away.missed for _ in range(2)] == [True, False]
+    assert server.stats()["expired"] == 1
+
+
+@on_every_store
+def test_a_message_that_kills_each_new_client_is_given_up(alice):
+    server, device = alice(offline_after=0.3, max_attempts=2)
+    fatal, _ = server.send_many("alice", ["fatal", "after"])
+    attempts = []
+    for _ in range(3):
+        run = device()
+        run.fetch(window=1)
+        attempts.append(run.held[0].get("attempt", 1))
+        if attempts[-1] > 1:
+            run.ack(fatal, error="not yet", outcome="started")
+    last = device()
+    assert attempts == [1, 2, 3] and eventually(lambda: last.post().get("messages"))[0]["body"] == "after"
+    assert "killed" in str(fatal.exception(0))
+
+
+@on_every_store
+def test_clients_that_are_alive_or_end_in_good_order_do_not_count_as_deaths(alice):
+    server, device = alice(max_attempts=1)
+    slow = server.send("alice", "slow")
+    device().fetch()
+    for end in (Device.bye, lambda run: run.ack(slow, error="later", outcome="deferred"), lambda run: None):
+        run = device()
+        assert run.fetch() == ["slow"]
+        run.ack(slow, error="not yet", outcome="started")
+        end(run)
+    assert device().post()["pause"] and not slow.done()
+    run.ack(slow, body="done")
+    assert slow.result(PATIENCE) == "done"
+
+
+@on_every_store
+def test_a_crowd_of_absent_clients_neither_shuts_newcomers_out_nor_evicts_one_that_is_owed(
+    alice, monkeypatch
+):
+    monkeypatch.setattr(sessions, "MAX_ABSENT", 8)
+    server, device = alice(max_clients=4)
+    runs = []
+    server.on()(lambda message: runs.append(message.id) or "paid")
+    victim, chosen, first = device(), device("laptop"), device()
+    pay = {"type": "user", "id": f"{victim.fields['stream']}.1"}
+    victim.post(pay, floor=1)
+    for _ in range(20):
+        device()
+    assert victim.post(pay, floor=1)["messages"][0]["body"] == "paid" and len(runs) == 1
+    assert "session" in chosen.post() and "session" not in first.post()
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
+def test_a_clock_that_steps_past_the_ttl_gives_expired(alice, store, monkeypatch):
+    server, _ = alice()
+    sent, now = server.send("alice", ttl=600), time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 601)
+    assert isinstance(sent.exception(PATIENCE), simpleio.Expired)
+
+
+@on_every_store
+def test_a_delivery_that_nobody_holds_takes_no_memory_but_its_callback_runs(
+    running, server, new_client, caplog
+):
+    called = Seen()
+    server.send("c", "watched").add_done_callback(lambda delivery: called.add(delivery.result()))
+    server.send_many("c", ["dropped", "refused"])
+    assert server.stats()["pending"] == 1
+    client = new_client(running.url, client_id="c")
+    client.on()(lambda message: {"watched": 1, "dropped": 2}[message.body])
+    client.connect()
+    assert called.wait(1) == [1]
+    eventually(lambda: "nobody read why" in caplog.text)
+
+
+@on_every_store
+def test_an_anonymous_user_with_an_empty_mailbox_is_forgotten_at_goodbye(serve):
+    url = serve(max_anonymous=1).url
+    Device(url, "first").bye()
+
+    def is_let_in():
+        with contextlib.suppress(requests.HTTPError):
+            return Device(url, "second")
+
+    eventually(is_let_in)
+
+
+@on_every_store
+def test_a_peer_without_sessions_is_remembered_for_its_latest_ids(running, server):
+    runs = []
+    server.on()(lambda message: runs.append(message.id) or ("x" * 900_000 if message.body else None))
+
+    def post(ids, body=None):
+        messages = [{"type": "user", "id": str(id), "body": body} for id in ids]
+        answer = requests.post(running.url, json={"client": "c", "messages": messages}, timeout=PATIENCE)
+        return answer.json()["messages"]
+
+    for start in range(0, 6000, 1000):
+        post(range(start, start + 1000))
+    assert len(post([1999, 5999])) == 2 and len(runs) == 6000
+    assert len(post([0])) == 1 and len(runs) == 6001
+    for n in range(6):
+        post([f"large {n}"], True)
+    first, last = post(["large 0", "large 5"])
+    assert "no longer kept" in first["error"] and len(last["body"]) == 900_000 and len(runs) == 6007
+
+
+@pytest.mark.parametrize("gone", [False, True], ids=["stored", "expired"])
+@on_sqlite
+def test_a_restored_file_skips_nothing_new_and_gives_no_reply_to_the_wrong_message(
+    serve, store, tmp_path, gone
+):
+    running = serve(authenticate=lambda request: "alice")
+    server, client = running.server, Device(running.url)
+    client.ack(server.send("alice", "first"))
+    copy(tmp_path / "store.db", tmp_path / "backup.db")
+    old = server.send_many("alice", ["old 1", "old 2"], ttl=2)
+    assert client.fetch() == ["old 1", "old 2"]
+    copy(tmp_path / "backup.db", tmp_path / "store.db")
+    new = [server.send("alice", "new 1"), server.send("alice", "new 2", ttl=0.01 if gone else 60)]
+    server.send("alice", "new 3")
+    if gone:
+        new[1].exception(PATIENCE)
+    client.ack(*old, body="to an old one")
+    assert not {each.id for each in old} & {each.id for each in new} and not new[0].done()
+    assert client.fetch() == (["new 1", "new 3"] if gone else ["new 1", "new 2", "new 3"]) and client.missed
+    assert isinstance(old[0].exception(PATIENCE), simpleio.Expired)
+
+
+def copy(source, target):
+    with contextlib.closing(sqlite3.connect(source)) as a, contextlib.closing(sqlite3.connect(target)) as b:
+        a.backup(b)
+
+
+@on_sqlite
+def test_a_damaged_member_does_not_stop_a_publish(running, server, store, tmp_path):
+    for name in "abc":
+        server.join(name, "room"), server.send(name, 1)
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None)) as file:
+        file.execute("UPDATE users SET state = x'c1' WHERE name = 'b'")
+    assert server.publish("room", 2) == ["b"]
+    assert Device(running.url, "a").fetch() == Device(running.url, "c").fetch() == [1, 2]
+
+
+@on_sqlite
+def test_dropped_deliveries_leave_nothing_in_the_process(new_server, store):
+    server = new_server(store + "?sync=off")
+    server.send_many("warm", range(100))
+    tracemalloc.start()
+    try:
+        for n in range(50):
+            server.send_many(f"user {n}", range(200))
+        server.send("last")
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 20 * 10_000
+    finally:
+        tracemalloc.stop()
