@@ -1,4 +1,8 @@
-"""A SQLite file of ours: owner-only, versioned, safe across forks, with commits that writers share."""
+"""A SQLite file of ours: owner-only, versioned, safe across forks, with commits that writers share.
+
+A file in an older format is migrated as it is opened, in one transaction that also sets its version. So it is
+wholly in one format or the other, whenever a process is killed, and of several processes only one migrates.
+"""
 
 import contextlib
 import os
@@ -7,19 +11,22 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import Error, StoreError
 from . import forks
+from .disk_space import LOG_KEPT, LOG_PAGES, PLENTY, TIGHT, DiskSpace, empty_log, pages
 from .process import PerProcess
 
 T = TypeVar("T")
 
 BUSY = 5.0  # seconds to wait while another process writes
-WAL_KEPT = 8 << 20  # bytes to which the write-ahead log shrinks after a burst
+GROUP_BYTES = 1 << 20  # a commit that has added this much takes no more writes
+GROUP_STEP = 4  # writes between looks at that
+MIGRATION_PAUSE = 0.02  # seconds between looks at a file that another process is migrating
 
 _IDENTITY = """
     SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
@@ -33,15 +40,23 @@ class Format:
     application_id: int
     version: int
     schema: tuple[str, ...]
+    #: Each leads from its key to the next version. It must not commit, as `executescript` does.
+    migrations: Mapping[int, Callable[[sqlite3.Connection], None]] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
 class _Job:
     action: Callable[[sqlite3.Connection], Any]
     then: Callable[[Any], Any] | None
+    grows: bool | Callable[[Any], bool]
     done: bool = False
     result: Any = None
     error: Error | None = None
+
+    def has_grown(self) -> bool:
+        if self.error is not None:
+            return False
+        return self.grows(self.result) if callable(self.grows) else self.grows
 
 
 def connect_private(path: Path) -> sqlite3.Connection:
@@ -52,6 +67,11 @@ def connect_private(path: Path) -> sqlite3.Connection:
         if path.is_file() and not path.stat().st_size:
             path.chmod(0o600)
     return sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+
+
+def _used(connection: sqlite3.Connection) -> int:
+    total, unused = pages(connection)
+    return total - unused
 
 
 def patiently(attempt: Callable[[], T], seconds: float = BUSY) -> T:
@@ -74,6 +94,7 @@ class Database:
         self.path = path
         self._format = format
         self._synced = synced
+        self._space = DiskSpace(path)
         self._pid = os.getpid()
         self._connection: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
@@ -84,7 +105,7 @@ class Database:
             _databases.add(self)
 
     def check(self) -> None:
-        """Create the file, or refuse one that is foreign, newer or damaged."""
+        """Create or migrate the file, or refuse one that is foreign, newer or damaged."""
         with self._in_use, self._translated():
             self._connect(thorough=True).close()
 
@@ -93,13 +114,21 @@ class Database:
             connection = self._connected()
             return patiently(lambda: connection.execute(query, values).fetchall())
 
-    def write(self, action: Callable[[sqlite3.Connection], T], then: Callable[[T], Any] | None = None) -> Any:
+    def write(
+        self,
+        action: Callable[[sqlite3.Connection], T],
+        then: Callable[[T], Any] | None = None,
+        grows: bool | Callable[[T], bool] = False,
+    ) -> Any:
         """Run ``action`` once and commit, together with the actions of all the threads that are waiting.
 
         It may raise a simpleio Error only before it writes. ``then`` gets its result after the commit, in
         the order of the actions, and what it returns takes that result's place. Both run on any thread.
+
+        A write that ``grows`` is rolled back and refused when the disk is nearly full, so that the others
+        still work. If only the action can tell, pass a function of its result.
         """
-        job, me = _Job(action, then), threading.get_ident()
+        job, me = _Job(action, then, grows), threading.get_ident()
         if self._leader == me:
             raise self._failure("it was used from a signal handler or finaliser, in the middle of a write")
         try:
@@ -109,7 +138,7 @@ class Database:
                     self._turn.wait()
                 if not job.done:
                     self._leader = me
-            if not job.done:
+            while not job.done:
                 self._lead()
         finally:
             with self._turn:
@@ -150,19 +179,42 @@ class Database:
                 job.done = True
 
     def _commit(self, jobs: list[_Job]) -> None:
+        """Moves the jobs that share this commit's fate into ``jobs``."""
         try:
             connection = self._connected()
+            free = self._space.before_write(connection)
             patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
-        finally:  # on a failure too, so that nobody waits twice for a locked file
-            with self._turn:
-                jobs += self._jobs
-                self._jobs.clear()
-        for job in jobs:
+        except BaseException:  # they all fail, so that nobody waits twice for a locked file
+            self._take(jobs, None)
+            raise
+        self._take(jobs, 1 if free < TIGHT else None)  # so that a refusal takes no removal with it
+        self._run(connection, jobs)
+        if free < PLENTY and any(map(_Job.has_grown, jobs)) and not self._space.allows_growth(connection):
+            connection.execute("ROLLBACK")
+            for job in jobs:
+                job.error = self._failure("its disk is full, or nearly")
+        else:
+            connection.execute("COMMIT")
+        self._space.after_write(connection, free)
+
+    def _take(self, jobs: list[_Job], most: int | None) -> None:
+        with self._turn:
+            jobs += self._jobs[:most]
+            del self._jobs[:most]
+
+    def _run(self, connection: sqlite3.Connection, jobs: list[_Job]) -> None:
+        """Jobs beyond `GROUP_BYTES` go back to the head of the queue."""
+        limit = _used(connection) + GROUP_BYTES if len(jobs) > GROUP_STEP else 0
+        for count, job in enumerate(jobs):
+            if count and count % GROUP_STEP == 0 and _used(connection) > limit:
+                with self._turn:
+                    self._jobs[:0] = jobs[count:]
+                    del jobs[count:]
+                return
             try:
                 job.result = job.action(connection)
             except Error as error:
                 job.error = error
-        connection.execute("COMMIT")
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -170,6 +222,8 @@ class Database:
             yield
         except BaseException as error:
             self.close()  # which rolls back
+            if isinstance(error, sqlite3.OperationalError) and "disk" in str(error):
+                self._space.lend()  # a quota, say, which the free space does not show
             if isinstance(error, sqlite3.Error | OSError):
                 raise self._failure(getattr(error, "strerror", None) or str(error)) from error
             raise
@@ -188,6 +242,7 @@ class Database:
                 "it was open when this process was forked without Python's hooks: "
                 f"give uWSGI {forks.UWSGI_FORK_OPTIONS}"
             )
+        self._space.before_opening()
         connection = connect_private(self.path)
         try:
             patiently(lambda: self._prepare(connection, thorough))
@@ -199,33 +254,53 @@ class Database:
     def _prepare(self, connection: sqlite3.Connection, thorough: bool) -> None:
         run = connection.execute
         connection.rollback()
-        new = self._is_new(connection)
+        version = self._version(connection)
         if thorough and (found := run("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
             raise self._failure(f"it is damaged: {' '.join(found.split())}")
         run("PRAGMA journal_mode = WAL")
         run(f"PRAGMA synchronous = {'FULL' if self._synced else 'NORMAL'}")
         run(f"PRAGMA fullfsync = {self._synced}")  # on macOS a plain sync stops at the drive's cache
-        run(f"PRAGMA journal_size_limit = {WAL_KEPT}")
-        if new:
-            run("BEGIN IMMEDIATE")
-            if self._is_new(connection):
-                for statement in self._format.schema:
-                    run(statement)
-                run(f"PRAGMA application_id = {self._format.application_id}")
-                run(f"PRAGMA user_version = {self._format.version}")
-            run("COMMIT")
+        run(f"PRAGMA journal_size_limit = {LOG_KEPT}")
+        run(f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
+        run("PRAGMA secure_delete = FAST")  # some builds would write all that is deleted to the log, as zeros
+        while version != self._format.version:
+            try:
+                run("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error) or not version:
+                    raise
+                time.sleep(MIGRATION_PAUSE)  # with no limit, for a migration takes as long as it takes
+            else:
+                self._bring_up_to_date(connection)
+                run("COMMIT")
+                if version:
+                    empty_log(connection)
+            version = patiently(lambda: self._version(connection))
 
-    def _is_new(self, connection: sqlite3.Connection) -> bool:
+    def _bring_up_to_date(self, connection: sqlite3.Connection) -> None:
+        version = self._version(connection)  # another process may have got there first
+        if version:
+            for step in range(version, self._format.version):
+                self._format.migrations[step](connection)
+        else:
+            for statement in self._format.schema:
+                connection.execute(statement)
+            connection.execute(f"PRAGMA application_id = {self._format.application_id}")
+        if version != self._format.version:
+            connection.execute(f"PRAGMA user_version = {self._format.version}")
+
+    def _version(self, connection: sqlite3.Connection) -> int:
+        """0 for a new file."""
         [(application, version, tables)] = connection.execute(_IDENTITY).fetchall()
         if not (application or version or tables):
-            return True
+            return 0
         if application != self._format.application_id:
             raise self._failure("it is some other database")
-        if version != self._format.version:
+        if version != self._format.version and version not in self._format.migrations:
             raise self._failure(
                 f"its format is version {version}; this simpleio reads {self._format.version}"
             )
-        return False
+        return int(version)
 
 
 # A connection that is open across a fork can lose committed rows, even if the child opens its own. So all
