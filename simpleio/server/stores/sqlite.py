@@ -1,89 +1,106 @@
-"""The ``sqlite:///path`` store: any number of processes on one machine."""
+"""The ``sqlite:///path`` store: any number of processes on one machine.
+
+SQLite cannot tell one process of another's commit. So an announcement is a row in the table ``news``, which a
+watcher polls, but only while its process is waiting for something. The watcher reads on from the last row
+that it saw. If that row is gone or different, the table was trimmed or the file restored from a backup, and
+the listener is told that anything may have happened.
+"""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from sqlite3 import Connection
 
 from ..._system.database import Database, Format
 from ..._system.threads import Alarm, join
 from ...errors import StoreError
-from ..core.spans import Spans
-from ..core.transaction import Transaction
-from .buffered import BufferedTransaction
+from ..core.transaction import Damaged, Transaction
 from .contract import Listener, Opener, T
+from .sqlite_migration import from_version_1
+from .sqlite_tables import SCHEMA, SqliteTransaction
 
-FORMAT = Format(
-    "store",
-    0x53494F53,
-    1,
-    (
-        "CREATE TABLE users (name TEXT PRIMARY KEY, due REAL NOT NULL, online INT NOT NULL, state BLOB)",
-        "CREATE INDEX users_due ON users (due)",
-        "CREATE INDEX users_online ON users (name) WHERE online",
-        "CREATE TABLE messages (user TEXT, seq INT, head BLOB, entry BLOB, PRIMARY KEY (user, seq))",
-        "CREATE TABLE notes (user TEXT, key TEXT, value BLOB, PRIMARY KEY (user, key))",
-        "CREATE TABLE members (channel TEXT, user TEXT, PRIMARY KEY (channel, user)) WITHOUT ROWID",
-        "CREATE TABLE news (id INTEGER PRIMARY KEY, user TEXT, topic TEXT)",
-    ),
-)
-NEWS_KEPT = 4096  # announcements; a watcher that falls further behind wakes everything
+FORMAT = Format("store", 0x53494F53, 2, SCHEMA, {1: from_version_1})
 WATCH_IDLE = 0.008  # seconds between looks for news
 WATCH_BUSY = 0.001  # the same, for a second after there was some
+DOZE_AFTER = 0.25  # seconds with nothing waiting, so that the watcher stays up between one poll and the next
 USERS_A_COMMIT = 500  # so that a large channel does not lock other processes out
+ENTRIES_A_COMMIT = 500  # likewise; a commit that has changed this many takes no more users
 
-_SAVE = """
-    INSERT INTO users VALUES (?, ?, ?, ?)
-    ON CONFLICT (name) DO UPDATE SET due = excluded.due, online = excluded.online, state = excluded.state
-"""
-_SPAN = "FROM messages WHERE user = ? AND seq >= ? AND seq < ?"
+_has_grown = itemgetter(1)
 
 
-class _Transaction(BufferedTransaction):
-    def __init__(self, connection: Connection, user: str) -> None:
-        self._connection = connection
-        rows = connection.execute("SELECT state FROM users WHERE name = ?", (user,)).fetchall()
-        super().__init__(user, time.time(), rows[0][0] if rows else None)
-
-    def fetch(self, seqs: Spans, whole: bool) -> bytes:
-        query, run = f"SELECT {'entry' if whole else 'head'} {_SPAN} ORDER BY seq", self._connection.execute
-        return b"".join([row[0] for span in seqs for row in run(query, (self.user, *span)).fetchall()])
-
-    def fetch_note(self, key: str) -> bytes | None:
-        query = "SELECT value FROM notes WHERE user = ? AND key = ?"
-        rows = self._connection.execute(query, (self.user, key)).fetchall()
-        return rows[0][0] if rows else None
-
-    def save(self) -> None:
-        user, run, packed = self.user, self._connection.execute, self.packed()
-        if self.added:
-            rows = [(user, *row) for row in self.added]
-            self._connection.executemany("INSERT INTO messages VALUES (?, ?, ?, ?)", rows)
-        for span in self.dropped:
-            run(f"DELETE {_SPAN}", (user, *span))
-        for key, value in self.notes.items():
-            if value is None:
-                run("DELETE FROM notes WHERE user = ? AND key = ?", (user, key))
-            else:
-                run("REPLACE INTO notes VALUES (?, ?, ?)", (user, key, value))
-        if packed is None:
-            run("DELETE FROM users WHERE name = ?", (user,))
-        elif packed != self.saved:
-            run(_SAVE, (user, self.state.due, self.state.online, packed))
-        for topic in self.topics:
-            id = run("INSERT INTO news (user, topic) VALUES (?, ?)", (user, topic)).lastrowid or 0
-            if id % 256 == 0:
-                run("DELETE FROM news WHERE id <= ?", (id - NEWS_KEPT,))
+def _transact(user: str, action: Callable[[Transaction], T], connection: Connection) -> tuple[T, bool]:
+    transaction = SqliteTransaction.read(connection, user)
+    return action(transaction), transaction.save()
 
 
-def _transact(users: Sequence[str], action: Callable[[Transaction], T], connection: Connection) -> list[T]:
-    users_data = [_Transaction(connection, user) for user in users]
-    results = [action(transaction) for transaction in users_data]
-    for transaction in users_data:
-        transaction.save()
-    return results
+def _transact_some(
+    users: Sequence[str], action: Callable[[Transaction], T], connection: Connection
+) -> tuple[list[T | Damaged], bool]:
+    """The results for the first of these users. Nothing is written until their actions have all run."""
+    results: list[T | Damaged] = []
+    transactions, changes = [], 0
+    for user in users:
+        try:
+            transaction = SqliteTransaction.read(connection, user)
+            results.append(action(transaction))
+        except Damaged as error:
+            results.append(error)
+            continue
+        transactions.append(transaction)
+        changes += len(transaction.changed)
+        if changes >= ENTRIES_A_COMMIT:
+            break
+    grown = [transaction.save() for transaction in transactions]
+    return results, any(grown)
+
+
+class _Watcher:
+    def __init__(self, database: Database, listener: Listener) -> None:
+        self._database = database
+        self._listener = listener
+        self._alarm = Alarm("watch", self._watch)
+        self._dozing = True
+        self._last: tuple[int, int, str, str] | None = None  # a row of news
+        self._heard_at = self._needed_at = -math.inf
+
+    def wake(self) -> None:
+        if self._dozing:
+            self._dozing = False
+            self._alarm.set(0)
+
+    def _watch(self) -> float:
+        now = time.monotonic()
+        self._dozing = True  # before asking, or a wait that began just after the answer would not wake us
+        if self._listener.is_waiting():
+            self._needed_at = now
+        elif now > self._needed_at + DOZE_AFTER and self._last is not None:
+            return math.inf
+        self._dozing = False
+        try:
+            self._hear()
+        except StoreError:
+            self._last = None
+            return now + 0.5
+        return time.monotonic() + (WATCH_BUSY if now < self._heard_at + 1 else WATCH_IDLE)
+
+    def _hear(self) -> None:
+        last, read = self._last, self._database.read
+        news = read("SELECT * FROM news WHERE id >= ? ORDER BY id", last[0]) if last else []
+        if not news or news[0] != last:
+            self._last = next(iter(read("SELECT * FROM news WHERE id = (SELECT max(id) FROM news)")), None)
+            self._listener.announced(None)
+        elif len(news) > 1:
+            self._last, self._heard_at = news[-1], time.monotonic()
+            for announcement in dict.fromkeys(row[2:] for row in news[1:]):
+                self._listener.announced(announcement)
+
+    def stop(self) -> None:
+        self._alarm.stop()
+        join([self._alarm.thread], 1)
 
 
 class SqliteStore:
@@ -93,68 +110,56 @@ class SqliteStore:
         self.name = str(path)
         self._writer = Database(path, FORMAT, synced)
         self._reader = Database(path, FORMAT, synced)  # never waits for a commit
-        self._listener = listener
-        self._watcher = Alarm("watch", self._watch)
-        self._seen: int | None = None
-        self._heard_at = -math.inf
+        self._watcher = _Watcher(self._reader, listener)
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        result: T = self._writer.write(partial(_transact, [user], action))[0]
+        result: T = self._writer.write(partial(_transact, user, action), grows=_has_grown)[0]
         return result
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T]:
-        results: list[T] = []
-        for start in range(0, len(users), USERS_A_COMMIT):
-            results += self._writer.write(partial(_transact, users[start : start + USERS_A_COMMIT], action))
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        results: list[T | Damaged] = []
+        while some := users[len(results) : len(results) + USERS_A_COMMIT]:
+            if results:
+                time.sleep(0.001)  # another process gets its turn at the file only while nobody holds it
+            results += self._writer.write(partial(_transact_some, some, action), grows=_has_grown)[0]
         return results
 
     def listen(self) -> None:
-        self._watcher.set(0)
-
-    def _watch(self) -> float:
-        try:
-            self._hear()
-        except StoreError:
-            self._seen = None
-            return time.monotonic() + 0.5
-        now = time.monotonic()
-        return now + (WATCH_BUSY if now < self._heard_at + 1 else WATCH_IDLE)
-
-    def _hear(self) -> None:
-        if self._seen is None:
-            self._seen = self._reader.read("SELECT max(id) FROM news")[0][0] or 0
-            self._listener(None)
-        elif news := self._reader.read("SELECT * FROM news WHERE id > ? ORDER BY id", self._seen):
-            if news[0][0] > self._seen + 1:
-                self._listener(None)
-            self._seen, self._heard_at = news[-1][0], time.monotonic()
-            for announcement in dict.fromkeys(row[1:] for row in news):
-                self._listener(announcement)
+        self._watcher.wake()
 
     def _names(self, query: str, *values: object) -> list[str]:
         return [row[0] for row in self._reader.read(query, *values)]
 
-    def due(self, lag: float) -> list[str]:
-        return self._names("SELECT name FROM users WHERE due <= ?", time.time() - lag)
+    def _change(self, statement: str, *values: object, grows: bool = False) -> None:
+        self._writer.write(lambda connection: connection.execute(statement, values).close(), grows=grows)
+
+    def due(self, lag: float, limit: int) -> list[str]:
+        query = "SELECT name FROM mailboxes WHERE due <= ? ORDER BY due LIMIT ?"
+        return self._names(query, time.time() - lag, limit)
+
+    def postpone(self, user: str, seconds: float) -> None:
+        self._change("UPDATE mailboxes SET due = ? WHERE name = ?", time.time() + seconds, user)
 
     def count(self) -> int:
-        return int(self._reader.read("SELECT count(*) FROM users")[0][0])
+        return int(self._reader.read("SELECT count(*) FROM mailboxes")[0][0])
+
+    def users(self) -> list[str]:
+        return self._names("SELECT name FROM mailboxes")
 
     def online(self) -> list[str]:
-        return self._names("SELECT name FROM users WHERE online")
+        return self._names("SELECT name FROM mailboxes WHERE online AND online_until > ?", time.time())
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
-        change = "REPLACE INTO members VALUES (?, ?)"
-        if not member:
-            change = "DELETE FROM members WHERE channel = ? AND user = ?"
-        self._writer.write(lambda connection: connection.execute(change, (channel, user)).close())
+        if member:
+            self._change("INSERT OR IGNORE INTO memberships VALUES (?, ?)", channel, user, grows=True)
+        else:
+            self._change("DELETE FROM memberships WHERE channel = ? AND user = ?", channel, user)
 
     def members(self, channel: str) -> list[str]:
-        return self._names("SELECT user FROM members WHERE channel = ?", channel)
+        return self._names("SELECT user FROM memberships WHERE channel = ?", channel)
 
     def close(self) -> None:
         self._watcher.stop()
-        join([self._watcher.thread], 1)
         self._reader.close()
         self._writer.close()
 

@@ -7,7 +7,7 @@ client object. Every id stays as it was: the mailbox's token becomes the token o
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -16,10 +16,12 @@ from ...protocol.limits import RECENT_IDS
 from ...protocol.messages import Ack
 from ..core import deduplication
 from ..core.records import CONFIRMED, REFUSED, WAITING, Client, Entry, Session, State, Uncollected
-from ..core.transaction import decode
+from ..core.transaction import Damaged, decode
 from .buffered import INLINE, INLINE_PUBLISHED, BufferedTransaction
 
 Spans = list[tuple[int, int]]  # sorted and half-open
+
+FLUSH_BYTES = 1 << 20
 
 
 class _Entry(Struct, array_like=True):
@@ -38,6 +40,7 @@ class _Peer(Struct):
     born: int
     acked: Spans
     receives: bool
+    proven: bool  # it has used its session, so it is more than a late copy of a first request
     live_until: float
     done: int
     owed: bool
@@ -53,6 +56,7 @@ class _Post(Struct):
 class _State(Struct):
     stream: str
     next: int
+    count: int
     gone: Spans
     settled: Spans
     refused: Spans
@@ -68,21 +72,37 @@ _acks = msgspec.json.Decoder(list[Ack]).decode
 
 
 def convert(
-    transaction: BufferedTransaction, state: bytes, entries: Iterable[bytes], notes: Mapping[str, bytes]
+    transaction: BufferedTransaction,
+    state: bytes,
+    entries: Iterable[bytes],
+    notes: Mapping[str, bytes],
+    flush: Callable[[], object] | None = None,
 ) -> None:
-    """Fill the transaction of a user who has no data yet. Raises `Damaged`."""
+    """Fill the transaction of a user who has no data yet. Raises `Damaged`.
+
+    ``entries`` come in any order, and are read one at a time. To bound memory, pass a ``flush`` that saves
+    the transaction's ``changed`` and ``new_bodies``, which are then emptied.
+    """
     old = decode(_states, state)
     new = transaction.state = State(old.stream, old.next, old.stream, births=old.births, online=old.online)
     new.due = new.expiry = 0.0  # so that they are worked out afresh
+    new.releasing = 0
     acked: dict[int, Spans] = {}
-    for key, peer in sorted(old.peers.items(), key=lambda pair: pair[1].born):
-        client = _add_peer(transaction, old, key.partition(" ")[0], peer, notes)
-        acked[client.number] = peer.acked  # a newer run began with all that the older had settled
-    for each in sorted((decode(_entries, packed) for packed in entries), key=lambda each: each.seq):
-        entry = _convert_entry(transaction, old, each, acked, notes)
+    for key, peer in sorted(old.peers.items(), key=lambda pair: (not pair[1].proven, pair[1].born)):
+        _add_peer(transaction, old, key.partition(" ")[0], peer, notes, acked)
+    flushed = 0
+    for packed in entries:
+        entry = _convert_entry(transaction, old, decode(_entries, packed), acked, notes)
         transaction.append([entry])
         new.counts[entry.status] += 1
         new.size += entry.size
+        if flush is not None and new.size - flushed > FLUSH_BYTES:
+            flush()
+            transaction.changed.clear()
+            transaction.new_bodies.clear()
+            flushed = new.size
+    if sum(new.counts) != old.count:
+        raise Damaged("a user's data in the store is damaged: messages are missing")
     for origin, post in old.posts.items():
         new.uncollected[origin] = Uncollected(post.since, post.count)
         for number in range(post.count):
@@ -90,27 +110,32 @@ def convert(
 
 
 def _add_peer(
-    transaction: BufferedTransaction, old: _State, stream: str, peer: _Peer, notes: Mapping[str, bytes]
-) -> Client:
+    transaction: BufferedTransaction,
+    old: _State,
+    stream: str,
+    peer: _Peer,
+    notes: Mapping[str, bytes],
+    acked: dict[int, Spans],
+) -> None:
+    """The last run of a client id to have used its session gives the position. Others add only a session."""
     key = peer.client if stream else f"\0{peer.client}"
     client = transaction.state.clients.setdefault(key, Client(peer.client, peer.born, stream, {}, 0, 0))
-    if client.run != stream:
+    seen = min(peer.live_until, transaction.now)
+    if client.run != stream and peer.proven:
         client.run, client.displaced = stream, (*client.displaced, client.run)
-    client.receives = peer.receives
-    client.seen, client.live_until = min(peer.live_until, transaction.now), peer.live_until
-    client.floor = peer.acked[0][1] - 1 if peer.acked and peer.acked[0][0] == 1 else 0
-    client.handed = old.gone[-1][1] - 1 if old.gone else 0  # so that a cursor on a removed message fits
-    client.lost = _last_outside(old.gone, peer.acked)
-    session = Session(
-        peer.session, peer.born, client.seen, peer.done, peer.owed, peer.lease, peer.lease_until
-    )
+    if client.run == stream:
+        acked[client.number] = peer.acked  # a newer run began with all that the older had settled
+        client.receives, client.seen, client.live_until = peer.receives, seen, peer.live_until
+        client.floor = peer.acked[0][1] - 1 if peer.acked and peer.acked[0][0] == 1 else 0
+        client.handed = old.gone[-1][1] - 1 if old.gone else 0  # so that a cursor on a removed message fits
+        client.lost = _last_outside(old.gone, peer.acked)
+    session = Session(peer.session, peer.born, seen, peer.done, peer.owed, peer.lease, peer.lease_until)
     client.sessions[stream] = session
     replies = notes.get(f"replies {peer.session}")
     if replies and stream:
         transaction.set_note(deduplication.replies_key(session), replies)
     elif replies:
         deduplication.remember(transaction, session, decode(_acks, replies), RECENT_IDS)
-    return client
 
 
 def _convert_entry(
