@@ -18,6 +18,7 @@ TITLES = {
     "shapes": "Other bodies",
     "ways": "Other ways to use it",
     "durable": "Durable stores and the outbox",
+    "costs": "Backlogs and absent members",
     "idle": "Idle clients",
     "shell": "The command line",
     "scale": "Scale",

@@ -1,9 +1,13 @@
 """Empty durable stores, in a folder on the checkout's disk: a temporary folder may be in memory."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+from redis import Redis
 
 from .processes import CHECKOUT, HOST, free_port, program, wait_listening
 from .trials import Unavailable
@@ -34,4 +38,16 @@ def redis() -> Iterator[str]:
         yield f"redis://{HOST}:{port}/0"
 
 
+def size(url: str) -> int:
+    """The bytes that a durable store takes."""
+    if url.startswith("sqlite"):
+        path = url.removeprefix("sqlite:///")
+        return sum(os.path.getsize(file) for file in (path, f"{path}-wal") if os.path.exists(file))
+    if url.startswith("redis"):
+        with Redis.from_url(url) as client:
+            return sum(client.memory_usage(key, samples=0) for key in client.scan_iter())
+    return 0
+
+
 DURABLE = {"SQLite": sqlite, "Redis": redis}
+ALL = {"memory": partial(nullcontext, "memory://"), **DURABLE}

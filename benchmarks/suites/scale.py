@@ -1,10 +1,6 @@
 """Ten times the work should cost about ten times as much, and a million messages should leave nothing."""
 
-import os
-from contextlib import ExitStack, nullcontext
-from functools import partial
-
-import redis
+from contextlib import ExitStack
 
 from .. import scenarios, stores
 from ..bodies import TEXT
@@ -13,11 +9,9 @@ from ..contenders.interface import Pair
 from ..report import Report, Row
 from ..trials import Plan
 
-STORES = {"memory": partial(nullcontext, "memory://"), **stores.DURABLE}
-
 
 def run(plan: Plan, report: Report) -> None:
-    for name, store in STORES.items():
+    for name, store in stores.ALL.items():
         with ExitStack() as stack:
             url = stack.enter_context(store())
             pair = stack.enter_context(ours.start(url, many=name != "memory"))
@@ -31,11 +25,8 @@ def run(plan: Plan, report: Report) -> None:
 def _million(plan: Plan, report: Report, name: str, pair: Pair, url: str) -> None:
     def sizes() -> dict[str, float]:
         found = {"client": pair.client.memory(), "server": pair.server.memory()}
-        if url.startswith("sqlite"):
-            found["file"] = os.path.getsize(url.removeprefix("sqlite:///"))
-        elif url.startswith("redis"):
-            with redis.Redis.from_url(url) as client:
-                found["Redis's data"] = sum(client.memory_usage(key) for key in client.scan_iter())
+        if stored := stores.size(url):
+            found["store"] = stored
         return found
 
     step = 200 if plan.quick else 10_000
