@@ -1,21 +1,24 @@
-"""What is particular to the durable stores: their files and keys, and their failures."""
+"""What is particular to SQLite files: their tables, their costs and their failures."""
 
 import contextlib
+import re
 import sqlite3
 import stat
+import threading
+import tracemalloc
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
 import requests
-import trustme
-from support import PATIENCE, Seen, eventually, free_port, on_shared_stores, user
+from support import PATIENCE, Seen, eventually, on_shared_stores, user
 
 import simpleio
+from simpleio._system import database
+from simpleio._system.database import Database, Format
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-on_redis = pytest.mark.parametrize("store", ["redis"], indirect=True)
 
 
 def sql(path, *statements):
@@ -63,7 +66,7 @@ def test_a_file_that_is_not_ours_to_read_is_refused_and_left_alone(open_file, tm
         pass
     data = path.read_bytes()
     if fault == "newer":
-        sql(path, "PRAGMA user_version = 2")
+        sql(path, "PRAGMA user_version = 99")
     elif fault == "foreign":
         path.unlink()
         sql(path, "CREATE TABLE users (name)")
@@ -71,7 +74,7 @@ def test_a_file_that_is_not_ours_to_read_is_refused_and_left_alone(open_file, tm
         spoilt = {"text": b"notes\n" * 50, "cut short": data[:20_000]}
         path.write_bytes(spoilt.get(fault, data[:-20_000] + b"\xff" * 20_000))
     before = path.read_bytes()
-    causes = {"newer": "version 2", "foreign": "other database", "text": "not a database"}
+    causes = {"newer": "version 99", "foreign": "other database", "text": "not a database"}
     with pytest.raises(simpleio.StoreError, match=rf"file\.db.*({causes.get(fault, 'damaged|malformed')})"):
         open_file(path).__enter__()
     assert path.read_bytes() == before
@@ -102,7 +105,7 @@ def test_a_relative_path_stays_put_and_a_missing_folder_is_named(new_server, tmp
     server = new_server("sqlite:///app.db?sync=off")
     monkeypatch.chdir(tmp_path.parent)
     server.send("c")
-    assert sql(tmp_path / "app.db", "SELECT count(*) FROM messages") == [(1,)]
+    assert sql(tmp_path / "app.db", "SELECT count(*) FROM entries") == [(1,)]
     with pytest.raises(simpleio.StoreError, match=r"nowhere.*No such file"):
         new_server("sqlite:///nowhere/app.db")
 
@@ -161,7 +164,7 @@ def test_a_full_disk_acknowledges_nothing_and_loses_nothing(programs):
 
 
 @on_sqlite
-@pytest.mark.parametrize("damage", ["DELETE FROM messages", "UPDATE users SET state = x'c1'"])
+@pytest.mark.parametrize("damage", ["DELETE FROM entries", "UPDATE mailboxes SET state = x'c1'"])
 def test_damage_to_one_user_is_refused_and_spares_the_others(running, server, tmp_path, damage):
     server.send("c")
     sql(tmp_path / "store.db", damage)
@@ -171,7 +174,7 @@ def test_damage_to_one_user_is_refused_and_spares_the_others(running, server, tm
 
 @on_sqlite
 @pytest.mark.parametrize(
-    "damage", ["UPDATE users SET state = x'c1'", "UPDATE notes SET value = x'c1'"], ids=["state", "note"]
+    "damage", ["UPDATE mailboxes SET state = x'c1'", "UPDATE notes SET value = x'c1'"], ids=["state", "note"]
 )
 def test_damage_to_one_user_does_not_stop_the_others_from_going_offline(serve, tmp_path, damage, caplog):
     running, gone = serve(offline_after=0.5), Seen()
@@ -216,20 +219,6 @@ def test_a_request_that_is_interrupted_while_it_records_frees_its_client(program
     assert programs.run(script, store)[0].split() == ["handled"]
 
 
-@on_redis
-def test_closing_lets_a_send_to_redis_finish(new_server, store):
-    server = new_server()
-    server.send("c")
-    with redis.Redis.from_url(store) as client, ThreadPoolExecutor() as pool:
-        client.client_pause(PATIENCE * 1000, all=False)
-        sending = pool.submit(server.send, "c")
-        eventually(lambda: client.info("clients")["blocked_clients"])
-        server.close()
-        client.client_unpause()
-        assert "stays in the store" in str(sending.result(PATIENCE).exception(0))
-        eventually(lambda: len(client.client_list()) == 1)
-
-
 @on_shared_stores
 def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client, tmp_path):
     def size():
@@ -252,62 +241,122 @@ def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client,
     eventually(lambda: size() <= empty)
 
 
-@on_redis
-def test_redis_keys_have_tags_and_connections_are_few(running, server, store, new_client):
-    for n in range(30):
-        new_client(running.url, client_id=f"u{n}").connect()
-    eventually(lambda: server.stats()["held"] == 30)
-    with redis.Redis.from_url(store) as client:
-        assert len(client.client_list()) <= 9
-        assert {key for key in client.scan_iter() if not key.startswith(b"simpleio:{")} == {
-            b"simpleio:format"
-        }
+@pytest.fixture
+def statements(monkeypatch):
+    """Every statement that is run on a connection opened from now on."""
+    seen, connect = [], database.connect_private
+
+    def traced(path):
+        connection = connect(path)
+        connection.set_trace_callback(seen.append)
+        return connection
+
+    monkeypatch.setattr(database, "connect_private", traced)
+    return seen
 
 
-@on_redis
-def test_a_newer_redis_format_is_refused_and_left_alone(new_server, store):
-    with redis.Redis.from_url(store) as client:
-        client.set("simpleio:format", 2)
-        with pytest.raises(simpleio.StoreError, match="simpleio:format"):
-            new_server().send("c")
-        assert client.keys() == [b"simpleio:format"]
+@on_sqlite
+def test_every_query_uses_an_index(statements, running, server, new_client, tmp_path):
+    server.on()(lambda message: "a reply")
+    server.join("c", "news")
+    server.publish("news", "x" * 2000)
+    assert isinstance(server.send("nobody", ttl=0.05).exception(PATIENCE), simpleio.Expired)
+    with new_client(running.url, client_id="c") as client:
+        client.on()(lambda message: 1 / message.body if message.body == 0 else None)
+        client.send().result(PATIENCE), server.send("c", 0).exception(PATIENCE)
+        assert server.online() == ["c"]
+    eventually(lambda: any("expires <=" in each for each in statements))
+    queries = {each for each in statements.copy() if "WHERE" in each and not each.startswith("CREATE")}
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as connection:
+        explain = [f"EXPLAIN QUERY PLAN {query}".replace("<= Inf", "<= 9e999") for query in queries]
+        steps = {row[3] for query in explain for row in connection.execute(query)}
+    slow = [step for step in steps if re.search("SCAN|TEMP B-TREE|entries.*\\(user=\\?\\)", step)]
+    assert len(steps) > 8 and all("mailboxes_online" in step for step in slow), slow
 
 
-@on_redis
-def test_a_redis_account_that_may_not_publish_is_refused(new_server, store):
-    """Redis 7 gives a new account no channels, and without them no reply or wake-up crosses processes."""
-    with redis.Redis.from_url(store) as client:
-        client.execute_command("ACL SETUSER app on >secret ~* resetchannels +@all")
-    with pytest.raises(simpleio.StoreError, match="channel"):
-        new_server(store.replace("://", "://app:secret@")).send("c")
+@on_sqlite
+def test_a_published_body_is_stored_once_and_freed_with_its_last_entry(new_server, store, tmp_path):
+    server, path = new_server(store + "?sync=off"), tmp_path / "store.db"
+    for number in range(600):
+        server.join(f"u{number}", "all")
+    tracemalloc.start()
+    try:
+        assert server.publish("all", "x" * 1_000_000, ttl=0.5) == []
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 10_000_000 and sql(path, "PRAGMA page_count")[0][0] * 4096 < 2_000_000
+    server.send("u0")  # so that this process tidies
+    server._runtime().serve()
+    eventually(lambda: sql(path, "SELECT count(*) FROM bodies") == [(0,)])
+    assert sql(path, "SELECT count(*) FROM entries") == [(1,)]
 
 
-@on_redis
-def test_a_full_redis_refuses_messages_and_can_be_drained(running, server, store, new_client):
-    deliveries = server.send_many("c", ["x" * 10_000] * 1000)
-    with redis.Redis.from_url(store) as client:
-        client.config_set("maxmemory", 5_000_000)
-    with pytest.raises(simpleio.StoreError, match="memory"):
-        server.send("c", "refused")
-    got = []
-    new_client(running.url, client_id="c").connect().on()(lambda message: got.append(message.body))
-    deliveries[-1].result(PATIENCE), server.send("c", "after").result(PATIENCE)
-    assert got[999:] == ["x" * 10_000, "after"]
+@on_sqlite
+def test_a_transaction_that_changes_nothing_writes_nothing(new_server, tmp_path):
+    server = new_server()
+    server.send("c")
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as other:
+        before = other.execute("PRAGMA data_version").fetchall()
+        server._runtime().store.update_each(["c", "unknown"], lambda transaction: transaction.get([1]))
+        assert other.execute("PRAGMA data_version").fetchall() == before
 
 
-def test_redis_over_tls_with_a_password(programs, new_server, tmp_path, caplog):
-    authority, port = trustme.CA(), free_port()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "redis.pem")
-    tls = ["--tls-port", port, "--tls-cert-file", "redis.pem", "--tls-key-file", "redis.pem"]
-    with redis.Redis.from_url(
-        programs.redis(*tls, "--tls-auth-clients", "no", "--appendonly", "no").url
-    ) as client:
-        client.config_set("requirepass", "hunter2")
-    url = f"rediss://:hunter2@127.0.0.1:{port}/3"
-    trusted = f"?ssl_ca_certs={tmp_path}/ca.pem"
-    assert new_server(url + trusted).send("c").id and "appendonly" in caplog.text
-    for wrong in (url, url.replace("hunter2", "hunter3") + trusted):
-        with pytest.raises(simpleio.StoreError) as caught:
-            new_server(wrong).send("c")
-        assert "hunter" not in str(caught.value) + caplog.text
+@on_sqlite
+def test_the_watcher_dozes_and_hears_news_after_a_restore(running, server, new_server, new_client, tmp_path):
+    def watching():
+        return any("watch" in thread.name for thread in threading.enumerate())
+
+    sender = new_server()
+    server.online(), sender.online()
+    eventually(lambda: not watching())
+    client = new_client(running.url, client_id="c")
+    client.on()(lambda message: message.body)
+    client.connect()
+    with (
+        contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as live,
+        contextlib.closing(sqlite3.connect(":memory:")) as backup,
+    ):
+        eventually(lambda: server.stats()["held"])
+        live.backup(backup)
+        assert [sender.send("c", n).result(PATIENCE) for n in range(20)] == list(range(20))
+        backup.backup(live)
+    assert sender.send("c", "after").result(PATIENCE) == "after"
+
+
+def test_an_opener_outwaits_a_long_migration_and_does_not_repeat_it(tmp_path, monkeypatch):
+    path, began, may_end, runs = tmp_path / "file.db", threading.Event(), threading.Event(), []
+    monkeypatch.setattr(database.patiently, "__defaults__", (0.05,))
+
+    def migrate(connection):
+        runs.append(connection.execute("INSERT INTO marks VALUES (1)").rowcount)
+        began.set()
+        assert may_end.wait(PATIENCE)
+
+    Database(path, Format("file", 1, 1, ("CREATE TABLE marks (n)",))).check()
+    with ThreadPoolExecutor() as pool:
+        new = Format("file", 1, 2, (), {1: migrate})
+        first = pool.submit(Database(path, new).check)
+        assert began.wait(PATIENCE)
+        second = pool.submit(Database(path, new).check)
+        assert not futures.wait([second], 0.3).done
+        may_end.set()
+        first.result(PATIENCE), second.result(PATIENCE)
+    assert runs == [1] and sql(path, "PRAGMA user_version") == [(2,)]
+
+
+def test_large_writes_that_wait_together_are_committed_in_groups(statements, tmp_path):
+    file, order = Database(tmp_path / "file.db", Format("file", 1, 1, ("CREATE TABLE blobs (b)",))), []
+
+    def insert(connection):
+        return connection.execute("INSERT INTO blobs VALUES (zeroblob(500000))").lastrowid
+
+    file.read("SELECT 1")
+    with contextlib.closing(file), ThreadPoolExecutor(12) as pool:
+        with contextlib.closing(sqlite3.connect(file.path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            statements.clear()
+            writes = [pool.submit(file.write, insert, order.append) for _ in range(12)]
+            eventually(lambda: len(file._jobs) == 12)
+        assert not any(write.exception(PATIENCE) for write in writes)
+    assert order == list(range(1, 13)) and statements.count("COMMIT") == 3
