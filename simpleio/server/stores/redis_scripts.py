@@ -1,18 +1,40 @@
-"""The Redis store's keys, and the scripts that lock, read and commit one user's data.
+"""The Redis store's keys, and the scripts that read and commit users' data.
+
+Users are spread over hash tags. A script declares all its keys, and they have one tag, as a cluster requires.
+
+    mailbox:<user>   hash: `state`, which starts with its version; `e<number>`, entries; `n<key>`, notes
+    order:<user>     sorted set of the entries' fields, by status and then number
+    expiry:<user>    the same fields, by when they expire
+    held:<user>      the lock, which is taken only after repeated conflicts
+    schedule         sorted set of all the tag's users, by when they are due
+    presence         sorted set of its online users, by when they go offline
+    bodies           hash of the bodies that are kept apart from their entries
+    references       hash of how many entries have each body
 
 A full Redis refuses a script only if its first write could add data. So the scripts start with a removal
 unless they add messages: a full store can still be drained.
 """
 
+import hashlib
 import zlib
 
-#: Users are spread over this many hash tags. Each tag has its own indexes, so that a commit is one script.
 TAGS = 16
 FORMAT_KEY = "simpleio:format"
-VERSION = b"1"
+VERSION = b"2"
+STATUS_STEP = 2**50  # an entry's score in `order` is its status times this, plus its number
 
 
-def index(name: str, tag: int) -> str:
+class Script:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def tag_of(user: str) -> int:
+    return zlib.crc32(user.encode()) % TAGS
+
+
+def key(tag: int, name: str) -> str:
     return f"simpleio:{{{tag}}}:{name}"
 
 
@@ -20,81 +42,142 @@ def channel_key(channel: str) -> str:
     return f"simpleio:channel:{channel}"
 
 
-def keys(user: str) -> list[str]:
-    tag = zlib.crc32(user.encode()) % TAGS
-    return [index(name, tag) for name in (f"user:{user}", f"lock:{user}", f"next:{user}", "due", "online")]
+def tag_keys(tag: int) -> list[str]:
+    prefix = key(tag, "")
+    return [f"{prefix}schedule", f"{prefix}presence", f"{prefix}bodies", f"{prefix}references"]
 
 
-# The user's hash has the fields `state`, `n<key>` for a note, and `h<number>` and `e<number>` for a
-# message's head and entry. ARGV[1] is the transaction's token. A killed worker's lock lasts three seconds.
-_NAMES = """
-local data, lock, next_up, due, online = unpack(KEYS)
-local token, call, LOCK_MS = ARGV[1], redis.call, 3000
+def user_keys(tag: int, user: str) -> list[str]:
+    prefix = key(tag, "")
+    return [f"{prefix}{kind}:{user}" for kind in ("mailbox", "order", "expiry", "held")]
+
+
+# `current` gives the version, which is a token of 12 characters, followed by the state; or nothing at all for
+# an absent user. What is plainly damaged reads as "?", which no state can be decoded from.
+_COMMON = """
+local call = redis.call
+local function current(mailbox)
+    local value = redis.pcall('HGET', mailbox, 'state')
+    if not value then return '' end
+    if type(value) == 'table' or not value:sub(1, 12):find('^[%w_-]+$') then return '?' end
+    return value
+end
+local function clock()
+    local time = call('TIME')
+    return time[1] * 1000000 + time[2]
+end
+local function in_chunks(command, name, values)
+    for at = 1, #values, 1000 do call(command, name, unpack(values, at, math.min(at + 999, #values))) end
+end
 """
 
-_STILL_LOCKED = """
-if call('GET', lock) ~= token then return redis.error_reply('the transaction outlasted its lock') end
-local function in_chunks(prefix, from, to, act)
-    for start = from, to - 1, 1000 do
-        local fields = {}
-        for seq = start, math.min(start + 1000, to) - 1 do
-            fields[#fields + 1] = string.format('%s%d', prefix, seq)
+#: KEYS are mailboxes. Returns the time in microseconds, and each one's `current`.
+READ = Script(f"""{_COMMON}
+local answer = {{clock()}}
+for at, mailbox in ipairs(KEYS) do answer[at + 1] = current(mailbox) end
+return answer
+""")
+
+#: KEYS are a user's, and ARGV[1] is a token. Returns the time and, unless another has the lock, `current`.
+#: A killed worker's lock lasts three seconds.
+LOCK = Script(f"""{_COMMON}
+local mailbox, _, _, held = unpack(KEYS)
+local holder = call('GET', held)
+if holder and holder ~= ARGV[1] then return {{clock()}} end
+call('DEL', held)
+call('SET', held, ARGV[1], 'PX', 3000)
+return {{clock(), current(mailbox)}}
+""")
+
+#: KEYS are a user's, and then its tag's bodies. ARGV is the version, what to fetch, and the details.
+#: Returns 0 and `current` if the version is stale. Otherwise 1 and the values; entries come as one
+#: MessagePack array, or as nil if an index names one that is missing.
+FETCH = Script(f"""{_COMMON}
+local mailbox, order, expiry, _, bodies = unpack(KEYS)
+local value, what = current(mailbox), ARGV[2]
+if value:sub(1, 12) ~= ARGV[1] then return {{0, value}} end
+local fields = {{}}
+if what == 'order' or what == 'expiry' then
+    fields = call('ZRANGEBYSCORE', what == 'order' and order or expiry, ARGV[3], ARGV[4], 'LIMIT', 0, ARGV[5])
+else
+    fields = cjson.decode(ARGV[3])
+end
+local values, source = {{}}, what == 'bodies' and bodies or mailbox
+for at = 1, #fields, 1000 do
+    for _, found in ipairs(call('HMGET', source, unpack(fields, at, math.min(at + 999, #fields)))) do
+        if found or what == 'bodies' or what == 'notes' then values[#values + 1] = found end
+    end
+end
+if what == 'bodies' or what == 'notes' then return {{1, values}} end
+if what ~= 'entries' and #values < #fields then return {{1, false}} end
+return {{1, struct.pack('>BI4', 0xdd, #values) .. table.concat(values)}}
+""")
+
+#: KEYS are a tag's, and then each user's. ARGV[1] is a `Plan` as JSON, ARGV[2] is the values of all the
+#: fields to set, end to end, and the new bodies follow. Returns the time, and for each user 1 if it is
+#: committed, or else its `current`.
+COMMIT = Script(f"""{_COMMON}
+local schedule, presence, bodies, references = unpack(KEYS, 1, 4)
+local plan, time, offset, counts = cjson.decode(ARGV[1]), clock(), 0, {{}}
+
+local function write(user, change, is_new, start, mailbox, order, expiry)
+    if is_new or change.forget then call('UNLINK', mailbox, order, expiry) end
+    for body, count in pairs(change.references) do counts[body] = (counts[body] or 0) + count end
+    if change.forget then
+        call('ZREM', schedule, user)
+        call('ZREM', presence, user)
+        return
+    end
+    local fields = change.fields
+    for at = 2, #fields, 2 do
+        local length = fields[at]
+        fields[at] = ARGV[2]:sub(start + 1, start + length)
+        start = start + length
+    end
+    in_chunks('HSET', mailbox, fields)
+    in_chunks('ZADD', order, change.order)
+    in_chunks('ZADD', expiry, change.expiry)
+    in_chunks('HDEL', mailbox, change.dropped)
+    in_chunks('ZREM', order, change.dropped)
+    in_chunks('ZREM', expiry, change.dropped)
+    in_chunks('HDEL', mailbox, change.dropped_notes)
+    call('ZADD', schedule, change.due, user)
+    if change.online then call('ZADD', presence, change.online, user) else call('ZREM', presence, user) end
+end
+
+local answer = {{time}}
+for number, attempt in ipairs(plan.attempts) do
+    local mailbox, order, expiry, held = unpack(KEYS, 4 * number + 1, 4 * number + 4)
+    local value, change, holder = current(mailbox), attempt.change, call('GET', held)
+    local is_ours = holder == attempt.lock
+    local is_current = value:sub(1, 12) == attempt.version
+    local is_timely = math.abs(time / 1000000 - attempt.now) <= attempt.tolerance
+    local is_free = not change or not holder or is_ours
+    answer[number + 1] = value
+    if is_current and is_timely and is_free then
+        if change then
+            -- The first write decides whether a full Redis refuses: this one adds nothing, but might have.
+            local room = plan.grows and redis.pcall('SET', held, '', 'XX')
+            call('DEL', held)
+            if type(room) == 'table' and room.err then return room end
+            write(attempt.user, change, value == '', offset, mailbox, order, expiry)
         end
-        act(fields)
+        for _, topic in ipairs(attempt.topics) do
+            call('PUBLISH', plan.channel, topic .. ' ' .. attempt.user)
+        end
+        answer[number + 1] = 1
+    end
+    if is_ours then call('DEL', held) end
+    if change then offset = offset + change.length end
+end
+
+for body, count in pairs(counts) do
+    if call('HINCRBY', references, body, count) <= 0 then
+        call('HDEL', references, body)
+        call('HDEL', bodies, body)
+    elseif plan.bodies[body] then
+        call('HSETNX', bodies, body, ARGV[plan.bodies[body]])
     end
 end
-"""
-
-#: ARGV[2] is 1 to book the next turn. Returns nil if another holds it, or the time and the state.
-BEGIN = f"""{_NAMES}
-local booked = call('GET', next_up)
-local mine = not booked or booked == token
-if not mine or call('EXISTS', lock) == 1 then
-    if mine and ARGV[2] == '1' then
-        call('DEL', next_up)
-        call('SET', next_up, token, 'PX', 50)
-    end
-    return false
-end
-local state, time = call('HGET', data, 'state'), call('TIME')
-call('DEL', next_up)
-call('SET', lock, token, 'PX', LOCK_MS)
-return {{time[1], time[2], state}}
-"""
-
-#: ARGV[2] is a note's field; or a prefix, and then the bounds of each span follow.
-FETCH = f"""{_NAMES}{_STILL_LOCKED}
-if call('PTTL', lock) < LOCK_MS - 500 then call('PEXPIRE', lock, LOCK_MS) end
-if #ARGV == 2 then return call('HGET', data, ARGV[2]) end
-local values = {{}}
-for at = 3, #ARGV, 2 do
-    in_chunks(ARGV[2], tonumber(ARGV[at]), tonumber(ARGV[at + 1]), function(fields)
-        for _, value in ipairs(call('HMGET', data, unpack(fields))) do values[#values + 1] = value or '' end
-    end)
-end
-return table.concat(values)
-"""
-
-#: ARGV[2] is the plan, as JSON. Fields and their values follow.
-COMMIT = f"""{_NAMES}{_STILL_LOCKED}
-local plan = cjson.decode(ARGV[2])
-if not plan.grows then call('DEL', lock) end
-for at = 3, #ARGV, 1000 do call('HSET', data, unpack(ARGV, at, math.min(at + 999, #ARGV))) end
-call('DEL', lock)
-local function remove(fields) call('HDEL', data, unpack(fields)) end
-for _, span in ipairs(plan.dropped) do
-    in_chunks('h', span[1], span[2], remove)
-    in_chunks('e', span[1], span[2], remove)
-end
-for _, field in ipairs(plan.removed) do call('HDEL', data, field) end
-if plan.changed then
-    if plan.due == 'inf' then call('ZREM', due, plan.user) else call('ZADD', due, plan.due, plan.user) end
-    call(plan.online and 'SADD' or 'SREM', online, plan.user)
-end
-for _, news in ipairs(plan.news) do call('PUBLISH', plan.channel, news) end
-"""
-
-#: Gives up a transaction that has changed nothing.
-ABANDON = f"""{_NAMES}
-if call('GET', lock) == token then call('DEL', lock) end
-"""
+return answer
+""")

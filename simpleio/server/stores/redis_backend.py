@@ -1,0 +1,231 @@
+"""Turns optimistic transactions into calls of the Redis scripts: one script for each tag, all in one trip."""
+
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ...protocol.ids import TOKEN_LENGTH, new_token
+from ..core.records import Entry
+from ..core.transaction import Damaged, decode
+from . import redis_scripts as scripts
+from .buffered import BufferedTransaction, pack
+from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
+from .redis_connections import Command, Refused, Run, script
+
+_json = msgspec.json.Encoder().encode
+_entries = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+class Change(Struct):
+    """What to write for one user. Times are text, since JSON has no infinity."""
+
+    forget: bool
+    due: str
+    online: str | bool  # until when, or False
+    fields: list[str | int] = []  # each name, and the length of its value
+    length: int = 0  # of all those values
+    order: list[str | int] = []  # each score, and its field
+    expiry: list[str] = []  # likewise
+    dropped: list[str] = []
+    dropped_notes: list[str] = []
+    references: dict[str, int] = {}  # how many entries each body gains
+
+
+class PlannedAttempt(Struct, omit_defaults=True):
+    user: str
+    version: str
+    now: float
+    tolerance: float
+    lock: str
+    topics: list[str]
+    change: Change | None = None
+
+
+class Plan(Struct):
+    channel: str
+    grows: bool = False
+    attempts: list[PlannedAttempt] = []
+    bodies: dict[str, int] = {}  # where each new one is in ARGV
+
+
+def _field(seq: int) -> str:
+    return f"e{seq:012d}"  # so that entries which expire together do so in order
+
+
+def _snapshot(value: bytes) -> Snapshot:
+    if not value:
+        return ABSENT
+    return Snapshot(value[:TOKEN_LENGTH], value[TOKEN_LENGTH:])
+
+
+class RedisTransaction(BufferedTransaction):
+    def __init__(self, user: str, seen: Snapshot, now: float, run: Run) -> None:
+        super().__init__(user, now, seen.saved)
+        self._version = seen.version
+        self._run = run
+
+    def _fetch(self, what: str, *details: object) -> Any:
+        tag = scripts.tag_of(self.user)
+        keys = [*scripts.user_keys(tag, self.user), scripts.key(tag, "bodies")]
+        try:
+            is_current, found = self._run([script(scripts.FETCH, keys, self._version, what, *details)])[0]
+        except Refused as error:
+            if "WRONGTYPE" in str(error):
+                raise Damaged("a user's data in the store is damaged: a key has the wrong type") from None
+            raise
+        if not is_current:
+            raise Conflict(_snapshot(found))
+        return found
+
+    def _fetch_entries(self, what: str, *details: object) -> list[Entry]:
+        if self.saved is None:
+            return []
+        if (found := self._fetch(what, *details)) is None:
+            raise Damaged("a user's data in the store is damaged: messages are missing")
+        return decode(_entries, found)
+
+    def fetch(self, seqs: list[int]) -> list[Entry]:
+        return self._fetch_entries("entries", _json(list(map(_field, seqs))))
+
+    def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
+        base = status * scripts.STATUS_STEP
+        return self._fetch_entries("order", base + after + 1, base + scripts.STATUS_STEP - 1, limit)
+
+    def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
+        return self._fetch_entries("expiry", "-inf", repr(until), limit)
+
+    def fetch_bodies(self, keys: list[str]) -> list[bytes | None]:
+        return list(self._fetch("bodies", _json(keys)))
+
+    def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
+        if self.saved is None:
+            return [None] * len(keys)
+        return list(self._fetch("notes", _json([f"n{key}" for key in keys])))
+
+
+class _Commit:
+    """Builds one call of the COMMIT script."""
+
+    def __init__(self, tag: int, channel: str, even_if_full: bool) -> None:
+        self._even_if_full = even_if_full
+        self._tag = tag
+        self._plan = Plan(channel)
+        self._keys = scripts.tag_keys(tag)
+        self._values: list[bytes] = []
+        self._bodies: list[bytes] = []
+
+    def add(self, attempt: Attempt[RedisTransaction]) -> Snapshot:
+        """Returns the user's snapshot as it will be if the attempt is committed."""
+        transaction, after = attempt.transaction, attempt.seen
+        version = after.version.decode()
+        planned = PlannedAttempt(attempt.user, version, attempt.now, attempt.tolerance, attempt.lock, [])
+        self._plan.attempts.append(planned)
+        self._keys += scripts.user_keys(self._tag, attempt.user)
+        if transaction is None:
+            return after
+        planned.topics = list(transaction.topics)
+        packed = transaction.packed()
+        if packed != after.saved or transaction.changed or transaction.changed_notes:
+            after = ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+            planned.change = self._change(transaction, after)
+        return after
+
+    def _change(self, transaction: RedisTransaction, after: Snapshot) -> Change:
+        state = transaction.state
+        change = Change(after.saved is None, repr(state.due), False)
+        if state.online:
+            change.online = repr(state.online_until)
+        self._set(change, "state", after.version + (after.saved or b""))
+        added, rewritten, deleted = transaction.entry_changes()
+        for entry in added:
+            self._put(change, None, entry)
+        for old, entry in rewritten:
+            self._put(change, old, entry)
+        for old in deleted:
+            change.dropped.append(_field(old.seq))
+            _refer(change, old, -1)
+        for key, value in transaction.changed_notes.items():
+            if value is None:
+                change.dropped_notes.append(f"n{key}")
+            else:
+                self._set(change, f"n{key}", value)
+        for key, body in transaction.new_bodies.items():
+            if change.references.get(key, 0) > 0 and key not in self._plan.bodies:
+                self._plan.bodies[key] = 3 + len(self._bodies)
+                self._bodies.append(body)
+        if added and not self._even_if_full:
+            self._plan.grows = True
+        return change
+
+    def _set(self, change: Change, field: str, value: bytes) -> None:
+        change.fields += (field, len(value))
+        change.length += len(value)
+        self._values.append(value)
+
+    def _put(self, change: Change, old: Entry | None, entry: Entry) -> None:
+        field = _field(entry.seq)
+        self._set(change, field, pack(entry))
+        if old is None or old.status != entry.status:
+            change.order += (entry.status * scripts.STATUS_STEP + entry.seq, field)
+        if old is None or old.expires != entry.expires:
+            change.expiry += (repr(entry.expires), field)
+        if old is None or old.body_key != entry.body_key:
+            _refer(change, entry, 1)
+            _refer(change, old, -1)
+
+    def command(self) -> Command:
+        return script(scripts.COMMIT, self._keys, _json(self._plan), b"".join(self._values), *self._bodies)
+
+
+def _refer(change: Change, entry: Entry | None, count: int) -> None:
+    if entry is not None and entry.body_key:
+        change.references[entry.body_key] = change.references.get(entry.body_key, 0) + count
+
+
+class RedisBackend:
+    """``channel`` carries the announcements. ``even_if_full`` adds entries to a full Redis too."""
+
+    def __init__(self, run: Run, clock: Clock, channel: str, even_if_full: bool = False) -> None:
+        self._even_if_full = even_if_full
+        self._run = run
+        self._clock = clock
+        self._channel = channel
+
+    def group(self, user: str) -> int:
+        return scripts.tag_of(user)
+
+    def _timed(self, commands: list[Command]) -> list[Any]:
+        """Runs scripts whose answers start with the time, and gives the rest of them end to end."""
+        asked = time.monotonic()
+        answers = self._run(commands)
+        self._clock.learn(answers[-1][0] / 1e6, asked)
+        return [value for answer in answers for value in answer[1:]]
+
+    def read(self, users: Sequence[str]) -> list[Snapshot]:
+        commands = [
+            script(scripts.READ, [scripts.key(tag, f"mailbox:{user}") for user in some])
+            for tag, some in groupby(users, scripts.tag_of)
+        ]
+        return list(map(_snapshot, self._timed(commands)))
+
+    def lock(self, user: str, token: str) -> Snapshot | None:
+        found = self._timed([script(scripts.LOCK, scripts.user_keys(scripts.tag_of(user), user), token)])
+        return _snapshot(found[0]) if found else None
+
+    def begin(self, user: str, seen: Snapshot, now: float) -> RedisTransaction:
+        return RedisTransaction(user, seen, now, self._run)
+
+    def commit(self, attempts: Sequence[Attempt[RedisTransaction]]) -> list[Verdict]:
+        commands, hoped = [], list[Snapshot]()
+        for tag, some in groupby(attempts, lambda attempt: scripts.tag_of(attempt.user)):
+            commit = _Commit(tag, self._channel, self._even_if_full)
+            hoped += map(commit.add, some)
+            commands.append(commit.command())
+        return [
+            Verdict(True, after) if answer == 1 else Verdict(False, _snapshot(answer))
+            for after, answer in zip(hoped, self._timed(commands), strict=True)
+        ]
