@@ -1,8 +1,9 @@
 """Routes a message to users' code, and turns what happens there into an ack.
 
-Invariant: every message gets one ack, and it reports success only if users' code ran and did not raise. A
-body that cannot be decoded, or that nobody handles, is refused. Otherwise it would block the messages behind
-it, or its sender would be told of a success that nobody saw.
+Invariant: every run gives one ack or a `Retry`, and an ack reports success only if users' code ran and did
+not raise. A body that cannot be decoded is refused, and so is a message that nobody handles, unless it may be
+passed. Otherwise it would block the messages behind it, or its sender would be told of a success that nobody
+saw.
 """
 
 import logging
@@ -17,7 +18,7 @@ from ._system.echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject, Retry
 from .protocol.bodies import Codec
 from .protocol.limits import MAX_ERROR, MAX_EVENT
-from .protocol.messages import Ack, Envelope, Message
+from .protocol.messages import PASSED, Ack, Acknowledge, Envelope, Message, no_handler
 from .signals import PeerSignals, require_plain, stops_the_worker
 
 Handler = Callable[[Message], Any]
@@ -33,12 +34,22 @@ class Handlers:
         self._signals = signals
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
+        self._events: frozenset[str | None] = frozenset()
         self._damper = Damper()
         self.owner = owner
 
     def __bool__(self) -> bool:
         """Whether any of the user's code would be called for a message."""
         return bool(self._by_event) or self._signals.message.has_receiver_for(self.owner())
+
+    def interest(self) -> frozenset[str | None] | None:
+        """The events that the user's code takes, or None for all. It is one object until they change."""
+        signal = self._signals.message
+        if None in self._by_event or (signal.receivers and signal.has_receiver_for(self.owner())):
+            return None
+        if len(self._events) != len(self._by_event):
+            self._events = frozenset(self._by_event)
+        return self._events
 
     def on(self, event: str | None, added: Callable[[], object] = lambda: None) -> Callable[[H], H]:
         if callable(event):
@@ -62,21 +73,25 @@ class Handlers:
         user: str | None = None,
         client_id: str | None = None,
         defer: Callable[[Callable[[], object]], object] | None = None,
+        attempt: int = 1,
+        acknowledge: Acknowledge | None = None,
     ) -> Message | Ack:
         """The message in an envelope or, if its body cannot be decoded, the ack that refuses it.
 
         A refusal is logged and signalled, which runs users' code. A caller that holds a lock passes
-        ``defer``, which gets that job to run later.
+        ``defer``, which gets that job to run later. ``acknowledge`` does the work of `Message.ack`.
         """
         try:
-            return Message(
-                envelope.id, envelope.event, self._codec.decode(envelope.body), date, user, client_id
-            )
+            body = self._codec.decode(envelope.body)
         except Error as error:
             if defer is None:
                 return self._refuse(owner, envelope, error)
             defer(partial(self._refuse, owner, envelope, error))
             return Ack(envelope.id, error=str(error))
+        message = Message(envelope.id, envelope.event, body, date, user, client_id, attempt)
+        if acknowledge is not None:
+            message._acknowledge = acknowledge  # type: ignore[attr-defined]
+        return message
 
     def run(
         self,
@@ -87,19 +102,20 @@ class Handlers:
         user: str | None = None,
         client_id: str | None = None,
         attempt: int = 1,
+        acknowledge: Acknowledge | None = None,
+        may_pass: bool = False,
     ) -> Ack | Retry:
         """Handle one message in this thread. Without ``replies``, what its handler returns is dropped."""
-        message = self.open(owner, envelope, date, user, client_id)
+        message = self.open(owner, envelope, date, user, client_id, None, attempt, acknowledge)
         if isinstance(message, Ack):
             return message
-        message.attempt = attempt
         failures = self._announce(owner, message) if self._signals.message.receivers else None
         handler = self._by_event.get(envelope.event) or self._by_event.get(None)
         if handler is None:
+            if failures is None and may_pass:
+                return Ack(envelope.id, error=no_handler(envelope.event), outcome=PASSED)
             if failures is None:
-                return self._refuse(
-                    owner, envelope, ProtocolError(f"no handler for event {envelope.event!r}")
-                )
+                return self._refuse(owner, envelope, ProtocolError(no_handler(envelope.event)))
             return self._failed(envelope, failures[0]) if failures else Ack(envelope.id)
         try:
             reply = handler(message)

@@ -179,8 +179,9 @@ class Client:
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
-        It gets a `Message` on the dispatch thread, and what it returns is the reply. Raises ``TypeError``
-        for an ``async def``, and ``ValueError`` for a name that is empty or too long.
+        It gets a `Message` on the dispatch thread, and what it returns is the reply. It also gets the
+        messages that were passed earlier for want of it. Raises ``TypeError`` for an ``async def``, and
+        ``ValueError`` for a name that is empty or too long.
         """
         return self._config.handlers.on(event, self._handler_added)
 

@@ -1,8 +1,8 @@
-"""The file in which a client's identity and unsettled messages outlive its process.
+"""The file in which a client's id, unsettled messages, failures and owed acks outlive its process.
 
-Invariant: a message is on disk, with its number, before it is queued, and one client at a time has the file.
-Otherwise a crash could lose a message that `send` had accepted, or two messages could get one number, and
-the server would take the second for a repeat.
+Invariant: a message is on disk, with its id, before it is queued, and one client at a time has the file.
+Otherwise a crash could lose a message that `send` had accepted. This run's stream is random, and is never
+read from the file: a restored or cloned one would reuse ids, and the server would take them for repeats.
 """
 
 import contextlib
@@ -11,46 +11,65 @@ import sqlite3
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from .._system.database import Database, Format, connect_private, patiently
+from msgspec import Raw, Struct
+
+from .._system.database import Database, connect_private, patiently
 from ..errors import Closed, StoreError
-from ..protocol.ids import new_token
-from ..protocol.limits import MAX_SEQUENCE
+from ..protocol.ids import new_token, split
+from ..protocol.messages import NO_BODY, Ack
 from ..protocol.wire import Wire
+from .core.streams import Leftover
+from .outbox_format import FORMAT
 
 T = TypeVar("T")
 
-FORMAT = Format(
-    "outbox",
-    0x53494F4F,
-    1,
-    (
-        "CREATE TABLE identity (protocol TEXT, client, stream TEXT, next INT)",
-        "CREATE TABLE messages (seq INTEGER PRIMARY KEY, expires REAL, event TEXT, body BLOB)",
-    ),
-)
+KEEP_FAILED = 7 * 86_400.0
 LOCK_WAIT = 1.0  # seconds for the process before us to finish closing
 
 
-class Outbox:
-    """Owns the file until the last `remove`. Every method is thread-safe, and may raise StoreError."""
+class Failure(Struct, frozen=True):
+    """A message that failed. ``body`` is its JSON, and ``time`` is when it failed, by the wall clock."""
 
-    def __init__(self, path: str | os.PathLike[str], wire: Wire, client_id: str | int | None) -> None:
+    id: str
+    event: str | None
+    body: bytes
+    error: str
+    time: float
+
+
+class Outbox:
+    """Owns the file until the last `update`. Every method is thread-safe, and may raise StoreError.
+
+    It keeps the latest ``max_failed`` failures, as far as their bodies fit in ``max_failed_bytes``.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        wire: Wire,
+        client_id: str | int | None,
+        max_failed: int,
+        max_failed_bytes: int,
+    ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("outbox must be the path of a file")
         self.path = Path(path).expanduser().resolve()
         self._database = Database(self.path, FORMAT)
         self.closed = False
+        self.stream = new_token()
+        self._next = 1
+        self._offsets: dict[str, int] = {}  # by stream: a message's position, less its number
+        self._max_failed = max_failed
+        self._max_failed_bytes = max_failed_bytes
         with contextlib.ExitStack() as undo:
             undo.callback(self._database.close)
-            self._database.check()
+            # First, because opening may migrate the file, which an older client may still be using.
             self._lock = undo.enter_context(contextlib.closing(self._take_lock()))
-            identity = self._database.write(lambda connection: self._identify(connection, wire, client_id))
+            self._database.check()
+            self.client_id: str | int = self._database.write(lambda file: self._open(file, wire, client_id))
             undo.pop_all()
-        self.client_id: str | int = identity[0]
-        self.stream: str = identity[1]
-        self.first: int = identity[2]  # the number of this run's first message
 
     def _take_lock(self) -> sqlite3.Connection:
         """A file of its own, because the database is closed for a moment at each fork."""
@@ -68,25 +87,40 @@ class Outbox:
             ) from error
         return lock
 
-    def _identify(
-        self, connection: sqlite3.Connection, wire: Wire, given: str | int | None
-    ) -> tuple[str | int, str, int]:
-        rows = connection.execute("SELECT * FROM identity").fetchall()
-        protocol, client, stream, next = (
-            rows[0] if rows else (wire.name, wire.client_id(given), new_token(), 1)
-        )
+    def _open(self, connection: sqlite3.Connection, wire: Wire, given: str | int | None) -> str | int:
+        run = connection.execute
+        rows = run("SELECT protocol, client FROM identity").fetchall()
+        client: str | int
+        protocol, client = rows[0] if rows else (wire.name, wire.client_id(given))
         if protocol != wire.name or given not in (None, client):
             other = f"protocol={protocol!r}" if protocol != wire.name else "another client_id"
             raise StoreError(f"the outbox {self.path} belongs to a client with {other}")
-        # A file that is put back from a backup must not use its numbers again: the server would skip them.
-        next = max(next, min(time.time_ns() // 1000, MAX_SEQUENCE // 2))
-        connection.execute("DELETE FROM identity")
-        connection.execute("INSERT INTO identity VALUES (?, ?, ?, ?)", (protocol, client, stream, next))
-        return client, stream, next
+        if not rows:
+            run("INSERT INTO identity VALUES (?, ?)", (protocol, client))
+        self._offsets.update(run("SELECT DISTINCT stream, position - seq FROM messages").fetchall())
+        self._offsets[self.stream] = run("SELECT coalesce(max(position), 0) FROM messages").fetchall()[0][0]
+        self._trim_failures(connection)
+        return client
 
-    def stored(self) -> list[tuple[int, float, str | None, bytes]]:
-        """Each message's number, expiry by the wall clock, event and body."""
-        return self._database.read("SELECT * FROM messages ORDER BY seq")
+    def leftovers(self, now: float) -> list[Leftover]:
+        """What earlier runs left, oldest first, with deadlines on the clock that ``now`` is from."""
+        rows = self._database.read("SELECT stream, seq, body, event, expires FROM messages ORDER BY position")
+        offset = now - time.time()
+        return [
+            Leftover(f"{stream}.{seq}", body, event, at + offset) for stream, seq, body, event, at in rows
+        ]
+
+    def owed_acks(self) -> list[Ack]:
+        rows = self._database.read("SELECT id, body, error, data FROM acks ORDER BY rowid")
+        return [Ack(id, _raw(body), error, _raw(data)) for id, body, error, data in rows]
+
+    def failed(self, limit: int = 100) -> list[Failure]:
+        """The oldest ``limit`` failures that are kept."""
+        query = "SELECT id, event, body, error, time FROM failures WHERE time > ? ORDER BY number LIMIT ?"
+        try:
+            return [Failure(*row) for row in self._database.read(query, time.time() - KEEP_FAILED, limit)]
+        finally:
+            self._close_if_finished()
 
     def add(self, bodies: list[bytes], event: str | None, expires: float, then: Callable[[int], T]) -> T:
         """``then`` gets the first one's number once they are on disk, in the order of the numbers."""
@@ -94,34 +128,93 @@ class Outbox:
         def insert(connection: sqlite3.Connection) -> int:
             if self.closed:
                 raise Closed("the client is closed")
-            first: int = connection.execute("SELECT next FROM identity").fetchall()[0][0]
-            connection.execute("UPDATE identity SET next = ?", (first + len(bodies),))
-            rows = [(seq, expires, event, body) for seq, body in enumerate(bodies, first)]
-            connection.executemany("INSERT INTO messages VALUES (?, ?, ?, ?)", rows)
+            stream, first, offset = self.stream, self._next, self._offsets[self.stream]
+            self._next += len(bodies)
+            rows = [
+                (offset + seq, stream, seq, expires, event, body) for seq, body in enumerate(bodies, first)
+            ]
+            connection.executemany("INSERT INTO messages VALUES (?, ?, ?, ?, ?, NULL, ?)", rows)
             return first
 
-        result: T = self._write(insert, then)
+        try:
+            result: T = self._database.write(insert, then, grows=True)
+        finally:
+            self._close_if_finished()
         return result
 
-    def remove(self, seqs: list[int], *, last: bool = False) -> None:
-        """After the ``last`` removal nothing more is written, and the file is free for another client."""
+    def update(self, settled: dict[str, str | None], acks: dict[str, Ack | None], *, last: bool) -> None:
+        """Erase the ``settled`` messages, keeping those that have an error, and write or erase ``acks``.
 
-        def delete(connection: sqlite3.Connection) -> None:
+        After the ``last`` update nothing more is written, and the file is free for another client.
+        """
+
+        def change(connection: sqlite3.Connection) -> None:
             if not self.closed:
                 self.closed = last
-                connection.executemany("DELETE FROM messages WHERE seq = ?", zip(seqs))
+                self._settle(connection, settled)
+                _update_acks(connection, acks)
 
         try:
-            self._write(delete, None)
+            self._database.write(change)
         finally:
             if last:
                 self.closed = True
-                self._database.close()
+            self._close_if_finished()
+            if last:
                 self._lock.close()
 
-    def _write(self, action: Callable[[sqlite3.Connection], T], then: Callable[[T], object] | None) -> Any:
-        try:
-            return self._database.write(action, then)
-        finally:
-            if self.closed:  # a write that crossed the last one has opened the file again
-                self._database.close()
+    def _position(self, id: str) -> int:
+        stream, seq = split(id)
+        return self._offsets[stream] + seq
+
+    def _settle(self, connection: sqlite3.Connection, settled: dict[str, str | None]) -> None:
+        erased = [(self._position(id),) for id, error in settled.items() if error is None]
+        connection.executemany(_ERASE, erased)
+        if len(erased) == len(settled):
+            return
+        size, now = _last_failure(connection)[1], time.time()
+        for id, error in settled.items():
+            if error is None:
+                continue
+            at = (self._position(id),)
+            for event, headers, body in connection.execute(_READ, at).fetchall():
+                connection.execute(_ERASE, at)  # first, so that a full disk has room for the failure
+                row = size, now, id, error, event, headers, body
+                connection.execute("INSERT INTO failures VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+                size += len(body)
+        self._trim_failures(connection)
+
+    def _trim_failures(self, connection: sqlite3.Connection) -> None:
+        last, size = _last_failure(connection)
+        limits = last - self._max_failed, size - self._max_failed_bytes, time.time() - KEEP_FAILED
+        kept = connection.execute(_FIRST_TO_KEEP, limits).fetchall()
+        connection.execute("DELETE FROM failures WHERE number < ?", kept[0] if kept else (last + 1,))
+
+    def _close_if_finished(self) -> None:
+        if self.closed:  # whatever crossed the last update has opened the file again
+            self._database.close()
+
+
+_READ = "SELECT event, headers, body FROM messages WHERE position = ?"
+_ERASE = "DELETE FROM messages WHERE position = ?"
+_FIRST_TO_KEEP = """
+    SELECT number FROM failures WHERE number > ? AND bytes_before >= ? AND time > ? ORDER BY number LIMIT 1
+"""
+
+
+def _last_failure(connection: sqlite3.Connection) -> tuple[int, int]:
+    """Its number, and the size of all failures up to its end."""
+    query = "SELECT number, bytes_before + length(body) FROM failures ORDER BY number DESC LIMIT 1"
+    [(number, size)] = connection.execute(query).fetchall() or [(0, 0)]
+    return number, size
+
+
+def _update_acks(connection: sqlite3.Connection, acks: dict[str, Ack | None]) -> None:
+    confirmed = [(str(id),) for id, ack in acks.items() if ack is None]
+    connection.executemany("DELETE FROM acks WHERE id = ?", confirmed)
+    owed = [(str(id), ack.error, bytes(ack.data), bytes(ack.body)) for id, ack in acks.items() if ack]
+    connection.executemany("INSERT OR REPLACE INTO acks VALUES (?, ?, ?, ?)", owed)
+
+
+def _raw(json: bytes) -> Raw:
+    return Raw(json) if json else NO_BODY

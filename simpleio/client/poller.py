@@ -5,13 +5,13 @@ moved closer. Waking every lane at every change would cost a thread switch for e
 """
 
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 
-from .._system.threads import sleep_until, spawn
+from .._system.threads import spawn
 from ..errors import Error, ProtocolError
 from ..protocol.wire import Wire
+from . import clock
 from .core.attempts import Attempt, Lane, Outcome
 from .core.protocol import NOW, ClientProtocol
 from .transport import Silence, Transport, Unreachable
@@ -25,7 +25,7 @@ class _Worker:
 
     def sleep(self, until: float) -> None:
         self.asleep_until = until
-        sleep_until(self._wake, until)
+        clock.sleep_until(self._wake, until)
         self.asleep_until = NOW
 
     def wake(self) -> None:
@@ -36,8 +36,8 @@ class _Worker:
 class Poller:
     """One run of a client, from `connect` to `disconnect`: a thread and a connection for each lane.
 
-    Its methods are called with ``lock`` held, and so are ``began`` and ``ended``. ``after`` follows
-    ``ended``, without it. ``recover`` gets what a thread has raised, on that thread.
+    Its methods are called with ``lock`` held, and so are ``expire``, ``began`` and ``ended``. ``after``
+    follows ``ended``, without it. ``recover`` gets what a thread has raised, on that thread.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Poller:
         lock: "threading.RLock",
         wire: Wire,
         connect: Callable[[], Transport],
+        expire: Callable[[float], None],
         began: Callable[[Attempt], None],
         ended: Callable[[Outcome], None],
         after: Callable[[], None],
@@ -54,6 +55,7 @@ class Poller:
         self._core = core
         self._lock = lock
         self._wire = wire
+        self._expire = expire
         self._began = began
         self._ended = ended
         self._after = after
@@ -69,7 +71,7 @@ class Poller:
 
     def abort(self, lane: Lane) -> None:
         if (attempt := self._core.flying.get(lane)) is not None:
-            self._core.abort(attempt, time.monotonic())
+            self._core.abort(attempt, clock.now())
             self._workers[lane].transport.abort()
 
     def stop(self) -> None:
@@ -88,7 +90,7 @@ class Poller:
             while (attempt := self._next(lane, worker)) is not None:
                 report = self._perform(attempt, worker.transport)
                 with self._lock:
-                    self._ended(report(time.monotonic()))
+                    self._ended(report(clock.now()))
                 self._after()
                 del attempt, report  # an idle lane keeps no batch alive
         finally:
@@ -97,9 +99,11 @@ class Poller:
     def _next(self, lane: Lane, worker: _Worker) -> Attempt | None:
         with self._lock:
             while not self._stopped:
-                now = time.monotonic()
+                now = clock.now()
                 if (due := self._due(lane)) > now:
                     worker.sleep(due)
+                elif self._core.sender.next_expiry <= now:  # its alarm is late, as after a suspension
+                    self._expire(now)
                 elif self._core.ready_at(lane) > now:
                     self.abort(Lane.POLL)
                     self.kick()

@@ -11,7 +11,6 @@ import _thread
 import logging
 import os
 import sys
-import time
 import warnings
 import weakref
 from functools import partial
@@ -19,7 +18,7 @@ from functools import partial
 from .._system.process import PerProcess
 from .._system.threads import spawn
 from ..delivery import Delivery
-from . import exits
+from . import clock, exits
 from .config import Config
 from .runtime import Runtime
 
@@ -54,14 +53,16 @@ class Runtimes:
     def _first(self) -> Runtime:
         config = self._config
         if self._outbox is None:
-            return Runtime(config, config.client_id)
+            return Runtime(config, config.client_id, chosen=self._given_id is not None)
         from .outbox import Outbox  # only now, for the sake of a quick import
 
-        outbox = Outbox(self._outbox, config.wire, self._given_id)
-        return Runtime(config, outbox.client_id, outbox)
+        outbox = Outbox(
+            self._outbox, config.wire, self._given_id, config.max_pending, config.max_pending_bytes
+        )
+        return Runtime(config, outbox.client_id, outbox, chosen=True)
 
     def _after_fork(self, parent: Runtime) -> Runtime:
-        runtime = Runtime(self._config, self._config.wire.client_id(None))
+        runtime = Runtime(self._config, self._config.wire.client_id(None), chosen=False)
         if self._outbox is not None:
             runtime.forbid(
                 f"the outbox {self._outbox} belongs to the process that this one was forked from: "
@@ -123,7 +124,7 @@ def _close_all(ending: exits.Ending) -> None:
 
 def _close_together(runtimes: list[Runtime], limit: float) -> None:
     """Wait while they make progress, all on one clock and for ``limit`` seconds at most. Then close them."""
-    deadline = time.monotonic() + limit
+    deadline = clock.now() + limit
     try:
         for runtime, patience in [(each, each.prepare_to_exit(deadline)) for each in runtimes]:
             runtime.delay_exit(patience)

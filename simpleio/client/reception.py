@@ -1,90 +1,184 @@
 """Hands the server's messages to the user: to handlers on the dispatch thread, or to `receive`.
 
-Invariant: one message is out at a time, and the core gets exactly one ack for it, whatever its handler
-raises. Without that ack the message would keep its place in the window for good. Handlers run outside the
-lock, so that they can use the client.
+Invariant: one message is out at a time, and the core gets exactly one result for it, whatever its handler
+raises. Without that the message would keep its place in the window for good. Handlers run outside the lock,
+so that they can use the client. No thread waits for a message that may not run yet: see `core.handling`.
 """
 
+import contextlib
+import math
 import threading
-import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+from msgspec import Raw
+
+from .. import options
 from .._system.process import Birthplace
-from .._system.threads import Dispatcher, forked_in_handler, report
-from ..handlers import Handlers
-from ..protocol.messages import Ack, Envelope, Message
-from .core.protocol import ClientProtocol
+from .._system.threads import Dispatcher, forked_in_handler, log, report
+from ..errors import Closed, Error, Retry, StoreError
+from ..protocol.messages import NO_BODY, Ack, Envelope, Message
+from . import clock
+from .config import Config
+from .core.protocol import NOW, ClientProtocol
+from .keeper import Keeper
 
 TURN = 0.01  # seconds for which handlers run before callbacks get a turn
 
 
 class Reception:
-    """A part of the runtime. Its public methods need the lock."""
+    """A part of the runtime. Its public methods need the lock.
+
+    ``wait_for`` waits, under the lock, until its first argument returns true or the timeout raises.
+    """
 
     def __init__(
         self,
         core: ClientProtocol,
-        handlers: Handlers,
+        config: Config,
         lock: "threading.RLock",
         dispatcher: Dispatcher,
+        keeper: Keeper | None,
         progressed: Callable[[], None],
+        wait_for: Callable[[Callable[[], bool], float, str], object],
     ) -> None:
         self._core = core
-        self._handlers = handlers
+        self._handlers = config.handlers
+        self._codec = config.codec
         self._lock = lock
         self._dispatcher = dispatcher
+        self._keeper = keeper
         self._progressed = progressed
+        self._wait_for = wait_for
         self._birthplace = Birthplace()
         self._scheduled = False
+        self._expired = 0  # of the core's count, those that have been seen here
+        self.alarm = clock.Alarm("retry", self._ring)
 
     def schedule(self) -> None:
-        """Have the dispatch thread run handlers, if they have something to do."""
-        if self._scheduled:
+        """Have the dispatch thread run handlers, now or when they will have something to do."""
+        if self._scheduled or (at := self._core.handlers_at()) == math.inf or not self._handlers:
             return
-        if self._core.has_work_for_handlers and self._handlers:
+        if at == NOW or at <= clock.now():
             self._scheduled = True
             self._dispatcher.submit(self._take_turn)
+        else:
+            self.alarm.set(at)
+
+    def _ring(self) -> float:
+        with self._lock:
+            self.schedule()
+        return math.inf
 
     def take(self) -> Message | None:
         """The next message for `receive`, acknowledged."""
-        handlers = self._handlers
-        while not handlers and (envelope := self._core.take_for_receive()) is not None:
-            opened = handlers.open(handlers.owner(), envelope, envelope.date, defer=self._dispatcher.submit)
+        core, handlers = self._core, self._handlers
+        while not handlers:
+            now, was_rewinding = clock.now(), core.handling.rewinding
+            envelope = core.take_for_receive(now)
+            if core.handling.expired != self._expired or core.handling.rewinding != was_rewinding:
+                self._cleared_away()
+            if envelope is None:
+                break
+            opened = handlers.open(
+                handlers.owner(),
+                envelope,
+                envelope.date,
+                defer=self._dispatcher.submit,
+                attempt=envelope.attempt,
+                acknowledge=self._acknowledge,
+            )
+            if core.received(envelope, Ack(envelope.id) if isinstance(opened, Message) else opened, now):
+                self._progressed()
+            if self._keeper is not None:
+                self._keeper.note_acks()
             if isinstance(opened, Message):
-                self._done(envelope, Ack(envelope.id), time.monotonic())
                 return opened
-            self._done(envelope, opened, time.monotonic())
         return None
 
-    def _done(self, envelope: Envelope, ack: Ack, now: float) -> None:
-        if self._core.handled(envelope, ack, now):
-            self._progressed()
-
     def _take_turn(self) -> None:
-        run, owner = self._handlers.run, self._handlers.owner()
-        replies = not self._core.inbox.ack_on_arrival
-        until = time.monotonic() + TURN
+        core, handling, keeper = self._core, self._core.handling, self._keeper
+        run, owner, acknowledge = self._handlers.run, self._handlers.owner(), self._acknowledge
+        replies = not core.inbox.ack_on_arrival
         with self._lock:
-            envelope = self._next(in_time=True)
+            now = clock.now()
+            until = now + TURN
+            envelope = self._next(now, in_time=True)
         while envelope is not None:
             try:
-                ack = run(owner, envelope, replies, envelope.date)
+                attempt, may_pass = handling.attempt, core.offer.remarks
+                result = run(
+                    owner, envelope, replies, envelope.date, None, None, attempt, acknowledge, may_pass
+                )
             except BaseException as error:  # such as KeyboardInterrupt; this thread has nobody to pass it to
                 if forked_in_handler():
                     raise
                 report("A handler failed", error)
-                ack = Ack(envelope.id, error="the handler failed")
+                result = Ack(envelope.id, error="the handler failed")
             if not self._birthplace.here:  # the handler forked, and this is the child
                 return
+            if handling.answered and isinstance(result, Retry):
+                log.warning(
+                    "The handler for event %r raised Retry after ack(), which is too late", envelope.event
+                )
             with self._lock:
-                now = time.monotonic()
-                self._done(envelope, ack, now)
-                envelope = self._next(now < until)
+                now = clock.now()
+                if core.handled(result, now):
+                    self._progressed()
+                if keeper is not None:
+                    keeper.note_acks()
+                if may_pass and type(result) is Ack and result.outcome is not None:
+                    self._passed_late(now)
+                envelope = self._next(now, now < until)
 
-    def _next(self, in_time: bool) -> Envelope | None:
-        envelope = self._core.take_for_handler() if in_time and self._handlers else None
-        if envelope is None:
-            self._scheduled = False
-            if not in_time:
-                self.schedule()
-        return envelope
+    def _passed_late(self, now: float) -> None:
+        """The receiver that was to take a message had gone. Another may have come since."""
+        self._core.want(self._handlers.interest(), now)
+        self._cleared_away()
+
+    def _next(self, now: float, in_time: bool) -> Envelope | None:
+        if in_time and self._core.inbox.envelopes:
+            interest = self._handlers.interest()
+            if interest is None or interest:
+                if (envelope := self._core.take_for_handler(interest, now)) is not None:
+                    return envelope
+                self._cleared_away()
+        self._scheduled = False
+        self.schedule()
+        return None
+
+    def _cleared_away(self) -> None:
+        """The core may have passed, dropped or announced messages. Logging waits until the lock is free."""
+        handling, later = self._core.handling, self._dispatcher.submit
+        for event in handling.passes.take_news():
+            later(partial(log.warning, "No handler for event %r: its messages stay on the server", event))
+        count, self._expired = handling.expired - self._expired, handling.expired
+        if count and self._core.inbox.ack_on_arrival:  # otherwise their sender is told
+            later(partial(log.warning, "%d confirmed message(s) expired before they were handled", count))
+        self._progressed()
+
+    def _acknowledge(self, message: Message, reply: Any, timeout: float) -> None:
+        """`Message.ack`, on any thread and without the lock."""
+        options.seconds("timeout", timeout, zero=True)
+        if not self._birthplace.here:
+            raise Closed("this message was received before the fork: only the parent can acknowledge it")
+        inbox, handling = self._core.inbox, self._core.handling
+        body = NO_BODY if reply is None or inbox.ack_on_arrival else Raw(self._codec.encode(reply))
+        with self._lock:
+            if handling.running is not None and handling.running.id == message.id:
+                handling.answer_early(Ack(message.id, body), clock.now())
+            elif inbox.is_unanswered(message.id):
+                raise Error("this message is waiting to be retried: call ack() while its handler runs")
+            elif body:
+                raise Error("this message has been acknowledged already, so it is too late for a reply")
+            if not inbox.owed:
+                return
+            drained = inbox.drained
+        if self._keeper is not None:
+            with contextlib.suppress(StoreError):  # the server's confirmation is enough
+                self._keeper.write()
+        with self._lock:
+            inbox.await_acks()
+            self._progressed()
+            self._wait_for(lambda: inbox.drained != drained, timeout, "the ack was not confirmed")

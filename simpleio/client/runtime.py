@@ -13,23 +13,25 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._system import forks
 from .._system.echoes import Damper, damp_request_lines, requesting
-from .._system.threads import Afterwards, Alarm, Dispatcher, join, patience, sleep_until
+from .._system.threads import Afterwards, Dispatcher, join, patience
 from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Error, Expired, QueueFull, Timeout
 from ..protocol.ids import new_token
 from ..protocol.messages import Message
 from ..signals import Signal
+from . import clock
 from .config import Config
 from .core.attempts import Attempt, Lane, Outcome
 from .core.phases import ExitPatience, Phase, time_to_close_at_exit
 from .core.protocol import ClientProtocol
 from .core.queues import Outgoing
-from .eraser import Eraser
+from .keeper import Keeper
 from .poller import Poller
 from .reception import Reception
 from .transport import Transport
@@ -47,24 +49,30 @@ CLOSED = "the client is closed: make a new one"
 class Runtime:
     """Public methods take the lock themselves. No thread holds the Client, so a dropped one is collected."""
 
-    def __init__(self, config: Config, id: str | int, outbox: "Outbox | None" = None) -> None:
+    def __init__(
+        self, config: Config, id: str | int, outbox: "Outbox | None" = None, *, chosen: bool
+    ) -> None:
         self.config = config
         self.id = id
         self.lock = threading.RLock()
         self.dormant = False  # it is meant to run, and starts when it is first used
         self._changed = threading.Condition(self.lock)
         stream = new_token() if outbox is None else outbox.stream
-        self._core = ClientProtocol(config.settings, str(id), stream, config.multiplex.duration)
+        self._keeper = None if outbox is None else Keeper(outbox, self._changed)
+        journal = None if self._keeper is None else self._keeper.journal
+        settings = replace(config.settings, chosen=chosen)
+        self._core = ClientProtocol(
+            settings, str(id), new_token(), stream, config.multiplex.duration, journal
+        )
         self._dispatcher = Dispatcher()
         self._afterwards = Afterwards()
         self._deliveries = Deliveries(self, self._dispatcher, config.codec)
         self._reception = Reception(
-            self._core, config.handlers, self.lock, self._dispatcher, self._progressed
+            self._core, config, self.lock, self._dispatcher, self._keeper, self._progressed, self._wait_for
         )
-        self._expiry = Alarm("expiry", self._expire)
+        self._expiry = clock.Alarm("expiry", self._expire)
         self._poller: Poller | None = None
         self._outbox = outbox
-        self._eraser = None if outbox is None else Eraser(outbox, self._changed)
         self._storing = self._storing_bytes = 0  # messages on their way into the outbox
         self._max_callbacks = max(config.max_pending, 1000)
         self._why_closed = CLOSED
@@ -169,6 +177,7 @@ class Runtime:
             self.lock,
             config.wire,
             connect,
+            self._expire_due,
             self._began,
             self._ended,
             self._afterwards.run,
@@ -199,7 +208,7 @@ class Runtime:
                     self._poller.abort(Lane.POLL)
                 self._core.hurry()
                 if delayed:
-                    self._core.retry.delay(time.monotonic())
+                    self._core.retry.delay(clock.now())
                 self._poller.kick()
 
     # Closing. The core says how long to wait, and for what: see `core.phases`.
@@ -213,7 +222,7 @@ class Runtime:
         return self._close(timeout)
 
     def _close(self, timeout: float) -> list[Delivery]:
-        began = time.monotonic()
+        began = clock.now()
         try:
             with self.lock:
                 if not self.closed:
@@ -227,31 +236,32 @@ class Runtime:
         return left
 
     def _wait_until_closed(self) -> None:
-        core, eraser = self._core, self._eraser
+        core, keeper = self._core, self._keeper
         while True:
             has_handlers = core.handler_running or bool(self.config.handlers)
             wait = core.advance(
-                time.monotonic(),
+                clock.now(),
                 handlers_can_run=has_handlers and not self._dispatcher.is_current,
-                outbox_erased=eraser is None or eraser.erased,
+                outbox_erased=keeper is None or keeper.erased,
             )
             if wait is None:
                 return
             if wait.reconnect:
                 self._start()
                 continue
-            if eraser is not None and core.phase is Phase.GOODBYE:
-                eraser.hurry()
+            if keeper is not None and core.phase is Phase.GOODBYE:
+                keeper.hurry()
             if self._poller is not None:
                 self._poller.kick()
-            sleep_until(self._changed, wait.until)
+            clock.sleep_until(self._changed, wait.until)
 
     def _warn_of_unfinished_receiving(self) -> None:
         inbox, warn = self._core.inbox, partial(self._afterwards.log, logging.WARNING)
         if inbox.ack_on_arrival and inbox.envelopes:
             text = "Closed with %d confirmed message(s) that will be lost if the process ends now"
             warn(text, len(inbox.envelopes))
-        if count := self._core.may_come_again:
+        count = self._core.may_come_again
+        if count and (self._outbox is None or self._core.handler_running):  # an outbox keeps the acks
             warn("Closed before %d message(s) were acknowledged, so they may be handled again", count)
 
     def _give_up(self) -> list[Delivery]:
@@ -271,10 +281,11 @@ class Runtime:
     def _release(self) -> None:
         self.stop()
         self._expiry.stop()
-        join([self._expiry.thread], JOIN)
+        self._reception.alarm.stop()
+        join([self._expiry.thread, self._reception.alarm.thread], JOIN)
         self._afterwards.run()
-        if self._eraser is not None:
-            self._eraser.finish(JOIN)
+        if self._keeper is not None:
+            self._keeper.finish(JOIN)
 
     def forbid(self, why: str = CLOSED) -> None:
         """Close a runtime that has never been used."""
@@ -289,17 +300,17 @@ class Runtime:
 
     def prepare_to_exit(self, deadline: float) -> ExitPatience:
         with self.lock:
-            exit_patience = self._core.prepare_to_exit(deadline, time.monotonic())
+            exit_patience = self._core.prepare_to_exit(deadline, clock.now())
             self._progressed()
             return exit_patience
 
     def delay_exit(self, exit_patience: ExitPatience) -> None:
         with self.lock:
-            while self._core.delays_exit(exit_patience, time.monotonic()):
+            while self._core.delays_exit(exit_patience, clock.now()):
                 self._changed.wait(0.1)
 
     def close_at_exit(self, deadline: float) -> None:
-        self.close(time_to_close_at_exit(self._core.retry.failures > 0, deadline, time.monotonic()))
+        self.close(time_to_close_at_exit(self._core.retry.failures > 0, deadline, clock.now()))
 
     # What the lanes report. All but `_recover` are called with the lock held.
 
@@ -320,10 +331,13 @@ class Runtime:
         requesting.set(None)
         if outcome.confirmed:
             self._counts["refused"] += len([ack for ack in outcome.confirmed if ack.error is not None])
-            self._erase_later(ack.id for ack in outcome.confirmed)
+            if self._keeper is not None:
+                self._keeper.settle((ack.id, ack.error) for ack in outcome.confirmed)
             self._afterwards.keep(self._deliveries.confirm(outcome.confirmed))
         if outcome.refused:
-            self._fail(outcome.refused)
+            self._fail(outcome.refused, keep=True)
+        if self._keeper is not None:
+            self._keeper.note_acks()
         if outcome.error is not None:
             self._count_error(outcome.error)
         self._announce()
@@ -344,7 +358,7 @@ class Runtime:
             poller = self._poller
             if poller is None or threading.current_thread() not in poller.threads:
                 return
-            self._core.retry.break_down(error, time.monotonic())
+            self._core.retry.break_down(error, clock.now())
             self._count_error(error)
             self._announce()
             poller.stop()
@@ -394,7 +408,7 @@ class Runtime:
         if is_usual:
             with self.lock:
                 if not self._core.lifecycle.closed and self._fits(1, len(body)):
-                    return self._queue(body, event, math.inf, time.monotonic())
+                    return self._queue(body, event, math.inf, clock.now())
         return self.send_many([body], len(body), event, ttl)[0]
 
     def send_many(
@@ -403,7 +417,7 @@ class Runtime:
         if requesting.get() is not None and not self._admits_echo(len(bodies), size):
             return [self._cancelled() for _ in bodies]
         lifetime = math.inf if ttl is None else ttl
-        deadline = time.monotonic() + lifetime
+        deadline = clock.now() + lifetime
         if self._outbox is None:
             with self.lock:
                 self._wait_for_room(len(bodies), size)
@@ -425,7 +439,7 @@ class Runtime:
         return delivery
 
     def _queue_all(self, bodies: list[bytes], event: str | None, deadline: float) -> list[Delivery]:
-        queue, now = self._queue, time.monotonic()
+        queue, now = self._queue, clock.now()
         return [queue(body, event, deadline, now) for body in bodies]
 
     def _admits_echo(self, count: int, size: int) -> bool:
@@ -455,11 +469,11 @@ class Runtime:
             return
         makes_room = self._poller is not None and threading.current_thread() in self._poller.threads
         timeout = 0 if makes_room else self.config.queue_timeout  # as when a logging handler sends
-        deadline = time.monotonic() + timeout
+        deadline = clock.now() + timeout
         while not self.closed:
             if self._fits(count, size):
                 return
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - clock.now()) <= 0:
                 why, cause = self.explain()
                 ahead = f"{len(self._core.sender.pending)} messages and {self._dispatcher.backlog} callbacks"
                 raise QueueFull(f"no room after {timeout} s, behind {ahead}: {why}") from cause
@@ -469,12 +483,13 @@ class Runtime:
     # The outbox. It calls back into the lock, so it is never used while that is held.
 
     def _restore(self, outbox: "Outbox") -> None:
-        """Queue what the last run left, under the numbers that it had."""
-        sender, now = self._core.sender, time.monotonic()
-        offset = now - time.time()
-        for seq, expires, event, body in outbox.stored():
-            self._deliveries.open(sender.restore(seq, body, event, expires + offset, now).id)
-        sender.continue_from(outbox.first)
+        """Queue the messages and acks that earlier runs left, under the ids that they had."""
+        now = clock.now()
+        leftovers = outbox.leftovers(now)
+        self._core.sender.restore(leftovers, now)
+        for each in leftovers:
+            self._deliveries.open(each.id)
+        self._core.inbox.restore(outbox.owed_acks(), now)
         self._expiry.set(self._expire())
 
     def _with_room_reserved(self, count: int, size: int, store: Callable[[], T]) -> T:
@@ -500,14 +515,15 @@ class Runtime:
             return deliveries
 
     def _erase_later(self, ids: Iterable[str]) -> None:
-        if self._eraser is not None:
-            self._eraser.add(ids)
+        if self._keeper is not None:
+            self._keeper.settle((id, None) for id in ids)
 
     # Messages that end without an ack
 
-    def _fail(self, failures: list[tuple[Outgoing, Error]]) -> None:
-        """Settle messages that the core has given up for good."""
-        self._erase_later(item.id for item, _ in failures)
+    def _fail(self, failures: list[tuple[Outgoing, Error]], *, keep: bool) -> None:
+        """Settle messages that the core has given up for good. With ``keep``, an outbox keeps them."""
+        if self._keeper is not None:
+            self._keeper.settle((item.id, str(error) if keep else None) for item, error in failures)
         self._fail_deliveries(failures, told=False)
 
     def _fail_deliveries(self, failures: list[tuple[Outgoing, Error]], *, told: bool) -> list[Delivery]:
@@ -520,12 +536,15 @@ class Runtime:
 
     def _expire(self) -> float:
         with self.lock:
-            if expired := self._core.sender.expire(time.monotonic()):
-                text, why = "not confirmed within its ttl", self.explain()[0]
-                self._fail([(item, Expired(f"{text}, {_fate(item)}: {why}")) for item in expired])
+            self._expire_due(clock.now())
             next_expiry = self._core.sender.next_expiry
         self._afterwards.run()
         return next_expiry
+
+    def _expire_due(self, now: float) -> None:
+        if expired := self._core.sender.expire(now):
+            text, why = "not confirmed within its ttl", self.explain()[0]
+            self._fail([(item, Expired(f"{text}, {_fate(item)}: {why}")) for item in expired], keep=False)
 
     def was_sent(self, id: str) -> bool:
         return self._core.sender.was_sent(id)
@@ -540,8 +559,8 @@ class Runtime:
             for item in unsent:
                 self._deliveries.cancel(item.id)
             self._progressed()
-        if unsent and self._eraser is not None:
-            self._eraser.erase()  # now: the server has no record that would stop the next run sending them
+        if unsent and self._keeper is not None:
+            self._keeper.write()  # now: the server has no record that would stop the next run sending them
         return unsent
 
     # For the Multiplexer
@@ -563,18 +582,15 @@ class Runtime:
     def handler_added(self) -> None:
         with self.lock:
             if self.config.handlers:
-                self._want_messages()
-
-    def _want_messages(self) -> None:
-        if not self._core.has_taker:
-            self._core.want_messages()
-            self._progressed()
-        self._reception.schedule()
+                self._core.want(self.config.handlers.interest(), clock.now())
+                self._progressed()
+                self._reception.schedule()
 
     def receive(self, timeout: float | None) -> Message:
         with self.lock:
             if not self._core.has_taker:
-                self._want_messages()
+                self._core.want_messages()
+                self._progressed()
             if (message := self._reception.take()) is not None:
                 return message
             what = "no message (handlers take them all)" if self.config.handlers else "no message"
@@ -596,14 +612,14 @@ class Runtime:
     def _wait_for(self, find: Callable[[], T | None], timeout: float | None, what: str) -> T:
         """Wait until ``find`` returns something true, and return that."""
         limit = patience(timeout)
-        deadline = math.inf if limit is None else time.monotonic() + limit
+        deadline = math.inf if limit is None else clock.now() + limit
         while not (found := find()):
             if self.closed:
                 raise Closed(self._why_closed)
-            if time.monotonic() >= deadline:
+            if clock.now() >= deadline:
                 why, cause = self.explain()
                 raise Timeout(f"{what} in time: {why}") from cause
-            sleep_until(self._changed, deadline)
+            clock.sleep_until(self._changed, deadline)
         return found
 
 

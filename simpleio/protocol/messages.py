@@ -1,9 +1,11 @@
 """What travels, whichever wire format carries it."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 
+from ..errors import Error
 from .limits import MAX_COUNT, MAX_ERROR, MAX_EVENT, MAX_SEQUENCE, OVERHEAD
 
 Id = Annotated[str, Meta(min_length=1)]
@@ -23,11 +25,12 @@ EXPIRED = "expired"  # between server processes only: the store has given the me
 OFFERS = ("outcomes",)  # what our server can do, besides sessions
 
 
-class Message(Struct):
+class Message(Struct, dict=True):
     """A received message.
 
     ``id`` is the same on every repeat, ``event`` is its name or None, and ``date`` is the server's
-    ISO 8601 time. On the server, ``user`` and ``client_id`` say who sent it.
+    ISO 8601 time. On the server, ``user`` and ``client_id`` say who sent it. ``attempt`` is 1, and
+    more after a ``Retry`` or a crash.
     """
 
     id: str
@@ -38,11 +41,27 @@ class Message(Struct):
     client_id: str | None = None
     attempt: int = 1
 
+    def ack(self, reply: Any = None, timeout: float = 10) -> None:
+        """On a client, acknowledge this message now, as before a step that the process will not survive.
+
+        It blocks until the server has this ack, with ``reply``, and all earlier ones. What the handler does
+        afterwards is only logged. Raises ``TimeoutError`` after ``timeout`` seconds, and the ack then stays
+        queued. Raises ``Closed``, what ``send`` does for a bad body, or ``Error`` on a server.
+        """
+        # Not a field, so that it takes no part in comparing, copying or encoding a message.
+        acknowledge: Acknowledge | None = vars(self).get("_acknowledge")
+        if acknowledge is None:
+            raise Error("ack() is only for a message that a client received: a server's handler just returns")
+        acknowledge(self, reply, timeout)
+
     def __repr__(self) -> str:
         # A client id can be a secret, and on an anonymous server it is also the user.
         user = "" if self.user == self.client_id else f" user={self.user!r}"
         body = repr(self.body)
         return f"<Message {self.id} event={self.event!r}{user} body={body[:200]}{'...' * (len(body) > 200)}>"
+
+
+Acknowledge = Callable[[Message, Any, float], None]
 
 
 class Envelope(Struct, tag_field="type", tag="user", omit_defaults=True, gc=False):
@@ -110,6 +129,10 @@ class Response(Struct):
     envelopes: list[Envelope]
     acks: list[Ack]
     extra: ResponseAdditions
+
+
+def no_handler(event: str | None) -> str:
+    return f"no handler for event {event!r}"
 
 
 def weight(id: str, body: Raw | bytes, text: str | None) -> int:

@@ -52,10 +52,11 @@ class _Data(Struct, omit_defaults=True, gc=False):
     data: Raw = NO_BODY
 
 
-class _Message(Struct, gc=False):
+class _Message(Struct, omit_defaults=True, gc=False):
     id: Id | int | float
     date: Any = None
     data: Raw = NO_BODY
+    ttl: Any = None  # only from our server, and only to our client
 
 
 class _Response(ResponseAdditions, kw_only=True):
@@ -121,7 +122,12 @@ class Simpleio:
     def encode_response(self, response: Response, request: Request) -> bytes:
         body = _Response(
             messages=[
-                _Message(envelope.id, envelope.date, Raw(_encode(_Data(envelope.event, envelope.body))))
+                _Message(
+                    envelope.id,
+                    envelope.date,
+                    Raw(_encode(_Data(envelope.event, envelope.body))),
+                    envelope.ttl,
+                )
                 for envelope in response.envelopes
             ],
             status="new messages" if response.envelopes else "polling timeout",
@@ -182,10 +188,16 @@ def _open(message: _Message) -> Envelope:
         number = _Number(id)
         number.value, id = id, number
     date = message.date if isinstance(message.date, str) else None
+    ttl = message.ttl if isinstance(message.ttl, float) else None
     try:
         inner = _data(message.data)
     except _UNREADABLE:
-        return Envelope(id, message.data, None, date)
+        return Envelope(id, message.data, None, date, None, ttl)
     return Envelope(
-        id, inner.data if inner.data or inner.event is not None else message.data, inner.event, date
+        id,
+        inner.data if inner.data or inner.event is not None else message.data,
+        inner.event,
+        date,
+        None,
+        ttl,
     )

@@ -92,7 +92,7 @@ class Batcher:
         """Note a failure that `split` cannot mend. Says so if the attempt's one body will never pass."""
         status = _status(error)
         if status == 413:
-            if attempt.items or any(ack.body for ack in attempt.request.acks):
+            if attempt.items or any(ack.body or ack.data for ack in attempt.request.acks):
                 too_large = MessageTooLarge(f"the message was refused for its size: {error}")
                 return Refusal(too_large, "its reply is too large")
         elif status in content_filter.STATUSES:

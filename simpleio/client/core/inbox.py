@@ -1,39 +1,48 @@
 """The server's messages, from their arrival until their acks are confirmed.
 
-A server sends a message again until it has the ack, so repeats are normal. Ours numbers its messages, and
-the cursor is the last number that we have. Other servers' repeats are known by their ids.
+A server sends a message again until it has the ack, so repeats are normal, and are known by their ids. Ours
+also gives a cursor, which spares it from repeating. A cursor is only ever echoed: it says nothing about ids.
 
-Invariant: a message enters ``envelopes`` once, and takes a place in the window from then until its ack is
-confirmed. Without the first a handler would run twice, and without the second a slow handler or a dead
-connection would let memory grow without bound.
+Invariant: a message is in ``envelopes`` once, never after it has been answered, and takes a place in the
+window until its ack is confirmed. Without the first a handler would run twice, and without the second a slow
+handler or a dead connection would let memory grow without bound.
 """
 
 from collections import deque
 
-from ...protocol.ids import sequence, split
-from ...protocol.limits import WINDOW, WINDOW_BYTES
-from ...protocol.messages import Ack, Envelope, Response, ack_weight
-from ...protocol.recent import Recent
+from msgspec.structs import replace
+
+from ...protocol.limits import RECENT_IDS, WINDOW, WINDOW_BYTES
+from ...protocol.messages import PASSED, Ack, Envelope, Response, ack_weight
+from .answers import Answers, Journal
 from .queues import Queues
 
 
 class Inbox:
-    """Drops repeats, and bounds both what waits to be handled and the acks that wait to leave."""
+    """Drops repeats, and bounds both what waits to be handled and the acks that wait to leave.
 
-    def __init__(self, queues: Queues, ack_on_arrival: bool, window: int = WINDOW) -> None:
+    Here an envelope's ``expires`` is its deadline on our own clock.
+    """
+
+    def __init__(
+        self, queues: Queues, ack_on_arrival: bool, window: int = WINDOW, journal: Journal | None = None
+    ) -> None:
         self._queues = queues
         self.ack_on_arrival = ack_on_arrival
         self._window = window
+        self._journal = journal
         self.envelopes: deque[Envelope] = deque()
         self.cursor: str | None = None
         self.unhandled = 0  # in `envelopes`, or being handled
         self.owed = 0  # acks that no 200 has confirmed
+        self.remarks = 0  # those of them that have an `outcome`, and so are no answers
+        self.awaited = False  # something waits until none is owed, so they must not sit in a held poll
+        self.drained = 0  # times that the last owed ack was confirmed
         self.received = 0
         self._bytes = 0
         self._owed_bytes = 0
-        # Without a cursor, repeats are known by their ids.
-        self._unhandled_ids: set[str] = set()
-        self._recent = Recent(keep=2 * window)
+        self._answers = Answers()
+        self._known = self._answers.by_id
 
     def room(self, leaving: int = 0) -> int:
         """How many more messages fit, once ``leaving`` acks have been confirmed."""
@@ -46,80 +55,162 @@ class Inbox:
         """Whether it is worth asking for more."""
         return 2 * (self.unhandled + self.owed) <= self._window and 2 * self._bytes <= WINDOW_BYTES
 
-    def accept(self, response: Response, now: float) -> int:
-        """Take in a response's messages. Returns how many were new."""
-        cursor = response.extra.cursor
-        if cursor is None:
-            fresh = self._new_by_id(response.envelopes, now)
-        elif response.extra.missed:  # our cursor no longer fits, so it says nothing about these
-            fresh, self.cursor = response.envelopes, cursor
+    # Messages
+
+    def accept(self, response: Response, asked: float, now: float) -> int:
+        """Take in the messages of a request that began at ``asked``. Returns how many were new."""
+        fresh = response.envelopes
+        arrivals: dict[str, Ack | None] = dict.fromkeys([envelope.id for envelope in fresh])
+        all_new = len(arrivals) == len(fresh) and self._known.keys().isdisjoint(arrivals)
+        if response.extra.cursor is None:
+            # This server knows no window. What does not fit stays unconfirmed, so it will come again.
+            fresh = self._sift(fresh, self._window if self.room() else 0, now)
         else:
-            fresh = self._new_by_cursor(response.envelopes)
-            if fresh or not response.envelopes:  # a late response full of repeats must not move it back
-                self.cursor = cursor
+            self.cursor = response.extra.cursor
+            if all_new:
+                self._known.update(arrivals)
+            else:
+                fresh = self._sift(fresh, len(fresh), now)
         if self.envelopes:
             for envelope in fresh:
                 envelope.body = envelope.body.copy()  # or one small envelope could pin a whole response
+        size = 0
+        for envelope in fresh:
+            size += len(envelope.body)
+            envelope.expires = None if envelope.ttl is None else asked + envelope.ttl
+        self._bytes += size
         self.envelopes += fresh
         self.unhandled += len(fresh)
         self.received += len(fresh)
-        self._bytes += sum([len(envelope.body) for envelope in fresh])
         if self.ack_on_arrival:
-            for envelope in fresh:
-                self._acknowledge(Ack(envelope.id), now)
+            self._acknowledge_early(fresh, now)
         return len(fresh)
 
-    def take(self) -> Envelope | None:
+    def _sift(self, envelopes: list[Envelope], room: int, now: float) -> list[Envelope]:
+        """The new ones, as far as there is ``room``. Those that were answered before are answered again."""
+        fresh: list[Envelope] = []
+        for envelope in envelopes:
+            if envelope.id not in self._known:
+                if len(fresh) < room:
+                    self._known[envelope.id] = None
+                    fresh.append(envelope)
+            elif (ack := self._known[envelope.id]) is not None and self.owed < 2 * self._window:
+                self.owe(replace(ack, id=envelope.id), now)  # an id also carries its type on the wire
+        return fresh
+
+    def _acknowledge_early(self, envelopes: list[Envelope], now: float) -> None:
+        for envelope in envelopes:
+            ack = self._known[envelope.id] = Ack(envelope.id)
+            self.owe(ack, now)
+            if self._journal is not None:
+                self._journal.acknowledged_early(envelope.id)
+
+    def poll_answered(self) -> None:
+        """No response can now repeat a message whose ack is confirmed, unless the server has lost that."""
+        self._answers.trim(2 * self._window if self.cursor is None else RECENT_IDS)
+
+    def peek(self) -> Envelope | None:
         """The next message to handle. None while too many bytes of replies wait to leave."""
-        return self.envelopes.popleft() if self.envelopes and self._owed_bytes < WINDOW_BYTES else None
+        return self.envelopes[0] if self.envelopes and self._owed_bytes < WINDOW_BYTES else None
+
+    def take(self) -> Envelope:
+        """Take out what `peek` gave. It goes on to `handled`, `put_back` or `drop`."""
+        return self.envelopes.popleft()
+
+    def put_back(self, envelope: Envelope) -> None:
+        self.envelopes.appendleft(envelope)
+
+    def drop(self, envelope: Envelope) -> None:
+        """Forget a message without answering it. If it comes again, it is new."""
+        self.unhandled -= 1
+        self._bytes -= len(envelope.body)
+        if not self.ack_on_arrival:
+            self._known.pop(envelope.id, None)
+
+    def drop_all(self) -> None:
+        while self.envelopes:
+            self.drop(self.take())
+
+    def forget_cursor(self) -> None:
+        self.cursor = None
+
+    def is_unanswered(self, id: str) -> bool:
+        return id in self._known and self._known[id] is None
 
     def handled(self, envelope: Envelope, ack: Ack, now: float) -> bool:
         """Returns whether there may now be a request to make."""
         size = len(envelope.body)
         self.unhandled -= 1
         self._bytes -= size
-        # Its ack takes its place in the window, so only its bytes come free.
-        made_room = 2 * self._bytes <= WINDOW_BYTES < 2 * (self._bytes + size)
         if self.ack_on_arrival:
+            if self._journal is not None:
+                self._journal.handled_late(ack.id)
             return True
-        is_first_ack = self._acknowledge(ack, now)
-        return is_first_ack or made_room or not self.unhandled
+        self._known[ack.id] = ack
+        if self._journal is not None:
+            self._journal.owed(ack)
+        if self.owe(ack, now) or not self.unhandled:
+            return True
+        # Its ack takes its place in the window, so only its bytes come free.
+        return 2 * self._bytes <= WINDOW_BYTES < 2 * (self._bytes + size)
 
-    def confirmed(self, acks: list[Ack]) -> None:
-        """The server has these acks."""
-        self.owed -= len(acks)
-        self._owed_bytes -= sum([ack_weight(ack) for ack in acks if ack.body or ack.error])
+    # Acks
+
+    def restore(self, acks: list[Ack], now: float) -> None:
+        """Owe what an earlier run did."""
+        for ack in acks:
+            self._known[ack.id] = ack
+            self.owe(ack, now)
 
     def owe(self, ack: Ack, now: float) -> bool:
         """Queue an ack. Returns whether it is the only one in the queue."""
         self.owed += 1
-        if ack.body or ack.error:
+        if ack.body or ack.error is not None:
             self._owed_bytes += ack_weight(ack)
+            if ack.outcome is not None:
+                self.remarks += 1
         return self._queues.put_ack(ack, now)
 
-    def _acknowledge(self, ack: Ack, now: float) -> bool:
-        if self._unhandled_ids and ack.id in self._unhandled_ids:
-            self._unhandled_ids.remove(ack.id)
-            self._recent.add(ack)
-        return self.owe(ack, now)
+    def await_acks(self) -> None:
+        """Have what is owed confirmed soon. ``awaited`` is false again once it has been."""
+        self.awaited = self.owed > 0
 
-    def _new_by_cursor(self, envelopes: list[Envelope]) -> list[Envelope]:
-        if self.cursor is None or not envelopes:
-            return envelopes
-        stream, seen = split(self.cursor)
-        if not 0 < sequence(envelopes[0].id, stream) <= seen:
-            return envelopes
-        return [envelope for envelope in envelopes if sequence(envelope.id, stream) > seen]
+    def confirmed(self, acks: list[Ack]) -> None:
+        """The server has these acks."""
+        if not acks:
+            return
+        replies = self._release(acks)
+        if any(ack.outcome is not None for ack in replies):
+            acks = [ack for ack in acks if ack.outcome is None]
+            replies = [ack for ack in replies if ack.outcome is None]
+        if acks:
+            self._answers.confirmed(acks, replies, sum(map(ack_weight, replies)))
+        if self._journal is not None:
+            self._journal.confirmed(acks)
 
-    def _new_by_id(self, envelopes: list[Envelope], now: float) -> list[Envelope]:
-        # This server knows no window. What does not fit stays unconfirmed, so it will come again.
-        room = self._window if self.room() else 0
-        fresh: list[Envelope] = []
-        for envelope in envelopes:
-            if (ack := self._recent.acks.get(envelope.id)) is not None:
-                if self.owed < 2 * self._window:
-                    self.owe(ack, now)
-            elif envelope.id not in self._unhandled_ids and len(fresh) < room:
-                self._unhandled_ids.add(envelope.id)
-                fresh.append(envelope)
-        return fresh
+    def substitute(self, old: Ack, new: Ack, now: float) -> None:
+        """Owe ``new`` instead of an ack that is no longer queued, and can never be sent."""
+        self.owe(new, now)
+        self._release([old])
+        if new.outcome is None:
+            self._known[new.id] = new
+
+    def withdraw_remarks(self, now: float) -> None:
+        """This server would take any remark for a refusal, which is right only for a pass."""
+        for ack in self._queues.take_remarks():
+            if ack.outcome == PASSED:
+                self.substitute(ack, Ack(ack.id, error=ack.error), now)
+            else:
+                self._release([ack])
+
+    def _release(self, acks: list[Ack]) -> list[Ack]:
+        """Owe these no longer. Returns those that have a body or an error."""
+        replies = [ack for ack in acks if ack.body or ack.error is not None]
+        self.owed -= len(acks)
+        self._owed_bytes -= sum(map(ack_weight, replies))
+        if self.remarks:
+            self.remarks -= len([ack for ack in replies if ack.outcome is not None])
+        if not self.owed:
+            self.awaited = False
+            self.drained += 1
+        return replies

@@ -7,8 +7,14 @@ server as ours would leave requests hanging, and treating ours as plain would lo
 Invariant: only `identify` chooses the kind. A peer never changes: it is replaced.
 """
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
+
+from msgspec import Struct
+
+from ...protocol.messages import Envelope, ResponseAdditions
+from .queues import Outgoing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +64,31 @@ class PlainSimpleio(Peer):
 
     overlapping: bool = True
     holds_every_request: ClassVar[bool] = True
+
+
+class Offer(Struct, frozen=True):
+    """What the latest response said that its server can do. A deploy can change that within a session."""
+
+    #: It reads an ack's ``outcome``. Any other server would take such an ack for a refusal.
+    remarks: bool = False
+    #: Its clock less ours. The response took time to come, so this errs towards expiring early.
+    clock_ahead: float | None = None
+
+    @classmethod
+    def of(cls, answer: ResponseAdditions, has_acks: bool, now: float) -> "Offer":
+        return cls(
+            has_acks and "outcomes" in answer.offers, None if answer.clock is None else answer.clock - now
+        )
+
+    def envelopes(self, items: list[Outgoing]) -> list[Envelope]:
+        """Our messages, with their deadlines on the server's clock if it has told us the time."""
+        ahead, never = self.clock_ahead, math.inf
+        return [
+            Envelope(item.id, item.json, item.event)
+            if item.deadline == never or ahead is None
+            else Envelope(item.id, item.json, item.event, expires=item.deadline + ahead)
+            for item in items
+        ]
 
 
 def presume(has_acks: bool) -> Peer:

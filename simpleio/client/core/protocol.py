@@ -9,8 +9,9 @@ A driver does this, under one lock if it has threads:
 
 - When `ready_at` has come for a lane, it calls `begin` and makes that request. It reports the end with
   `succeeded`, `failed` or `timed_out`. When `abort_at` has come, it calls `abort` on the poll.
-- It gives new messages to ``sender``. It gets the server's from `take_for_handler` or `take_for_receive`,
-  and reports each with `handled`.
+- It gives new messages to ``sender``, and has that `expire` them before each `begin`.
+- When `handlers_at` has come, it calls `take_for_handler`, and reports that handler's end with `handled`.
+  It calls `want` when a handler is added. Without handlers it calls `take_for_receive`, then `received`.
 - It calls `close`, and then `advance` after every change until that returns None, and then `give_up`.
 
 Every call may change the times, so the driver then asks for them again.
@@ -19,15 +20,18 @@ Every call may change the times, so the driver then asks for them again.
 import math
 from dataclasses import dataclass, replace
 
-from ...errors import Error
+from ...errors import Error, Retry
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
 from . import peers
+from .answers import Journal
 from .attempts import Attempt, Lane, Outcome
 from .backoff import Backoff
 from .batches import Batch, Batcher, Refusal
+from .handling import Handling
 from .inbox import Inbox
 from .pace import Pace
+from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
 from .queues import Outgoing, Queues
 from .retry import MAX_RETRY_AFTER, RetryState
@@ -57,23 +61,35 @@ class Settings:
     backoff: Backoff
     disconnected_after: int
     window: int = WINDOW
+    chosen: bool = False  # the client's id will be used again, by its next run
 
 
 class ClientProtocol:
     """All of one client's protocol state. Each part changes only through its own methods."""
 
-    def __init__(self, settings: Settings, client: str, stream: str, collect: float = 0) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        client: str,
+        run: str,
+        stream: str,
+        collect: float = 0,
+        journal: Journal | None = None,
+    ) -> None:
+        """``run`` and ``stream`` are random tokens. With an outbox, ``journal`` gets the acks to keep."""
         self._settings = settings
         self._client = client
+        self._run = run
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
+        self.offer = peers.Offer()
         self.queues = Queues(collect)
         self.sender = Sender(self.queues, stream, settings.ack_timeout)
-        self.inbox = Inbox(self.queues, not settings.has_acks, settings.window)
+        self.inbox = Inbox(self.queues, not settings.has_acks, settings.window, journal)
+        self.handling = Handling(self.inbox)
         self.retry = RetryState(settings.backoff, settings.disconnected_after)
         self.flying: dict[Lane, Attempt] = {}
         self.started = False  # between `start` and `stop`
-        self.handler_running = False
         # Where to arrive is to be confirmed, we ask for no message until somebody is there to take it.
         self.has_taker = settings.has_acks
         self._handlers_suspended = False
@@ -124,31 +140,48 @@ class ClientProtocol:
         return self.started and self.lifecycle.takes_messages and not self._handlers_suspended
 
     @property
-    def has_work_for_handlers(self) -> bool:
-        """A message that was confirmed as it arrived will not come again, so it is handled in any phase."""
-        inbox = self.inbox
-        return bool(inbox.envelopes) and (inbox.ack_on_arrival or self.accepting)
+    def handler_running(self) -> bool:
+        return self.handling.running is not None
 
-    def take_for_handler(self) -> Envelope | None:
-        envelope = self.inbox.take() if self.accepting or self.inbox.ack_on_arrival else None
-        self.handler_running = envelope is not None
-        return envelope
+    def want(self, interest: Interest, now: float) -> None:
+        """A handler has been added, and the user's code now takes these events."""
+        self.want_messages()
+        self.handling.want(interest, now)
 
-    def take_for_receive(self) -> Envelope | None:
-        """Once draining has begun an ack might not leave, and then the message would come again."""
-        if self.lifecycle.takes_messages or self.inbox.ack_on_arrival:
-            return self.inbox.take()
+    def handlers_at(self) -> float:
+        """When to call `take_for_handler`.
+
+        A message that was confirmed as it arrived will not come again, so it is handled in any phase.
+        """
+        if self.inbox.envelopes and (self.inbox.ack_on_arrival or self.accepting):
+            return self.handling.ready_at()
+        return NEVER
+
+    def take_for_handler(self, interest: Interest, now: float) -> Envelope | None:
+        """The message to run, as ``handling.attempt``. With None, there may be new acks to send."""
+        if self.accepting or self.inbox.ack_on_arrival:
+            return self.handling.take(now, interest, self.offer.remarks)
         return None
 
-    def handled(self, envelope: Envelope, ack: Ack, now: float) -> bool:
+    def handled(self, result: Ack | Retry, now: float) -> bool:
         """Returns whether a lane or a `close` may now have something to do."""
-        self.handler_running = False
+        return self.handling.finish(result, now) or not self.accepting
+
+    def take_for_receive(self, now: float) -> Envelope | None:
+        """Once draining has begun an ack might not leave, and then the message would come again."""
+        if self.lifecycle.takes_messages or self.inbox.ack_on_arrival:
+            return self.handling.take_for_receive(now)
+        return None
+
+    def received(self, envelope: Envelope, ack: Ack, now: float) -> bool:
+        """Like `handled`, for what `take_for_receive` gave."""
         return self.inbox.handled(envelope, ack, now) or not self.accepting
 
     # Closing: see `phases`
 
     def close(self, timeout: float, now: float) -> None:
         self.lifecycle.close(timeout, now)
+        self.handling.defer(now)
         self.queues.collect_for(0)
         self.queues.hurry()
         self.retry.retry_now()
@@ -160,6 +193,8 @@ class ClientProtocol:
     def advance(self, now: float, *, handlers_can_run: bool, outbox_erased: bool = True) -> Wait | None:
         """Go on closing. Returns what to wait for, or None once the phase is CLOSED."""
         confirmed_unhandled = self.inbox.ack_on_arrival and bool(self.inbox.envelopes)
+        if confirmed_unhandled and now < self.handling.ready_at() < NEVER:  # closing waits for no `Retry`
+            confirmed_unhandled = False
         progress = Progress(
             started=self.started,
             messages_pending=bool(self.sender.pending),
@@ -169,7 +204,10 @@ class ClientProtocol:
             session_alive=self.peer.session is not None and not self.retry.doubtful,
             outbox_erased=outbox_erased,
         )
-        return self.lifecycle.advance(progress, now)
+        wait = self.lifecycle.advance(progress, now)
+        if self.phase is Phase.DRAINING:  # a suspect may have been started while flushing
+            self.handling.defer(now)
+        return wait
 
     def give_up(self) -> list[Outgoing]:
         """Be closed, from any phase. Returns the messages that are left unconfirmed."""
@@ -181,9 +219,11 @@ class ClientProtocol:
         """How many messages reached the user's code without the server having confirmed their acks."""
         if not self.peer.answers_acks:  # it has most likely read them
             return 0
-        return self.inbox.owed + 1 if self.handler_running else self.inbox.owed
+        answers = self.inbox.owed - self.inbox.remarks
+        return answers + 1 if self.handler_running and not self.handling.answered else answers
 
     def prepare_to_exit(self, deadline: float, now: float) -> ExitPatience:
+        self.handling.defer(now)
         self.queues.hurry()
         self.retry.retry_now()
         return ExitPatience(self.sender.next_seq, self.sender.confirmed, now, deadline)
@@ -219,7 +259,7 @@ class ClientProtocol:
             return self._messages_at()
         if Lane.POLL in self.flying:
             return min(self._acks_at(), self._nudge_at())
-        poll_takes_acks = self.lifecycle.takes_messages and self._poll_at() <= self._polled + LINGER
+        poll_takes_acks = not self._acks_awaited and self._poll_at() <= self._polled + LINGER
         return NEVER if poll_takes_acks else self._acks_at()
 
     def abort_at(self) -> float:
@@ -234,7 +274,7 @@ class ClientProtocol:
             return NOW
         if request.probe:  # what waits to be sent waits for its answer
             return NEVER
-        if self._holds_up_closing(request) or self._window_has_opened(request):
+        if self._holds_up_acks(request) or self._window_has_opened(request) or self._is_outdated(request):
             return NOW
         answer_is_coming = peer.honours_wait and not request.wait
         if peer.overlapping or answer_is_coming:
@@ -246,9 +286,23 @@ class ClientProtocol:
             return max(self._messages_at(), settled)
         return min(self._messages_at(), max(self._acks_at(), settled))
 
-    def _holds_up_closing(self, poll: Request) -> bool:
+    @property
+    def _acks_awaited(self) -> bool:
+        """Whether closing, a rewind, a suspect or a handler waits for our acks to be confirmed."""
+        return self.inbox.awaited or self.handling.rewinding or not self.lifecycle.takes_messages
+
+    @property
+    def _asks_for_messages(self) -> bool:
+        return self.has_taker and self.lifecycle.takes_messages and not self.handling.rewinding
+
+    def _is_outdated(self, poll: Request) -> bool:
+        """It has a cursor that a rewind gives up, or is held in a stream that we have left."""
+        left_behind = poll.extra.stream != self.sender.streams.current and bool(poll.wait)
+        return left_behind or self.handling.rewound
+
+    def _holds_up_acks(self, poll: Request) -> bool:
         """Its acks count as confirmed only when it is answered, and that may take the whole hold."""
-        if self.lifecycle.takes_messages or not poll.acks:
+        if not (poll.acks and self._acks_awaited):
             return False
         return bool(poll.wait) or self.peer.holds_every_request
 
@@ -256,7 +310,7 @@ class ClientProtocol:
         """It is held and asked for no messages, but now we want some."""
         if not poll.wait or poll.extra.window != 0:
             return False
-        return self.inbox.roomy and self.has_taker and self.lifecycle.takes_messages
+        return self.inbox.roomy and self._asks_for_messages
 
     def _messages_at(self) -> float:
         if self.peer.greeted and self.lifecycle.sends_messages:
@@ -266,9 +320,11 @@ class ClientProtocol:
     def _acks_at(self) -> float:
         if not self.queues.acks:
             return NEVER
-        return NOW if self.inbox.ack_on_arrival else self.queues.due
+        return NOW if self.inbox.ack_on_arrival or self._acks_awaited else self.queues.due
 
     def _poll_at(self) -> float:
+        if self.handling.rewound:
+            return NOW
         at = max(self._pace.next_poll, self._poll_paused)
         releases_another = self.peer.holds_every_request and bool(self.flying)
         if self.inbox.roomy or releases_another:
@@ -291,13 +347,14 @@ class ClientProtocol:
 
     def begin(self, lane: Lane, now: float) -> Attempt:
         """Make the request that `ready_at` says is due."""
+        self._catch_up(lane, now)
         batch = self._take_batch(lane, now)
         if lane is Lane.POLL:
             self._poll_nudged = False
         elif not self.peer.honours_wait:
             self._pace.reset()  # this request may release the poll, and need the next to release it
             self._poll_nudged = True
-        envelopes = [Envelope(item.id, item.json, item.event) for item in batch.items]
+        envelopes = self.offer.envelopes(batch.items)
         wait = self._pace.hold(now) if self._may_be_held(lane, batch) else 0
         extra = self._additions(lane, batch)
         request = Request(self._client, envelopes, batch.acks, extra, wait, probe=batch.probe)
@@ -306,12 +363,29 @@ class ClientProtocol:
         )
         return attempt
 
+    def _catch_up(self, lane: Lane, now: float) -> None:
+        """Make the changes that take effect with the next request."""
+        if self.inbox.remarks and not self.offer.remarks:
+            self.inbox.withdraw_remarks(now)
+        if lane is Lane.POLL and self.handling.rewound:
+            self.handling.end_rewind()
+        if self.sender.stream_is_over and not self.lifecycle.goodbye_due:
+            self._change_stream()
+
+    def _change_stream(self) -> None:
+        """First one request tells the old session that all is settled, so that it drops its replies."""
+        if self.peer.session is None:
+            self.sender.change_stream()
+        elif self.sender.streams.end_told:
+            self.sender.change_stream()
+            self._set_peer(offered=True, session=None)
+
     def _take_batch(self, lane: Lane, now: float) -> Batch:
         leaving = self.lifecycle.goodbye_due
         if self.peer.overlapping:
             carries_messages = lane is Lane.SEND
-            # While draining, acks stay out of the poll, whose answer may be long in coming.
-            carries_acks = self.lifecycle.takes_messages if lane is Lane.POLL else lane is Lane.ACK
+            # Acks that are awaited stay out of the poll, whose answer may be long in coming.
+            carries_acks = not self._acks_awaited if lane is Lane.POLL else lane is Lane.ACK
         else:
             carries_messages = carries_acks = True
         batch = self._batcher.take(
@@ -325,15 +399,19 @@ class ClientProtocol:
 
     def _additions(self, lane: Lane, batch: Batch) -> RequestAdditions:
         extra = RequestAdditions(
-            stream=self.sender.stream, receive=self._settings.receive, bye=self.lifecycle.goodbye_due
+            stream=self.sender.streams.current,
+            run=self._run,
+            chosen=self._settings.chosen,
+            receive=self._settings.receive,
+            bye=self.lifecycle.goodbye_due,
         )
         if self.peer.reads_additions:
             extra.session = self.peer.session
-            extra.floor = self.sender.floor
+            extra.floor = self.sender.stream_floor
             extra.poll = lane is Lane.POLL
             if extra.poll:
                 extra.cursor = self.inbox.cursor
-                extra.window = self.inbox.room(len(batch.acks)) if self.lifecycle.takes_messages else 0
+                extra.window = self.inbox.room(len(batch.acks)) if self._asks_for_messages else 0
         if not self.has_taker:
             extra.window = 0
         return extra
@@ -343,8 +421,8 @@ class ClientProtocol:
             return False
         tests_the_way = self.retry.doubtful or batch.probe
         more_is_waiting = batch.crowded or len(batch.acks) > MANY_ACKS
-        has_last_acks = bool(batch.acks) and not self.lifecycle.takes_messages
-        return not any((tests_the_way, more_is_waiting, has_last_acks, self.lifecycle.goodbye_due))
+        has_awaited_acks = bool(batch.acks) and self._acks_awaited
+        return not any((tests_the_way, more_is_waiting, has_awaited_acks, self.lifecycle.goodbye_due))
 
     def _timeout(self, batch: Batch) -> float:
         timeout = self._settings.poll_timeout
@@ -362,12 +440,16 @@ class ClientProtocol:
         self.retry.succeed()
         self._batcher.answered(attempt, now)
         self._identify_peer(attempt.request, response)
+        self.offer = peers.Offer.of(response.extra, self._settings.has_acks, now)
         outcome = Outcome(self._settle(attempt, response, now))
         arrived = 0
         if takes_messages:
-            arrived = self.inbox.accept(response, now)
+            if self.handling.rewinding:  # they will come again, behind those that were passed
+                response = Response([], response.acks, response.extra)
+            arrived = self.inbox.accept(response, attempt.started, now)
             outcome.missed = response.extra.missed
         if attempt.lane is Lane.POLL:
+            self.inbox.poll_answered()
             self._pace_polls(attempt, response, arrived, now)
         return outcome
 
@@ -375,14 +457,18 @@ class ClientProtocol:
         if request.extra.bye:
             return
         # An answer to a request from an earlier session must not take us back from the present one.
-        up_to_date = request.extra.session == self.peer.session
-        session = response.extra.session if up_to_date else self.peer.session
-        offered, peer = response.extra.overlap, self.peer
+        asked, peer = request.extra, self.peer
+        up_to_date = asked.session == peer.session and asked.stream == self.sender.streams.current
+        session = response.extra.session if up_to_date else peer.session
+        offered = response.extra.overlap
         if (True, offered, session) != (peer.greeted, peer.reads_additions, peer.session):
-            settings = self._settings
-            self.peer = peers.identify(
-                has_acks=settings.has_acks, may_overlap=settings.overlap, offered=offered, session=session
-            )
+            self._set_peer(offered=offered, session=session)
+
+    def _set_peer(self, *, offered: bool, session: str | None) -> None:
+        settings = self._settings
+        self.peer = peers.identify(
+            has_acks=settings.has_acks, may_overlap=settings.overlap, offered=offered, session=session
+        )
 
     def _settle(self, attempt: Attempt, response: Response, now: float) -> list[Ack]:
         """Settle what the attempt carried, or queue it again. Returns the acks that were news."""
@@ -403,7 +489,12 @@ class ClientProtocol:
                 self.sender.renew_patience(unconfirmed)
         if self.peer.session is not None:
             self.sender.rewind()
-        if confirmed:
+        if self.sender.streams.replaying and request.extra.stream == self.sender.streams.current:
+            self.sender.streams.told(request.extra.floor)
+        if left_over and answer.retry:
+            self._pauses = 0
+            self.sender.hold_back(unconfirmed[0], now + min(answer.retry, MAX_RETRY_AFTER))
+        elif confirmed:
             self._pauses = 0
         elif left_over:
             self._pause_sending(response, now)
@@ -422,7 +513,10 @@ class ClientProtocol:
         self._poll_paused = now + pause if pause else NOW
         # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
         held = response.extra.session is not None and now - poll.started > HELD
-        had_cause_to_end = any((arrived, poll.items, held, self._poll_nudged))
+        carried_acks = (
+            response.extra.session is not None and bool(poll.request.acks) and not poll.request.wait
+        )
+        had_cause_to_end = any((arrived, poll.items, held, carried_acks, self._poll_nudged))
         self._pace.answered(poll.started, now, had_cause_to_end)
 
     def failed(self, attempt: Attempt, error: Error, now: float, *, left: bool = True) -> Outcome:
@@ -443,9 +537,9 @@ class ClientProtocol:
         return Outcome(error=error)
 
     def _refuse(self, attempt: Attempt, refusal: Refusal, now: float) -> list[tuple[Outgoing, Error]]:
-        self.inbox.confirmed(attempt.request.acks)
         for ack in attempt.request.acks:
-            self.inbox.owe(Ack(ack.id, error=f"the handler did run, but {refusal.excuse}"), now)
+            why = f"the handler did run, but {refusal.excuse}" if ack.outcome is None else "not handled"
+            self.inbox.substitute(ack, Ack(ack.id, error=why, outcome=ack.outcome), now)
         return [(item, refusal.error) for item in self.sender.remove(attempt.items)]
 
     def timed_out(self, attempt: Attempt, error: Error, now: float) -> Outcome:

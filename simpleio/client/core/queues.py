@@ -20,7 +20,7 @@ class Outgoing(Struct, gc=False):
     """One of the client's messages. Only its `Sender` changes it."""
 
     id: str
-    seq: int
+    seq: int  # its place in the order of sending, which in this run's stream is its number
     json: Raw
     event: str | None
     size: int
@@ -82,6 +82,12 @@ class Queues:
         for _ in taken:
             self.acks.popleft()
         return taken, size
+
+    def take_remarks(self) -> list[Ack]:
+        """Remove the acks that have an ``outcome``."""
+        remarks = [ack for ack in self.acks if ack.outcome is not None]
+        self.acks = deque(ack for ack in self.acks if ack.outcome is None)
+        return remarks
 
     def take_messages(
         self, budget: int, at_least_one: bool, wanted: Container[str]

@@ -3,7 +3,7 @@
 Messages are numbered within a stream, and keep their numbers through every retry. That is how the server
 tells a repeat, and the floor tells it which numbers it may forget.
 
-Invariant: ``pending`` holds exactly the unsettled messages, in the order of their numbers, and each leaves
+Invariant: ``pending`` holds exactly the unsettled messages, in the order of sending, and each leaves
 it once. Otherwise the floor would pass a message that is still to come, and the server would skip it. The
 queue and the heaps may hold settled messages for a while, since taking one from the middle is slow.
 """
@@ -17,13 +17,14 @@ from msgspec import Raw
 from ...protocol.deadlines import Deadlines
 from ...protocol.messages import Ack, weight
 from .queues import Outgoing, Queues
+from .streams import Leftover, Streams
 
 
 class Sender:
     """Each unsettled message is in the queue, in a request, or awaiting a late ack."""
 
     def __init__(self, queues: Queues, stream: str, ack_timeout: float) -> None:
-        self.stream = stream
+        self.streams = Streams(stream)
         self.next_seq = 1
         self.pending: dict[str, Outgoing] = {}
         self.size = 0  # the weight of what is pending
@@ -32,6 +33,9 @@ class Sender:
         self._ack_timeout = ack_timeout
         self._deadlines: Deadlines[str] = Deadlines(self.pending)
         self._awaiting: list[tuple[float, int, list[Outgoing]]] = []  # a heap, by when to send again
+        self._held_back: tuple[str, float] | None = (
+            None  # a message whose handler said `Retry`, and until when
+        )
 
     @property
     def next_expiry(self) -> float:
@@ -39,15 +43,30 @@ class Sender:
 
     @property
     def floor(self) -> int:
-        """The lowest unsettled number."""
+        """The lowest unsettled place in the order of sending."""
         for item in self.pending.values():
             return item.seq
         return self.next_seq
 
+    @property
+    def stream_floor(self) -> int:
+        """The lowest unsettled number in the current stream."""
+        return self.streams.floor(next(iter(self.pending), None)) if self.streams.replaying else self.floor
+
+    @property
+    def stream_is_over(self) -> bool:
+        """Whether the current stream is all settled, and a later one has a message to send."""
+        if not (self.streams.replaying and self.pending):
+            return False
+        return not self.streams.has(next(iter(self.pending)))
+
+    def change_stream(self) -> None:
+        self.streams.change_to(next(iter(self.pending)))
+
     def number(self, body: bytes, event: str | None, deadline: float) -> Outgoing:
         seq = self.next_seq
         self.next_seq = seq + 1
-        id = f"{self.stream}.{seq}"
+        id = f"{self.streams.fresh}.{seq}"
         return Outgoing(id, seq, Raw(body), event, weight(id, body, event), deadline)
 
     def add(self, item: Outgoing, now: float) -> bool:
@@ -63,13 +82,12 @@ class Sender:
         """Give the next message this number, which an outbox has chosen."""
         self.next_seq = seq
 
-    def restore(self, seq: int, body: bytes, event: str | None, deadline: float, now: float) -> Outgoing:
-        """Queue a message of an earlier run, which for all we know has been sent."""
-        self.continue_from(seq)
-        item = self.number(body, event, deadline)
-        item.sends = 1
-        self.add(item, now)
-        return item
+    def restore(self, leftovers: list[Leftover], now: float) -> None:
+        """Before any other, queue the messages of earlier runs, which for all we know have been sent."""
+        places = self.streams.restore([each.id for each in leftovers])
+        for place, each in zip(places, leftovers, strict=True):
+            size = weight(each.id, each.body, each.event)
+            self.add(Outgoing(each.id, place, Raw(each.body), each.event, size, each.deadline, sends=1), now)
 
     def was_sent(self, id: str) -> bool:
         item = self.pending.get(id)
@@ -78,7 +96,20 @@ class Sender:
     def ready_at(self) -> float:
         """When there will be a batch to send."""
         resend = self._awaiting[0][0] if self._awaiting else math.inf
-        return min(self._queues.due, resend) if self._queues.messages and self.pending else resend
+        at = min(self._queues.due, resend) if self._has_queued() else resend
+        if self._held_back is not None and self._held_back[0] in self.pending:
+            return max(at, self._held_back[1])
+        return at
+
+    def _has_queued(self) -> bool:
+        queue = self._queues.messages
+        if not (queue and self.pending):
+            return False
+        return not self.streams.replaying or self.streams.has(queue[0].id) or self.stream_is_over
+
+    def hold_back(self, item: Outgoing, until: float) -> None:
+        """Send nothing before ``until``, unless this message is settled meanwhile."""
+        self._held_back = item.id, until
 
     def take(self, budget: int, at_least_one: bool, unbroken: bool, now: float) -> tuple[list[Outgoing], int]:
         """The next batch and its weight. An ``unbroken`` one has consecutive numbers."""
@@ -87,6 +118,10 @@ class Sender:
             overdue += heapq.heappop(self._awaiting)[2]
         self.put_back(sorted(overdue, key=lambda item: item.seq), overdue=True)
         items, size = self._queues.take_messages(budget, at_least_one, self.pending)
+        if self.streams.replaying:
+            self.put_back([item for item in items if not self.streams.has(item.id)])
+            items = [item for item in items if self.streams.has(item.id)]
+            size = sum([item.size for item in items])
         has_gap = bool(items) and items[-1].seq - items[0].seq >= len(items)
         if unbroken and has_gap:
             cut = next(n for n, item in enumerate(items) if item.seq != items[0].seq + n)

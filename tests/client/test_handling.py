@@ -1,0 +1,196 @@
+"""What becomes of a message that cannot simply run: passing, expiry, retries, suspects and early acks."""
+
+import threading
+import time
+
+import pytest
+from support import PATIENCE, Seen, eventually, user, watch
+
+import simpleio
+
+
+def test_a_passed_message_waits_for_its_handler(running, server, new_client, mode, caplog):
+    client, got = new_client(running.url, **mode), Seen()
+    errors = watch(client, "error")
+    client.on("known")(got.body)
+    passed = server.send_many(client.id, [1, 2], event="later")
+    client.connect()
+    server.send(client.id, "known", event="known").result(PATIENCE)
+    assert not passed[0].done()
+    client.on("later")(got.body)
+    server.send(client.id, 3, event="later").result(PATIENCE)
+    assert got == ["known", 1, 2, 3] and not errors
+    assert caplog.text.count("No handler for event 'later'") == 1
+
+
+def test_a_handler_added_between_two_messages_keeps_their_order(running, server, new_client, mode):
+    client, got = new_client(running.url, **mode), Seen()
+
+    @client.on("add")
+    def add(message):
+        got.add("add")
+        client.on("late")(got.body)
+
+    for body, event in [(1, "late"), (None, "add"), (2, "late")]:
+        last = server.send(client.id, body, event=event)
+    client.connect()
+    last.result(PATIENCE)
+    assert got == ["add", 1, 2]
+
+
+def test_a_server_that_offers_nothing_gets_a_refusal(scripted, new_client):
+    client = new_client(scripted.url, client_id="device")
+    client.on("known")(lambda message: None)
+    client.connect()
+    first = scripted.next()
+    assert first.json["run"] and first.json["chosen"]
+    first.reply(user("a", event="other", attempt=2))
+    [ack] = scripted.next(lambda exchange: exchange.acked).of_type("ack")
+    assert ack == {"type": "ack", "id": "a", "error": "no handler for event 'other'"}
+
+
+def test_an_expired_message_never_starts(running, server, new_client, any_mode):
+    client, got = new_client(running.url, **any_mode), Seen()
+    client.on()(lambda message: got.add(message.body) or time.sleep(0.7 if message.body == "slow" else 0))
+    for body, ttl in [("slow", None), ("reboot", 0.6), ("after", None)]:
+        server.send(str(client.id), body, ttl=ttl)
+    client.connect()
+    assert got.wait(2) == ["slow", "after"]
+
+
+def test_time_spent_suspended_counts_in_both_directions(programs):
+    script = """
+        import time
+        slept, real = 0, time.clock_gettime
+        time.clock_gettime = lambda clock: real(clock) + slept
+        import simpleio, simpleio.testing
+        with simpleio.testing.pair() as (server, client):
+            server.send(client.id, "stale", ttl=60), server.send(client.id, "fresh")
+            while client.stats()["inbox"] < 2:
+                time.sleep(0.01)
+            client.disconnect()
+            delivery = client.send("up", ttl=60)
+            slept = 100
+            client.connect()
+            print(client.receive(10).body, type(delivery.exception(10)).__name__, delivery.sent)
+    """
+    assert programs.run(script)[0].split() == ["fresh", "Expired", "False"]
+
+
+def test_retry_keeps_its_place_and_holds_no_thread(running, server, new_client, any_mode):
+    client, got = new_client(running.url, **any_mode), Seen()
+    server.on()(lambda message: None)
+
+    @client.on()
+    def handle(message):
+        got.add((message.body, message.attempt))
+        if got == [("a", 1)]:
+            client.send(callback=lambda delivery: got.add("callback"))
+            raise simpleio.Retry(after=0.6)
+
+    server.send_many(str(client.id), ["a", "b"])
+    client.connect()
+    assert got.wait(4) == [("a", 1), "callback", ("a", 2), ("b", 1)]
+
+
+def test_a_retry_ends_with_the_ttl_in_both_directions(running, server, new_client, mode):
+    def handle(message):
+        if message.body == "busy":
+            raise simpleio.Retry(after=3600)
+        return "done"
+
+    client = new_client(running.url, **mode).connect()
+    client.on()(handle), server.on()(handle)
+    busy = [client.send("busy", ttl=0.4), server.send(client.id, "busy", ttl=0.4)]
+    behind = [client.send("next"), server.send(client.id, "next")]
+    assert [each.result(PATIENCE) for each in behind] == ["done", "done"]
+    assert all(isinstance(each.exception(PATIENCE), simpleio.Expired) for each in busy)
+
+
+DEVICE = """
+    import os, sys, simpleio, threading
+    client, done = simpleio.Client(sys.argv[1], client_id="device"), threading.Event()
+
+    @client.on()
+    def obey(message):
+        print(message.body, flush=True)
+        if message.body == "ack":
+            message.ack("going down")
+        if message.body != "last":
+            os._exit(0)
+        done.set()
+
+    with client:
+        done.wait(20)
+"""
+
+
+@pytest.mark.parametrize(("body", "runs"), [("die", 4), ("ack", 1)])
+def test_a_message_that_kills_its_process(programs, running, server, body, runs):
+    fatal, last = server.send_many("device", [body, "last"])
+    ran = [programs.run(DEVICE, running.url)[0].strip() for _ in range(runs + 1)]
+    assert ran == [body] * runs + ["last"] and last.result(PATIENCE) is None
+    assert "killed" in str(fatal.exception(PATIENCE)) if body == "die" else fatal.result(0) == "going down"
+
+
+def test_a_suspect_runs_only_between_its_start_and_its_deferral(scripted, new_client):
+    told, ran = Seen(), threading.Event()
+
+    def answer(exchange):
+        for ack in exchange.of_type("ack"):
+            told.add(ack.get("outcome"))
+        first = len(scripted.requests) == 1
+        if first or exchange.acked:
+            exchange.reply(*[user("a", attempt=2)] * first, offers=["outcomes"])
+
+    def handle(message):
+        told.add(message.attempt)
+        if not ran.is_set():
+            ran.set()
+            raise simpleio.Retry(after=0)
+
+    scripted.script = answer
+    client = new_client(scripted.url)
+    client.on()(handle)
+    client.connect()
+    seen = eventually(lambda: None in told and list(told))
+    assert list(dict.fromkeys(seen[: seen.index(2) + 1])) == ["started", 2]
+    assert list(dict.fromkeys(seen[seen.index(2) + 1 :])) == ["deferred", "started", 3, None]
+
+
+def test_an_ack_that_times_out_stays_queued(running, server, new_client):
+    client, errors = new_client(running.url).connect(), Seen()
+
+    @client.on()
+    def handle(message):
+        client.disconnect()
+        try:
+            message.ack("early", timeout=0.05)
+        except TimeoutError as error:
+            errors.add(error)
+        raise simpleio.Reject("too late")
+
+    delivery = server.send(client.id)
+    errors.wait(1)
+    client.connect()
+    assert delivery.result(PATIENCE) == "early"
+
+
+def test_ack_is_for_clients_and_is_no_part_of_a_message(running, server, new_client):
+    client, errors = new_client(running.url).connect(), watch(server, "error")
+    server.on()(lambda message: message.ack())
+    assert client.send().exception(PATIENCE) and "only for a message that a client" in str(errors.wait(1)[0])
+    server.send(client.id, 1)
+    message = client.receive(PATIENCE)
+    message.ack()
+    assert message == simpleio.Message(message.id, None, 1, message.date)
+
+
+def test_what_a_restored_store_repeats_is_answered_and_not_run(scripted, new_client):
+    client, got = new_client(scripted.url, overlap=False), Seen()
+    client.on()(lambda message: got.add(message.body) or message.body)
+    client.connect()
+    scripted.next().reply(user("a.1", "old"), cursor="x.1")
+    scripted.next(lambda each: each.acked).reply(user("a.1"), user("b.1", "new"), cursor="y.1", missed=True)
+    acks = scripted.next(lambda each: "b.1" in each.acked).of_type("ack")
+    assert [ack["body"] for ack in acks] == ["old", "new"] == got

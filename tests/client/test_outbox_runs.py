@@ -1,0 +1,105 @@
+"""What one run of a client hands to the next through its outbox: streams, acks and failures."""
+
+import shutil
+import sqlite3
+
+import pytest
+from support import PATIENCE, Seen, eventually
+
+import simpleio
+from simpleio.client.outbox import Outbox
+from simpleio.protocol.formats import WIRES
+
+
+@pytest.fixture
+def run(running, new_client, tmp_path):
+    return lambda name="outbox.db", **options: new_client(running.url, outbox=tmp_path / name, **options)
+
+
+@pytest.fixture
+def got(server):
+    got = Seen()
+    server.on()(got.add)
+    return got
+
+
+def test_leftovers_go_first_under_their_own_ids(run, got, any_mode):
+    ids = []
+    for bodies in ([1, 2], [3]):
+        client = run(**any_mode)
+        ids += [each.id for each in client.send_many(bodies)]
+        client.close()
+    client = run(**any_mode)
+    ids.append(client.send(4).id)
+    assert client.connect().flush(PATIENCE) and client.stats()["errors"] == 0
+    assert [(each.id, each.body) for each in got] == list(zip(ids, [1, 2, 3, 4], strict=True))
+    assert len({id.split(".")[0] for id in ids}) == 3
+
+
+def test_a_clone_runs_its_own_messages(run, got, tmp_path):
+    run().close()
+    shutil.copy(tmp_path / "outbox.db", tmp_path / "clone.db")
+    for name in ("outbox.db", "clone.db"):
+        client = run(name).connect()
+        client.send(name).result(PATIENCE)
+        client.disconnect()
+    assert [each.body for each in got] == ["outbox.db", "clone.db"]
+
+
+def test_owed_acks_answer_a_redelivery(run, server, mode):
+    first, ran = run(**mode).connect(), Seen()
+    deliveries = server.send_many(first.id, range(5))
+    eventually(lambda: first.stats()["inbox"] == 5)
+    first.disconnect()
+    assert [first.receive(0).body for _ in range(5)] == list(range(5))
+    first.close(0)
+    second = run(**mode)
+    second.on()(ran.body)
+    second.connect()
+    server.send(second.id, "new").result(PATIENCE)
+    assert ran == ["new"] and all(each.exception(PATIENCE) is None for each in deliveries)
+
+
+@pytest.mark.parametrize("limit", [{"max_pending": 2}, {"max_pending_bytes": 2000}])
+def test_the_latest_failures_are_kept(run, server, tmp_path, limit):
+    @server.on()
+    def refuse(message):
+        raise simpleio.Reject(f"no {message.body[0]}")
+
+    client = run(**limit)
+    assert isinstance(client.send("expires", ttl=0.01).exception(PATIENCE), simpleio.Expired)
+    for letter in "abc":
+        assert client.connect().send(letter * 900, event="e").exception(PATIENCE)
+    client.close()
+    outbox = Outbox(tmp_path / "outbox.db", WIRES["lpio"], None, 100, 10**6)
+    kept = [(each.event, each.error, each.body[:2]) for each in outbox.failed(10)]
+    outbox.update({}, {}, last=True)
+    assert kept == [("e", "no b", b'"b'), ("e", "no c", b'"c')]
+
+
+def test_a_released_outbox_survives_a_kill_in_mid_migration(programs, released, run, got, tmp_path):
+    write = """
+        import os, simpleio
+        client = simpleio.Client("http://127.0.0.1:1/", outbox="outbox.db")
+        print(client.id, *[each.id for each in client.send_many([1, 2], event="e")], flush=True)
+        os._exit(0)
+    """
+    die = """
+        import os, sqlite3, simpleio
+        connect = sqlite3.connect
+        def fatal(*arguments, **options):
+            connection = connect(*arguments, **options)
+            connection.set_trace_callback(lambda sql: "DROP TABLE old_messages" in sql and os._exit(0))
+            return connection
+        sqlite3.connect = fatal
+        simpleio.Client("http://127.0.0.1:1/", outbox="outbox.db")
+    """
+    id, *ids = programs.run(write, env=released)[0].split()
+    programs.run(die)
+    file = sqlite3.connect(tmp_path / "outbox.db")
+    assert file.execute("PRAGMA user_version").fetchall() == [(1,)]
+    file.close()
+    client = run().connect()
+    client.send(3).result(PATIENCE)
+    assert client.id == id and [each.body for each in got] == [1, 2, 3]
+    assert [each.id for each in got[:2]] == ids
