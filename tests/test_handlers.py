@@ -19,6 +19,11 @@ def way(request, running, server, new_client, mode):
     return (server, client.send, down) if request.param == "up" else (client, down, client.send)
 
 
+def unhandled(receiver):
+    """A server refuses a message that it has no handler for. A client passes it, so it waits for its ttl."""
+    return simpleio.RemoteError if isinstance(receiver, simpleio.Server) else simpleio.Expired
+
+
 def test_a_handler_raises(way, caplog):
     receiver, send, _ = way
     errors = watch(receiver, "error")
@@ -57,8 +62,8 @@ def test_routing_and_falsy_bodies(way):
     receiver.on("named")(lambda message: message.body)
     for body in [None, 0, "", [], {}, False, 10**30, 'ü\u2028"\\\n😀', {"type": "ack", "id": "1"}]:
         assert repr(send(body, "named").result(PATIENCE)) == repr(body)
-    with pytest.raises(simpleio.RemoteError, match="no handler for event 'other'"):
-        send(1, "other").result(PATIENCE)
+    with pytest.raises(unhandled(receiver), match="no handler for event 'other'"):
+        send(1, "other", ttl=1).result(PATIENCE)
     receiver.on()(lambda message: [message.event, message.id, message.date[:2]])
     delivery = send(1, "other")
     assert delivery.result(PATIENCE) == ["other", delivery.id, "20"]
@@ -211,8 +216,8 @@ def test_a_receiver_that_is_not_called_confirms_nothing(way, stack, why):
         stack.enter_context(signal.muted())
     else:
         signal.connect(lambda _, message: seen.add(message), sender="somebody else")
-    with pytest.raises(simpleio.RemoteError, match="no handler"):
-        send(1).result(PATIENCE)
+    with pytest.raises(unhandled(receiver), match="no handler"):
+        send(1, ttl=1).result(PATIENCE)
     assert not seen
 
 

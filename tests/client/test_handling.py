@@ -194,3 +194,24 @@ def test_what_a_restored_store_repeats_is_answered_and_not_run(scripted, new_cli
     scripted.next(lambda each: each.acked).reply(user("a.1"), user("b.1", "new"), cursor="y.1", missed=True)
     acks = scripted.next(lambda each: "b.1" in each.acked).of_type("ack")
     assert [ack["body"] for ack in acks] == ["old", "new"] == got
+
+
+def test_closing_tells_the_server_that_a_running_suspect_is_not_to_blame(scripted, new_client):
+    told, release = Seen(), threading.Event()
+
+    def answer(exchange):
+        for ack in exchange.of_type("ack"):
+            told.add(ack.get("outcome"))
+        if len(scripted.requests) == 1:
+            exchange.reply(user("a", attempt=2), offers=["outcomes"])
+        elif exchange.acked:
+            exchange.reply(offers=["outcomes"])
+
+    scripted.script = answer
+    client = new_client(scripted.url)
+    client.on()(lambda message: told.add("running") or release.wait(PATIENCE))
+    client.connect()
+    eventually(lambda: "running" in told)
+    client.close(0.5)
+    release.set()
+    assert eventually(lambda: told[-1] == "deferred")

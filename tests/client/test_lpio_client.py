@@ -31,8 +31,9 @@ def test_headers_and_body(scripted, new_client):
     first.reply()
     second = scripted.next()
     stream = delivery.id.rpartition(".")[0]
-    assert first.json == {"client": "abc", "stream": stream, "messages": []}
-    assert second.json == {"client": "abc", "stream": stream, "messages": [user(delivery.id, {"n": 1})]}
+    run = first.json["run"]
+    assert first.json == {"client": "abc", "stream": stream, "run": run, "chosen": True, "messages": []}
+    assert second.json == {**first.json, "messages": [user(delivery.id, {"n": 1})]}
     for request, wait in [(first, 0), (second, 25)]:
         assert (request.method, request.path) == ("POST", "/messages?a=b+c")
         assert request.headers["Accept"] == "application/json"
