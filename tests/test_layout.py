@@ -64,7 +64,7 @@ def test_imports_point_one_way():
         "blinker": {"signals"},
         "django": {"django"},
         "flask": {"flask"},
-        "redis": {"server/stores/redis"},
+        "redis": {"server/stores/redis_connections"},
         "requests": {"client/endpoint", "client/transport"},
         "tqdm": {"cli/send"},
         "urllib3": {"client/transport"},

@@ -236,9 +236,12 @@ finish()
     early = [(worker.stdout.readline().strip(), "early")]
     running = serve(authenticate=by_header)
     assert fetch(running.url, "ann") == early
-    assert worker.communicate("\n", timeout=PATIENCE)[0].split() == ["refused", "refused", "null"]
+    refusals, expected = ["refused", "refused"], ["ann"]
+    if store.startswith("redis") and not change.startswith("send"):  # channels are the same in both formats
+        refusals, expected = [], ["ann", "bob"] if change.startswith("join") else []
+    assert worker.communicate("\n", timeout=PATIENCE)[0].split() == [*refusals, "null"]
     assert fetch(running.url, "ann") == early and fetch(running.url, "bob") == []
-    assert members(running.server, "news") == ["ann"]
+    assert sorted(members(running.server, "news")) == expected
 
 
 def test_a_damaged_user_stays_damaged_and_stops_nobody_else(write_released, serve, store, tmp_path):
