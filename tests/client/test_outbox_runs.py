@@ -103,3 +103,23 @@ def test_a_released_outbox_survives_a_kill_in_mid_migration(programs, released, 
     client.send(3).result(PATIENCE)
     assert client.id == id and [each.body for each in got] == [1, 2, 3]
     assert [each.id for each in got[:2]] == ids
+
+
+def test_streams_change_with_a_released_server(programs, released, new_client, tmp_path, any_mode):
+    serve = """
+        import simpleio, time
+        server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous)
+        server.on()(lambda message: print(message.body, flush=True))
+        with simpleio.serve(server) as running:
+            print(running.url, flush=True)
+            time.sleep(60)
+    """
+    output = programs.python(serve, env=released).stdout
+    url = output.readline().strip()
+    for body in (1, 2, 3):
+        client = new_client(url, outbox=tmp_path / "outbox.db", **any_mode)
+        client.send(body)
+        if body < 3:
+            client.close()
+    assert client.connect().flush(PATIENCE)
+    assert [output.readline().strip() for _ in range(3)] == ["1", "2", "3"]
