@@ -75,6 +75,7 @@ class Runtime:
         self._outbox = outbox
         self._storing = self._storing_bytes = 0  # messages on their way into the outbox
         self._max_callbacks = max(config.max_pending, 1000)
+        self._left: list[Delivery] = []  # at the close
         self._why_closed = CLOSED
         self._counts = dict.fromkeys(("refused", "failed", "requests", "errors"), 0)
         self._jar = config.endpoint.new_jar()
@@ -222,7 +223,7 @@ class Runtime:
         return self._close(timeout)
 
     def _close(self, timeout: float) -> list[Delivery]:
-        began = clock.now()
+        began, was_closed = clock.now(), self.closed
         try:
             with self.lock:
                 if not self.closed:
@@ -231,9 +232,9 @@ class Runtime:
                     self._warn_of_unfinished_receiving()
         finally:  # Ctrl-C cuts the waiting short, but still closes
             with self.lock:
-                left = self._give_up()
+                self._left += self._give_up()
             self._release()
-        return left
+        return [] if was_closed else list(self._left)  # whichever of two callers gave them up
 
     def _wait_until_closed(self) -> None:
         core, keeper = self._core, self._keeper

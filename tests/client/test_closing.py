@@ -100,3 +100,15 @@ def test_a_clock_jump_does_not_run_a_handler_twice(running, server, new_link, ne
     eventually(lambda: server.stats()["requests"] > requests + 3)
     finish.set()
     assert delivery.result(PATIENCE) and calls == [1]
+
+
+def test_two_calls_of_close_at_once_both_return_what_was_left(running, server, new_client):
+    finish, started, left = threading.Event(), Seen(), Seen()
+    server.on()(lambda message: started.add(1) or finish.wait(PATIENCE))
+    client = new_client(running.url).connect()
+    stuck = client.send()
+    started.wait(1)
+    threading.Thread(target=lambda: left.add(client.close(PATIENCE))).start()
+    eventually(lambda: client._runtime()._core.phase.name != "RUNNING")
+    assert [client.close(0)] == left.wait(1) == [[stuck]] and client.close() == []
+    finish.set()

@@ -74,10 +74,11 @@ class Offer(Struct, frozen=True):
     #: Its clock less ours. The response took time to come, so this errs towards expiring early.
     clock_ahead: float | None = None
 
-    @classmethod
-    def of(cls, answer: ResponseAdditions, has_acks: bool, now: float) -> "Offer":
-        return cls(
-            has_acks and "outcomes" in answer.offers, None if answer.clock is None else answer.clock - now
+    def after(self, answer: ResponseAdditions, has_acks: bool, now: float) -> "Offer":
+        """A server that makes offers leaves its clock out when it has not just read it."""
+        ahead = self.clock_ahead if answer.offers else None
+        return Offer(
+            has_acks and "outcomes" in answer.offers, ahead if answer.clock is None else answer.clock - now
         )
 
     def envelopes(self, items: list[Outgoing]) -> list[Envelope]:

@@ -138,6 +138,8 @@ class Lifecycle:
             if self._can_flush(progress):
                 return Wait(self._deadline)
             self._acks_until = math.inf if progress.acks_get_answered else now + HELD_ACKS_WAIT
+        if self._can_flush(progress):  # a message that was sent meanwhile
+            return Wait(self._deadline)
         if progress.acks_owed and progress.started:
             return Wait(min(self._acks_until, self._deadline))
         return None

@@ -440,7 +440,7 @@ class ClientProtocol:
         self.retry.succeed()
         self._batcher.answered(attempt, now)
         self._identify_peer(attempt.request, response)
-        self.offer = peers.Offer.of(response.extra, self._settings.has_acks, now)
+        self.offer = self.offer.after(response.extra, self._settings.has_acks, now)
         outcome = Outcome(self._settle(attempt, response, now))
         arrived = 0
         if takes_messages:

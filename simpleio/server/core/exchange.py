@@ -8,6 +8,7 @@ A store may run an action again, so the methods that take a `Mailbox` change not
 what happened, and only the generator acts on that.
 """
 
+import math
 from collections.abc import Container
 from functools import partial
 
@@ -90,6 +91,7 @@ class Exchange:
             if woke is Woke.NEWS:
                 turn = yield Transact(partial(self._look, turn, False))
                 continue
+            turn.now = math.nan  # time has passed
             if woke is Woke.HUNG_UP:
                 yield Transact(self._poll.end)
             elif found.only_repeats and woke is not Woke.RELEASED:
@@ -114,7 +116,8 @@ class Exchange:
         if self.request.extra.run is None:
             answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE)
         else:
-            answer.retry, answer.clock, answer.offers = progress.retry, turn.now, OFFERS
+            answer.retry, answer.offers = progress.retry, OFFERS
+            answer.clock = None if math.isnan(turn.now) else turn.now
         return Response(found.envelopes, progress.recorded + progress.acks, answer)
 
     # Actions
