@@ -12,7 +12,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
@@ -131,6 +131,26 @@ class Delivery(Future[Any]):
         if not self.done():
             self._publish()
         self._table.dispatcher.submit(partial(fn, self))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """``await delivery`` is `result` for async code. Cancelling the wait does not cancel the message."""
+        return self._awaited().__await__()
+
+    async def _awaited(self) -> Any:
+        if not self.done():
+            import asyncio  # only now, for the sake of a quick import
+
+            from ._system.loops import bridge_to
+
+            self._require_own_process()
+            loop = asyncio.get_running_loop()
+            settled, bridge = loop.create_future(), bridge_to(loop)
+            self._add_waker(lambda _: bridge.resolve(settled))
+            try:
+                await asyncio.wait_for(settled, patience(None))
+            except asyncio.TimeoutError:
+                return await asyncio.to_thread(self.result, 0)  # which may ask the store why
+        return self.result()
 
     def _add_waker(self, wake: Callable[["Delivery"], object]) -> None:
         with self._condition:
@@ -331,10 +351,10 @@ class Deliveries:
 
 
 class WeakDeliveries(Deliveries):
-    """A server's messages may wait for a day, so one whose delivery nobody holds or waits for takes no memory.
+    """A server's messages may wait for a day, so a delivery that nobody holds or waits for takes no memory.
 
-    Each value is a function that gives the delivery: a weak reference or, once it has a callback, a strong one.
-    A ``WeakValueDictionary`` would add a fifth to the cost of a send.
+    Each value is a function that gives the delivery: a weak reference or, once it has a callback, a strong
+    one. A ``WeakValueDictionary`` would add a fifth to the cost of a send.
     """
 
     def open(self, id: str, about: Any = None) -> Delivery:

@@ -6,52 +6,96 @@ saved only if this view changed it and did not wait, and a login is checked agai
 and user. While it waits, a poll gives back its database connections, or idle tabs would take them all.
 """
 
+import asyncio
 import copy
 import io
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.contrib import auth
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.utils.functional import SimpleLazyObject
 from django.views.decorators.csrf import csrf_exempt
 
-from .server import Server
+from .server import Server, asgi, http, wsgi
 
-__all__ = ["view"]
+__all__ = ["async_view", "view"]
+
+T = TypeVar("T")
+V = TypeVar("V", bound=Callable[..., Any])
 
 
-def view(server: Server) -> Callable[..., HttpResponse]:
+def view(server: Server, *, stream: bool = False) -> Callable[..., HttpResponseBase]:
     """A view for ``path("messages", view(server))``.
 
     ``authenticate`` gets Django's request, and handlers may use the ORM. The view needs no CSRF token:
-    it takes messages only as ``application/json``, which no other site's page can send unasked.
+    it takes messages only as ``application/json``, which no other site's page can send unasked. With
+    ``stream``, polls may be answered with streams, so no middleware may read this view's response.
     """
 
-    def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponse:
+    def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponseBase:
         environ = {**request.META, "wsgi.input_terminated": False}  # Django reads no body without a length
         current = _Request(request)
-        status, headers, body = server.respond(
-            environ,
-            request,
-            current.read,
-            reload=current.reloaded,
-            release=_release_connections,
-            before_wait=current.before_wait,
+        site = wsgi.Site(
+            environ, request, current.read, current.reloaded, _release_connections, current.before_wait
         )
-        response = HttpResponse(body, status=status, headers=dict(headers))
-        current.finish(response)
-        return response
+        site.streams = (
+            stream and "wsgi.version" in environ
+        )  # under ASGI, Django would gather all the events first
+        return current.response(*server._respond(site))
 
-    decorated: Callable[..., HttpResponse] = csrf_exempt(simpleio)
+    return _exempt(simpleio)
+
+
+def async_view(server: Server, *, stream: bool = False) -> Callable[..., Awaitable[HttpResponseBase]]:
+    """Like `view`, for Django under ASGI. Handlers and ``authenticate`` may be async or plain."""
+
+    async def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponseBase:
+        site = _AsyncSite(request, stream and hasattr(request, "scope"))
+        return site.current.response(*await server.asgi.respond(site))
+
+    return _exempt(simpleio)
+
+
+def _exempt(view: V) -> V:
+    decorated: Any = csrf_exempt(view)
     # With ATOMIC_REQUESTS, a message would be on record as handled before its handler's work was committed.
     for alias in settings.DATABASES:
         decorated = transaction.non_atomic_requests(alias)(decorated)
-    decorated.login_required = False  # type: ignore[attr-defined]  # `authenticate` decides, with a 401
-    return decorated
+    decorated.login_required = False  # `authenticate` decides, with a 401
+    return cast(V, decorated)
+
+
+class _AsyncSite(asgi.Site):
+    def __init__(self, request: HttpRequest, streams: bool) -> None:
+        self.request, self.streams = request, streams
+        self.method, self.query = request.method or "", request.META.get("QUERY_STRING", "")
+        self.current = _Request(request)
+
+    async def read(self, limit: int) -> bytes:
+        body = self.current.read(limit + 1)  # Django has already received it
+        http.check_size(len(body), limit)
+        return body
+
+    async def hang_up(self) -> None:
+        await asyncio.Future()  # Django cancels the view instead
+
+    def reloaded(self) -> AbstractContextManager[object]:
+        return nullcontext(self.current.fresh_copy())
+
+    def call(self, job: Callable[[], T]) -> T:
+        """Our threads outlive the request, so Django would never close their connections."""
+        try:
+            return job()
+        finally:
+            _release_connections()
+
+    async def release(self) -> None:
+        await sync_to_async(self.current.before_wait)()  # on the thread where this request's ORM calls run
 
 
 class _Request:
@@ -77,7 +121,13 @@ class _Request:
 
     @contextmanager
     def reloaded(self) -> Iterator[HttpRequest]:
-        """A copy of the request, so that nothing which the check does to its session is saved."""
+        try:
+            yield self.fresh_copy()
+        finally:
+            _release_connections()
+
+    def fresh_copy(self) -> HttpRequest:
+        """A copy, so that nothing which a check does to the session is saved."""
         fresh: Any = copy.copy(self._request)
         vars(fresh).update(vars(self._request))  # copying leaves out what cannot be pickled
         for cached in ("user", "_cached_user", "_acached_user"):
@@ -85,12 +135,16 @@ class _Request:
         if self._session is not None:
             fresh.session = type(self._session)(self._session.session_key)
             fresh.user = SimpleLazyObject(lambda: auth.get_user(fresh))
-        try:
-            yield fresh
-        finally:
-            _release_connections()
+            fresh.auser = lambda: auth.aget_user(fresh)
+        return cast(HttpRequest, fresh)
 
-    def finish(self, response: HttpResponse) -> None:
+    def response(self, status: int, headers: http.Headers, body: wsgi.Body | asgi.Body) -> HttpResponseBase:
+        kind = HttpResponse if isinstance(body, bytes) else StreamingHttpResponse
+        response = kind(body, status=status, headers=dict(headers))
+        self._finish(response)
+        return response
+
+    def _finish(self, response: HttpResponseBase) -> None:
         if self._chunks:  # as `request.body` leaves things, for middleware that reads it after us
             body = b"".join(self._chunks)
             self._request._stream.close()

@@ -15,6 +15,7 @@ import flask
 from flask.sessions import NullSession
 
 from .server import Server
+from .server.wsgi import Site
 
 __all__ = ["view"]
 
@@ -23,23 +24,22 @@ log = logging.getLogger("simpleio")
 _FLASK_LOGIN_USER = "_login_user"  # in `g`; Flask-Login loads it again when it is missing
 
 
-def view(server: Server) -> Callable[..., flask.Response]:
+def view(server: Server, *, stream: bool = False) -> Callable[..., flask.Response]:
     """A view for ``app.add_url_rule("/messages", view_func=view(server))``.
 
     ``authenticate`` gets ``flask.request``, and handlers run in its context. Before a poll is held, the
     application's ``teardown_appcontext`` functions run, so that it keeps no database connection.
+    With ``stream``, polls may be answered with streams, so no hook may read this view's response.
     """
 
     def simpleio(**_: object) -> flask.Response:
         current = _Request()
-        status, headers, body = server.respond(
-            flask.request.environ,
-            flask.request,
-            current.read,
-            reload=current.reloaded,
-            before_wait=current.before_wait,
+        site = Site(flask.request.environ, flask.request, current.read, current.reloaded, streams=stream)
+        site.before_wait = current.before_wait
+        status, headers, body = server._respond(site)
+        response = flask.Response(
+            body if isinstance(body, bytes) else flask.stream_with_context(body), status, headers
         )
-        response = flask.Response(body, status, headers)
         current.finish(response)
         return response
 

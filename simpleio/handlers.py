@@ -6,9 +6,12 @@ passed. Otherwise it would block the messages behind it, or its sender would be 
 saw.
 """
 
+import inspect
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Coroutine
 from functools import partial
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from msgspec import Raw
@@ -25,17 +28,32 @@ Handler = Callable[[Message], Any]
 H = TypeVar("H", bound=Handler)
 
 
+class Unfinished(Exception):
+    """A handler is async. Its caller gives this to `Handlers.finish`, or else to `Handlers.refuse_async`."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], envelope: Envelope, replies: bool) -> None:
+        self.coroutine = coroutine
+        self.envelope = envelope
+        self.replies = replies
+
+
 class Handlers:
     """The handlers of one client or server. ``owner`` gives the sender of its signals."""
 
     def __init__(
-        self, signals: PeerSignals, codec: Codec, owner: Callable[[], object] = lambda: None
+        self,
+        signals: PeerSignals,
+        codec: Codec,
+        owner: Callable[[], object] = lambda: None,
+        *,
+        takes_async: bool = False,
     ) -> None:
         self._signals = signals
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
         self._events: frozenset[str | None] = frozenset()
         self._damper = Damper()
+        self._takes_async = takes_async
         self.owner = owner
 
     def __bool__(self) -> bool:
@@ -51,6 +69,11 @@ class Handlers:
             self._events = frozenset(self._by_event)
         return self._events
 
+    def never_blocks(self, event: str | None) -> bool:
+        """Whether `run` would call no plain code of the user's, and so may be called on an event loop."""
+        handler = self._by_event.get(event) or self._by_event.get(None)
+        return inspect.iscoroutinefunction(handler) and not self._signals.message.receivers
+
     def on(self, event: str | None, added: Callable[[], object] = lambda: None) -> Callable[[H], H]:
         if callable(event):
             raise TypeError("write @on() or @on('event'), with the brackets")
@@ -58,7 +81,8 @@ class Handlers:
             options.text("event", event, MAX_EVENT)
 
         def register(handler: H) -> H:
-            require_plain(handler)
+            if not (self._takes_async and inspect.iscoroutinefunction(handler)):
+                require_plain(handler)
             self._by_event[event] = handler
             added()
             return handler
@@ -119,16 +143,39 @@ class Handlers:
             return self._failed(envelope, failures[0]) if failures else Ack(envelope.id)
         try:
             reply = handler(message)
-        except Retry as retry:
-            return retry
         except BaseException as error:
-            if stops_the_worker(error):
+            return self._raised(owner, envelope, error)
+        if reply is None:
+            return Ack(envelope.id)
+        if type(reply) is CoroutineType and self._takes_async:
+            raise Unfinished(reply, envelope, replies)
+        return self._returned(owner, envelope, reply, replies)
+
+    async def finish(self, owner: object, run: Unfinished) -> Ack | Retry:
+        try:
+            reply = await run.coroutine
+        except BaseException as error:
+            if _is_being_cancelled(error):
                 raise
+            return self._raised(owner, run.envelope, error)
+        return self._returned(owner, run.envelope, reply, run.replies)
+
+    def refuse_async(self, owner: object, run: Unfinished) -> Ack:
+        run.coroutine.close()
+        why = f"the handler for event {run.envelope.event!r} is async, so it needs ASGI: serve server.asgi"
+        return self._refuse(owner, run.envelope, ProtocolError(why))
+
+    def _raised(self, owner: object, envelope: Envelope, error: BaseException) -> Ack | Retry:
+        if stops_the_worker(error):
+            raise error
+        if not isinstance(error, Retry):
             level = logging.WARNING if isinstance(error, Reject) else logging.ERROR
             kind = envelope.event, kind_of(error)
             self._damper.log(kind, level, "The handler for event %r failed", envelope.event, error=error)
             self._signals.error.emit(owner, error=error)
-            return self._failed(envelope, error)
+        return self._failed(envelope, error)
+
+    def _returned(self, owner: object, envelope: Envelope, reply: Any, replies: bool) -> Ack:
         if reply is None or not replies:
             return Ack(envelope.id)
         try:
@@ -162,6 +209,14 @@ class Handlers:
             except Exception as why:
                 self._damper.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
         return ack
+
+
+def _is_being_cancelled(error: BaseException) -> bool:
+    """Whether the loop is ending this task, as opposed to the handler having awaited a cancelled one."""
+    asyncio = sys.modules["asyncio"]
+    if not isinstance(error, asyncio.CancelledError):
+        return isinstance(error, GeneratorExit)
+    return bool(getattr(asyncio.current_task(), "cancelling", lambda: 1)())  # Python 3.10 cannot tell
 
 
 def public_text(error: BaseException) -> str:

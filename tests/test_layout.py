@@ -61,6 +61,7 @@ def test_imports_point_one_way():
         for library in others - sys.stdlib_module_names - {"msgspec"}:
             users.setdefault(library, set()).add(name.replace(".", "/"))
     assert users == {
+        "asgiref": {"django"},
         "blinker": {"signals"},
         "django": {"django"},
         "flask": {"flask"},
@@ -80,7 +81,7 @@ PUBLIC = {
         encode_event fire_and_forget one_shot_command""",
     "simpleio.testing": "FaultyLink pair",
     "simpleio.flask": "view",
-    "simpleio.django": "view",
+    "simpleio.django": "async_view view",
 }
 
 
@@ -94,6 +95,7 @@ def test_the_public_names_and_that_each_is_documented(name):
 def test_the_public_methods():
     client = """close connect connected disconnect flush id on open receive reopen send send_many stats
         wait_connected"""
-    server = "close disconnect join leave on online publish respond send send_many stats"
+    server = """apublish asend asend_many asgi close disconnect join leave on online publish respond send
+        send_many stats"""
     for kind, names in [(simpleio.Client, client), (simpleio.Server, server)]:
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()

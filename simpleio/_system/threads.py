@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 
@@ -31,14 +31,14 @@ def in_handler() -> bool:
     return handling.get() == os.getpid()
 
 
-@contextlib.contextmanager
-def running_handlers() -> Iterator[None]:
-    """Mark this thread as one that is running users' handlers."""
-    outer = handling.set(os.getpid())
-    try:
-        yield
-    finally:
-        handling.reset(outer)
+class running_handlers:
+    """Marks this thread or task as one that is running users' handlers, for the length of a ``with``."""
+
+    def __enter__(self) -> None:
+        self._outer = handling.set(os.getpid())
+
+    def __exit__(self, *_: object) -> None:
+        handling.reset(self._outer)
 
 
 def forked_in_handler() -> bool:

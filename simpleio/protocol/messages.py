@@ -23,6 +23,7 @@ DEFERRED = "deferred"  # that run has ended in good order, with no answer
 EXPIRED = "expired"  # between server processes only: the store has given the message up
 
 OFFERS = ("outcomes",)  # what our server can do, besides sessions
+STREAMS = "stream"  # offered too, where a poll can be answered with a stream of responses
 
 
 class Message(Struct, dict=True):
@@ -74,6 +75,7 @@ class Envelope(Struct, tag_field="type", tag="user", omit_defaults=True, gc=Fals
     headers: dict[str, str] | None = None
     ttl: float | None = None  # down: seconds that it had left when the server received the request
     attempt: Annotated[int, Meta(ge=1)] = 1  # down
+    published: bool = False  # down: nobody waits for its ack
     expires: float | None = None  # up: by the clock in the server's responses
 
 
@@ -123,6 +125,7 @@ class Request(Struct):
     wait: float | None = None
     has_ids: bool = True  # otherwise the server made up the envelopes' ids, and cannot know a repeat
     probe: bool = False  # it is empty, and yet must be a POST, to show whether those pass
+    accepts_stream: bool = False
 
 
 class Response(Struct):

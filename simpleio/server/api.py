@@ -1,8 +1,9 @@
 """The server's public face."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import options
 from .._system.process import Birthplace, PerProcess
@@ -12,13 +13,16 @@ from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.ids import new_token
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
-from ..signals import PeerSignals, require_plain
+from ..signals import PeerSignals
 from . import http, stores, wsgi
-from .auth import Authenticate, Login, Reload
+from .auth import Authenticate, Reload
 from .core import sessions
 from .core.mailbox import Sent
 from .core.rules import Rules
 from .runtime import Runtime
+
+if TYPE_CHECKING:
+    from .asgi import Application
 
 
 class Server:
@@ -50,7 +54,6 @@ class Server:
     ) -> None:
         if not callable(authenticate):
             raise TypeError("authenticate must be a function, such as simpleio.server.anonymous")
-        require_plain(authenticate)
         self._authenticate = authenticate
         self._max_held = None if max_held is None else options.count("max_held", max_held, least=0)
         self._rules = Rules(
@@ -68,7 +71,7 @@ class Server:
         )
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)
-        self._handlers = Handlers(self.signals, self._codec)
+        self._handlers = Handlers(self.signals, self._codec, takes_async=True)
         self._opener = stores.opener(store)
         self._birthplace = Birthplace()
         self._runtimes = PerProcess(self._new_runtime)
@@ -88,10 +91,21 @@ class Server:
     def _name(self, kind: str, name: str | int) -> str:
         return options.name(kind, name, self._rules.max_id_length)
 
-    def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:
-        status, headers, body = self.respond(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read)
+    def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
+        site = wsgi.Site(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read, streams=True)
+        status, headers, body = self._respond(site)
         start_response(f"{status} {HTTPStatus(status).phrase}", headers)
-        return [body]
+        return [body] if isinstance(body, bytes) else body
+
+    def _respond(self, site: wsgi.Site) -> tuple[int, http.Headers, wsgi.Body]:
+        return wsgi.respond(self._runtimes.get(), self._authenticate, self._max_held, site)
+
+    @cached_property
+    def asgi(self) -> "Application":
+        """This server as an ASGI application, to run or to mount. A held request then costs no thread."""
+        from .asgi import Application
+
+        return Application(self._runtimes.get, self._authenticate, self._max_held)
 
     def respond(
         self,
@@ -110,14 +124,15 @@ class Server:
         ``release()`` gives back what ``authenticate`` has borrowed, such as a database connection. It is
         called when many requests come at once. ``before_wait()`` is called before a poll is held.
         """
-        authenticate = environ.get(wsgi.AUTHENTICATE_KEY, self._authenticate)
-        login = Login(authenticate, request, reload, release, self._rules.max_id_length)
-        return wsgi.respond(self._runtimes.get(), login, self._max_held, environ, read, before_wait)
+        status, headers, body = self._respond(wsgi.Site(environ, request, read, reload, release, before_wait))
+        assert isinstance(body, bytes)
+        return status, headers, body
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
-        It gets a `Message` in the request's thread, and what it returns is the reply.
+        It gets a `Message`, and what it returns is the reply. Under WSGI it runs in the request's thread.
+        Under ASGI it may be ``async``, and a plain one runs on a thread of ours.
         """
         return self._handlers.on(event)
 
@@ -180,6 +195,21 @@ class Server:
         runtime, encoded = self._runtime(), self._codec.encode(body)
         members = sorted(runtime.store.members(self._name("channel", channel)))
         return runtime.publish(members, Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl))
+
+    async def asend(self, user: str | int, body: Any = None, *more: Any, **named: Any) -> Delivery:
+        """`send`, without blocking the event loop. ``await`` the delivery for the reply."""
+        send, runtime = partial(self.send, user, body, *more, **named), self._runtime()
+        return await runtime.pools.store(send) if runtime.store.shared else send()
+
+    async def asend_many(
+        self, user: str | int, bodies: Iterable[Any], *more: Any, **named: Any
+    ) -> list[Delivery]:
+        """`send_many`, without blocking the event loop."""
+        return await self._runtime().pools.store(partial(self.send_many, user, bodies, *more, **named))
+
+    async def apublish(self, channel: str, body: Any = None, *more: Any, **named: Any) -> list[str]:
+        """`publish`, without blocking the event loop."""
+        return await self._runtime().pools.store(partial(self.publish, channel, body, *more, **named))
 
     def online(self) -> list[str]:
         """The users who have a live client, on any worker, sorted."""

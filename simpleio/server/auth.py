@@ -4,8 +4,9 @@ import hashlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from types import CoroutineType
 from typing import Any
 
 from .. import options
@@ -18,7 +19,11 @@ FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
 CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
 LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
 
-Authenticate = Callable[[Any], str | int | None]
+AUTHENTICATE_KEY = (
+    "simpleio.authenticate"  # in an environ or a scope: what a test uses in place of the real one
+)
+
+Authenticate = Callable[[Any], str | int | Awaitable[str | int | None] | None]
 Reload = Callable[[], AbstractContextManager[object]]
 
 #: Stands for the client id, which is not yet read when ``authenticate`` runs. Compared by identity.
@@ -49,84 +54,86 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.strip().encode(errors="replace")).digest()
 
 
+def never_blocks(authenticate: Authenticate) -> bool:
+    """Whether it is one of those above, which an event loop can run itself."""
+    return getattr(authenticate, "__module__", None) == __name__
+
+
 class Login:
-    """One request's credentials. They may be revoked while the request is held, so they are checked again."""
+    """One request's credentials. They may be revoked while the request is held, so they are checked again.
 
-    def __init__(
-        self,
-        authenticate: Authenticate,
-        request: object,
-        reload: Reload | None,
-        release: Callable[[], object] | None,
-        longest: int,
-    ) -> None:
-        self._authenticate = authenticate
-        self._request = request
-        self._reload = reload or (lambda: nullcontext(request))
-        self.release = release
+    A driver runs ``authenticate`` in its own way, inside one of the two checks, and notes the result here.
+    """
+
+    __slots__ = ("_checked", "_longest", "user", "valid")
+
+    def __init__(self, longest: int) -> None:
         self._longest = longest
-        self._user: str | None = None
         self._checked = 0.0
-
-    def user(self) -> str:
-        """Raises TransportError, with a 401 or a 500."""
-        try:
-            self._user = self._identify(self._request)
-        except Exception:
-            log.exception("authenticate failed")
-            raise TransportError("the server's authenticate function failed", 500) from None
-        if self._user is None:
-            raise TransportError("not authenticated", 401)
-        return self._user
+        self.user = ""
+        self.valid = False
 
     @property
     def stale(self) -> bool:
-        return self._user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
+        return self.user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
 
-    def still_valid(self) -> bool:
+    @contextmanager
+    def first_check(self) -> Iterator[None]:
+        """Raises TransportError, with a 401 or a 500."""
+        try:
+            yield
+        except Exception:
+            log.exception("authenticate failed")
+            raise TransportError("the server's authenticate function failed", 500) from None
+        if not self.user:
+            raise TransportError("not authenticated", 401)
+
+    def note(self, user: Any) -> None:
+        self.user = self._name(user)
+
+    @contextmanager
+    def later_check(self) -> Iterator[None]:
         """A failure is no error: ``authenticate`` may need what only the site's middleware can load.
 
         The client's next request passes through all of that, and reports a real fault.
         """
+        self.valid = False
         try:
-            with self._reload() as request:
-                return self._identify(request) == self._user
+            yield
         except Exception:
             log.debug("authenticate failed when it ran again for a held request", exc_info=True)
-            return False
 
-    def _identify(self, request: object) -> str | None:
-        user = self._authenticate(request)
+    def note_again(self, user: Any) -> None:
+        self.valid = self._name(user) == self.user
+
+    def _name(self, user: Any) -> str:
         self._checked = time.monotonic()
+        if isinstance(user, CoroutineType):
+            user.close()
+            raise TypeError("an async authenticate needs ASGI: serve server.asgi, or use Django's async_view")
         if user or type(user) is int:
             return options.name("the user that authenticate returns", user, self._longest)
-        return None
+        return ""
 
 
 class Turns:
-    """Lets only a few requests run ``authenticate`` at once, or a crowd could exhaust the site's database."""
+    """Lets only a few threads run ``authenticate`` at once, or a crowd could exhaust the site's database."""
 
     def __init__(self) -> None:
-        self._checks = threading.Semaphore(CHECKS_AT_ONCE)
+        self.checks = threading.Semaphore(CHECKS_AT_ONCE)
         self._logins = threading.Semaphore(LOGINS_AT_ONCE)
 
-    def identify(self, login: Login) -> str:
-        """The request's user. One that had to queue gives back what it borrowed before the next starts."""
-        if login.release is None:
-            return login.user()
-        if self._logins.acquire(blocking=False):
+    @contextmanager
+    def login(self, release: Callable[[], object]) -> Iterator[None]:
+        """A request that had to queue gives back what it borrowed before the next one starts."""
+        queued = not self._logins.acquire(blocking=False)
+        if queued:
+            self._logins.acquire()
+        try:
+            yield
+        finally:
             try:
-                return login.user()
+                if queued:
+                    release()
             finally:
                 self._logins.release()
-        with self._logins:
-            try:
-                return login.user()
-            finally:
-                login.release()
-
-    def still_valid(self, login: Login) -> bool:
-        if not login.stale:
-            return True
-        with self._checks:
-            return login.still_valid()

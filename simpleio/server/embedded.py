@@ -2,16 +2,15 @@
 
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._system import forks
 from .._system.threads import join, spawn
 from ..errors import Error
 from .api import Server
-from .auth import Authenticate
+from .auth import AUTHENTICATE_KEY, Authenticate
 from .hosts import HELD_ON_THREADS, MAX_HELD_KEY
-from .wsgi import AUTHENTICATE_KEY
 
 SPARE_THREADS = 4
 
@@ -59,7 +58,7 @@ class Running:
         )
         self._loop = spawn("http", self._waitress.run)
 
-    def _application(self, environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:
+    def _application(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
         environ[MAX_HELD_KEY] = HELD_ON_THREADS
         environ[AUTHENTICATE_KEY] = self._authenticate
         with self._lock:
@@ -68,7 +67,7 @@ class Running:
                 self._threads += SPARE_THREADS
                 self._waitress.task_dispatcher.set_thread_count(self._threads)
         try:
-            return self.server(environ, start_response)
+            yield from self.server(environ, start_response)
         finally:
             with self._lock:
                 self._active -= 1

@@ -7,15 +7,14 @@ nothing can be learned, the answer is the careful one.
 """
 
 import math
-import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cache
 from types import FrameType
 from typing import Any
 
 from .._system import forks
+from .._system.process import PerProcess
 
 MAX_HELD_KEY = "simpleio.max_held"  # in the environ of a server that starts threads as they are needed
 HELD_ON_THREADS = 1000
@@ -69,13 +68,19 @@ def has_several_workers(environ: Mapping[str, Any]) -> bool:
     if not environ.get("wsgi.multiprocess"):
         return False
     adapted = any(module.startswith(_ALWAYS_CLAIM_MULTIPROCESS) for module, _ in _stack(sys._getframe()))
-    return worker_count(os.getpid()) > 1 if adapted else True
+    return worker_count() > 1 if adapted else True
 
 
-@cache
-def worker_count(pid: int) -> int:
+def worker_count() -> int:
     """The number of workers that the server in this process's main thread was started with."""
+    return _worker_count.get()
+
+
+def _count_workers() -> int:
     return _setting(sys._current_frames().get(threading.main_thread().ident or 0), "workers") or 1
+
+
+_worker_count = PerProcess(_count_workers)
 
 
 def _setting(frame: FrameType | None, name: str) -> int | None:

@@ -11,7 +11,8 @@ from ..protocol.messages import Request
 from ..protocol.wire import ADDITIONS_HEADER, Encoded, Wire
 from .core.rules import Rules
 
-Reply = tuple[int, list[tuple[str, str]], bytes]
+Headers = list[tuple[str, str]]
+Reply = tuple[int, Headers, bytes]
 
 #: What `refusal` answers. Anything else is a fault of ours, and is left to the web server.
 REFUSALS = (TransportError, ProtocolError, Closed, StoreError)
@@ -51,6 +52,7 @@ def decode(body: bytes | None, query: str, headers: Mapping[str, str], rules: Ru
         raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")
     if wait := _WAIT.search(headers.get("Prefer", "")):
         request.wait = float(wait[1])
+    request.accepts_stream = "text/event-stream" in headers.get("Accept", "")
     return wire, request
 
 
@@ -61,6 +63,32 @@ def reply(status: int, body: bytes) -> Reply:
         ("Cache-Control", "no-store"),
     ]
     return status, headers, body
+
+
+def stream_headers() -> Headers:
+    """They ask proxies to pass each event on as it comes."""
+    return [
+        ("Content-Type", "text/event-stream"),
+        ("Cache-Control", "no-store, no-transform"),
+        ("X-Accel-Buffering", "no"),
+    ]
+
+
+def event(response: bytes) -> bytes:
+    """A line break in JSON can only be white space, as in a reply that another peer has sent."""
+    if b"\n" in response or b"\r" in response:
+        response = response.translate(None, b"\r\n")
+    return b"data: %b\n\n" % response
+
+
+def cookies(headers: Mapping[str, str]) -> dict[str, str]:
+    """Not ``SimpleCookie``, which drops them all if any one on the site is malformed."""
+    pairs = [each.partition("=") for each in headers.get("Cookie", "").split(";")]
+    return {name.strip(): value.strip().strip('"') for name, equals, value in pairs if equals}
+
+
+def several_workers() -> TransportError:
+    return TransportError(f"memory:// cannot serve from several processes: {SHARED_STORES}", 500)
 
 
 def refusal(error: Error) -> Reply:

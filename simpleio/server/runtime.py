@@ -9,10 +9,11 @@ import itertools
 import logging
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeVar
 
 from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
@@ -33,7 +34,10 @@ from .core.transaction import Damaged, Transaction
 from .renewal import Renewal
 from .sending import Sending
 from .stores.contract import Opener
-from .waiters import Waiters
+from .waiters import Waiter, Waiters
+
+if TYPE_CHECKING:
+    from .event_loop import Host, Pools
 
 log = logging.getLogger("simpleio")
 
@@ -65,6 +69,7 @@ class Runtime:
         self.renewal = Renewal(self.transact, self._another_handle if self.store.shared else None)
         self.isolation = threading.Lock()  # held by the request that is running a suspect
         self.turns = Turns()
+        self.hosts: weakref.WeakKeyDictionary[object, Host] = weakref.WeakKeyDictionary()  # by event loop
         self.anonymous_users = AnonymousUsers(rules.max_anonymous, self.store.count, self._is_new)
         self._dispatcher = Dispatcher()
         self.sending = Sending(self, self._dispatcher, codec)
@@ -94,8 +99,22 @@ class Runtime:
         self.serving = True
         self.start()
 
-    def exchange(self, request: Request, anonymous: bool) -> Exchange:
-        return Exchange(request, self.rules, f"{self.origin}.{next(self._numbers)}", self.renewal, anonymous)
+    def exchange(self, request: Request, anonymous: bool, can_stream: bool) -> Exchange:
+        token = f"{self.origin}.{next(self._numbers)}"
+        return Exchange(request, self.rules, token, self.renewal, anonymous, can_stream)
+
+    def hold(self, user: str, exchange: Exchange, waiter: Waiter, limit: int) -> bool:
+        """Start listening for news on a poll's behalf, unless ``limit`` others are held."""
+        held = self.waiters.enter(user, exchange.key, waiter, limit)
+        if held:
+            self.store.listen()
+        return held
+
+    @cached_property
+    def pools(self) -> "Pools":
+        from .event_loop import Pools  # only now: a WSGI site has no need to import asyncio
+
+        return Pools()
 
     def turned_away(self, max_held: int) -> None:
         if not self.closed and self._first("max_held"):
@@ -181,8 +200,10 @@ class Runtime:
                 user, lambda t: action(Mailbox(t, self.rules, self.origin))
             )
 
-    def transact_in_order(self, user: str, action: Callable[[Mailbox], T]) -> T:
-        """`transact`, for an action that may take the user offline."""
+    def transact_for(self, exchange: Exchange, user: str, action: Callable[[Mailbox], T]) -> T:
+        """`transact`, for a request. A goodbye may take its user offline."""
+        if not exchange.request.extra.bye:
+            return self.transact(user, action)
         with self._presence:
             return self.transact(user, action)
 

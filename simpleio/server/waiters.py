@@ -41,7 +41,8 @@ class ThreadWaiter:
     def wait(self, deadline: float) -> Woke:
         left = deadline - time.monotonic()
         woken = left > 0 and self._event.wait(left)
-        self._event.clear()
+        if woken:
+            self._event.clear()
         if self._released:
             return Woke.RELEASED
         return Woke.NEWS if woken else Woke.TIMEOUT

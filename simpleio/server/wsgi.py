@@ -1,26 +1,29 @@
 """Drives an exchange in a WSGI request's own thread, where each step simply blocks."""
 
-import signal
+import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from .._system.threads import running_handlers
-from ..errors import ProtocolError, Retry, TransportError
-from ..protocol.messages import Response, ack_weight
-from ..signals import exit_signals
+from ..errors import ProtocolError, StoreError, TransportError
+from ..protocol.messages import Request
+from ..protocol.wire import Wire
 from . import hosts, http
-from .auth import CLIENT_ID, Login
-from .core.exchange import Exchange
-from .core.polls import date
-from .core.steps import Authenticate, Handle, Handled, Isolate, Record, Step, Transact, Wait, Woke, Write
+from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, Reload
+from .core.steps import Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
+from .handling import Handling
 from .runtime import Runtime
 from .waiters import ThreadWaiter
 
 Environ = dict[str, Any]
 Read = Callable[[int], bytes]
+Body = bytes | Generator[bytes, None, None]
 
-AUTHENTICATE_KEY = "simpleio.authenticate"  # in the environ: what a test has put in place of the real one
+#: Seconds after an event at which a comment follows. WSGI shows that a client has gone only when a write
+#: fails, and the first write after it has gone succeeds. Until we know, refusals wait for that client.
+PROBE_AFTER = 1.0
 
 
 class Headers(Mapping[str, str]):
@@ -44,38 +47,46 @@ class Headers(Mapping[str, str]):
 
 
 class HttpRequest:
-    """What ``authenticate`` gets outside a framework: ``headers``, and the WSGI ``environ``."""
+    """What ``authenticate`` gets outside a framework: ``headers``, ``cookies`` and the WSGI ``environ``."""
 
     def __init__(self, environ: Environ) -> None:
         self.environ = environ
         self.headers = Headers(environ)
 
+    @cached_property
+    def cookies(self) -> dict[str, str]:
+        return http.cookies(self.headers)
+
+
+@dataclass(slots=True)
+class Site:
+    """How one request meets the site that hosts us. `Server.respond` describes the fields."""
+
+    environ: Environ
+    request: object
+    read: Read
+    reload: Reload | None = None
+    release: Callable[[], object] | None = None
+    before_wait: Callable[[], object] | None = None
+    streams: bool = False
+
 
 def respond(
-    runtime: Runtime,
-    login: Login,
-    max_held: int | None,
-    environ: Environ,
-    read: Read,
-    before_wait: Callable[[], object] | None,
-) -> http.Reply:
+    runtime: Runtime, authenticate: Authenticate, max_held: int | None, site: Site
+) -> tuple[int, http.Headers, Body]:
+    environ = site.environ
     runtime.counts["requests"] += 1
     try:
         if not runtime.store.shared and hosts.has_several_workers(environ):
-            raise TransportError(f"memory:// cannot serve from several processes: {http.SHARED_STORES}", 500)
+            raise http.several_workers()
         runtime.serve()
-        user = runtime.turns.identify(login)
+        driver = _Driver(runtime, site, environ.get(AUTHENTICATE_KEY, authenticate))
+        driver.identify()
         headers = Headers(environ)
-        body = _read(environ, headers, read, runtime.rules.max_request_size)
-        wire, request = http.decode(body, environ.get("QUERY_STRING", ""), headers, runtime.rules)
-        if anonymous := user is CLIENT_ID:
-            user = request.client
-            if request.extra.session is None:  # a request in a session never makes a user
-                runtime.anonymous_users.admit(user)
-        exchange = runtime.exchange(request, anonymous)
-        limit = hosts.max_held(environ, max_held, runtime.waiters.elsewhere) if exchange.hold else 0
-        [response] = _Driver(runtime, user, exchange, login, wire.has_acks, limit, before_wait).responses()
-        return http.reply(200, wire.encode_response(response, request))
+        body = _read(environ, headers, site.read, runtime.rules.max_request_size)
+        return driver.answer(
+            *http.decode(body, environ.get("QUERY_STRING", ""), headers, runtime.rules), max_held
+        )
     except http.REFUSALS as error:
         runtime.counts["refused"] += 1
         return http.refusal(error)
@@ -102,106 +113,118 @@ def _read(environ: Environ, headers: Headers, read: Read, limit: int) -> bytes |
 
 
 class _Driver:
-    def __init__(
-        self,
-        runtime: Runtime,
-        user: str,
-        exchange: Exchange,
-        login: Login,
-        replies: bool,
-        max_held: int,
-        before_wait: Callable[[], object] | None,
-    ) -> None:
+    def __init__(self, runtime: Runtime, site: Site, authenticate: Authenticate) -> None:
         self._runtime = runtime
-        self._user = user
-        self._exchange = exchange
-        self._login = login
-        self._replies = replies
-        self._max_held = max_held
-        self._before_wait = before_wait
+        self._site = site
+        self._authenticate = authenticate
+        self._login = Login(runtime.rules.max_id_length)
         self._started = time.monotonic()
         self._waiter: ThreadWaiter | None = None
+        self._handling: Handling | None = None
         self._isolated = False
-        self._stop: BaseException | None = None  # what ended the worker in mid-batch
+        self._waited = False
 
-    def responses(self) -> Iterator[Response]:
-        waiters, exchange, waiter = self._runtime.waiters, self._exchange, ThreadWaiter()
-        if exchange.polls and waiters.enter(self._user, exchange.key, waiter, self._max_held):
-            self._waiter = waiter
-            self._runtime.store.listen()
-        steps, result = exchange.steps(self._waiter is not None), None
+    # The login
+
+    def identify(self) -> None:
+        release = self._site.release
+        turn = contextlib.nullcontext() if release is None else self._runtime.turns.login(release)
+        with turn, self._login.first_check():
+            self._login.note(self._authenticate(self._site.request))
+
+    def _still_valid(self) -> bool:
+        if not self._login.stale:
+            return True
+        reload = self._site.reload or (lambda: contextlib.nullcontext(self._site.request))
+        with self._runtime.turns.checks, self._login.later_check(), reload() as request:
+            self._login.note_again(self._authenticate(request))
+        return self._login.valid
+
+    # The exchange
+
+    def answer(self, wire: Wire, request: Request, max_held: int | None) -> tuple[int, http.Headers, Body]:
+        runtime, anonymous = self._runtime, self._login.user is CLIENT_ID
+        self._user = request.client if anonymous else self._login.user
+        if anonymous and request.extra.session is None:  # a request in a session never makes a user
+            runtime.anonymous_users.admit(self._user)
+        self._wire = wire
+        self._exchange = runtime.exchange(request, anonymous, self._site.streams)
+        self._max_held = 0
+        if self._exchange.hold:
+            self._max_held = hosts.max_held(self._site.environ, max_held, runtime.waiters.elsewhere)
+        writes = self._writes()
+        if (whole := next(writes)) is None:
+            return 200, http.stream_headers(), writes
+        writes.close()
+        return http.reply(200, whole)
+
+    def _writes(self) -> Generator[Any, None, None]:
+        """First the whole body, or None for a stream; then each of its events."""
+        runtime, exchange, waiter = self._runtime, self._exchange, ThreadWaiter()
+        streaming, result, probe_at = False, None, None
         try:
+            if exchange.polls and runtime.hold(self._user, exchange, waiter, self._max_held):
+                self._waiter = waiter
+            steps = exchange.steps(self._waiter is not None)
             while True:
                 step = steps.send(result)
                 if isinstance(step, Write):
-                    result = yield step.response
-                else:
-                    result = self._perform(step)
+                    if step.more and not streaming:
+                        streaming = True
+                        self._before_wait()
+                        yield None
+                    data, result = self._wire.encode_response(step.response, exchange.request), None
+                    probe_at = time.monotonic() + PROBE_AFTER if step.response.envelopes else probe_at
+                    yield http.event(data) if streaming else data
+                    del data  # an idle stream keeps no batch alive
+                    continue
+                if probe_at is not None and isinstance(step, Wait) and probe_at < self._started + step.until:
+                    if (result := waiter.wait(probe_at)) is not Woke.TIMEOUT:
+                        continue
+                    probe_at = None
+                    yield b":\n\n"
+                result = self._perform(step)
         except StopIteration:
             return
+        except GeneratorExit:
+            if streaming and not runtime.closed:
+                with contextlib.suppress(StoreError):
+                    runtime.transact(self._user, exchange.hang_up)
+        except http.REFUSALS:
+            if not streaming:  # or else the client's next request is told
+                raise
         finally:
             if self._isolated:
-                self._runtime.isolation.release()
+                runtime.isolation.release()
             if self._waiter is not None:
-                waiters.leave(self._user, exchange.key, waiter)
+                runtime.waiters.leave(self._user, exchange.key, waiter)
 
-    def _perform(self, step: Step) -> object:
-        runtime = self._runtime
+    def _perform(self, step: Step) -> Any:
+        runtime, exchange = self._runtime, self._exchange
         match step:
-            case Transact(action) if self._exchange.request.extra.bye:
-                return runtime.transact_in_order(self._user, action)
             case Transact(action):
-                return runtime.transact(self._user, action)
+                return runtime.transact_for(exchange, self._user, action)
+            case Wait(until):
+                if self._waiter is None:
+                    runtime.turned_away(self._max_held)
+                    return Woke.NO_ROOM
+                self._before_wait()
+                return self._waiter.wait(self._started + until)
             case Handle():
-                return self._handle(step)
+                self._handling = Handling(runtime, self._user, exchange, step, self._wire.has_acks)
+                return self._handling.run()
             case Isolate():
                 self._isolated = runtime.isolation.acquire(blocking=False)
                 return self._isolated
             case Record(action, later):
                 try:
-                    return runtime.renewal.record(self._exchange.token, action, later)
+                    return runtime.renewal.record(exchange.token, action, later)
                 finally:
-                    if self._stop is not None:
-                        raise self._stop
-            case Wait(until):
-                return self._wait(until)
-            case Authenticate():
-                return runtime.turns.still_valid(self._login)
-        raise AssertionError(step)
+                    if self._handling is not None and self._handling.stop is not None:
+                        raise self._handling.stop
+        return self._still_valid()
 
-    def _handle(self, step: Handle) -> Handled:
-        runtime, client = self._runtime, self._exchange.request.client
-        run, owner, user, replies = runtime.handlers.run, runtime.owner, self._user, self._replies
-        lease = runtime.renewal.begin(self._exchange.token, user, step.renew)
-        until, room, attempt = time.monotonic() + step.seconds, step.room, step.attempt
-        when, skew = date(int(step.now * 1000)), step.now - time.time()
-        handled = Handled([])
-        try:
-            with running_handlers():
-                for envelope in step.envelopes:
-                    if envelope.expires is not None and envelope.expires <= time.time() + skew:
-                        break
-                    ack = run(owner, envelope, replies, when, user, client, attempt)
-                    if isinstance(ack, Retry):
-                        handled.retry_after = ack.after
-                        break
-                    handled.acks.append(ack)
-                    if ack.body or ack.error is not None:
-                        room -= ack_weight(ack)
-                    if room < 0 or lease.lost or time.monotonic() > until:
-                        break
-                    attempt = 1
-        except BaseException as error:  # even if the worker is being stopped, what ran must not run again
-            self._stop = error
-            handled.stopped, handled.killed = True, signal.SIGABRT in exit_signals(error)
-        runtime.counts["handled"] += len(handled.acks)
-        return handled
-
-    def _wait(self, until: float) -> Woke:
-        if self._waiter is None:
-            self._runtime.turned_away(self._max_held)
-            return Woke.NO_ROOM
-        if self._before_wait is not None:
-            self._before_wait()
-            self._before_wait = None
-        return self._waiter.wait(self._started + until)
+    def _before_wait(self) -> None:
+        if not self._waited and self._site.before_wait is not None:
+            self._waited = True
+            self._site.before_wait()

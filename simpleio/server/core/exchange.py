@@ -1,8 +1,11 @@
 """One request's way through the protocol, written once for every driver.
 
 `Exchange.steps` is a generator. It yields the steps of `simpleio.server.core.steps`, and its driver carries
-each one out and sends back the result. The last is a `Write`. So the rules here need no thread, event loop
-or clock, and a test can interleave requests step by step.
+each one out and sends back the result. Each response is a `Write`. So the rules here need no thread, event
+loop or clock, and a test can interleave requests step by step.
+
+A poll may be answered with a stream of responses. The poll's window is the credit for the whole stream, which
+ends when that is used up. So a client that stops reading, or handles slowly, is sent a bounded amount.
 
 A store may run an action again, so the methods that take a `Mailbox` change nothing but it. They return
 what happened, and only the generator acts on that.
@@ -14,7 +17,8 @@ from functools import partial
 
 from msgspec import Struct
 
-from ...protocol.messages import OFFERS, Request, Response, ResponseAdditions, ack_weight
+from ...protocol.limits import OVERHEAD, WINDOW, WINDOW_BYTES
+from ...protocol.messages import OFFERS, STREAMS, Request, Response, ResponseAdditions, ack_weight
 from . import answers, sessions
 from .batches import Batch, Progress
 from .mailbox import Mailbox
@@ -35,13 +39,14 @@ class Turn(Struct):
     session: str | None
     progress: Progress
     found: Found
+    credit: int  # how many more messages the client can take
 
 
 class Exchange:
     """``token`` is unique to the request, and begins with its process's origin.
 
     ``running`` has the tokens whose handlers are running in this process. ``anonymous`` says that the
-    client's id is the user.
+    client's id is the user, and ``can_stream`` that the driver can write a response in parts.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class Exchange:
         token: str,
         running: Container[str] = (),
         anonymous: bool = False,
+        can_stream: bool = False,
     ) -> None:
         self.request = request
         self.token = token
@@ -58,10 +64,14 @@ class Exchange:
         self.polls = request.extra.poll and not request.extra.bye
         self._rules = rules
         self._anonymous = anonymous
+        self._offers = (*OFFERS, STREAMS) if can_stream else OFFERS
         self._greets = bool(request.extra.stream) and request.extra.session is None
+        self._window = WINDOW if request.extra.window is None else min(request.extra.window, WINDOW)
         self.hold = self._longest_wait()
+        asks_for_stream = request.accepts_stream and request.extra.session is not None and self._window > 0
+        self._streams = can_stream and asks_for_stream and self.hold > 0
         self._batch = Batch(request, token, running)
-        self._poll = Poll(request, token, self.hold)
+        self._poll = Poll(request, token, self.hold, self._streams)
 
     def _longest_wait(self) -> float:
         request, longest = self.request, self._rules.longest_hold
@@ -71,6 +81,8 @@ class Exchange:
 
     def steps(self, held: bool = True) -> Steps[None]:
         """``held`` says that the driver is already listening for news of the mailbox, and so can `Wait`."""
+        if self._streams and not held:
+            self._streams, self._poll = False, Poll(self.request, self.token, self.hold, False)
         turn: Turn = yield Transact(partial(self._arrive, held, False))
         if turn.progress.needs_isolation and (yield Isolate()):
             turn = yield Transact(partial(self._arrive, held, True))
@@ -78,10 +90,39 @@ class Exchange:
             handled: Handled = yield turn.progress.next
             record = partial(self._record, turn, handled)
             turn = yield Record(partial(record, True), partial(record, False))
+        if self._streams and turn.found.worth_waiting:
+            return (yield from self._stream(turn))
         turn = yield from self._wait(turn)
         if turn.found.envelopes and not (yield Authenticate()):
             turn.found = Found()
         yield Write(self._response(turn))
+
+    def _stream(self, turn: Turn) -> Steps[None]:
+        """The first event goes at once, so that the client can tell whether a proxy is holding it back."""
+        room, is_first = WINDOW_BYTES // 2, True
+        while True:
+            found = turn.found
+            if found.envelopes and not (yield Authenticate()):
+                found = turn.found = Found()
+            turn.credit -= len(found.envelopes)
+            room -= sum([len(envelope.body) + OVERHEAD for envelope in found.envelopes])
+            goes_on = found.worth_waiting and turn.credit > 0 and room > 0
+            if is_first or found.envelopes or found.missed or found.pause:
+                yield Write(self._response(turn), goes_on)
+            if not goes_on:
+                return
+            is_first, found.envelopes = False, []  # an idle stream keeps no batch alive
+            is_late = turn.now > turn.arrived + self.hold
+            woke = Woke.NEWS if found.unfinished and not is_late else (yield Wait(self.hold))
+            if woke is Woke.HUNG_UP:
+                yield Transact(self.hang_up)
+            if woke is not Woke.NEWS:
+                return
+            turn = yield Transact(partial(self._look, turn, False))
+
+    def hang_up(self, box: Mailbox) -> None:
+        """An action, for a driver that learns of a hang-up when it writes."""
+        self._poll.end(box)
 
     def _wait(self, turn: Turn) -> Steps[Turn]:
         while turn.found.unfinished or turn.found.worth_waiting:
@@ -93,7 +134,7 @@ class Exchange:
                 continue
             turn.now = math.nan  # time has passed
             if woke is Woke.HUNG_UP:
-                yield Transact(self._poll.end)
+                yield Transact(self.hang_up)
             elif found.only_repeats and woke is not Woke.RELEASED:
                 turn = yield Transact(partial(self._look, turn, True))
             if woke is Woke.NO_ROOM:
@@ -116,7 +157,7 @@ class Exchange:
         if self.request.extra.run is None:
             answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE)
         else:
-            answer.retry, answer.offers = progress.retry, OFFERS
+            answer.retry, answer.offers = progress.retry, self._offers
             answer.clock = None if math.isnan(turn.now) else turn.now
         return Response(found.envelopes, progress.recorded + progress.acks, answer)
 
@@ -124,7 +165,7 @@ class Exchange:
 
     def _arrive(self, held: bool, isolated: bool, box: Mailbox) -> Turn:
         request = self.request
-        turn = Turn(box.now, box.now, None, Progress(), Found())
+        turn = Turn(box.now, box.now, None, Progress(), Found(), self._window)
         if (admitted := sessions.admit(box, request, self._anonymous)) is None:
             return turn
         client, session = admitted
@@ -143,13 +184,14 @@ class Exchange:
 
     def _record(self, before: Turn, handled: Handled, go_on: bool, box: Mailbox) -> Turn:
         progress = self._batch.record(box, before.progress, handled, go_on)
-        turn = Turn(box.now, before.arrived, before.session, progress, Found())
+        turn = Turn(box.now, before.arrived, before.session, progress, Found(), before.credit)
         will_answer = go_on and not handled.stopped and progress.next is None
         return self._look(turn, False, box) if self.polls and will_answer else turn
 
     def _look(self, before: Turn, repeats: bool, box: Mailbox) -> Turn:
         progress = before.progress
-        room = sum(map(ack_weight, progress.recorded + progress.acks)) <= self._rules.response_budget
+        acks = progress.recorded + progress.acks
+        full = bool(acks) and sum(map(ack_weight, acks)) > self._rules.response_budget
         cursor = before.found.cursor or self.request.extra.cursor
-        found = self._poll.look(box, cursor, before.arrived, room, repeats)
-        return Turn(box.now, before.arrived, before.session, progress, found)
+        found = self._poll.look(box, cursor, before.arrived, 0 if full else before.credit, repeats)
+        return Turn(box.now, before.arrived, before.session, progress, found, before.credit)

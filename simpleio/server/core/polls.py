@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from msgspec import Raw, Struct
 
-from ...protocol.limits import BATCH, WINDOW
+from ...protocol.limits import BATCH
 from ...protocol.messages import Ack, Envelope, Request
 from . import answers, cursors, sessions
 from .cursors import Position
@@ -33,7 +33,7 @@ class Found(Struct):
     missed: bool = False
     pause: float = 0
     worth_waiting: bool = False
-    unfinished: bool = False  # there is nothing yet, but more to look through
+    unfinished: bool = False  # there is more to look through, so it is no use waiting
     only_repeats: bool = False  # there are messages, but this client has been offered them before
 
 
@@ -53,11 +53,12 @@ def date(milliseconds: int) -> str:
 class Poll:
     """``token`` names the request, and ``hold`` is how many seconds it may wait."""
 
-    def __init__(self, request: Request, token: str, hold: float) -> None:
+    def __init__(self, request: Request, token: str, hold: float, streams: bool) -> None:
         self._key = sessions.key_of(request)
         self._asked = request.extra
         self._token = token
         self._hold = hold
+        self._streams = streams
 
     def begin(self, box: Mailbox, client: Client, held: bool) -> None:
         box.wake_elsewhere(client)  # so that the older poll is released
@@ -71,30 +72,30 @@ class Poll:
             if box.state.counts[REFUSED]:
                 box.tidy_at(answers.at_hand_until(client))
 
-    def look(self, box: Mailbox, cursor: str | None, arrived: float, room: bool, repeats: bool) -> Found:
-        """Without ``room``, the response is full of acks. With ``repeats``, an earlier offer will do."""
+    def look(self, box: Mailbox, cursor: str | None, arrived: float, count: int, repeats: bool) -> Found:
+        """Find up to ``count`` messages. With ``repeats``, an earlier offer will do."""
         client = box.state.clients.get(self._key)
         if client is not None and not client.poll:
             return Found(pause=DISCONNECT_PAUSE)
         if client is None or client.poll != self._token or client.live_until <= box.now:
             return Found()
         if client.receives:
-            found = self._read(box, client, cursor, arrived, room, repeats)
+            found = self._read(box, client, cursor, arrived, count, repeats)
         else:
             found = Found(pause=self._hold)  # nothing will come, so spare the thread
-        if not (found.worth_waiting or found.unfinished):
+        stays_open = found.worth_waiting or found.unfinished
+        if not stays_open:
             self.end(box)
         return found
 
     def _read(
-        self, box: Mailbox, client: Client, cursor: str | None, arrived: float, room: bool, repeats: bool
+        self, box: Mailbox, client: Client, cursor: str | None, arrived: float, count: int, repeats: bool
     ) -> Found:
         asked, found = self._asked, Found()
         position = cursors.locate(box, client, cursor if asked.stream else None)
         if cursor is not None and cursor == asked.cursor and not position.missed:
             client.told = client.lost
-        count = WINDOW if asked.window is None else min(asked.window, WINDOW)
-        selection = _select(box, client, position, count if room else 0)
+        selection = _select(box, client, position, count)
         entries = selection.entries
         if not asked.stream and entries and position.seq <= client.handed and self._hold and not repeats:
             return Found(worth_waiting=True, only_repeats=True)  # its acks are probably on their way
@@ -109,7 +110,10 @@ class Poll:
         if asked.stream:
             found.missed = position.missed or client.lost > lost
             found.cursor = cursors.write(box, client, position)
-        if entries or found.missed or found.pause:
+        if self._streams and not found.pause:
+            found.worth_waiting = True
+            found.unfinished |= bool(entries) and position.seq + 1 < box.state.next
+        elif entries or found.missed or found.pause:
             found.unfinished = False
         else:
             found.worth_waiting = self._hold > 0
@@ -128,6 +132,8 @@ class Poll:
                 when, ttl = date(int(sent * 1000)), round(expires - arrived, 3) if timed else None
             id = f"{entry.token}.{entry.seq}"
             envelope = Envelope(id, Raw(body), entry.event, when, entry.headers, ttl)
+            if timed and not entry.origin:
+                envelope.published = True
             if entry.seq <= suspect or (entry.starts and timed):
                 envelope.attempt = _attempt(box, client, entry)
             envelopes.append(envelope)

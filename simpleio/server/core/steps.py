@@ -73,9 +73,10 @@ class Authenticate(Struct):
 
 
 class Write(Struct):
-    """Give the client this response."""
+    """Give the client this response. With ``more``, it is an event in a stream, and so are any later ones."""
 
     response: Response
+    more: bool = False
 
 
 Step = Transact | Handle | Isolate | Record | Wait | Authenticate | Write

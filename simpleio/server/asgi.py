@@ -1,0 +1,330 @@
+"""Drives an exchange on an event loop, where a held request costs no thread.
+
+A client that hangs up ends a wait, and nothing else. A request that brings messages runs in a task of its
+own, so that a framework which cancels ours cannot come between a handler and the record of its result.
+"""
+
+import asyncio
+import inspect
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from ..errors import ProtocolError
+from ..protocol.messages import Request
+from ..protocol.wire import Wire
+from . import hosts, http
+from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, never_blocks
+from .core.steps import Authenticate as Check
+from .core.steps import Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
+from .event_loop import Host, LoopWaiter, Pool
+from .handling import Handling
+from .runtime import Runtime
+
+T = TypeVar("T")
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Any]]
+Send = Callable[[Any], Awaitable[None]]
+Body = bytes | AsyncGenerator[bytes, None]
+
+MAX_HELD = 100_000
+
+_batches: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
+
+
+class Headers(Mapping[str, str]):
+    """A request's headers, by any capitalisation."""
+
+    def __init__(self, pairs: list[tuple[bytes, bytes]]) -> None:
+        self._values: dict[bytes, bytes] = {}
+        for name, value in pairs:
+            if (earlier := self._values.get(name)) is not None:
+                value = earlier + (b"; " if name == b"cookie" else b", ") + value
+            self._values[name] = value
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name.lower().encode()].decode("latin-1")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self._values.get(name.lower().encode())  # quicker than the inherited one, for absent names
+        return default if value is None else value.decode("latin-1")
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.decode("latin-1").title() for name in self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class AsgiRequest:
+    """What ``authenticate`` gets outside a framework: ``headers``, ``cookies`` and the ASGI ``scope``."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.headers = Headers(scope["headers"])
+
+    @cached_property
+    def cookies(self) -> dict[str, str]:
+        return http.cookies(self.headers)
+
+
+class Site:
+    """How one request meets the site that hosts us. A framework's view overrides what it needs."""
+
+    streams = True
+
+    def __init__(self, request: Any, method: str, query: str, receive: Receive) -> None:
+        self.request = request  # for `authenticate`; it has ``headers``
+        self.method = method
+        self.query = query
+        self._receive = receive
+
+    async def read(self, limit: int) -> bytes:
+        chunks, size = [], 0
+        while True:
+            event = await self._receive()
+            if event["type"] != "http.request":
+                raise ProtocolError("the body could not be read to its end")
+            chunks.append(event.get("body", b""))
+            http.check_size(size := size + len(chunks[-1]), limit)
+            if not event.get("more_body"):
+                return b"".join(chunks)
+
+    async def hang_up(self) -> None:
+        """Return when the client has gone."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    def reloaded(self) -> AbstractContextManager[object]:
+        """The request with nothing cached, for a second run of ``authenticate``."""
+        return nullcontext(self.request)
+
+    def call(self, job: Callable[[], T]) -> T:
+        """Run the site's plain code, on one of our threads."""
+        return job()
+
+    async def release(self) -> None:
+        """Give back what the site's async code has borrowed, because this request is about to wait."""
+
+
+class Application:
+    """A server as an ASGI application."""
+
+    def __init__(
+        self, runtime: Callable[[], Runtime], authenticate: Authenticate, max_held: int | None
+    ) -> None:
+        self._runtime = runtime
+        self._authenticate = authenticate
+        self._max_held = MAX_HELD if max_held is None else max_held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            while (await receive())["type"] == "lifespan.startup":
+                await send({"type": "lifespan.startup.complete"})
+            self._runtime().waiters.release_all()
+            return await send({"type": "lifespan.shutdown.complete"})
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        site = Site(AsgiRequest(scope), scope["method"], scope["query_string"].decode("latin-1"), receive)
+        status, headers, body = await self.respond(site, scope.get(AUTHENTICATE_KEY))
+        pairs = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
+        try:
+            await send({"type": "http.response.start", "status": status, "headers": pairs})
+            del headers, pairs
+            if not isinstance(body, bytes):
+                async for event in body:
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
+                    del event  # an idle stream keeps no batch alive
+            await send({"type": "http.response.body", "body": body if isinstance(body, bytes) else b""})
+        except OSError:  # the client has gone
+            pass
+        finally:
+            if not isinstance(body, bytes):
+                await body.aclose()
+
+    async def respond(
+        self, site: Site, authenticate: Authenticate | None = None
+    ) -> tuple[int, http.Headers, Body]:
+        runtime, headers = self._runtime(), site.request.headers
+        runtime.counts["requests"] += 1
+        try:
+            if not runtime.store.shared and hosts.worker_count() > 1:
+                raise http.several_workers()
+            runtime.serve()
+            driver = _Driver(runtime, site, authenticate or self._authenticate, self._max_held)
+            await driver.identify()
+            body = None
+            if site.method != "GET":
+                http.declared_length(site.method, headers, runtime.rules.max_request_size)
+                body = await site.read(runtime.rules.max_request_size)
+            return await driver.answer(*http.decode(body, site.query, headers, runtime.rules))
+        except http.REFUSALS as error:
+            runtime.counts["refused"] += 1
+            return http.refusal(error)
+
+
+class _Driver:
+    def __init__(self, runtime: Runtime, site: Site, authenticate: Authenticate, max_held: int) -> None:
+        self._runtime = runtime
+        self._site = site
+        self._authenticate = authenticate
+        self._max_held = max_held
+        self._login = Login(runtime.rules.max_id_length)
+        self._started = time.monotonic()
+        self._waiter: LoopWaiter | None = None
+        self._listener: asyncio.Task[None] | None = None  # for a hang-up
+        self._handling: Handling | None = None
+        self._isolated = False
+
+    # The login
+
+    async def identify(self) -> None:
+        with self._login.first_check():
+            self._login.note(await self._run_authenticate(self._site.request))
+
+    async def _still_valid(self) -> bool:
+        with self._login.later_check():
+            async with self._host().checks:
+                with self._site.reloaded() as request:
+                    self._login.note_again(await self._run_authenticate(request))
+                await self._site.release()
+        return self._login.valid
+
+    async def _run_authenticate(self, request: object) -> object:
+        job = partial(self._authenticate, request)
+        if never_blocks(self._authenticate) or inspect.iscoroutinefunction(self._authenticate):
+            user = job()
+        else:
+            user = await self._on_thread(self._runtime.pools.logins, job)
+        return await user if inspect.isawaitable(user) else user
+
+    def _on_thread(self, pool: Pool, job: Callable[[], T]) -> Awaitable[T]:
+        return pool(partial(self._site.call, job))
+
+    def _host(self) -> Host:
+        loop = asyncio.get_running_loop()
+        if (host := self._runtime.hosts.get(loop)) is None:
+            host = self._runtime.hosts[loop] = Host(self._runtime.waiters)
+        return host
+
+    # The exchange
+
+    async def answer(self, wire: Wire, request: Request) -> tuple[int, http.Headers, Body]:
+        runtime, anonymous = self._runtime, self._login.user is CLIENT_ID
+        self._user = request.client if anonymous else self._login.user
+        if anonymous and request.extra.session is None:  # a request in a session never makes a user
+            await self._blocking(partial(runtime.anonymous_users.admit, self._user))
+        self._wire = wire
+        self._exchange = runtime.exchange(request, anonymous, self._site.streams)
+        writes = self._writes()
+        if request.envelopes:
+            task = asyncio.ensure_future(self._first(writes))
+            _batches.add(task)
+            task.add_done_callback(_batches.discard)
+            return await asyncio.shield(task)
+        return await self._first(writes)
+
+    async def _first(self, writes: AsyncGenerator[Any, None]) -> tuple[int, http.Headers, Body]:
+        if (whole := await anext(writes)) is None:
+            return 200, http.stream_headers(), writes
+        await writes.aclose()
+        return http.reply(200, whole)
+
+    async def _writes(self) -> AsyncGenerator[Any, None]:
+        """First the whole body, or None for a stream; then each of its events."""
+        runtime, exchange, wire = self._runtime, self._exchange, self._wire
+        streaming, result = False, None
+        try:
+            steps = exchange.steps(self._enter())
+            while True:
+                step = steps.send(result)
+                if type(step) is Write:
+                    data, more, result = (
+                        wire.encode_response(step.response, exchange.request),
+                        step.more,
+                        None,
+                    )
+                    del step
+                    if more and not streaming:
+                        streaming = True
+                        await self._before_wait()
+                        yield None
+                    yield http.event(data) if streaming else data
+                    del data
+                elif type(step) is Transact and not runtime.store.shared:
+                    result = runtime.transact_for(exchange, self._user, step.action)
+                elif type(step) is Check and not self._login.stale:
+                    result = True
+                else:
+                    result = await self._perform(step)
+        except StopIteration:
+            return
+        except http.REFUSALS:
+            if not streaming:  # or else the client's next request is told
+                raise
+        finally:
+            self._leave()
+
+    def _enter(self) -> bool:
+        if not self._exchange.polls:
+            return False
+        host, waiter = self._host(), LoopWaiter()
+        limit = self._max_held if self._exchange.hold and not host.stopping else 0
+        if not self._runtime.hold(self._user, self._exchange, waiter, limit):
+            return False
+        self._waiter = waiter
+        host.watch()
+        return True
+
+    def _leave(self) -> None:
+        if self._isolated:
+            self._runtime.isolation.release()
+        if self._listener is not None:
+            self._listener.cancel()
+        if self._waiter is not None:
+            self._waiter.close()
+            self._runtime.waiters.leave(self._user, self._exchange.key, self._waiter)
+
+    async def _blocking(self, job: Callable[[], T]) -> T:
+        """The memory store's lock is held only for moments, which is less than a hop to a thread takes."""
+        return await self._runtime.pools.store(job) if self._runtime.store.shared else job()
+
+    async def _perform(self, step: Step) -> object:
+        runtime, exchange = self._runtime, self._exchange
+        match step:
+            case Wait(until):
+                if self._waiter is None:
+                    if not self._host().stopping:
+                        runtime.turned_away(self._max_held)
+                    return Woke.NO_ROOM
+                if self._listener is None:
+                    await self._before_wait()
+                return await self._waiter.wait(self._started + until)
+            case Transact(action):
+                return await self._blocking(partial(runtime.transact_for, exchange, self._user, action))
+            case Handle():
+                self._handling = Handling(runtime, self._user, exchange, step, self._wire.has_acks)
+                return await self._handling.run_async(partial(self._on_thread, runtime.pools.handlers))
+            case Isolate():
+                self._isolated = runtime.isolation.acquire(blocking=False)
+                return self._isolated
+            case Record(action, later):
+                try:
+                    return await self._blocking(
+                        partial(runtime.renewal.record, exchange.token, action, later)
+                    )
+                finally:
+                    if self._handling is not None and self._handling.stop is not None:
+                        raise self._handling.stop
+        return await self._still_valid()
+
+    async def _before_wait(self) -> None:
+        self._listener = asyncio.ensure_future(self._listen())
+        await self._site.release()
+
+    async def _listen(self) -> None:
+        await self._site.hang_up()
+        if self._waiter is not None:
+            self._waiter.release(Woke.HUNG_UP)

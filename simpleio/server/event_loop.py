@@ -1,0 +1,130 @@
+"""What the ASGI driver needs around an event loop: waiters, threads of its own, and word of a shutdown.
+
+Nothing that can block runs on the loop. Nor does it run on the loop's default pool or the framework's, which
+belong to the site: a locked store or a slow handler would use them up. Each kind of work has its own pool,
+so that one kind cannot starve another.
+"""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from .._system.loops import bridge_to
+from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
+from .core.steps import Woke
+from .waiters import Waiters
+
+T = TypeVar("T")
+
+STORE_THREADS = 16  # their transactions share commits
+HANDLER_THREADS = 64  # batches of plain handlers that run at once; others wait for a turn
+SHUTDOWN_CHECK = 0.2  # seconds
+
+
+class Pool:
+    """Threads that start when they are needed. A job sees its caller's context variables."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._executor = ThreadPoolExecutor(size, f"simpleio-{name}")
+
+    async def __call__(self, job: Callable[[], T]) -> T:
+        future = self._executor.submit(contextvars.copy_context().run, job)
+        return await asyncio.wrap_future(future)
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.store = Pool("store", STORE_THREADS)
+        self.handlers = Pool("handler", HANDLER_THREADS)
+        self.logins = Pool("login", LOGINS_AT_ONCE)
+
+
+class LoopWaiter:
+    """A held request on an event loop. It has one timer for all its waits, as a stream waits often."""
+
+    __slots__ = ("_bridge", "_deadline", "_ending", "_future", "_loop", "_timer", "_woken")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._bridge = bridge_to(self._loop)
+        self._future: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline = 0.0
+        self._woken = False
+        self._ending: Woke | None = None
+
+    def wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._bridge.call(self._resume)
+
+    def release(self, why: Woke = Woke.RELEASED) -> None:
+        self._ending = self._ending or why
+        self._bridge.call(self._resume)
+
+    def _resume(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._resume()
+
+    async def wait(self, deadline: float) -> Woke:
+        while self._ending is None and (left := deadline - time.monotonic()) > 0:
+            if self._woken:
+                self._woken = False
+                return Woke.NEWS
+            if self._timer is None or deadline != self._deadline:
+                self.close()
+                self._deadline, self._timer = deadline, self._loop.call_later(left + 0.001, self._ring)
+            self._future = self._loop.create_future()
+            await self._future
+        return self._ending or Woke.TIMEOUT
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+class Host:
+    """The ASGI server on one event loop.
+
+    uvicorn waits for open requests before it tells an application of a shutdown, and a mounted one is never
+    told. So a held request would keep it waiting. While there are any, we watch uvicorn's own flag instead.
+    """
+
+    def __init__(self, waiters: Waiters) -> None:
+        self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
+        self._waiters = waiters
+        self._uvicorn = _find_uvicorn()
+        self._watching = False
+
+    @property
+    def stopping(self) -> bool:
+        return self._uvicorn is not None and bool(self._uvicorn.should_exit)
+
+    def watch(self) -> None:
+        if not self._watching and self._uvicorn is not None:
+            self._watching = True
+            asyncio.get_running_loop().call_later(SHUTDOWN_CHECK, self._check, context=contextvars.Context())
+
+    def _check(self) -> None:
+        self._watching = False
+        if self.stopping:
+            self._waiters.release_all()
+        elif self._waiters.count:
+            self.watch()
+
+
+def _find_uvicorn() -> Any:
+    for task in asyncio.all_tasks():
+        coroutine: Any = task.get_coro()
+        while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+            if frame.f_globals.get("__name__") == "uvicorn.server" and frame.f_code.co_name == "serve":
+                return frame.f_locals["self"]
+            coroutine = coroutine.cr_await
+    return None

@@ -1,0 +1,101 @@
+"""Runs one batch's handlers, for either driver, and stops where the exchange has said to."""
+
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from .._system.threads import running_handlers
+from ..errors import Retry
+from ..handlers import Unfinished
+from ..protocol.messages import Ack, Envelope, ack_weight
+from ..signals import exit_signals
+from .core.exchange import Exchange
+from .core.polls import date
+from .core.steps import Handle, Handled
+from .runtime import Runtime
+
+OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+
+class Handling:
+    """Making one starts the renewal of its lease. ``stop`` is whatever ended the worker in mid-batch.
+
+    The driver raises that once the batch is on record: even then, what ran must not run again.
+    """
+
+    def __init__(self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool) -> None:
+        self._runtime = runtime
+        self._step = step
+        self._lease = runtime.renewal.begin(exchange.token, user, step.renew)
+        self._about = replies, date(int(step.now * 1000)), user, exchange.request.client
+        self._until = time.monotonic() + step.seconds
+        self._skew = step.now - time.time()  # the wall clock, so that time spent suspended counts
+        self._room = step.room
+        self._over = False
+        self._handled = Handled([])
+        self.stop: BaseException | None = None
+
+    def run(self) -> Handled:
+        """In this thread. An async handler cannot run here, and its message is refused."""
+        while (unfinished := self._run_plain()) is not None:
+            self._note(self._runtime.handlers.refuse_async(self._runtime.owner, unfinished))
+        return self._finish()
+
+    async def run_async(self, on_thread: OnThread) -> Handled:
+        """Async handlers run in this task. Each run of plain ones takes one hop to a thread."""
+        handlers, owner = self._runtime.handlers, self._runtime.owner
+        try:
+            with running_handlers():
+                for envelope, _ in self._next():
+                    if handlers.never_blocks(envelope.event):
+                        unfinished = self._run_plain(most=1)
+                    else:
+                        unfinished = await on_thread(self._run_plain)
+                    if unfinished is not None:
+                        self._note(await handlers.finish(owner, unfinished))
+        except BaseException as error:
+            self._stopped(error)
+        return self._finish()
+
+    def _run_plain(self, most: int | None = None) -> Unfinished | None:
+        """Run handlers until one turns out to be async."""
+        run, owner, note = self._runtime.handlers.run, self._runtime.owner, self._note
+        replies, when, user, client = self._about
+        try:
+            with running_handlers():
+                for envelope, attempt in islice(self._next(), most):
+                    note(run(owner, envelope, replies, when, user, client, attempt))
+        except Unfinished as unfinished:
+            return unfinished
+        except BaseException as error:
+            self._stopped(error)
+        return None
+
+    def _next(self) -> Iterator[tuple[Envelope, int]]:
+        """The first unanswered envelope and its attempt, again and again, while one may start."""
+        envelopes, acks = self._step.envelopes, self._handled.acks
+        while not self._over and (at := len(acks)) < len(envelopes):
+            envelope = envelopes[at]
+            if envelope.expires is not None and envelope.expires <= time.time() + self._skew:
+                return
+            yield envelope, 1 if at else self._step.attempt
+
+    def _note(self, result: Ack | Retry) -> None:
+        if isinstance(result, Retry):
+            self._handled.retry_after, self._over = result.after, True
+            return
+        self._handled.acks.append(result)
+        if result.body or result.error is not None:
+            self._room -= ack_weight(result)
+        if self._room < 0 or self._lease.lost or time.monotonic() > self._until:
+            self._over = True
+
+    def _stopped(self, error: BaseException) -> None:
+        self.stop, self._over = error, True
+        self._handled.stopped, self._handled.killed = True, signal.SIGABRT in exit_signals(error)
+
+    def _finish(self) -> Handled:
+        self._runtime.counts["handled"] += len(self._handled.acks)
+        return self._handled
