@@ -42,6 +42,7 @@ class Client:
         client_id: str | int | None = None,
         protocol: str = "lpio",
         overlap: bool = True,
+        stream: bool = True,
         receive: bool = True,
         disconnected_after: int = 5,
         multiplex: Multiplexer | None = None,
@@ -85,6 +86,7 @@ class Client:
             settings=Settings(
                 has_acks=wire.has_acks,
                 overlap=overlap,
+                stream=stream,
                 receive=receive,
                 poll_timeout=poll_timeout,
                 ack_timeout=ack_timeout,

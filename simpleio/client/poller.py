@@ -5,11 +5,13 @@ moved closer. Waking every lane at every change would cost a thread switch for e
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from functools import partial
 
 from .._system.threads import spawn
 from ..errors import Error, ProtocolError
+from ..protocol.messages import Response
 from ..protocol.wire import Wire
 from . import clock
 from .core.attempts import Attempt, Lane, Outcome
@@ -89,12 +91,15 @@ class Poller:
         try:
             while (attempt := self._next(lane, worker)) is not None:
                 report = self._perform(attempt, worker.transport)
-                with self._lock:
-                    self._ended(report(clock.now()))
-                self._after()
+                self._report(report)
                 del attempt, report  # an idle lane keeps no batch alive
         finally:
             worker.transport.close()
+
+    def _report(self, report: Callable[[float], Outcome]) -> None:
+        with self._lock:
+            self._ended(report(clock.now()))
+        self._after()
 
     def _next(self, lane: Lane, worker: _Worker) -> Attempt | None:
         with self._lock:
@@ -119,13 +124,27 @@ class Poller:
         """Make the request, outside the lock. Returns what to tell the core."""
         request = attempt.request
         try:
-            data = transport.exchange(self._wire.encode_request(request), request.wait, attempt.timeout)
+            encoded = self._wire.encode_request(request)
+            answer = transport.exchange(encoded, request.wait, attempt.timeout, request.accepts_stream)
+            if isinstance(answer, bytes):
+                return partial(self._core.succeeded, attempt, self._decode(answer, attempt))
+            self._follow(attempt, answer)
+            return partial(self._core.stream_ended, attempt)
         except Silence as error:
             return partial(self._core.timed_out, attempt, error)
         except Error as error:
             return partial(self._core.failed, attempt, error, left=not isinstance(error, Unreachable))
+
+    def _follow(self, attempt: Attempt, events: Generator[bytes, None, None]) -> None:
+        """Report each event as it comes, until the stream ends or the core has ended the attempt."""
+        with closing(events):
+            for data in events:
+                self._report(partial(self._core.streamed, attempt, self._decode(data, attempt)))
+                if self._core.flying.get(attempt.lane) is not attempt:
+                    return
+
+    def _decode(self, data: bytes, attempt: Attempt) -> Response:
         try:
-            return partial(self._core.succeeded, attempt, self._wire.decode_response(data, request))
+            return self._wire.decode_response(data, attempt.request)
         except ProtocolError as error:
-            failure = ProtocolError(f"the answer is not the {self._wire.name} protocol: {error}")
-            return partial(self._core.failed, attempt, failure)
+            raise ProtocolError(f"the answer is not the {self._wire.name} protocol: {error}") from None

@@ -61,9 +61,8 @@ class Runtime:
         self._keeper = None if outbox is None else Keeper(outbox, self._changed)
         journal = None if self._keeper is None else self._keeper.journal
         settings = replace(config.settings, chosen=chosen)
-        self._core = ClientProtocol(
-            settings, str(id), new_token(), stream, config.multiplex.duration, journal
-        )
+        run = stream  # which tells the server that we sent this stream's messages, and are not replaying them
+        self._core = ClientProtocol(settings, str(id), run, stream, config.multiplex.duration, journal)
         self._dispatcher = Dispatcher()
         self._afterwards = Afterwards()
         self._deliveries = Deliveries(self, self._dispatcher, config.codec)

@@ -11,7 +11,9 @@ import socket
 import ssl
 import threading
 import time
-from typing import Any
+from collections.abc import Generator, Iterable
+from functools import partial
+from typing import Any, NoReturn
 from urllib.parse import urljoin, urlsplit
 
 import msgspec
@@ -28,6 +30,7 @@ from ..protocol.bodies import require_shallow
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .core.idle_trust import IdleTrust
 from .endpoint import Endpoint, displayed
+from .events import EVENT_STREAM, event_bodies, is_event_stream
 
 MAX_REDIRECTS = 5
 PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going
@@ -200,6 +203,7 @@ class Transport:
         self, endpoint: Endpoint, jar: RequestsCookieJar, connect_timeout: float, max_size: int
     ) -> None:
         self._endpoint = endpoint
+        self._url = endpoint.url  # or with the slash that a redirect has added
         self._jar = jar
         self._connect_timeout = connect_timeout
         self._max_size = max_size
@@ -216,43 +220,83 @@ class Transport:
         self._adapter.close()
         self._line.close()
 
-    def exchange(self, encoded: Encoded, wait: float | None, timeout: float) -> bytes:
-        """The body of a 200. Raises TransportError or ProtocolError, whose text holds no secret."""
-        url = self._endpoint.url
+    def exchange(
+        self, encoded: Encoded, wait: float | None, timeout: float, accepts_stream: bool = False
+    ) -> bytes | Generator[bytes, None, None]:
+        """The body of a 200 or, if that is a stream, the bodies of its events. Read those, then close them.
+
+        Both raise TransportError or ProtocolError, whose text holds no secret.
+        """
+        url = self._url
         if encoded.query:
             url += ("&" if "?" in url else "?") + encoded.query
         self._line.begin_request()
         if not self._trust.reuse(time.time()):
             self._line.close()
+        events = None
         try:
             for _ in range(MAX_REDIRECTS):
-                with self._send(url, encoded, wait, timeout) as response:
+                response = self._send(url, encoded, wait, timeout, accepts_stream)
+                is_ok = response.status_code == 200
+                if is_ok and accepts_stream and is_event_stream(response.headers.get("Content-Type", "")):
+                    events = self._events(response)
+                    return events
+                with response:
                     body = self._read(response)
-                if response.status_code == 200:
+                if is_ok:
                     return body
                 url = self._follow(url, response, body)
             raise TransportError(f"more than {MAX_REDIRECTS} redirects", response.status_code)
         except Error:
             raise
         except Exception as error:  # the user's `auth` runs here too, and may raise anything
-            self._line.close()
-            root = _root_cause(error)
-            failure = self._translate(error, root)
+            fault = error
         finally:
-            self._line.close_unless_kept_alive()
-            self._trust.ended(time.time())
+            if events is None:
+                self._end_request()
+        self._fail(fault)
+
+    def _events(self, response: requests.Response) -> Generator[bytes, None, None]:
+        # `read1` gives what has come, chunked or not. `read` would wait until it had a whole piece.
+        chunks: Iterable[bytes] = iter(partial(response.raw.read1, PIECE, decode_content=True), b"")
+        try:
+            with response:  # this closes the connection, unless the response was read to its end
+                if response.raw.closed:  # a hook has read it, and then requests has it
+                    chunks = response.iter_content(PIECE)
+                yield from event_bodies(chunks, self._max_size)
+            return
+        except Error:
+            raise
+        except Exception as error:
+            fault = error
+        finally:
+            self._end_request()
+        self._fail(fault)
+
+    def _end_request(self) -> None:
+        self._line.close_unless_kept_alive()
+        self._trust.ended(time.time())
+
+    def _fail(self, fault: Exception) -> NoReturn:
+        """Call this outside the handler. It chains none of requests' own errors, which quote the query."""
+        self._line.close()
+        root = _root_cause(fault)
+        failure = self._translate(fault, root)
         if isinstance(failure, Silence):
             self._trust.went_silent(time.time())
-        # Outside the handler, and never from one of requests' own exceptions: they quote the query.
         raise failure from (None if isinstance(root, requests.RequestException) else root)
 
-    def _send(self, url: str, encoded: Encoded, wait: float | None, timeout: float) -> requests.Response:
+    def _send(
+        self, url: str, encoded: Encoded, wait: float | None, timeout: float, accepts_stream: bool
+    ) -> requests.Response:
         request = requests.PreparedRequest()
         request.method = "GET" if encoded.body is None else "POST"
         request.url = url
         request.body = encoded.body
         headers = request.headers = self._endpoint.headers.copy()
         headers["Prefer"] = f"wait={wait}"
+        if accepts_stream:
+            headers["Accept"] = f"{EVENT_STREAM}, application/json"
         if encoded.additions is not None:
             headers[ADDITIONS_HEADER] = encoded.additions
         if encoded.body is not None:
@@ -305,9 +349,12 @@ class Transport:
         """The URL to try next, if this is a redirect that keeps the body and the credentials at home."""
         status = response.status_code
         text = f"HTTP {status} from {self._endpoint.shown}"
+        self._url = self._endpoint.url  # a deploy may have undone the redirect that we remember
         if response.is_redirect:
             target = urljoin(url, response.headers["Location"])
             if status in (307, 308) and _origin(target) == _origin(url):
+                if target == _with_slash(url) and urlsplit(url).path == urlsplit(self._url).path:
+                    self._url = _with_slash(self._url)  # a mounted app would redirect every request
                 return target
             raise TransportError(f"{text}: not following a redirect to {displayed(target)}", status)
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError):
@@ -334,6 +381,11 @@ def _root_cause(error: BaseException) -> BaseException:
     ) is not None:
         error = cause
     return error
+
+
+def _with_slash(url: str) -> str:
+    path, mark, query = url.partition("?")
+    return f"{path}/{mark}{query}"
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:

@@ -45,6 +45,10 @@ class Attempt(Struct, eq=False, frozen=True):
         """Whether it asked to be held, and carries no message."""
         return self.lane is Lane.POLL and not self.timed
 
+    def forget_acks(self) -> None:
+        """The first event of its stream has dealt with them, so its end must not queue them again."""
+        self.request.acks = []
+
     def ids(self) -> Iterator[str]:
         yield from (ack.id for ack in self.request.acks)
         yield from (item.id for item in self.items)

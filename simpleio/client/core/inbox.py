@@ -55,6 +55,11 @@ class Inbox:
         """Whether it is worth asking for more."""
         return 2 * (self.unhandled + self.owed) <= self._window and 2 * self._bytes <= WINDOW_BYTES
 
+    @property
+    def _overflowing(self) -> bool:
+        """Whether it holds more than a server that keeps to the window could have sent."""
+        return self.unhandled > self._window or self._bytes > 2 * WINDOW_BYTES
+
     # Messages
 
     def accept(self, response: Response, asked: float, now: float) -> int:
@@ -65,6 +70,8 @@ class Inbox:
         if response.extra.cursor is None:
             # This server knows no window. What does not fit stays unconfirmed, so it will come again.
             fresh = self._sift(fresh, self._window if self.room() else 0, now)
+        elif self._overflowing:
+            return 0  # the cursor stays, so they will come again
         else:
             self.cursor = response.extra.cursor
             if all_new:
@@ -149,7 +156,7 @@ class Inbox:
         self._known[ack.id] = ack
         if self._journal is not None:
             self._journal.owed(ack)
-        if self.owe(ack, now) or not self.unhandled:
+        if self.owe(ack, now, envelope.published) or not self.unhandled:
             return True
         # Its ack takes its place in the window, so only its bytes come free.
         return 2 * self._bytes <= WINDOW_BYTES < 2 * (self._bytes + size)
@@ -162,14 +169,14 @@ class Inbox:
             self._known[ack.id] = ack
             self.owe(ack, now)
 
-    def owe(self, ack: Ack, now: float) -> bool:
-        """Queue an ack. Returns whether it is the only one in the queue."""
+    def owe(self, ack: Ack, now: float, can_wait: bool = False) -> bool:
+        """Queue an ack. Returns whether the acks may now be due sooner."""
         self.owed += 1
         if ack.body or ack.error is not None:
             self._owed_bytes += ack_weight(ack)
             if ack.outcome is not None:
                 self.remarks += 1
-        return self._queues.put_ack(ack, now)
+        return self._queues.put_ack(ack, now, can_wait)
 
     def await_acks(self) -> None:
         """Have what is owed confirmed soon. ``awaited`` is false again once it has been."""

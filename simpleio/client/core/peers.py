@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from ...protocol.messages import Envelope, ResponseAdditions
+from ...protocol.messages import STREAMS, Envelope, ResponseAdditions
 from .queues import Outgoing
 
 
@@ -73,13 +73,15 @@ class Offer(Struct, frozen=True):
     remarks: bool = False
     #: Its clock less ours. The response took time to come, so this errs towards expiring early.
     clock_ahead: float | None = None
+    #: It can answer a poll with a stream of events.
+    streams: bool = False
 
     def after(self, answer: ResponseAdditions, has_acks: bool, now: float) -> "Offer":
         """A server that makes offers leaves its clock out when it has not just read it."""
         ahead = self.clock_ahead if answer.offers else None
-        return Offer(
-            has_acks and "outcomes" in answer.offers, ahead if answer.clock is None else answer.clock - now
-        )
+        if answer.clock is not None:
+            ahead = answer.clock - now
+        return Offer(has_acks and "outcomes" in answer.offers, ahead, STREAMS in answer.offers)
 
     def envelopes(self, items: list[Outgoing]) -> list[Envelope]:
         """Our messages, with their deadlines on the server's clock if it has told us the time."""

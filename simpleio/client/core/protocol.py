@@ -9,6 +9,8 @@ A driver does this, under one lock if it has threads:
 
 - When `ready_at` has come for a lane, it calls `begin` and makes that request. It reports the end with
   `succeeded`, `failed` or `timed_out`. When `abort_at` has come, it calls `abort` on the poll.
+- If the request ``accepts_stream`` and gets one, it reports each event with `streamed`, and a clean end with
+  `stream_ended`. It stops reading once the attempt is no longer in ``flying``.
 - It gives new messages to ``sender``, and has that `expire` them before each `begin`.
 - When `handlers_at` has come, it calls `take_for_handler`, and reports that handler's end with `handled`.
   It calls `want` when a handler is added. Without handlers it calls `take_for_receive`, then `received`.
@@ -20,7 +22,7 @@ Every call may change the times, so the driver then asks for them again.
 import math
 from dataclasses import dataclass, replace
 
-from ...errors import Error, Retry
+from ...errors import Error, ProtocolError, Retry
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
 from . import peers
@@ -28,6 +30,7 @@ from .answers import Journal
 from .attempts import Attempt, Lane, Outcome
 from .backoff import Backoff
 from .batches import Batch, Batcher, Refusal
+from .event_streams import EventStream, StreamTrust
 from .handling import Handling
 from .inbox import Inbox
 from .pace import Pace
@@ -41,6 +44,7 @@ NEVER = math.inf
 NOW = -math.inf
 GREETING = 0.5  # seconds that a server gets to answer a request which asked not to be held
 LINGER = 0.002  # seconds that a poll waits for quick handlers, so that their acks ride with it
+GATHER = 1.0  # seconds that acks which nobody waits for may wait for others, beside a stream
 FULL = 1.0  # seconds that a poll waits for room in the inbox
 SETTLE = 0.02  # seconds that a poll's acks get to arrive before more acks abort it
 SETTLE_EACH = 5e-5  # seconds more for each of those acks
@@ -60,6 +64,7 @@ class Settings:
     ack_timeout: float
     backoff: Backoff
     disconnected_after: int
+    stream: bool = False
     window: int = WINDOW
     chosen: bool = False  # the client's id will be used again, by its next run
 
@@ -94,6 +99,8 @@ class ClientProtocol:
         self.has_taker = settings.has_acks
         self._handlers_suspended = False
         self._pace = Pace(settings.poll_timeout)
+        self._stream_trust = StreamTrust()
+        self._events: EventStream | None = None  # while the poll in flight is one that asked for a stream
         patience = min(settings.ack_timeout, settings.poll_timeout)
         self._batcher = Batcher(self.queues, patience, consecutive=not settings.has_acks)
         self._pauses = 0  # answers in a row which said that our last batch is still running
@@ -257,6 +264,8 @@ class ClientProtocol:
             return max(self._poll_at(), self._linger_until())
         if lane is Lane.SEND:
             return self._messages_at()
+        if self._events is not None:
+            return self._acks_beside_stream_at()
         if Lane.POLL in self.flying:
             return min(self._acks_at(), self._nudge_at())
         poll_takes_acks = not self._acks_awaited and self._poll_at() <= self._polled + LINGER
@@ -276,6 +285,8 @@ class ClientProtocol:
             return NEVER
         if self._holds_up_acks(request) or self._window_has_opened(request) or self._is_outdated(request):
             return NOW
+        if self._events is not None:
+            return self._events.late_at
         answer_is_coming = peer.honours_wait and not request.wait
         if peer.overlapping or answer_is_coming:
             return NEVER
@@ -322,6 +333,18 @@ class ClientProtocol:
             return NEVER
         return NOW if self.inbox.ack_on_arrival or self._acks_awaited else self.queues.due
 
+    def _acks_beside_stream_at(self) -> float:
+        """No poll is coming that they could ride with, so each request for them is an extra one."""
+        at, queues = self._acks_at(), self.queues
+        if at == NEVER or self._acks_awaited:
+            return at
+        window_is_filling = not self.inbox.roomy or len(queues.acks) > MANY_ACKS
+        if queues.acks_can_wait and self.phase is Phase.RUNNING and not window_is_filling:
+            return max(at, queues.acks_since + GATHER)
+        if self.inbox.unhandled:  # making the request now would take the interpreter from the next handler
+            return max(at, queues.acks_since + LINGER)
+        return at
+
     def _poll_at(self) -> float:
         if self.handling.rewound:
             return NOW
@@ -355,12 +378,16 @@ class ClientProtocol:
             self._pace.reset()  # this request may release the poll, and need the next to release it
             self._poll_nudged = True
         envelopes = self.offer.envelopes(batch.items)
-        wait = self._pace.hold(now) if self._may_be_held(lane, batch) else 0
         extra = self._additions(lane, batch)
+        may_stream = bool(extra.window) and self._may_stream(now)  # only a poll has a window
+        wait = self._pace.hold(now) if self._may_be_held(lane, batch, may_stream) else 0
         request = Request(self._client, envelopes, batch.acks, extra, wait, probe=batch.probe)
+        request.accepts_stream = may_stream and wait > 0
         attempt = self.flying[lane] = Attempt(
             lane, request, batch.items, batch.size, now, self.retry.round, self._timeout(batch), batch.crowded
         )
+        if request.accepts_stream:
+            self._events = EventStream(attempt)
         return attempt
 
     def _catch_up(self, lane: Lane, now: float) -> None:
@@ -416,10 +443,17 @@ class ClientProtocol:
             extra.window = 0
         return extra
 
-    def _may_be_held(self, lane: Lane, batch: Batch) -> bool:
+    def _may_stream(self, now: float) -> bool:
+        agreed = self._settings.stream and self.offer.streams
+        in_overlapping_session = self.peer.overlapping and self.peer.session is not None
+        return agreed and in_overlapping_session and self._stream_trust.allows(now)
+
+    def _may_be_held(self, lane: Lane, batch: Batch, may_stream: bool) -> bool:
         if self.peer.reads_additions and lane is not Lane.POLL:
             return False
         tests_the_way = self.retry.doubtful or batch.probe
+        if may_stream:  # its first event confirms the acks at once, however many they are
+            return not (tests_the_way or self.lifecycle.goodbye_due)
         more_is_waiting = batch.crowded or len(batch.acks) > MANY_ACKS
         has_awaited_acks = bool(batch.acks) and self._acks_awaited
         return not any((tests_the_way, more_is_waiting, has_awaited_acks, self.lifecycle.goodbye_due))
@@ -437,6 +471,46 @@ class ClientProtocol:
         takes_messages = self._settings.receive and self.lifecycle.takes_messages
         if not self._end(attempt, now):
             return Outcome()
+        self._stream_trust.request_succeeded(attempt.started)
+        outcome, arrived = self._take_in(attempt, response, takes_messages, now)
+        if attempt.lane is Lane.POLL:
+            self.inbox.poll_answered()
+            self._pace_polls(attempt, response, arrived, now)
+        return outcome
+
+    def streamed(self, attempt: Attempt, event: Response, now: float) -> Outcome:
+        """One event of the attempt's stream has come. The attempt stays in flight, unless that is bad."""
+        if (events := self._events_of(attempt)) is None:
+            return Outcome()
+        if not events.admits(event):
+            return self.failed(attempt, ProtocolError("the server streamed more than it was asked for"), now)
+        takes_messages = self._settings.receive and self.lifecycle.takes_messages
+        outcome, arrived = self._take_in(attempt, event, takes_messages, now)
+        if events.opened_at is None:
+            attempt.forget_acks()
+            self._stream_trust.stream_opened()
+        events.count(event, arrived, now)
+        return outcome
+
+    def stream_ended(self, attempt: Attempt, now: float) -> Outcome:
+        """The attempt's stream has ended cleanly."""
+        if (events := self._events_of(attempt)) is None:
+            return Outcome()
+        if events.opened_at is None:
+            return self.failed(attempt, ProtocolError("the response ended before its first event"), now)
+        self._end(attempt, now)
+        self.inbox.poll_answered()
+        self._pause_polls(events.pause, now)
+        self._pace.answered(attempt.started, now, events.arrived > 0 or now - events.opened_at > HELD)
+        return Outcome()
+
+    def _events_of(self, attempt: Attempt) -> EventStream | None:
+        return self._events if self.flying.get(Lane.POLL) is attempt else None
+
+    def _take_in(
+        self, attempt: Attempt, response: Response, takes_messages: bool, now: float
+    ) -> tuple[Outcome, int]:
+        """Act on a whole response or on an event. Also returns how many of its messages were new."""
         self.retry.succeed()
         self._batcher.answered(attempt, now)
         self._identify_peer(attempt.request, response)
@@ -448,10 +522,7 @@ class ClientProtocol:
                 response = Response([], response.acks, response.extra)
             arrived = self.inbox.accept(response, attempt.started, now)
             outcome.missed = response.extra.missed
-        if attempt.lane is Lane.POLL:
-            self.inbox.poll_answered()
-            self._pace_polls(attempt, response, arrived, now)
-        return outcome
+        return outcome, arrived
 
     def _identify_peer(self, request: Request, response: Response) -> None:
         if request.extra.bye:
@@ -508,9 +579,11 @@ class ClientProtocol:
         if asked:
             self._pauses += 1
 
+    def _pause_polls(self, pause: float, now: float) -> None:
+        self._poll_paused = now + min(pause, MAX_RETRY_AFTER) if pause else NOW
+
     def _pace_polls(self, poll: Attempt, response: Response, arrived: int, now: float) -> None:
-        pause = min(response.extra.pause, MAX_RETRY_AFTER)
-        self._poll_paused = now + pause if pause else NOW
+        self._pause_polls(response.extra.pause, now)
         # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
         held = response.extra.session is not None and now - poll.started > HELD
         carried_acks = (
@@ -521,8 +594,13 @@ class ClientProtocol:
 
     def failed(self, attempt: Attempt, error: Error, now: float, *, left: bool = True) -> Outcome:
         """``left`` is false if it is certain that no byte reached the server."""
+        events = self._events_of(attempt)
         if not self._end(attempt, now):
             return Outcome()
+        if events is None:
+            self._stream_trust.request_failed()
+        elif events.opened_at is None and left:
+            self._stream_trust.stream_failed(now)
         self.retry.note(error)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
@@ -553,6 +631,8 @@ class ClientProtocol:
 
     def abort(self, attempt: Attempt, now: float, *, overdue: bool = False) -> None:
         """Give a request up, with no backoff."""
+        if (events := self._events_of(attempt)) is not None and now >= events.late_at:
+            self._stream_trust.stream_failed(now)
         if self._end(attempt, now):
             if not self.peer.greeted and now >= attempt.started + GREETING:
                 self.peer = replace(self.peer, greeted=True)  # it holds even a greeting, so wait no longer
@@ -565,7 +645,7 @@ class ClientProtocol:
             return False
         del self.flying[attempt.lane]
         if attempt.lane is Lane.POLL:
-            self._polled = now
+            self._polled, self._events = now, None
         if attempt.request.extra.bye:  # answered or not, it is said only once
             self.lifecycle.move(Event.END)
         return True

@@ -41,6 +41,8 @@ class Queues:
         self.messages: deque[Outgoing] = deque()
         self.acks: deque[Ack] = deque()
         self.due = -math.inf  # when collecting ends
+        self.acks_since = -math.inf  # when the oldest ack was queued
+        self.acks_can_wait = False  # nobody waits for any of them
         self._duration = duration
 
     def collect_for(self, duration: float) -> None:
@@ -48,8 +50,8 @@ class Queues:
         self._duration = duration
 
     def hurry(self) -> None:
-        """End this period of collecting."""
-        self.due = -math.inf
+        """End this period of collecting, and let no queued ack wait for others."""
+        self.due = self.acks_since = -math.inf
 
     def put_message(self, item: Outgoing, now: float) -> bool:
         """Returns whether it is the only message in the queue."""
@@ -58,12 +60,18 @@ class Queues:
         self.messages.append(item)
         return len(self.messages) == 1
 
-    def put_ack(self, ack: Ack, now: float) -> bool:
-        """Returns whether it is the only ack in the queue."""
+    def put_ack(self, ack: Ack, now: float, can_wait: bool = False) -> bool:
+        """Returns whether the acks may now be due sooner."""
         if self._duration:
             self._start_collecting(now)
         self.acks.append(ack)
-        return len(self.acks) == 1
+        if len(self.acks) == 1:
+            self.acks_since, self.acks_can_wait = now, can_wait
+            return True
+        if self.acks_can_wait and not can_wait:
+            self.acks_can_wait = False
+            return True
+        return False
 
     def _start_collecting(self, now: float) -> None:
         if not self.messages and not self.acks:

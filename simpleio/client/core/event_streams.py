@@ -1,0 +1,72 @@
+"""Polls that are answered with a stream of events: when to ask for one, and what an open one may bring.
+
+A proxy may hold a stream back until it ends, or refuse it, and then messages would be late or never come.
+A server sends the first event at once, so a stream that fails before that event is blamed, and plain polls
+take over for a long while. But an outage fails streams too, and should not cost more than it must.
+
+Invariant: a stream is blamed only if the ordinary request after it does not fail as well. An open stream
+brings no more than its poll asked for, or a server could fill the client's memory in one response.
+"""
+
+import math
+
+from ...protocol.limits import WINDOW_BYTES
+from ...protocol.messages import Response
+from .attempts import Attempt
+from .pace import RELEARN
+
+LATE = 2.0  # seconds that the first event may take
+SLOW_UPLINK = 100_000  # bytes a second: the poll's acks get time to go up at this speed
+FIRST_PAUSE = 60.0  # seconds without streams after one is blamed. It doubles each time, up to `RELEARN`.
+
+
+class StreamTrust:
+    """Whether the way to the server lets streams through."""
+
+    def __init__(self) -> None:
+        self._pause = FIRST_PAUSE
+        self._paused_until = -math.inf
+        self._suspected_at: float | None = None  # a stream failed then, and no request has shown why yet
+
+    def allows(self, now: float) -> bool:
+        return now >= self._paused_until
+
+    def stream_opened(self) -> None:
+        self._pause, self._suspected_at = FIRST_PAUSE, None
+
+    def stream_failed(self, now: float) -> None:
+        """Its first event was late, or never came."""
+        self._suspected_at, self._paused_until = now, now + self._pause
+
+    def request_succeeded(self, started: float) -> None:
+        if self._suspected_at is not None and started >= self._suspected_at:
+            self._pause, self._suspected_at = min(2 * self._pause, RELEARN), None
+
+    def request_failed(self) -> None:
+        if self._suspected_at is not None:
+            self._paused_until, self._suspected_at = -math.inf, None
+
+
+class EventStream:
+    """A poll in flight that asked for a stream."""
+
+    def __init__(self, poll: Attempt) -> None:
+        patience = min(LATE + poll.size / SLOW_UPLINK, (poll.request.wait or 0) / 2)
+        self.late_at = poll.started + patience  # never, once it has opened
+        self.opened_at: float | None = None  # when the first event came
+        self.arrived = 0  # messages that were new
+        self.pause = 0.0  # before the next poll, as the latest event asked
+        self._credit = poll.request.extra.window or 0
+        self._room = WINDOW_BYTES // 2
+
+    def admits(self, event: Response) -> bool:
+        """Whether the event is within the credit. The last one may go past the limit on bytes."""
+        return not event.envelopes or (len(event.envelopes) <= self._credit and self._room > 0)
+
+    def count(self, event: Response, arrived: int, now: float) -> None:
+        if self.opened_at is None:
+            self.opened_at, self.late_at = now, math.inf
+        self.arrived += arrived
+        self.pause = event.extra.pause
+        self._credit -= len(event.envelopes)
+        self._room -= sum([len(envelope.body) for envelope in event.envelopes])
