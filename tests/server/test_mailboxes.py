@@ -340,3 +340,14 @@ def test_dropped_deliveries_leave_nothing_in_the_process(new_server, store):
         assert tracemalloc.get_traced_memory()[0] < 20 * 10_000
     finally:
         tracemalloc.stop()
+
+
+@on_every_store
+def test_a_refusal_by_the_one_client_that_a_message_is_for_waits_for_no_other(alice):
+    server, device = alice()
+    phone, laptop = device("phone"), device()
+    for_both, for_phone = server.send("alice", 1), server.send("alice", 2, client="phone")
+    assert laptop.fetch() == [1]
+    phone.ack(for_both, for_phone, error="no")
+    assert isinstance(for_phone.exception(1), simpleio.RemoteError)
+    assert not for_both.done()

@@ -89,6 +89,8 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
     box.report(outcomes)
     box.drop(done)
     box.replace(changes)
+    if targeted := [entry for _, entry in changes if entry.status == REFUSED and entry.client]:
+        fail(box, [(entry, entry.error or "") for entry in targeted])  # no other client could succeed
     if client.floor < last:
         _raise_floor(box, client, len(answers) + 8)
 
@@ -122,10 +124,8 @@ def settle_refusals(box: Mailbox) -> None:
     for entry in box.walk([REFUSED], 0, 64):
         if waited_for := [at_hand_until(client) for client in at_hand if awaits(client, entry)]:
             box.tidy_at(min(waited_for))
-            if not entry.client:
-                break
-        else:
-            settled.append(entry)
+            break
+        settled.append(entry)
         if len(settled) == STEP:
             box.tidy_at(box.now)
             break

@@ -3,6 +3,7 @@
 After a restore, a mailbox gives out its numbers again. A cursor that was only a number would then skip new
 messages. So it also names the mailbox, and the append that its number belongs to. If that message is no
 longer stored, the cursor is trusted only as far as the store remembers handing messages to this client.
+That mark moves on when we answer, even if the answer is lost. So a cursor that did not fit is remembered.
 
 The cursor also carries the last loss that its client was told of, so ``missed`` repeats until it is echoed.
 """
@@ -12,6 +13,8 @@ from msgspec import Struct
 from ...protocol.ids import TOKEN_LENGTH, split
 from .mailbox import Mailbox
 from .records import Client
+
+MOST_MISFITS = 4  # more than one, since late copies of requests bring older cursors
 
 _UNKNOWN = "_" * TOKEN_LENGTH
 
@@ -37,7 +40,10 @@ def locate(box: Mailbox, client: Client, cursor: str | None) -> Position:
         head[2 * TOKEN_LENGTH :],
     )
     token = "" if token == _UNKNOWN else token or mailbox  # in format version 1, the two were the same
-    if mailbox != box.state.token or not _fits(box, client, seq, token):
+    if mailbox != box.state.token or (seq > client.floor and cursor in client.misfits):
+        return Position(client.floor, missed=True)
+    if not _fits(box, client, seq, token):
+        client.misfits = (*client.misfits, cursor)[-MOST_MISFITS:]
         return Position(client.floor, missed=True)
     missed = client.lost > max(seq, int(told) if told.isdecimal() else 0)
     if seq < client.floor:

@@ -12,6 +12,8 @@ from ...protocol.recent import FORGOTTEN
 from .records import Remembered, Session
 from .transaction import Transaction, decode, load_acks, save_acks
 
+TAKEN = "a client with a copy of this outbox has settled the message, so its outcome is unknown here"
+
 
 class Numbered:
     """Our client's batch starts at its oldest unconfirmed message, so only the last one's replies matter."""
@@ -22,19 +24,26 @@ class Numbered:
         self._envelopes = request.envelopes
         self._floor = request.extra.floor
         stream = request.extra.stream or ""
+        self._is_senders = request.extra.run == stream  # and not a later run that replays an outbox
         self._seqs = [sequence(envelope.id, stream) for envelope in request.envelopes]
         if any(map(int.__ge__, [0, *self._seqs], self._seqs)):
             raise ProtocolError("each `id` in `messages` must be <stream>.<number>, in rising order")
 
     def sort(self, transaction: Transaction, session: Session) -> tuple[list[Ack], list[Envelope]]:
         if self._floor > session.done:
-            session.done = self._floor - 1
+            session.done = session.settled = self._floor - 1
             forget(transaction, session)
         if not self._seqs or self._seqs[0] > session.done:
             return [], self._envelopes
         replies = {ack.id: ack for ack in _load(transaction, replies_key(session))}
-        ran = [each.id for seq, each in zip(self._seqs, self._envelopes, strict=True) if seq <= session.done]
-        return [replies.get(id) or Ack(id) for id in ran], []
+        # An outbox may hold what its own earlier run settled. But if the sender itself asks, then a copy of
+        # its outbox has taken the outcome, and a plain ack could report a success that never was.
+        unknown = session.settled if self._is_senders else 0
+        return [
+            replies.get(each.id) or Ack(each.id, error=TAKEN if seq <= unknown else None)
+            for seq, each in zip(self._seqs, self._envelopes, strict=True)
+            if seq <= session.done
+        ], []
 
     def record(self, transaction: Transaction, session: Session, acks: list[Ack], new: int) -> None:
         session.done = max(session.done, self._seqs[len(acks) - 1])

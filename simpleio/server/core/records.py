@@ -85,6 +85,7 @@ class Session(Struct, array_like=True, omit_defaults=True):
     suspects: int = 0  # messages that go one at a time, because one of them may have killed a worker
     tries: Tries | None = None
     remembered: Remembered | None = None
+    settled: int = 0  # a client has said that it needs no acks up to this number
 
 
 class Client(Struct, array_like=True, omit_defaults=True):
@@ -109,6 +110,7 @@ class Client(Struct, array_like=True, omit_defaults=True):
     handed_to_others: int = 0  # when it came
     started: int = 0  # the message that it last said that it starts
     displaced: tuple[str, ...] = ()  # earlier runs
+    misfits: tuple[str, ...] = ()  # the latest cursors of its that did not fit
 
 
 class Uncollected(Struct, array_like=True):
