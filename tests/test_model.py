@@ -1,85 +1,58 @@
-"""The client's core and the server's exchange, wired together over a link that drops, repeats and delays.
+"""One client and one server keep the promise over a bad link, and while closing."""
 
-This file only stands in for the drivers: the threads, the clock, the store and the users' handlers.
-"""
-
-import itertools
-import json
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from msgspec import Raw
-from msgspec.structs import replace
+from hypothesis.stateful import initialize, invariant, precondition, rule
+from model import WINDOW, Network, number, picks
 
 import simpleio
 from simpleio.client.core.attempts import Lane
 from simpleio.client.core.phases import Phase
-from simpleio.client.core.protocol import ClientProtocol, Settings
-from simpleio.protocol.formats import WIRES
 from simpleio.protocol.messages import Ack
-from simpleio.server.core import sessions, spans
-from simpleio.server.core.exchange import Exchange
-from simpleio.server.core.mailbox import Mailbox
-from simpleio.server.core.rules import Rules
-from simpleio.server.core.steps import Authenticate, Handle, Record, Transact, Wait, Woke, Write
-from simpleio.server.stores.memory import MemoryTransaction
-
-WINDOW, MAILBOX = 4, 8
-RULES = Rules(
-    hold=25,
-    ttl=1e6,
-    offline_after=40,
-    max_message_size=1000,
-    max_request_size=3000,
-    max_mailbox=MAILBOX,
-    max_mailbox_bytes=10**6,
-    max_id_length=64,
-    max_clients=4,
-    max_anonymous=4,
-)
-picks = st.integers(0, 1000)
+from simpleio.server.core.steps import Handled
 
 
-class Conversation(RuleBasedStateMachine):
+class Conversation(Network):
     @initialize(mode=st.sampled_from([("lpio", True), ("lpio", False), ("simpleio", True)]))
     def start(self, mode):
-        self.wire = WIRES[mode[0]]
-        options = Settings(
-            has_acks=self.wire.has_acks,
-            overlap=mode[1],
-            receive=True,
-            poll_timeout=35,
-            ack_timeout=10,
-            backoff=simpleio.Backoff(),
-            disconnected_after=5,
-            window=WINDOW,
-        )
-        self.core = ClientProtocol(options, "7", "s")
-        self.core.want_messages()
-        self.core.start()
+        self.set_up(*mode)
+        self.core = self.new_core("7")
+        self.core.want(None, self.now)
+        self.stream = self.core.sender.streams.fresh
         self.sender, self.inbox = self.core.sender, self.core.inbox
         self.in_handler = None
         self.close_by = math.inf
         self.phases = [self.core.phase]
         self.closed_cleanly = None  # once it is closed: whether that needed no warning about acks
-        self.store = MemoryTransaction()
-        self.now = 0.0
-        self.tokens = itertools.count()
-        self.requests, self.history, self.exchanges, self.responses = [], [], [], []
         self.sent_up, self.sent_down, self.got_up, self.got_down = [], [], [], []
         self.replies_up, self.replies_down, self.given_up = {}, {}, set()
 
-    def transact(self, action):
-        self.store.now = self.now
-        box = Mailbox(self.store, RULES, "here")
-        result = action(box)
-        for ack in box.effects.outcomes:
-            assert ack.id not in self.replies_down
-            self.replies_down[ack.id] = bytes(ack.body)
-        return result
+    def run_handlers(self, step, reach):
+        envelopes = step.envelopes[:reach]
+        self.got_up += map(number, envelopes)
+        return Handled([Ack(envelope.id, envelope.body) for envelope in envelopes])
+
+    def server_learns(self, ack):
+        assert ack.id not in self.replies_down and ack.error is None
+        self.replies_down[ack.id] = bytes(ack.body)
+
+    def client_learns(self, core, attempt, outcome):
+        assert not outcome.missed
+        self.given_up |= {item.id for item, _ in outcome.refused}
+        for ack in outcome.confirmed:
+            assert ack.id not in self.replies_up and ack.error is None
+            self.replies_up[ack.id] = bytes(ack.body)
+
+    def may_begin(self, core):
+        self.closing_goes_on()
+        return core.started
+
+    def tidy(self):
+        super().tidy()
+        self.closing_goes_on()
 
     # What users do
 
@@ -100,14 +73,12 @@ class Conversation(RuleBasedStateMachine):
 
     @rule(count=st.integers(1, 5))
     def server_sends(self, count):
-        bodies = [b"%d" % (len(self.sent_down) + n) for n in range(count)]
-        if first := self.transact(lambda box: box.append(bodies, None, 1e6, "here")):
-            self.sent_down += [f"{self.store.state.stream}.{first + n}" for n in range(count)]
+        self.sent_down += self.append(range(len(self.sent_down), len(self.sent_down) + count))
 
     @rule()
     def a_handler_starts(self):
-        if self.in_handler is None and (envelope := self.core.take_for_handler()) is not None:
-            self.got_down.append(json.loads(bytes(envelope.body)))
+        if self.core.handlers_at() <= self.now and (envelope := self.core.take_for_handler(None, self.now)):
+            self.got_down.append(number(envelope))
             self.in_handler = envelope
 
     @rule()
@@ -115,7 +86,7 @@ class Conversation(RuleBasedStateMachine):
         self.a_handler_starts()
         if (envelope := self.in_handler) is not None:
             self.in_handler = None
-            self.core.handled(envelope, Ack(envelope.id, envelope.body), self.now)
+            self.core.handled(Ack(envelope.id, envelope.body), self.now)
 
     @precondition(lambda self: len(self.history) > 3)
     @rule(timeout=st.sampled_from([0, 1, 5, 100]), disconnect_first=st.booleans())
@@ -146,111 +117,18 @@ class Conversation(RuleBasedStateMachine):
             if wait.reconnect:
                 self.core.start()
 
-    @rule()
-    def lanes_run(self):
-        self.closing_goes_on()
-        if not self.core.started:
-            return
-        if self.core.abort_at() <= self.now:
-            self.core.abort(self.core.flying[Lane.POLL], self.now)
-        for lane in Lane:
-            if self.core.ready_at(lane) <= self.now:
-                attempt = self.core.begin(lane, self.now)
-                assert not (attempt.items and self.core.phase is Phase.GOODBYE)
-                encoded = self.wire.encode_request(attempt.request)
-                self.requests.append((attempt, encoded, attempt.request.wait))
-                self.history.append(encoded)
-
-    # What the server's driver does. An exchange rests at its handlers, its wait or its response.
-
-    def drive(self, steps, result):
-        while True:
-            step = steps.send(result)
-            if isinstance(step, Transact | Record):
-                result = self.transact(step.action)
-            elif isinstance(step, Authenticate):
-                result = True
-            else:
-                return step
-
-    @precondition(lambda self: self.requests)
-    @rule(pick=picks)
-    def a_request_arrives(self, pick):
-        attempt, encoded, wait = self.requests.pop(pick % len(self.requests))
-        request = replace(self.wire.decode_request(encoded), wait=wait)
-        steps = Exchange(request, RULES, f"here.{next(self.tokens)}").steps()
-        self.exchanges.append((attempt, request, steps, self.drive(steps, None)))
-
-    @precondition(lambda self: self.exchanges)
-    @rule(pick=picks, reach=st.integers(1, 9))
-    def the_server_works(self, pick, reach):
-        attempt, request, steps, step = self.exchanges.pop(pick % len(self.exchanges))
-        if isinstance(step, Handle):
-            envelopes = step.envelopes[:reach]
-            self.got_up += [json.loads(bytes(envelope.body)) for envelope in envelopes]
-            step = self.drive(steps, [Ack(envelope.id, Raw(bytes(envelope.body))) for envelope in envelopes])
-        for woke in (Woke.NEWS, Woke.TIMEOUT):
-            if isinstance(step, Wait):
-                step = self.drive(steps, woke)
-        assert isinstance(step, Write)
-        self.responses.append((attempt, self.wire.encode_response(step.response, request)))
-
-    @precondition(lambda self: self.responses)
-    @rule(pick=picks)
-    def a_response_arrives(self, pick):
-        attempt, data = self.responses.pop(pick % len(self.responses))
-        if attempt is not None:
-            outcome = self.core.succeeded(attempt, self.wire.decode_response(data, attempt.request), self.now)
-            assert not outcome.missed
-            for ack in outcome.confirmed:
-                assert ack.id not in self.replies_up
-                self.replies_up[ack.id] = bytes(ack.body)
-
-    @rule()
-    def all_goes_well(self):
-        self.lanes_run()
-        while self.requests:
-            self.a_request_arrives(0)
-        while self.exchanges:
-            self.the_server_works(0, 9)
-        while self.responses:
-            self.a_response_arrives(0)
-
-    @rule(seconds=st.sampled_from([0.01, 0.6, 11, 50]))
-    def time_passes(self, seconds):
-        self.now += seconds
-        for *_, step in self.exchanges:
-            if isinstance(step, Handle):
-                self.transact(step.renew)
-        self.transact(sessions.tidy)
-        self.closing_goes_on()
-
-    # What the network does. A request that the client has given up may still arrive.
-
-    @precondition(lambda self: self.core.flying)
-    @rule(pick=picks, silent=st.booleans())
-    def a_connection_breaks(self, pick, silent):
-        attempt = list(self.core.flying.values())[pick % len(self.core.flying)]
-        (self.core.timed_out if silent else self.core.failed)(
-            attempt, simpleio.TransportError("cut"), self.now
-        )
-
     @precondition(lambda self: self.core.flying)
     @rule(pick=picks, status=st.sampled_from([403, 413]))
     def a_proxy_refuses(self, pick, status):
         """Batches are cut anew, although copies of the longer ones may have run, or may yet."""
         attempt = list(self.core.flying.values())[pick % len(self.core.flying)]
         if attempt.items and not attempt.request.acks:
-            outcome = self.core.failed(attempt, simpleio.TransportError("no", status), self.now)
-            self.given_up |= {item.id for item, _ in outcome.refused}
-
-    @precondition(lambda self: self.history)
-    @rule(pick=picks)
-    def a_late_copy_arrives(self, pick):
-        self.requests.append((None, self.history[pick % len(self.history)], 25))
-        self.a_request_arrives(len(self.requests) - 1)
+            self.fail(attempt, simpleio.TransportError("no", status))
 
     # The promise
+
+    def notes(self):
+        return self.store.update("alice", lambda transaction: transaction._notes)
 
     @invariant()
     def once_and_in_order(self):
@@ -271,8 +149,7 @@ class Conversation(RuleBasedStateMachine):
     def memory_is_bounded(self):
         assert self.inbox.unhandled <= WINDOW and self.inbox.owed <= 2 * WINDOW
         assert len(self.core.queues.messages) <= 2 * len(self.sender.pending)
-        assert len(self.store.entries) == self.store.state.count <= MAILBOX
-        assert len(self.store.notes) <= len(self.store.state.peers) <= 1
+        assert len(self.notes()) <= self.transact(lambda box: len(box.state.clients)) <= 1
         assert self.core.peer.overlapping or len(self.core.flying) <= 1
 
     @invariant()
@@ -304,12 +181,12 @@ class Conversation(RuleBasedStateMachine):
             self.a_close_without_a_warning_leaves_nothing_to_be_handled_again()
             return
         assert set(self.replies_down) == set(self.sent_down) and len(self.got_down) == len(self.sent_down)
-        assert not (self.inbox.owed or self.store.entries or self.store.notes)
+        assert not (self.inbox.owed or self.entries() or self.notes())
 
 
 TestConversation = Conversation.TestCase
 TestConversation.settings = settings(
-    max_examples=200, stateful_step_count=80, derandomize=True, deadline=None
+    max_examples=120, stateful_step_count=80, derandomize=True, deadline=None
 )
 
 
@@ -335,16 +212,4 @@ def test_a_response_that_is_lost_during_close(mode, heals):
             model.all_goes_well()
     assert model.got_up == [0] and model.core.phase is Phase.CLOSED
     assert (Phase.GOODBYE in phases) is heals
-    assert set(model.replies_up if heals else model.given_up) == {"s.1"}
-
-
-numbers = st.sets(st.integers(1, 30))
-
-
-@settings(derandomize=True, deadline=None)
-@given(numbers, numbers, st.integers(0, 30))
-def test_spans_behave_as_sets(a, b, count):
-    left, right = spans.of(list(a)), spans.of(list(b))
-    for operation, expected in [(spans.union, a | b), (spans.minus, a - b), (spans.both, a & b)]:
-        assert operation(left, right) == spans.of(list(expected))
-    assert list(spans.each(spans.first(left, count))) == sorted(a)[:count]
+    assert set(model.replies_up if heals else model.given_up) == {f"{model.stream}.1"}

@@ -1,0 +1,235 @@
+"""The client's core and the server's exchange, wired together over a link that drops, repeats and delays.
+
+This file only stands in for the drivers: the threads, the clock and the network. The machines that build on
+it, in ``test_model.py`` and ``test_model_restarts.py``, add the users, their handlers and the promise.
+"""
+
+import itertools
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from msgspec.structs import replace
+
+import simpleio
+from simpleio.client.core.attempts import Lane
+from simpleio.client.core.protocol import ClientProtocol, Settings
+from simpleio.protocol.formats import WIRES
+from simpleio.server.core import sessions
+from simpleio.server.core.exchange import Exchange
+from simpleio.server.core.mailbox import Mailbox, Sent
+from simpleio.server.core.records import STATUSES
+from simpleio.server.core.rules import Rules
+from simpleio.server.core.steps import Authenticate, Handle, Isolate, Record, Transact, Wait, Woke, Write
+from simpleio.server.stores.memory import Data, MemoryStore
+
+WINDOW, MAILBOX, LONG = 4, 8, 1e6
+RULES = Rules(
+    hold=25,
+    ttl=LONG,
+    offline_after=40,
+    max_message_size=1000,
+    max_request_size=3000,
+    max_mailbox=MAILBOX,
+    max_mailbox_bytes=10**6,
+    max_id_length=64,
+    max_clients=4,
+    max_anonymous=4,
+    max_attempts=2,
+)
+picks = st.integers(0, 1000)
+
+
+def number(message):
+    """Each message's body is a number, and a handler replies with that."""
+    return int(bytes(message.body))
+
+
+class Network(RuleBasedStateMachine):
+    """One user. ``cores`` has the live clients, and ``skew`` is how far the store's clock is off."""
+
+    def set_up(self, protocol, overlap):
+        self.wire, self.overlap = WIRES[protocol], overlap
+        self.now = self.skew = 0.0
+        self.tokens = itertools.count()
+        self.cores, self.requests, self.history, self.exchanges, self.responses = [], [], [], [], []
+        self.open_store(Data())
+
+    # What a machine adds
+
+    def run_handlers(self, step, reach):
+        """Run at most ``reach`` of the server's handlers, and return a `Handled`."""
+        raise NotImplementedError
+
+    def server_learns(self, ack):
+        """The outcome of one of the server's messages."""
+        raise NotImplementedError
+
+    def client_learns(self, core, attempt, outcome):
+        """One of this client's requests has ended."""
+        raise NotImplementedError
+
+    def may_begin(self, core):
+        """Called before a client's lanes run."""
+        return True
+
+    # The store
+
+    def new_token(self):
+        return f"{next(self.tokens):012}"
+
+    def open_store(self, data):
+        self.data, self.store = data, MemoryStore(data, lambda: self.now + self.skew)
+
+    def transact(self, action):
+        def run(transaction):
+            box = Mailbox(transaction, RULES, "here")
+            return action(box), box.effects.outcomes
+
+        result, outcomes = self.store.update("alice", run)
+        for ack in outcomes:
+            self.server_learns(ack)
+        return result
+
+    def append(self, numbers, event=None, ttl=LONG, client=""):
+        """Returns the ids of the messages, or none if the mailbox is full."""
+        sent = Sent(self.new_token(), "here", [b"%d" % n for n in numbers], event, ttl, client)
+        first = self.transact(sent.append_to)
+        return [f"{sent.token}.{first + n}" for n in range(len(numbers))] if first else []
+
+    def entries(self):
+        def scan(transaction):
+            return [entry for status in STATUSES for entry in transaction.scan(status, 0, 10 * MAILBOX)]
+
+        return self.store.update("alice", scan)
+
+    @invariant()
+    def the_counts_match_the_entries(self):
+        entries, state = self.entries(), self.transact(lambda box: box.state)
+        assert state.counts == [sum(entry.status == status for entry in entries) for status in STATUSES]
+        assert state.size == sum(entry.size for entry in entries)
+        assert len(entries) <= MAILBOX
+
+    # What the client's threads do
+
+    def new_core(self, id, chosen=False, journal=None):
+        settings = Settings(
+            has_acks=self.wire.has_acks,
+            overlap=self.overlap,
+            receive=True,
+            poll_timeout=35,
+            ack_timeout=10,
+            backoff=simpleio.Backoff(),
+            disconnected_after=5,
+            window=WINDOW,
+            chosen=chosen,
+        )
+        stream = self.new_token()
+        core = ClientProtocol(settings, id, stream, stream, journal=journal)
+        core.start()
+        self.cores.append(core)
+        return core
+
+    @rule()
+    def lanes_run(self):
+        for core in filter(self.may_begin, self.cores):
+            if core.abort_at() <= self.now:
+                core.abort(core.flying[Lane.POLL], self.now)
+            for lane in Lane:
+                core.sender.expire(self.now)
+                if core.ready_at(lane) <= self.now:
+                    attempt = core.begin(lane, self.now)
+                    assert core.lifecycle.sends_messages or not attempt.items
+                    encoded = self.wire.encode_request(attempt.request)
+                    self.requests.append((attempt, encoded, attempt.request.wait))
+                    self.history.append(encoded)
+
+    def flying(self):
+        return [attempt for core in self.cores for attempt in core.flying.values()]
+
+    def end(self, attempt, how):
+        """Tell the client that is still waiting for this attempt, if there is one, how it ended."""
+        for core in self.cores:
+            if attempt in core.flying.values():
+                self.client_learns(core, attempt, how(core))
+
+    def fail(self, attempt, error):
+        self.end(attempt, lambda core: core.failed(attempt, error, self.now))
+
+    # What the server's driver does. An exchange rests at its handlers, its wait or its response.
+
+    def drive(self, steps, result):
+        while True:
+            step = steps.send(result)
+            if isinstance(step, Transact | Record):
+                result = self.transact(step.action)
+            elif isinstance(step, Authenticate | Isolate):
+                result = True
+            else:
+                return step
+
+    @precondition(lambda self: self.requests)
+    @rule(pick=picks)
+    def a_request_arrives(self, pick):
+        attempt, encoded, wait = self.requests.pop(pick % len(self.requests))
+        request = replace(self.wire.decode_request(encoded), wait=wait)
+        steps = Exchange(request, RULES, f"here.{next(self.tokens)}").steps()
+        try:
+            self.exchanges.append((attempt, request, steps, self.drive(steps, None)))
+        except simpleio.TransportError as error:
+            self.fail(attempt, error)
+
+    @precondition(lambda self: self.exchanges)
+    @rule(pick=picks, reach=st.integers(1, 9))
+    def the_server_works(self, pick, reach):
+        attempt, request, steps, step = self.exchanges.pop(pick % len(self.exchanges))
+        while isinstance(step, Handle):
+            step = self.drive(steps, self.run_handlers(step, reach))
+        for woke in (Woke.NEWS, Woke.TIMEOUT):
+            if isinstance(step, Wait):
+                step = self.drive(steps, woke)
+        assert isinstance(step, Write)
+        self.responses.append((attempt, self.wire.encode_response(step.response, request)))
+
+    @precondition(lambda self: self.responses)
+    @rule(pick=picks)
+    def a_response_arrives(self, pick):
+        attempt, data = self.responses.pop(pick % len(self.responses))
+        if attempt is not None:
+            response = self.wire.decode_response(data, attempt.request)
+            self.end(attempt, lambda core: core.succeeded(attempt, response, self.now))
+
+    @rule()
+    def all_goes_well(self):
+        self.lanes_run()
+        while self.requests:
+            self.a_request_arrives(0)
+        while self.exchanges:
+            self.the_server_works(0, 9)
+        while self.responses:
+            self.a_response_arrives(0)
+
+    @rule(seconds=st.sampled_from([0.01, 0.6, 11, 50]))
+    def time_passes(self, seconds):
+        self.now += seconds
+        self.tidy()
+
+    def tidy(self):
+        for *_, step in self.exchanges:
+            if isinstance(step, Handle):
+                self.transact(step.renew)
+        if self.store.due(0, 1):
+            self.transact(sessions.tidy)
+
+    # What the network does. A request that the client has given up may still arrive.
+
+    @precondition(lambda self: self.flying())
+    @rule(pick=picks, silent=st.booleans())
+    def a_connection_breaks(self, pick, silent):
+        attempt, error = self.flying()[pick % len(self.flying())], simpleio.TransportError("cut")
+        self.end(attempt, lambda core: (core.timed_out if silent else core.failed)(attempt, error, self.now))
+
+    @precondition(lambda self: self.history)
+    @rule(pick=picks)
+    def a_late_copy_arrives(self, pick):
+        self.requests.append((None, self.history[pick % len(self.history)], 25))
+        self.a_request_arrives(len(self.requests) - 1)
