@@ -23,7 +23,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 @dataclass(frozen=True)
 class Served:
     url: str
-    pid: int  # gunicorn's master; the workers are its children
+    pid: int  # uvicorn's only process, or gunicorn's master
 
 
 @contextmanager
@@ -70,6 +70,19 @@ def gunicorn(
         with program([*command, f"--bind=fd://{fd}", *options, app], env, [fd]) as process:
             listener.close()
             yield Served(url, process.pid)
+
+
+@contextmanager
+def uvicorn(factory: str, env: Mapping[str, str] | None = None) -> Iterator[Served]:
+    """Serve what ``factory``, such as ``"module:function"``, returns, on one worker."""
+    port = free_port()
+    command = [sys.executable, "-m", "uvicorn", "--factory", factory, f"--host={HOST}", f"--port={port}"]
+    command += ["--loop=uvloop", "--http=httptools", "--lifespan=off", "--log-level=warning"]
+    command += ["--timeout-keep-alive=600", "--timeout-graceful-shutdown=1"]
+    command += ["--ws-ping-interval=900"]  # python-socketio has pings of its own
+    with program(command, env) as process:
+        wait_listening(process, port)
+        yield Served(f"http://{HOST}:{port}", process.pid)
 
 
 def free_port() -> int:

@@ -6,10 +6,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from .bodies import TEXT, numbered
-from .contenders.interface import Pair, Request
+from .contenders.interface import End, Pair, Request
 from .trials import CheckFailed
 
 GAP = 0.003  # seconds from one confirmation to the next message: enough for a client to be idle again
+FLOW_GAP = 0.01  # seconds between the messages of a steady flow
 
 
 class Latency(NamedTuple):
@@ -32,6 +33,19 @@ def rate_down(pair: Pair, count: int, body: Any = TEXT) -> float:
 
 
 RATES = {"up": rate_up, "down": rate_down}
+
+
+def _age(sender: End, receiver: End, count: int) -> float:
+    """The median milliseconds from a call to its handler, in a steady flow."""
+    departures = sender.flow(TEXT, count, FLOW_GAP)
+    arrivals = receiver.arrival_times(TEXT, count)
+    return median((end - start) * 1000 for start, end in zip(departures, arrivals, strict=True))
+
+
+AGES = {
+    "down": lambda pair, count: _age(pair.server, pair.client, count),
+    "up": lambda pair, count: _age(pair.client, pair.server, count),
+}
 
 
 def round_trip(request: Request, count: int, body: Any = TEXT, gap: float = 0) -> float:

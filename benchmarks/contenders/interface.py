@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -66,6 +66,12 @@ class End(ABC):
             self.send_all([body])
         return departures
 
+    def flow(self, template: Any, count: int, gap: float) -> list[float]:
+        """Send one every ``gap`` seconds, without waiting for confirmations. Returns when each left."""
+        paced = _Paced(numbered(template, count), gap)
+        self.send_all(paced)
+        return paced.departures
+
     def check(self, template: Any, count: int) -> None:
         """Fail unless exactly these bodies have arrived since the last check."""
         self.arrival_times(template, count)
@@ -81,6 +87,22 @@ class End(ABC):
         if (bodies if self.keeps_order else sorted(bodies)) != numbered(template, count):
             raise CheckFailed("messages arrived changed, repeated or out of order")
         return times
+
+
+class _Paced(list[Any]):
+    """Bodies that a loop gets on a timetable."""
+
+    def __init__(self, bodies: list[Any], gap: float) -> None:
+        super().__init__(bodies)
+        self._gap = gap
+        self.departures: list[float] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        start = time.monotonic()
+        for number, body in enumerate(super().__iter__()):
+            time.sleep(max(0, start + number * self._gap - time.monotonic()))
+            self.departures.append(time.monotonic())
+            yield body
 
 
 def together(jobs: Sequence[Callable[[], object]]) -> float:

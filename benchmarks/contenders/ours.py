@@ -8,10 +8,10 @@ from typing import Any
 
 import simpleio
 
-from ..processes import gunicorn
+from ..processes import gunicorn, uvicorn
 from ..trials import PATIENCE, CheckFailed
 from .interface import End, Pair, Route
-from .remote import App, RemoteEnd, controlled
+from .remote import App, AsgiApp, RemoteEnd, controlled, controlled_asgi
 
 
 class ClientEnd(End):
@@ -69,6 +69,12 @@ def application(framework: str = "", max_held: int | None = None) -> App:
     return controlled(ServerEnd(server), FRAMEWORKS[framework](server) if framework else server)
 
 
+def asgi_application() -> AsgiApp:
+    """The handlers are the same plain ones, so each batch takes a hop to a thread."""
+    server = simpleio.Server(os.environ["BENCHMARK_STORE"], authenticate=simpleio.server.anonymous)
+    return controlled_asgi(ServerEnd(server), server.asgi)
+
+
 def _flask(server: simpleio.Server) -> App:
     import flask
 
@@ -103,11 +109,22 @@ def connect(url: str, many: bool = False, handler: bool = True, **options: Any) 
 
 @contextmanager
 def start(
-    store: str = "memory://", many: bool = False, framework: str = "", route: Route = str, **options: Any
+    store: str = "memory://",
+    many: bool = False,
+    framework: str = "",
+    route: Route = str,
+    asgi: bool = False,
+    **options: Any,
 ) -> Iterator[Pair]:
-    """With ``many``, each burst is one ``send_many``."""
+    """With ``many``, each burst is one ``send_many``. With ``asgi``, the server is uvicorn, not gunicorn."""
+    env = {"BENCHMARK_STORE": store}
+    host = (
+        uvicorn(f"{__name__}:asgi_application", env)
+        if asgi
+        else gunicorn(f"{__name__}:application({framework!r})", env)
+    )
     with (
-        gunicorn(f"{__name__}:application({framework!r})", {"BENCHMARK_STORE": store}) as served,
+        host as served,
         connect(route(served.url), many, **options) as near,
     ):
         far = RemoteEnd(served.url)

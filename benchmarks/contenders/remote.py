@@ -1,7 +1,9 @@
-"""Drives an `End` that lives in a gunicorn worker."""
+"""Drives an `End` that lives in a web server's worker."""
 
+import asyncio
+import inspect
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import requests
@@ -10,6 +12,7 @@ from ..trials import PATIENCE, CheckFailed
 from .interface import End
 
 App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
 
 PATH = "/control"
 
@@ -27,6 +30,32 @@ def controlled(end: object, app: App | None = None) -> App:
             answer = {"error": f"{type(error).__name__}: {error}"}
         start_response("200 OK", [("Content-Type", "application/json")])
         return [json.dumps(answer).encode()]
+
+    return application
+
+
+def controlled_asgi(end: object, app: AsgiApp) -> AsgiApp:
+    """Likewise for ASGI. A plain method runs on a thread."""
+
+    async def control(receive: Any, send: Any) -> None:
+        events = [await receive()]
+        while events[-1].get("more_body"):
+            events.append(await receive())
+        name, arguments = json.loads(b"".join(event["body"] for event in events))
+        try:
+            if inspect.iscoroutinefunction(method := getattr(end, name)):
+                answer = {"result": await method(*arguments)}
+            else:
+                answer = {"result": await asyncio.to_thread(method, *arguments)}
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        body = json.dumps(answer).encode()
+        headers = [(b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def application(scope: Any, receive: Any, send: Any) -> None:
+        await (control(receive, send) if scope["path"] == PATH else app(scope, receive, send))
 
     return application
 
@@ -55,6 +84,9 @@ class RemoteEnd(End):
 
     def trickle(self, template: Any, count: int, gap: float) -> list[float]:
         return list(self.call("trickle", template, count, gap))
+
+    def flow(self, template: Any, count: int, gap: float) -> list[float]:
+        return list(self.call("flow", template, count, gap))
 
     def check(self, template: Any, count: int) -> None:
         self.call("check", template, count)

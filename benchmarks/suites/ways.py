@@ -20,6 +20,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "simpleio protocol": {"protocol": "simpleio"},
     "overlap=False": {"overlap": False},
     "receive()": {"handler": False},
+    "uvicorn": {"asgi": True},
     "Flask view": {"framework": "Flask"},
     "Django view": {"framework": "Django"},
 }
