@@ -9,10 +9,12 @@ own Condition, which ``concurrent.futures.wait`` takes before the table's lock, 
 """
 
 import contextlib
+import contextvars
 import logging
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
@@ -145,11 +147,22 @@ class Delivery(Future[Any]):
             self._require_own_process()
             loop = asyncio.get_running_loop()
             settled, bridge = loop.create_future(), bridge_to(loop)
-            self._add_waker(lambda _: bridge.resolve(settled))
+
+            def wake(_: Delivery) -> None:
+                bridge.resolve(settled)
+
+            self._add_waker(wake)
             try:
                 await asyncio.wait_for(settled, patience(None))
             except asyncio.TimeoutError:
-                return await asyncio.to_thread(self.result, 0)  # which may ask the store why
+                # `result` may ask a locked store why, which must not use up the loop's own pool.
+                thread = futures.ThreadPoolExecutor(1, "simpleio-timeout")
+                outcome = loop.run_in_executor(thread, contextvars.copy_context().run, self.result, 0)
+                thread.shutdown(wait=False)
+                return await outcome
+            finally:
+                with self._condition:  # or else each wait that was given up would leave one behind
+                    self._wakers = tuple(each for each in self._wakers if each is not wake)
         return self.result()
 
     def _add_waker(self, wake: Callable[["Delivery"], object]) -> None:

@@ -43,19 +43,21 @@ def view(server: Server, *, stream: bool = False) -> Callable[..., HttpResponseB
         site = wsgi.Site(
             environ, request, current.read, current.reloaded, _release_connections, current.before_wait
         )
-        site.streams = (
-            stream and "wsgi.version" in environ
-        )  # under ASGI, Django would gather all the events first
+        # Under ASGI, Django would gather all the events before it sent any.
+        site.streams = stream and "wsgi.version" in environ
         return current.response(*server._respond(site))
 
     return _exempt(simpleio)
 
 
 def async_view(server: Server, *, stream: bool = False) -> Callable[..., Awaitable[HttpResponseBase]]:
-    """Like `view`, for Django under ASGI. Handlers and ``authenticate`` may be async or plain."""
+    """Like `view`, for Django under ASGI. Handlers and ``authenticate`` may be async or plain.
+
+    Plain ones run on our own threads, and may use the ORM. Under WSGI this view holds no polls.
+    """
 
     async def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponseBase:
-        site = _AsyncSite(request, stream and hasattr(request, "scope"))
+        site = _AsyncSite(request, stream)
         return site.current.response(*await server.asgi.respond(site))
 
     return _exempt(simpleio)
@@ -71,8 +73,11 @@ def _exempt(view: V) -> V:
 
 
 class _AsyncSite(asgi.Site):
+    borrows = True
+
     def __init__(self, request: HttpRequest, streams: bool) -> None:
-        self.request, self.streams = request, streams
+        self.holds = hasattr(request, "scope")  # under WSGI, an async view still takes a thread
+        self.request, self.streams = request, streams and self.holds
         self.method, self.query = request.method or "", request.META.get("QUERY_STRING", "")
         self.current = _Request(request)
 
@@ -95,7 +100,10 @@ class _AsyncSite(asgi.Site):
             _release_connections()
 
     async def release(self) -> None:
-        await sync_to_async(self.current.before_wait)()  # on the thread where this request's ORM calls run
+        await sync_to_async(_release_connections)()  # on the thread where this request's ORM calls run
+
+    async def before_wait(self) -> None:
+        await sync_to_async(self.current.before_wait)()
 
 
 class _Request:

@@ -62,6 +62,16 @@ def test_flask_chat(programs, new_client):
     assert [client.receive(PATIENCE).body for client in clients] == [{"name": "first", "text": "hi"}] * 2
 
 
+def test_fastapi_jobs(programs, new_client):
+    app = programs.uvicorn("app:app", "--app-dir", EXAMPLES / "fastapi_jobs", env={"TOKEN": "secret"})
+    headers = {"Authorization": "Bearer secret"}
+    client = new_client(app.url + "messages", headers=headers)
+    client.on("job")(lambda message: message.body.upper())
+    assert client.connect().send([1, 2], "add").result(PATIENCE) == 3
+    assert requests.post(app.url + "jobs/hi", headers=headers, timeout=PATIENCE).json() == {"result": "HI"}
+    assert requests.post(app.url + "jobs/hi", timeout=PATIENCE).status_code == 401
+
+
 def test_django_push(programs):
     shutil.copytree(
         EXAMPLES / "django_push", programs.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.db*")

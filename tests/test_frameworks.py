@@ -8,6 +8,7 @@ import flask
 import pytest
 import requests
 import sqlalchemy.orm
+from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, eventually, our_threads
 from werkzeug.serving import make_server
 
@@ -41,6 +42,40 @@ def test_flask(new_server, new_client, stack, hook, any_mode):
     assert got == [("alice", 900_000, "red")] and client.receive(PATIENCE).body == "down"
     chunks, json = iter([b'{"client":', b'"c"}']), {"Content-Type": "application/json", "Prefer": "wait=0"}
     assert requests.post(f"{site}/red/messages", chunks, headers=json, cookies=cookies, timeout=PATIENCE).ok
+
+
+@pytest.mark.parametrize("route", ["streams", "default", "respond"])
+def test_flask_streams_only_if_asked(new_server, stack, monkeypatch, route):
+    monkeypatch.setattr("simpleio.server.auth.FRESH", 0)
+    app, active = flask.Flask("site"), {"alice": "alice"}
+    app.secret_key = "key"
+    server = new_server(authenticate=lambda request: active.get(flask.session.get("user")))
+    app.get("/login", endpoint="login")(lambda: flask.session.update(user="alice") or "in")
+    app.add_url_rule("/streams", "streams", simpleio.flask.view(server, stream=True))
+    app.add_url_rule("/default", "default", simpleio.flask.view(server))
+
+    @app.post("/respond")
+    def respond():
+        status, headers, body = server.respond(flask.request.environ, None, flask.request.stream.read)
+        return body, status, headers
+
+    http = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+    stack.callback(http.shutdown)
+    site = f"http://127.0.0.1:{http.port}"
+    cookies = requests.get(f"{site}/login", timeout=PATIENCE).cookies
+    server.send("alice", 1)
+    with open_stream(f"{site}/{route}", cookies=cookies) as response:
+        assert is_stream(response) == (route == "streams") and "Set-Cookie" not in response.headers
+        if is_stream(response):
+            coming = events(response)
+            assert bodies(next(coming)) == [1]
+            server.send("alice", 2)
+            assert bodies(next(coming)) == [2]
+            active.clear()
+            server.send("alice", "secret")
+            assert not any(map(bodies, coming))
+    eventually(lambda: server.stats()["held"] == 0)
 
 
 @pytest.fixture

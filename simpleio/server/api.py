@@ -29,8 +29,8 @@ class Server:
     """A WSGI application that exchanges messages with clients. Every method is safe from any thread.
 
     ``store`` is a URL. ``authenticate`` gets each request, and returns its user's name or None for a 401.
-    Handlers run in the request's thread. Delivery callbacks, ``connected`` and ``disconnected`` run on a
-    dispatch thread. A bad option raises ``ValueError`` or ``TypeError``.
+    Under WSGI, handlers run in the request's thread; for ASGI, see `asgi`. Delivery callbacks, ``connected``
+    and ``disconnected`` run on a dispatch thread. A bad option raises ``ValueError`` or ``TypeError``.
     """
 
     def __init__(
@@ -196,20 +196,40 @@ class Server:
         members = sorted(runtime.store.members(self._name("channel", channel)))
         return runtime.publish(members, Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl))
 
-    async def asend(self, user: str | int, body: Any = None, *more: Any, **named: Any) -> Delivery:
-        """`send`, without blocking the event loop. ``await`` the delivery for the reply."""
-        send, runtime = partial(self.send, user, body, *more, **named), self._runtime()
+    async def asend(
+        self,
+        user: str | int,
+        body: Any = None,
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        client: str | int | None = None,
+    ) -> Delivery:
+        """`send`, without blocking the event loop. ``await`` the delivery for the reply.
+
+        If the call is cancelled, the message may still be stored.
+        """
+        send, runtime = partial(self.send, user, body, event, ttl, client=client), self._runtime()
         return await runtime.pools.store(send) if runtime.store.shared else send()
 
     async def asend_many(
-        self, user: str | int, bodies: Iterable[Any], *more: Any, **named: Any
+        self,
+        user: str | int,
+        bodies: Iterable[Any],
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        client: str | int | None = None,
     ) -> list[Delivery]:
         """`send_many`, without blocking the event loop."""
-        return await self._runtime().pools.store(partial(self.send_many, user, bodies, *more, **named))
+        send = partial(self.send_many, user, bodies, event, ttl, client=client)
+        return await self._runtime().pools.store(send)
 
-    async def apublish(self, channel: str, body: Any = None, *more: Any, **named: Any) -> list[str]:
+    async def apublish(
+        self, channel: str, body: Any = None, event: str | None = None, ttl: float | None = None
+    ) -> list[str]:
         """`publish`, without blocking the event loop."""
-        return await self._runtime().pools.store(partial(self.publish, channel, body, *more, **named))
+        return await self._runtime().pools.store(partial(self.publish, channel, body, event, ttl))
 
     def online(self) -> list[str]:
         """The users who have a live client, on any worker, sorted."""
@@ -230,4 +250,7 @@ class Server:
 
     def close(self) -> None:
         """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
-        self._runtimes.get().close()
+        runtime = self._runtimes.get()
+        runtime.close()
+        if "pools" in vars(runtime):  # they are made on first use
+            runtime.pools.close()

@@ -7,12 +7,12 @@ own, so that a framework which cancels ours cannot come between a handler and th
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from ..errors import ProtocolError
+from ..errors import ProtocolError, StoreError
 from ..protocol.messages import Request
 from ..protocol.wire import Wire
 from . import hosts, http
@@ -21,6 +21,7 @@ from .core.steps import Authenticate as Check
 from .core.steps import Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .event_loop import Host, LoopWaiter, Pool
 from .handling import Handling
+from .outflows import WATCH_FROM, Outflow
 from .runtime import Runtime
 
 T = TypeVar("T")
@@ -31,7 +32,15 @@ Body = bytes | AsyncGenerator[bytes, None]
 
 MAX_HELD = 100_000
 
-_batches: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
+_detached: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
+
+
+def _detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Run ``work`` to its end, whatever becomes of the request."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
+    task.add_done_callback(_detached.discard)
+    return task
 
 
 class Headers(Mapping[str, str]):
@@ -39,7 +48,8 @@ class Headers(Mapping[str, str]):
 
     def __init__(self, pairs: list[tuple[bytes, bytes]]) -> None:
         self._values: dict[bytes, bytes] = {}
-        for name, value in pairs:
+        for given, value in pairs:
+            name = given.lower()  # the specification only recommends that a server does so
             if (earlier := self._values.get(name)) is not None:
                 value = earlier + (b"; " if name == b"cookie" else b", ") + value
             self._values[name] = value
@@ -74,6 +84,8 @@ class Site:
     """How one request meets the site that hosts us. A framework's view overrides what it needs."""
 
     streams = True
+    holds = True  # false where a held request would occupy one of the site's threads after all
+    borrows = False  # whether an async `authenticate` takes something scarce, which `release` gives back
 
     def __init__(self, request: Any, method: str, query: str, receive: Receive) -> None:
         self.request = request  # for `authenticate`; it has ``headers``
@@ -106,7 +118,10 @@ class Site:
         return job()
 
     async def release(self) -> None:
-        """Give back what the site's async code has borrowed, because this request is about to wait."""
+        """Give back what the site's async code has borrowed."""
+
+    async def before_wait(self) -> None:
+        """This request is about to be held."""
 
 
 class Application:
@@ -125,8 +140,11 @@ class Application:
                 await send({"type": "lifespan.startup.complete"})
             self._runtime().waiters.release_all()
             return await send({"type": "lifespan.shutdown.complete"})
-        if scope["type"] != "http":
+        if scope["type"] == "websocket":
+            await receive()
             return await send({"type": "websocket.close"})
+        if scope["type"] != "http":
+            raise ValueError(f"simpleio serves HTTP, not {scope['type']!r}")
         site = Site(AsgiRequest(scope), scope["method"], scope["query_string"].decode("latin-1"), receive)
         status, headers, body = await self.respond(site, scope.get(AUTHENTICATE_KEY))
         pairs = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
@@ -170,19 +188,31 @@ class _Driver:
         self._runtime = runtime
         self._site = site
         self._authenticate = authenticate
-        self._max_held = max_held
+        self._max_held = max_held if site.holds else 0
         self._login = Login(runtime.rules.max_id_length)
         self._started = time.monotonic()
         self._waiter: LoopWaiter | None = None
         self._listener: asyncio.Task[None] | None = None  # for a hang-up
         self._handling: Handling | None = None
         self._isolated = False
+        self._written = 0
+        self._outflow: Outflow | None = None
 
     # The login
 
     async def identify(self) -> None:
         with self._login.first_check():
+            if self._site.borrows and inspect.iscoroutinefunction(self._authenticate):
+                return await self._identify_in_turn()
             self._login.note(await self._run_authenticate(self._site.request))
+
+    async def _identify_in_turn(self) -> None:
+        """A crowd must not exhaust the site's database. For a plain function, the pool's size sees to it."""
+        async with self._host().logins:
+            try:
+                self._login.note(await self._run_authenticate(self._site.request))
+            finally:
+                await self._site.release()
 
     async def _still_valid(self) -> bool:
         with self._login.later_check():
@@ -220,10 +250,7 @@ class _Driver:
         self._exchange = runtime.exchange(request, anonymous, self._site.streams)
         writes = self._writes()
         if request.envelopes:
-            task = asyncio.ensure_future(self._first(writes))
-            _batches.add(task)
-            task.add_done_callback(_batches.discard)
-            return await asyncio.shield(task)
+            return await asyncio.shield(_detach(self._first(writes)))
         return await self._first(writes)
 
     async def _first(self, writes: AsyncGenerator[Any, None]) -> tuple[int, http.Headers, Body]:
@@ -251,7 +278,12 @@ class _Driver:
                         streaming = True
                         await self._before_wait()
                         yield None
+                    self._written += len(data)
+                    if self._written >= WATCH_FROM:
+                        self._watch_write(streaming)
                     yield http.event(data) if streaming else data
+                    if self._outflow is not None:
+                        self._outflow.writer = None
                     del data
                 elif type(step) is Transact and not runtime.store.shared:
                     result = runtime.transact_for(exchange, self._user, step.action)
@@ -261,11 +293,30 @@ class _Driver:
                     result = await self._perform(step)
         except StopIteration:
             return
+        except asyncio.CancelledError:  # how Django tells of a hang-up
+            if self._listener is not None:
+                _detach(self._note_hang_up())
+            raise
         except http.REFUSALS:
             if not streaming:  # or else the client's next request is told
                 raise
         finally:
             self._leave()
+
+    def _watch_write(self, streaming: bool) -> None:
+        host = self._host()
+        if self._outflow not in host.outflows.open:
+            hold_ends = self._started + self._exchange.hold if streaming else time.monotonic()
+            self._outflow = host.outflows.add(getattr(self._site.request, "scope", {}), hold_ends)
+            host.watch()
+        if streaming and self._outflow is not None and self._waiter is not None:
+            self._waiter.outflow, self._outflow.writer = self._outflow, asyncio.current_task()
+
+    async def _note_hang_up(self) -> None:
+        """Until the store knows that this client has gone, another client's refusal waits for it."""
+        if not self._runtime.closed:
+            with suppress(StoreError):
+                await self._blocking(partial(self._runtime.transact, self._user, self._exchange.hang_up))
 
     def _enter(self) -> bool:
         if not self._exchange.polls:
@@ -283,7 +334,10 @@ class _Driver:
             self._runtime.isolation.release()
         if self._listener is not None:
             self._listener.cancel()
+        if self._outflow is not None:
+            self._outflow.writer = None
         if self._waiter is not None:
+            self._waiter.outflow = None  # leaving releases the waiter, but what was written is still wanted
             self._waiter.close()
             self._runtime.waiters.leave(self._user, self._exchange.key, self._waiter)
 
@@ -322,7 +376,7 @@ class _Driver:
 
     async def _before_wait(self) -> None:
         self._listener = asyncio.ensure_future(self._listen())
-        await self._site.release()
+        await self._site.before_wait()
 
     async def _listen(self) -> None:
         await self._site.hang_up()

@@ -56,7 +56,7 @@ def _digest(token: str) -> bytes:
 
 def never_blocks(authenticate: Authenticate) -> bool:
     """Whether it is one of those above, which an event loop can run itself."""
-    return getattr(authenticate, "__module__", None) == __name__
+    return getattr(authenticate, "__globals__", None) is globals()  # a wrapper would copy `__module__`
 
 
 class Login:

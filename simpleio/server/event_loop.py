@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from .._system.loops import bridge_to
 from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
 from .core.steps import Woke
+from .outflows import Outflow, Outflows
 from .waiters import Waiters
 
 T = TypeVar("T")
@@ -28,11 +29,22 @@ class Pool:
     """Threads that start when they are needed. A job sees its caller's context variables."""
 
     def __init__(self, name: str, size: int) -> None:
-        self._executor = ThreadPoolExecutor(size, f"simpleio-{name}")
+        self._name = f"simpleio-{name}"
+        self._executor = ThreadPoolExecutor(size, self._name)
 
-    async def __call__(self, job: Callable[[], T]) -> T:
-        future = self._executor.submit(contextvars.copy_context().run, job)
-        return await asyncio.wrap_future(future)
+    def __call__(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        run = contextvars.copy_context().run
+        try:
+            future = self._executor.submit(run, job)
+        except RuntimeError:  # closed, but a batch that crossed the close must still be recorded
+            spare = ThreadPoolExecutor(1, self._name)
+            future = spare.submit(run, job)
+            spare.shutdown(wait=False)
+        return asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        """Each thread ends as soon as it has no work."""
+        self._executor.shutdown(wait=False)
 
 
 class Pools:
@@ -41,11 +53,15 @@ class Pools:
         self.handlers = Pool("handler", HANDLER_THREADS)
         self.logins = Pool("login", LOGINS_AT_ONCE)
 
+    def close(self) -> None:
+        for pool in (self.store, self.handlers, self.logins):
+            pool.close()
+
 
 class LoopWaiter:
     """A held request on an event loop. It has one timer for all its waits, as a stream waits often."""
 
-    __slots__ = ("_bridge", "_deadline", "_ending", "_future", "_loop", "_timer", "_woken")
+    __slots__ = ("_bridge", "_deadline", "_ending", "_future", "_loop", "_timer", "_woken", "outflow")
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -55,6 +71,7 @@ class LoopWaiter:
         self._deadline = 0.0
         self._woken = False
         self._ending: Woke | None = None
+        self.outflow: Outflow | None = None  # its response, once that is large enough to get stuck
 
     def wake(self) -> None:
         if not self._woken:
@@ -64,6 +81,8 @@ class LoopWaiter:
     def release(self, why: Woke = Woke.RELEASED) -> None:
         self._ending = self._ending or why
         self._bridge.call(self._resume)
+        if (outflow := self.outflow) is not None:
+            self._bridge.call(outflow.release)
 
     def _resume(self) -> None:
         if self._future is not None and not self._future.done():
@@ -99,8 +118,10 @@ class Host:
 
     def __init__(self, waiters: Waiters) -> None:
         self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
+        self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
         self._waiters = waiters
         self._uvicorn = _find_uvicorn()
+        self.outflows = Outflows(self._uvicorn)
         self._watching = False
 
     @property
@@ -108,7 +129,7 @@ class Host:
         return self._uvicorn is not None and bool(self._uvicorn.should_exit)
 
     def watch(self) -> None:
-        if not self._watching and self._uvicorn is not None:
+        if not self._watching:
             self._watching = True
             asyncio.get_running_loop().call_later(SHUTDOWN_CHECK, self._check, context=contextvars.Context())
 
@@ -116,7 +137,8 @@ class Host:
         self._watching = False
         if self.stopping:
             self._waiters.release_all()
-        elif self._waiters.count:
+        self.outflows.check(self.stopping)
+        if self._waiters.count or self.outflows.open:
             self.watch()
 
 

@@ -4,7 +4,6 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
-from typing import Any
 
 from .._system.threads import running_handlers
 from ..errors import Retry
@@ -16,7 +15,8 @@ from .core.polls import date
 from .core.steps import Handle, Handled
 from .runtime import Runtime
 
-OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+#: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
+OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
 
 
 class Handling:
@@ -52,12 +52,25 @@ class Handling:
                     if handlers.never_blocks(envelope.event):
                         unfinished = self._run_plain(most=1)
                     else:
-                        unfinished = await on_thread(self._run_plain)
+                        unfinished = await self._run_on(on_thread)
                     if unfinished is not None:
                         self._note(await handlers.finish(owner, unfinished))
         except BaseException as error:
             self._stopped(error)
         return self._finish()
+
+    async def _run_on(self, on_thread: OnThread) -> Unfinished | None:
+        """A thread cannot be cancelled. If the loop is ending, the record still waits for its handler."""
+        import asyncio  # only now: a WSGI site has no need of it
+
+        job = on_thread(self._run_plain)
+        try:
+            return await asyncio.shield(job)
+        except asyncio.CancelledError:
+            self._over = True
+            if (unfinished := await job) is not None:
+                unfinished.coroutine.close()
+            raise
 
     def _run_plain(self, most: int | None = None) -> Unfinished | None:
         """Run handlers until one turns out to be async."""

@@ -10,6 +10,7 @@ import psycopg
 import pytest
 import requests
 from programs import Programs
+from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, Seen, eventually
 
 PROMPT = 10  # seconds for a few pages; a frozen site takes the whole hold, which is 25
@@ -28,7 +29,23 @@ SETUPS = {
     "asgiref": ("uvicorn", "behind_asgiref", [], 0),
     "a2wsgi": ("uvicorn", "behind_a2wsgi", [], 7),
     "django on asgi": ("uvicorn", "asgi", [], IDLE_CLIENTS),
+    "gunicorn, streams": ("gunicorn", "wsgi", ["--threads=100"], IDLE_CLIENTS),
+    "async view": ("uvicorn", "asgi", [], IDLE_CLIENTS),
+    "async view, streams": ("uvicorn", "asgi", [], IDLE_CLIENTS),
+    "async view, async login, streams": ("uvicorn", "asgi", [], IDLE_CLIENTS),
+    "async view, on wsgi": ("gunicorn", "wsgi", ["--threads=2"], 0),
 }
+# What a part of a set-up's name puts in the site's environment.
+VARIANTS = {
+    "streams": {"STREAM": "1"},
+    "async view": {"VIEW": "async_view"},
+    "async login": {"AUTHENTICATE": "async"},
+}
+
+
+def environment(postgres, setup):
+    chosen = [VARIANTS.get(part, {}) for part in setup.split(", ")]
+    return {name: value for each in [postgres.env, *chosen] for name, value in each.items()}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +91,7 @@ def poll(url, cookies, wait=25):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_idle_clients_leave_the_site_as_it_was(programs, postgres, query, new_client, setup):
     program, app, options, held = SETUPS[setup]
-    url = getattr(programs, program)(f"django_site:{app}", *options, env=postgres.env).url
+    url = getattr(programs, program)(f"django_site:{app}", *options, env=environment(postgres, setup)).url
     tabs, visitor = login(url, "alice"), login(url, "bob")
     expiry = "select expire_date from django_session where session_key = %s", [tabs["sessionid"]]
     expiry_at_login = query(*expiry)
@@ -96,10 +113,12 @@ def test_idle_clients_leave_the_site_as_it_was(programs, postgres, query, new_cl
     assert "Set-Cookie" not in response.headers and query(*expiry) == expiry_at_login
 
 
-def test_more_tabs_than_postgres_has_connections(programs, postgres, query, new_client):
+@pytest.mark.parametrize("setup", ["gunicorn, gevent", "async view, async login, streams"])
+def test_more_tabs_than_postgres_has_connections(programs, postgres, query, new_client, setup):
     tabs, got = 105, Seen()
     assert int(query("show max_connections")) < tabs
-    url = programs.gunicorn("django_site:wsgi", "--worker-class=gevent", env=postgres.env).url
+    program, app, options, _ = SETUPS[setup]
+    url = getattr(programs, program)(f"django_site:{app}", *options, env=environment(postgres, setup)).url
     cookies = login(url, "alice")
     clients = [new_client(f"{url}messages", cookies=cookies) for _ in range(tabs)]
     for client in clients:
@@ -140,6 +159,45 @@ def test_django_checks_a_held_login_against_the_database(programs, postgres, que
     responses = [each.result() for each in polls.values()]
     assert [len(response.json()["messages"]) for response in responses] == [1, 0, 0]
     assert not any("Set-Cookie" in response.headers for response in responses)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "django on asgi",
+        "gunicorn, streams",
+        "async view",
+        "async view, streams",
+        "async view, async login, streams",
+    ],
+)
+def test_django_streams_only_if_asked_and_ends_at_a_logout(programs, postgres, query, new_client, setup):
+    program, app, options, _ = SETUPS[setup]
+    programs.write("app.py", "from django_site import *; simpleio.server.auth.FRESH = 0")
+    url = getattr(programs, program)(f"app:{app}", *options, env=environment(postgres, setup)).url
+    name = setup.replace(" ", "")
+    cookies = login(url, name)
+    if "async view" in setup:
+        with new_client(f"{url}messages", cookies=cookies) as client:
+            assert client.send(event="count").result(PROMPT) == 1
+    page(url, path=f"send/{name}")
+    with open_stream(f"{url}messages", cookies=cookies) as response:
+        assert is_stream(response) == ("streams" in setup)
+        if not is_stream(response):
+            return
+        assert "Set-Cookie" not in response.headers
+        coming = events(response)
+        assert bodies(next(coming)) == ["secret"]
+        page(url, path=f"send/{name}")
+        assert bodies(next(coming)) == ["secret"]
+        eventually(lambda: connections(query) == 0, PROMPT)
+        query("delete from django_session where session_key = %s returning 1", [cookies["sessionid"]])
+        page(url, path=f"send/{name}")
+        assert not any(map(bodies, coming))
+    if "async view" in setup:
+        with open_stream(f"{url}messages", cookies=login(url, "leaves")):
+            assert page(url)["held"] == 1
+        eventually(lambda: page(url)["held"] == 0, PROMPT)
 
 
 def test_two_servers_share_the_threads_of_one_site(programs, new_client):

@@ -43,6 +43,21 @@ server = simpleio.Server("memory://", authenticate=lambda request: request.user.
 server.on()(lambda message: django.db.connection.in_atomic_block)
 
 
+async def authenticate(request):
+    return (await request.auser()).get_username()
+
+
+if os.environ.get("AUTHENTICATE") == "async":
+    server = simpleio.Server("memory://", authenticate=authenticate)
+    server.on()(lambda message: django.db.connection.in_atomic_block)
+view = getattr(simpleio.django, os.environ.get("VIEW", "view"))
+
+
+@server.on("count")
+async def count(message):
+    return await auth.get_user_model().objects.filter(username=message.user).acount()
+
+
 def audit(get_response):
     def middleware(request):
         response = get_response(request)
@@ -70,7 +85,7 @@ urlpatterns = [
     path("login/<name>", login),
     path("page", page),
     path("send/<name>", send),
-    path("messages", simpleio.django.view(server)),
+    path("messages", view(server, stream="STREAM" in os.environ)),
 ]
 wsgi = get_wsgi_application()
 asgi = get_asgi_application()
