@@ -325,7 +325,8 @@ def test_a_delivery_that_a_clone_has_settled_does_not_succeed_without_its_reply(
     assert not model.successes
 
 
-def test_a_cursor_from_before_a_restore_never_comes_to_fit():
+@pytest.mark.parametrize("late_copy", [False, True])
+def test_a_cursor_from_before_a_restore_never_comes_to_fit(late_copy):
     model = Restarts()
     model.start(overlap=True)
     model.copies_are_made()
@@ -335,7 +336,10 @@ def test_a_cursor_from_before_a_restore_never_comes_to_fit():
     model.the_server_sends(1, "a", LONG, "")
     model.the_server_sends(1, "a", 5, "")  # it has the cursor's number, and is gone by the next poll
     model.the_server_sends(1, "a", LONG, "")
-    model.every_response_is_lost()
+    if late_copy:  # of the first poll, so the store hands the new messages to nobody
+        model.a_late_copy_arrives(0)
+    else:
+        model.every_response_is_lost()
     model.time_passes(11)
     model.things_go_on(6)
     assert model.ran_down == {0, 1, 2, 4}

@@ -2,8 +2,10 @@
 
 After a restore, a mailbox gives out its numbers again. A cursor that was only a number would then skip new
 messages. So it also names the mailbox, and the append that its number belongs to. If that message is no
-longer stored, the cursor is trusted only as far as the store remembers handing messages to this client.
-That mark moves on when we answer, even if the answer is lost. So a cursor that did not fit is remembered.
+longer stored, only the furthest cursor that this client was given can be checked. With any other it starts
+again from the oldest message that it is owed, which costs only repeats that it knows by their ids.
+
+A cursor that did not fit is remembered, since the answer that says ``missed`` may be lost.
 
 The cursor also carries the last loss that its client was told of, so ``missed`` repeats until it is echoed.
 """
@@ -26,6 +28,8 @@ class Position(Struct, gc=False):
 
 
 def write(box: Mailbox, client: Client, position: Position) -> str:
+    if position.seq == client.handed:
+        client.handed_token = position.token
     return f"{box.state.token}{position.token or _UNKNOWN}{client.lost or ''}.{position.seq}"
 
 
@@ -42,16 +46,18 @@ def locate(box: Mailbox, client: Client, cursor: str | None) -> Position:
     token = "" if token == _UNKNOWN else token or mailbox  # in format version 1, the two were the same
     if mailbox != box.state.token or (seq > client.floor and cursor in client.misfits):
         return Position(client.floor, missed=True)
-    if not _fits(box, client, seq, token):
+    known = _is_our_history(box, client, seq, token)
+    if known is False:
         client.misfits = (*client.misfits, cursor)[-MOST_MISFITS:]
         return Position(client.floor, missed=True)
     missed = client.lost > max(seq, int(told) if told.isdecimal() else 0)
-    if seq < client.floor:
+    if seq < client.floor or (known is None and seq > client.floor):
         return Position(client.floor, missed=missed)
     return Position(seq, token, missed)
 
 
-def _fits(box: Mailbox, client: Client, seq: int, token: str) -> bool:
+def _is_our_history(box: Mailbox, client: Client, seq: int, token: str) -> bool | None:
+    """None if it may be, but nothing is left to show it."""
     state = box.state
     if seq >= state.next:
         return False
@@ -60,4 +66,6 @@ def _fits(box: Mailbox, client: Client, seq: int, token: str) -> bool:
     if token and seq > client.floor and state.size:
         for entry in box.transaction.get([seq]):
             return token == entry.token
-    return seq <= max(client.handed, client.floor)
+    if seq > max(client.handed, client.floor):
+        return False
+    return True if token and token == client.handed_token else None

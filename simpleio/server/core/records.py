@@ -111,6 +111,7 @@ class Client(Struct, array_like=True, omit_defaults=True):
     started: int = 0  # the message that it last said that it starts
     displaced: tuple[str, ...] = ()  # earlier runs
     misfits: tuple[str, ...] = ()  # the latest cursors of its that did not fit
+    handed_token: str = ""  # of the append in the furthest cursor that it was given
 
 
 class Uncollected(Struct, array_like=True):
