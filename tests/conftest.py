@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from programs import Programs
-from support import QUICK, Scripted
+from support import QUICK, OnUvicorn, Scripted
 
 import simpleio
 from simpleio.testing import FaultyLink
@@ -23,7 +23,7 @@ if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
 
 RELEASED = "3a768a6"
 NO_HISTORY = "this copy has no history"
-MODES = {"overlap": {}, "one-at-a-time": {"overlap": False}}
+MODES = {"overlap": {}, "no-streams": {"stream": False}, "one-at-a-time": {"overlap": False}}
 
 
 @pytest.fixture
@@ -74,10 +74,16 @@ def new_server(stack, store):
 
 
 @pytest.fixture
-def serve(stack, store):
+def driver(request):
+    """What serves a `Server`: `simpleio.serve`, which is WSGI, unless a test asks for "asgi"."""
+    return OnUvicorn if getattr(request, "param", "wsgi") == "asgi" else simpleio.serve
+
+
+@pytest.fixture
+def serve(stack, store, driver):
     def serve(port=0, **options):
         options.setdefault("authenticate", simpleio.server.anonymous)
-        return stack.enter_context(simpleio.serve(simpleio.Server(store, **options), port=port))
+        return stack.enter_context(driver(simpleio.Server(store, **options), port=port))
 
     return serve
 

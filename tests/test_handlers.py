@@ -82,10 +82,10 @@ def test_receivers_are_held_strongly_run_in_order_and_survive_each_other(way):
     assert send("with a handler").result(PATIENCE) == "handled" and len(calls) == 40
 
 
-def test_coroutines_are_refused(server):
+def test_coroutines_are_refused_where_nothing_can_await_them(running, server, new_client):
     async def handler(message): ...
 
-    for register in (server.on(), server.signals.message.connect):
+    for register in (new_client(running.url).on(), server.signals.message.connect):
         with pytest.raises(TypeError, match="async def"):
             register(handler)
 
@@ -108,7 +108,7 @@ def test_a_client_handler_sends_and_waits(running, server, new_client, mode):
 
 
 def test_a_server_handler_sends_to_its_caller_and_waits(running, server, new_client, mode):
-    client = new_client(running.url, ack_timeout=0.3 if mode else 60, **mode)
+    client = new_client(running.url, ack_timeout=0.3 if "overlap" in mode else 60, **mode)
     server.on()(lambda message: server.send(message.user, message.body).result() * 2)
     client.on()(lambda message: message.body + 1)
     assert client.connect().send(1).result(PATIENCE) == 4

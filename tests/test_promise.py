@@ -8,6 +8,12 @@ from support import PATIENCE, Seen, eventually, free_port, on_every_store, reply
 import simpleio
 
 
+@pytest.fixture(autouse=True)
+def streams_come_back_at_once(monkeypatch):
+    """Otherwise a few early cuts would leave the rest of a test to plain polls."""
+    monkeypatch.setattr("simpleio.client.core.event_streams.FIRST_PAUSE", 0)
+
+
 def test_ten_thousand_each_way_through_cuts_and_late_copies(running, server, new_link, new_client, mode):
     link = new_link(running.url, cut_after=(1, 30_000), late_copies=0.3, seed=1)
     client = new_client(link.url, **mode)

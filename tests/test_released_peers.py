@@ -48,6 +48,14 @@ assert got == list(range(1000))
 """
 
 
+@pytest.fixture(
+    params=[{}, {"overlap": False}, {"protocol": "simpleio"}], ids=["overlap", "alone", "simpleio"]
+)
+def any_mode(request):
+    """A released peer knows nothing of streams, so there is no mode that turns them off."""
+    return request.param
+
+
 def finish(process):
     _, err = process.communicate("\n", timeout=3 * PATIENCE)
     assert process.returncode == 0, err

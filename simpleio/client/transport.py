@@ -20,6 +20,7 @@ import msgspec
 import requests
 from requests.adapters import HTTPAdapter
 from requests.cookies import RequestsCookieJar, extract_cookies_to_jar
+from urllib3.exceptions import ProtocolError as BrokenResponse
 from urllib3.exceptions import ReadTimeoutError
 from urllib3.util import ssl_
 
@@ -267,6 +268,8 @@ class Transport:
             return
         except Error:
             raise
+        except BrokenResponse:  # its own text is about the size of a chunk
+            raise TransportError(f"the stream from {self._endpoint.shown} was cut") from None
         except Exception as error:
             fault = error
         finally:

@@ -239,13 +239,14 @@ def test_a_backlog_passes_the_body_limit_of_nginx(programs, running, server, new
     assert client.connect().flush(60) and got == bodies and client.stats()["errors"] == 0
 
 
-def test_nginx_cuts_polls_sooner_than_the_hold(programs, running, server, new_client):
-    client, got = new_client(programs.nginx(running.url, "proxy_read_timeout 600ms;")), Seen()
+@pytest.mark.parametrize(("stream", "cause"), [(False, "HTTP 504"), (True, "was cut")])
+def test_nginx_cuts_polls_sooner_than_the_hold(programs, running, server, new_client, stream, cause):
+    client, got = new_client(programs.nginx(running.url, "proxy_read_timeout 600ms;"), stream=stream), Seen()
     changes, errors = watch(client, "connected", "disconnected"), watch(client, "error")
     client.on()(got.body)
     client.connect()
     for n in range(2):
-        assert errors.wait(n + 1)[-1].status == 504
+        assert cause in str(errors.wait(n + 1)[-1])
         server.send(client.id, n).result(PATIENCE)
     requests, cuts = client.stats()["requests"], len(errors)
     eventually(lambda: client.stats()["requests"] > requests + 5)

@@ -10,6 +10,7 @@ brings no more than its poll asked for, or a server could fill the client's memo
 
 import math
 
+from ...errors import Error, TransportError
 from ...protocol.limits import WINDOW_BYTES
 from ...protocol.messages import Response
 from .attempts import Attempt
@@ -27,15 +28,23 @@ class StreamTrust:
         self._pause = FIRST_PAUSE
         self._paused_until = -math.inf
         self._suspected_at: float | None = None  # a stream failed then, and no request has shown why yet
+        self._drops = 0  # since a stream last opened
 
     def allows(self, now: float) -> bool:
         return now >= self._paused_until
 
     def stream_opened(self) -> None:
-        self._pause, self._suspected_at = FIRST_PAUSE, None
+        self._pause, self._suspected_at, self._drops = FIRST_PAUSE, None, 0
 
-    def stream_failed(self, now: float) -> None:
-        """Its first event was late, or never came."""
+    def stream_failed(self, now: float, error: Error | None = None) -> None:
+        """Its first event never came or, with no ``error``, was late.
+
+        One dropped connection is excused: a server may close an idle one just as a request goes out on it.
+        """
+        if isinstance(error, TransportError) and error.status is None:
+            self._drops += 1
+            if self._drops == 1:
+                return
         self._suspected_at, self._paused_until = now, now + self._pause
 
     def request_succeeded(self, started: float) -> None:

@@ -600,7 +600,7 @@ class ClientProtocol:
         if events is None:
             self._stream_trust.request_failed()
         elif events.opened_at is None and left:
-            self._stream_trust.stream_failed(now)
+            self._stream_trust.stream_failed(now, error)
         self.retry.note(error)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
