@@ -1,5 +1,6 @@
 """Things to wait on, and a server that answers only what a test tells it to."""
 
+import asyncio
 import contextlib
 import json
 import queue
@@ -10,6 +11,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import uvicorn
 
 import simpleio
 
@@ -17,6 +19,11 @@ PATIENCE = 20
 QUICK = simpleio.Backoff(min=0.005, max=0.05)
 
 on_every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis"], indirect=True)
+on_every_store_and_driver = pytest.mark.parametrize(
+    ("store", "driver"),
+    [("memory", "wsgi"), ("sqlite", "wsgi"), ("redis", "wsgi"), ("memory", "asgi")],
+    indirect=True,
+)
 on_shared_stores = pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 
 
@@ -41,6 +48,33 @@ def our_threads():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+class OnUvicorn:
+    """Like `simpleio.serve`, but through the ASGI driver."""
+
+    def __init__(self, server, port=0):
+        listener = socket.create_server(("127.0.0.1", port))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.server, self.port = server, listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}/"
+        self._uvicorn = uvicorn.Server(uvicorn.Config(server.asgi, log_config=None, ws="none"))
+        self._thread = threading.Thread(
+            target=asyncio.run, args=[self._uvicorn.serve([listener])], daemon=True
+        )
+        self._thread.start()
+        eventually(lambda: self._uvicorn.started)
+
+    def close(self):
+        self.server.close()
+        self._uvicorn.should_exit = True
+        self._thread.join(PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
 
 class Seen(list):

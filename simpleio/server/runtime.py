@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
@@ -38,6 +38,7 @@ from .waiters import Waiter, Waiters
 
 if TYPE_CHECKING:
     from .event_loop import Host, Pools
+    from .stores.buffered import BufferedTransaction
 
 log = logging.getLogger("simpleio")
 
@@ -158,6 +159,8 @@ class Runtime:
 
     def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
         """Likewise for each user. One whose data is damaged does not stop the others."""
+        if not self.store.shared:  # no commit to share, and a crowd's effects would set off the collector
+            return [self.transact(user, action) for user in users]
 
         def run(transaction: Transaction) -> tuple[T, Effects]:
             box = Mailbox(transaction, self.rules, self.origin)
@@ -172,6 +175,20 @@ class Runtime:
                 self._apply(user, outcome[1])
                 results.append(outcome[0])
         return results
+
+    def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> list[T | Damaged]:
+        """Likewise on a shared store, with an action for each user."""
+        if len(actions) == 1:
+            return [self.transact(user, action) for user, action in actions.items()]
+
+        def own_action(box: Mailbox) -> T:
+            return actions[cast("BufferedTransaction", box.transaction).user](box)
+
+        try:
+            return self.transact_each(list(actions), own_action)
+        except StoreError as error:
+            self._store_failed(error)
+            raise
 
     def _apply(self, user: str, effects: Effects) -> None:
         if effects.outcomes:

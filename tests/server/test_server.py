@@ -8,11 +8,11 @@ from wsgiref.util import setup_testing_defaults
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, on_every_store, our_threads, user, watch
+from support import PATIENCE, Seen, eventually, on_every_store_and_driver, our_threads, user, watch
 
 import simpleio
 
-pytestmark = on_every_store
+pytestmark = on_every_store_and_driver
 
 JSON = {"Content-Type": "application/json", "Prefer": "wait=0"}
 TOKENS = simpleio.server.bearer_tokens({"a": "alice", "b": "bob"})

@@ -118,7 +118,7 @@ class Exchange:
                 yield Transact(self.hang_up)
             if woke is not Woke.NEWS:
                 return
-            turn = yield Transact(partial(self._look, turn, False))
+            turn = yield Transact(partial(self._look, turn, False), True)
 
     def hang_up(self, box: Mailbox) -> None:
         """An action, for a driver that learns of a hang-up when it writes."""
@@ -130,7 +130,7 @@ class Exchange:
             if not found.unfinished:
                 woke = yield Wait(min(self.hold, REPEAT_AFTER) if found.only_repeats else self.hold)
             if woke is Woke.NEWS:
-                turn = yield Transact(partial(self._look, turn, False))
+                turn = yield Transact(partial(self._look, turn, False), not self.request.envelopes)
                 continue
             turn.now = math.nan  # time has passed
             if woke is Woke.HUNG_UP:

@@ -13,9 +13,13 @@ T = TypeVar("T")
 
 
 class Transact(Struct):
-    """Run ``action`` in a transaction on the user's mailbox. Send back its result."""
+    """Run ``action`` in a transaction on the user's mailbox. Send back its result.
+
+    ``only_looks`` says that it takes no acks or messages, and so may succeed or fail with other users' looks.
+    """
 
     action: Callable[[Mailbox], Any]
+    only_looks: bool = False
 
 
 class Handle(Struct):
