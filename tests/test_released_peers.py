@@ -1,5 +1,6 @@
 """The released client works with this server, and this client with the released server."""
 
+import pytest
 from support import PATIENCE, Seen
 
 import simpleio
