@@ -159,8 +159,6 @@ class Runtime:
 
     def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
         """Likewise for each user. One whose data is damaged does not stop the others."""
-        if not self.store.shared:  # no commit to share, and a crowd's effects would set off the collector
-            return [self.transact(user, action) for user in users]
 
         def run(transaction: Transaction) -> tuple[T, Effects]:
             box = Mailbox(transaction, self.rules, self.origin)
