@@ -18,6 +18,7 @@ from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
+from itertools import islice
 from typing import Any, Protocol
 
 from ._system.echoes import Damper
@@ -390,6 +391,18 @@ class WeakDeliveries(Deliveries):
 
     def waiting(self) -> list[Delivery]:
         return self.find(self.pending.copy())
+
+    def newest_while(self, is_wanted: Callable[[Delivery], bool]) -> list[Delivery]:
+        """Needs the lock. It costs nothing for the older ones."""
+        count = 64
+        while True:
+            references = list(
+                islice(reversed(self.pending.values()), count)
+            )  # in one step: any thread may drop one
+            alive = [delivery for reference in references if (delivery := reference()) is not None]
+            if len(references) < count or (alive and not is_wanted(alive[-1])):
+                return list(filter(is_wanted, alive))
+            count *= 4
 
 
 def _nothing() -> None:

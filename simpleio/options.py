@@ -40,7 +40,10 @@ def name(kind: str, value: str | int, longest: int) -> str:
 
 
 def message(event: str | None, ttl: float | None) -> None:
-    if event is not None:
+    is_plain = (
+        type(event) is str and 0 < len(event) <= MAX_EVENT and event.isascii()
+    )  # saves a call in each send
+    if event is not None and not is_plain:
         text("event", event, MAX_EVENT)
     if ttl is not None:
         seconds("ttl", ttl)

@@ -12,8 +12,13 @@ _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
 def new_token() -> str:
-    """A name that no other stream or session will have. Each send on a server makes one, so it is lean."""
-    return b2a_base64(_random_bytes(9), newline=False).translate(_URL_SAFE).decode()
+    """A name that no other stream or session will have."""
+    return new_tokens(1)[0]
+
+
+def new_tokens(count: int) -> list[str]:
+    text = b2a_base64(_random_bytes(9 * count), newline=False).translate(_URL_SAFE).decode()
+    return [text[start : start + TOKEN_LENGTH] for start in range(0, len(text), TOKEN_LENGTH)]
 
 
 def split(id: str) -> tuple[str, int]:

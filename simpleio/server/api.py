@@ -16,6 +16,7 @@ from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, M
 from ..signals import PeerSignals
 from . import http, stores, wsgi
 from .auth import Authenticate, Reload
+from .browsers import Browsers
 from .core import sessions
 from .core.mailbox import Sent
 from .core.rules import Rules
@@ -30,7 +31,8 @@ class Server:
 
     ``store`` is a URL. ``authenticate`` gets each request, and returns its user's name or None for a 401.
     Under WSGI, handlers run in the request's thread; for ASGI, see `asgi`. Delivery callbacks, ``connected``
-    and ``disconnected`` run on a dispatch thread. A bad option raises ``ValueError`` or ``TypeError``.
+    and ``disconnected`` run on a dispatch thread. ``cors_origins`` lists the other origins whose pages may
+    connect, such as ``["https://app.example"]``. A bad option raises ``ValueError`` or ``TypeError``.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Server:
         store: str,
         *,
         authenticate: Authenticate,
+        cors_origins: Iterable[str] | None = None,
         hold: float = 25,
         ttl: float = 86_400,
         offline_after: float = 40,
@@ -55,6 +58,7 @@ class Server:
         if not callable(authenticate):
             raise TypeError("authenticate must be a function, such as simpleio.server.anonymous")
         self._authenticate = authenticate
+        self._browsers = Browsers(cors_origins)
         self._max_held = None if max_held is None else options.count("max_held", max_held, least=0)
         self._rules = Rules(
             hold=hold,
@@ -81,6 +85,8 @@ class Server:
 
     def _runtime(self) -> Runtime:
         runtime = self._runtimes.get()
+        if runtime.serving and not runtime.closed:
+            return runtime
         if not (runtime.serving or runtime.store.shared or self._birthplace.here):
             raise Error(
                 f"this forked process has its own copy of memory://, and no client: {http.SHARED_STORES}"
@@ -98,14 +104,19 @@ class Server:
         return [body] if isinstance(body, bytes) else body
 
     def _respond(self, site: wsgi.Site) -> tuple[int, http.Headers, wsgi.Body]:
-        return wsgi.respond(self._runtimes.get(), self._authenticate, self._max_held, site)
+        environ, asked = site.environ, wsgi.Headers(site.environ)
+        early = self._browsers.answer(environ["REQUEST_METHOD"], environ.get("QUERY_STRING", ""), asked)
+        status, headers, body = early or wsgi.respond(
+            self._runtimes.get(), self._authenticate, self._max_held, site
+        )
+        return status, headers + self._browsers.cors_headers(asked), body
 
     @cached_property
     def asgi(self) -> "Application":
         """This server as an ASGI application, to run or to mount. A held request then costs no thread."""
         from .asgi import Application
 
-        return Application(self._runtimes.get, self._authenticate, self._max_held)
+        return Application(self._runtimes.get, self._authenticate, self._max_held, self._browsers)
 
     def respond(
         self,
@@ -173,10 +184,11 @@ class Server:
         ttl: float | None,
         client: str | int | None,
     ) -> list[Delivery]:
-        options.message(event, ttl)
+        if event is not None or ttl is not None:
+            options.message(event, ttl)
         name, runtime = options.name("user", user, self._rules.max_id_length), self._runtime()
         target = "" if client is None else self._name("client", client)
-        sent = Sent(new_token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
+        sent = Sent(runtime.sending.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
         return runtime.sending.send(name, sent) if bodies else []
 
     def join(self, user: str | int, channel: str) -> None:

@@ -17,8 +17,9 @@ from ..protocol.messages import Request
 from ..protocol.wire import Wire
 from . import hosts, http
 from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, never_blocks
+from .browsers import Browsers
 from .core.steps import Authenticate as Check
-from .core.steps import Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
+from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .event_loop import Host, LoopWaiter, Pool
 from .handling import Handling
 from .outflows import WATCH_FROM, Outflow
@@ -128,8 +129,13 @@ class Application:
     """A server as an ASGI application."""
 
     def __init__(
-        self, runtime: Callable[[], Runtime], authenticate: Authenticate, max_held: int | None
+        self,
+        runtime: Callable[[], Runtime],
+        authenticate: Authenticate,
+        max_held: int | None,
+        browsers: Browsers,
     ) -> None:
+        self._browsers = browsers
         self._runtime = runtime
         self._authenticate = authenticate
         self._max_held = MAX_HELD if max_held is None else max_held
@@ -165,6 +171,11 @@ class Application:
     async def respond(
         self, site: Site, authenticate: Authenticate | None = None
     ) -> tuple[int, http.Headers, Body]:
+        early = self._browsers.answer(site.method, site.query, site.request.headers)
+        status, headers, body = early or await self._exchange(site, authenticate)
+        return status, headers + self._browsers.cors_headers(site.request.headers), body
+
+    async def _exchange(self, site: Site, authenticate: Authenticate | None) -> tuple[int, http.Headers, Body]:
         runtime, headers = self._runtime(), site.request.headers
         runtime.counts["requests"] += 1
         try:
@@ -360,6 +371,10 @@ class _Driver:
                 return await self._host().looks.transact(runtime, self._user, action)
             case Transact(action):
                 return await self._blocking(partial(runtime.transact_for, exchange, self._user, action))
+            case Gather():
+                if (seconds := step.seconds(time.monotonic() - self._started)) > 0:
+                    await asyncio.sleep(seconds)
+                return None
             case Handle():
                 self._handling = Handling(runtime, self._user, exchange, step, self._wire.has_acks)
                 return await self._handling.run_async(partial(self._on_thread, runtime.pools.handlers))

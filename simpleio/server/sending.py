@@ -18,7 +18,7 @@ from ..delivery import Delivery, WeakDeliveries
 from ..errors import Closed, Expired, QueueFull, StoreError
 from ..protocol.bodies import Codec
 from ..protocol.deadlines import Deadlines
-from ..protocol.ids import split
+from ..protocol.ids import new_tokens, split
 from ..protocol.messages import Ack
 from .core.mailbox import Mailbox, Sent, hindrance
 from .core.records import UNSETTLED
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("simpleio")
 
+TOKENS_A_DRAW = 500
+TOKENS_LAST = 0.01  # seconds
+
 
 class Sending:
     def __init__(self, runtime: "Runtime", dispatcher: Dispatcher, codec: Codec) -> None:
@@ -35,9 +38,30 @@ class Sending:
         self.deliveries = WeakDeliveries(self, dispatcher, codec)
         self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
         self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
+        self._tokens: list[str] = []
+        self._drawn = -math.inf
+        self._draw = 1
+        self._sends = self._indexed = 0  # the number of the latest send, and of the latest in `_deadlines`
         self._uncollected: set[str] = set()
         self._collector = Alarm("outcomes", self._collect)
         self._expiry = Alarm("expiry", self._expire)
+
+    def token(self) -> str:
+        """For one append. Drawing random bytes gives up Python's lock, so a stream would run for each send.
+
+        So in a burst they are drawn together. None is kept long: a machine may be cloned with its memory.
+        """
+        now = time.time()
+        in_burst = 0 <= now - self._drawn < TOKENS_LAST
+        if in_burst:
+            try:
+                return self._tokens.pop()
+            except IndexError:
+                pass
+        self._draw = min(2 * self._draw, TOKENS_A_DRAW) if in_burst else 1
+        token, *self._tokens = new_tokens(self._draw)
+        self._drawn = now
+        return token
 
     @property
     def is_waiting(self) -> bool:
@@ -45,7 +69,8 @@ class Sending:
 
     def send(self, user: str, sent: Sent) -> list[Delivery]:
         runtime, deliveries, token = self._runtime, self.deliveries, sent.token
-        early, made = list[Ack](), []
+        early: list[Ack] = []
+        made = []
         self._early[token] = user, early
         try:
             first = runtime.transact(user, sent.append_to)
@@ -53,10 +78,10 @@ class Sending:
                 raise QueueFull("the user's mailbox has no room: see max_mailbox and max_mailbox_bytes")
             deadline = time.monotonic() + sent.ttl  # not sooner than in the store, however long that took
             with deliveries.lock:
-                self._deadlines.tidy()
+                self._sends += 1
+                about = user, deadline, self._sends
                 for seq in range(first, first + len(sent.bodies)):
-                    made.append(deliveries.open(id := f"{token}.{seq}", user))
-                    self._deadlines.add(id, deadline)
+                    made.append(deliveries.open(f"{token}.{seq}", about))
                 del self._early[token]
         except BaseException:
             self._early.pop(token, None)
@@ -83,7 +108,7 @@ class Sending:
         """Fetch the outcomes that other processes have left with this user, or with any."""
         if user is None:
             users = {recipient for recipient, _ in self._early.copy().values()}
-            users.update(delivery.about for delivery in self.deliveries.waiting())
+            users.update(delivery.about[0] for delivery in self.deliveries.waiting())
         else:
             users = {user}
         if users:
@@ -100,10 +125,18 @@ class Sending:
                 return time.monotonic() + 0.5
         return time.monotonic() + 60 if self.deliveries.pending else math.inf  # more will follow: stay
 
+    def _index_deadlines(self) -> None:
+        """Most deliveries settle long before any deadline, so a send leaves this until one comes."""
+        self._deadlines.tidy()
+        for delivery in self.deliveries.newest_while(lambda each: each.about[2] > self._indexed):
+            self._deadlines.add(delivery.id, delivery.about[1])
+        self._indexed = self._sends
+
     def _expire(self) -> float:
         with self.deliveries.lock:
+            self._index_deadlines()
             ids = self._deadlines.pop_expired(time.monotonic())
-            users = {delivery.about for delivery in self.deliveries.find(ids)}
+            users = {delivery.about[0] for delivery in self.deliveries.find(ids)}
             soonest = self._deadlines.soonest
         for user in users:
             with contextlib.suppress(StoreError):
@@ -125,7 +158,7 @@ class Sending:
         runtime = self._runtime
         if runtime.store_error is None:
             with contextlib.suppress(IndexError, StoreError):
-                user = self.deliveries.find([id])[0].about
+                user = self.deliveries.find([id])[0].about[0]
                 return runtime.transact(user, lambda box: _whereabouts(box, id, runtime.store.name)), None
         if (error := runtime.store_error) is not None:
             return f"the store is failing: {error}", error

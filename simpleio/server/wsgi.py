@@ -12,7 +12,7 @@ from ..protocol.messages import Request
 from ..protocol.wire import Wire
 from . import hosts, http
 from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, Reload
-from .core.steps import Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
+from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .handling import Handling
 from .runtime import Runtime
 from .waiters import ThreadWaiter
@@ -210,6 +210,8 @@ class _Driver:
                     return Woke.NO_ROOM
                 self._before_wait()
                 return self._waiter.wait(self._started + until)
+            case Gather():
+                return time.sleep(max(0, step.seconds(time.monotonic() - self._started)))
             case Handle():
                 self._handling = Handling(runtime, self._user, exchange, step, self._wire.has_acks)
                 return self._handling.run()

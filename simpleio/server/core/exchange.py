@@ -24,10 +24,11 @@ from .batches import Batch, Progress
 from .mailbox import Mailbox
 from .polls import Found, Poll
 from .rules import Rules
-from .steps import Authenticate, Handled, Isolate, Record, Steps, Transact, Wait, Woke, Write
+from .steps import Authenticate, Gather, Handled, Isolate, Record, Steps, Transact, Wait, Woke, Write
 
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
+GATHER = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
 RETRY_PAUSE = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
 
 
@@ -111,6 +112,7 @@ class Exchange:
                 yield Write(self._response(turn), goes_on)
             if not goes_on:
                 return
+            in_burst = found.behind and bool(found.envelopes) and not found.unfinished
             is_first, found.envelopes = False, []  # an idle stream keeps no batch alive
             is_late = turn.now > turn.arrived + self.hold
             woke = Woke.NEWS if found.unfinished and not is_late else (yield Wait(self.hold))
@@ -118,6 +120,8 @@ class Exchange:
                 yield Transact(self.hang_up)
             if woke is not Woke.NEWS:
                 return
+            if in_burst:  # or each message would cost an event, a commit and a request for its ack
+                yield Gather(turn.now - turn.arrived + GATHER, GATHER)
             turn = yield Transact(partial(self._look, turn, False), True)
 
     def hang_up(self, box: Mailbox) -> None:

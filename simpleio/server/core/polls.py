@@ -34,6 +34,7 @@ class Found(Struct):
     pause: float = 0
     worth_waiting: bool = False
     unfinished: bool = False  # there is more to look through, so it is no use waiting
+    behind: bool = False  # the client has yet to answer what it was given before
     only_repeats: bool = False  # there are messages, but this client has been offered them before
 
 
@@ -95,6 +96,7 @@ class Poll:
         position = cursors.locate(box, client, cursor if asked.stream else None)
         if cursor is not None and cursor == asked.cursor and not position.missed:
             client.told = client.lost
+        found.behind = position.seq > client.floor
         selection = _select(box, client, position, count)
         entries = selection.entries
         if not asked.stream and entries and position.seq <= client.handed and self._hold and not repeats:
@@ -127,9 +129,10 @@ class Poll:
         timed = self._asked.run is not None
         suspect = max(client.handed_before, client.handed_to_others) if timed else 0
         for entry, body in zip(entries, box.transaction.bodies(entries), strict=True):
-            if entry.sent != sent or entry.expires != expires:  # the entries of one append share these
-                sent, expires = entry.sent, entry.expires
-                when, ttl = date(int(sent * 1000)), round(expires - arrived, 3) if timed else None
+            if not sent <= entry.sent < sent + 0.001:  # the entries of a burst share a date
+                sent, when = entry.sent // 0.001 * 0.001, date(int(entry.sent * 1000))
+            if timed and not expires <= entry.expires < expires + 0.001:  # and, to a millisecond, a ttl
+                expires, ttl = entry.expires, (entry.expires - arrived) * 1000 // 1 / 1000
             id = f"{entry.token}.{entry.seq}"
             envelope = Envelope(id, Raw(body), entry.event, when, entry.headers, ttl)
             if timed and not entry.origin:
@@ -147,13 +150,14 @@ def _select(box: Mailbox, client: Client, position: Position, count: int) -> _Se
         return selection
     budget, now, entries = min(box.rules.response_budget, BATCH), box.now, selection.entries
     step = min(max(count, 64), 1 + budget * sum(state.counts) // max(state.size, 1)) + 1
+    max_attempts = box.rules.max_attempts
     from_floor, skipped, last = position.seq == client.floor, 0, None
     for entry in box.walk(DELIVERABLE, position.seq, step):
         if entry.expires > now and is_owed(client, entry):
             budget -= entry.size
             if len(entries) == count or (budget < 0 and entries):
                 break
-            if len(entry.starts) >= box.rules.max_attempts and client.run not in entry.starts:
+            if entry.starts and len(entry.starts) >= max_attempts and client.run not in entry.starts:
                 selection.fatal = entry
                 break
             entries.append(entry)

@@ -64,6 +64,16 @@ class Wait(Struct):
     until: float
 
 
+class Gather(Struct):
+    """Let messages collect: sleep until the request is ``until`` seconds old, but no longer than ``most``."""
+
+    until: float
+    most: float
+
+    def seconds(self, age: float) -> float:
+        return min(self.until - age, self.most)
+
+
 class Woke(Enum):
     NEWS = "the mailbox has changed"
     TIMEOUT = "the time is up"
@@ -83,5 +93,5 @@ class Write(Struct):
     more: bool = False
 
 
-Step = Transact | Handle | Isolate | Record | Wait | Authenticate | Write
+Step = Transact | Handle | Isolate | Record | Wait | Gather | Authenticate | Write
 Steps = Generator[Step, Any, T]

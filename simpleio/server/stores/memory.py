@@ -6,6 +6,7 @@ import threading
 import time
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from ...protocol.deadlines import SLACK, Deadlines
 from ..core.records import WAITING, Entry, State
@@ -16,7 +17,7 @@ from .contract import Opener, T
 class MemoryTransaction:
     """One user's data. Every transaction on that user is this one object."""
 
-    __slots__ = ("_deadlines", "_entries", "_notes", "_queues", "now", "scheduled", "state")
+    __slots__ = ("_deadlines", "_entries", "_indexed", "_notes", "_queues", "now", "scheduled", "state")
 
     shared = False
 
@@ -27,6 +28,7 @@ class MemoryTransaction:
         self._entries: dict[int, Entry] = {}
         self._queues: dict[int, list[int]] = {WAITING: []}  # for each status, its numbers in order
         self._deadlines: Deadlines[int] = Deadlines(self._entries)
+        self._indexed = 0  # the last number in `_deadlines`
         self._notes: dict[str, bytes] = {}
 
     def get(self, seqs: list[int]) -> list[Entry]:
@@ -38,12 +40,14 @@ class MemoryTransaction:
         return list(map(self._entries.__getitem__, queue[start : start + limit]))
 
     def expired(self, limit: int) -> list[Entry]:
+        self._index_deadlines()
         found: dict[int, Entry] = {}  # an entry whose expiry was changed is in the heap twice
         while len(found) < limit and (seqs := self._deadlines.pop_expired(self.now, limit - len(found))):
             found.update((entry.seq, entry) for entry in self.get(seqs) if entry.expires <= self.now)
         return list(found.values())
 
     def next_to_expire(self) -> Entry | None:
+        self._index_deadlines()
         seq = self._deadlines.first(lambda seq, deadline: self._entries[seq].expires == deadline)
         return None if seq is None else self._entries[seq]
 
@@ -51,11 +55,16 @@ class MemoryTransaction:
         return [entry.body for entry in entries]
 
     def append(self, entries: list[Entry]) -> None:
-        queue = self._queues[WAITING]
+        stored, queue = self._entries, self._queues[WAITING]
         for entry in entries:
-            self._entries[entry.seq] = entry
+            stored[entry.seq] = entry
             queue.append(entry.seq)
-            self._deadlines.add(entry.seq, entry.expires)
+
+    def _index_deadlines(self) -> None:
+        """Most entries are gone long before any deadline, so an append leaves this until it is needed."""
+        for seq in takewhile(self._indexed.__lt__, reversed(self._entries)):
+            self._deadlines.add(seq, self._entries[seq].expires)
+        self._indexed = self.state.next - 1
 
     def replace(self, entries: list[Entry]) -> None:
         stored = self._entries
