@@ -1,0 +1,943 @@
+/**
+ * The simpleio client for browsers and Node. See docs/browser.rst, and docs/protocols.rst for the wire.
+ *
+ * Each message is handled once and in order, or its sender is told why not. Four loops share the work: one
+ * sends batches, one keeps the session and sends acks, one polls, and one runs handlers. A message or an ack
+ * leaves its queue only when a response in our session confirms it, so any request may be lost or repeated.
+ * Times are seconds.
+ */
+
+const MAX_MESSAGE = 1 << 20; // bytes of JSON in a body or a reply
+const MAX_QUEUE = 100_000; // unconfirmed messages
+const MAX_QUEUE_BYTES = 64 << 20;
+const BATCH = { least: 1000, first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
+const KEEPALIVE_BYTES = 48_000; // a closing page has 64 kB for all its requests, and others may need some
+const WINDOW = 2000; // messages that are received and not yet confirmed
+const WINDOW_BYTES = 16 << 20;
+const TIMEOUT = 10; // of silence, in a request that is not held
+const HOLD = 25;
+const FIRST_EVENT = 3; // a stream whose first event takes longer is being buffered by a proxy
+const STREAM_AGAIN = 600;
+const IDLE_POLL = 5; // between the polls of a client that holds no request
+const HOLDERS = 2; // tabs that may hold a request, of a browser's six connections
+const RETURN_WITHIN = 300; // after this, another tab may give up the place of a page that has left
+
+/** Throw this in a handler to refuse a message. The sender gets its text and `data`. */
+export class Reject extends Error {
+  name = "Reject";
+  /** @param {string} [text] @param {{data?: any}} [options] */
+  constructor(text, { data = null } = {}) {
+    super(text);
+    this.data = data;
+  }
+}
+
+/** Throw this in a handler to run the message again in `after` seconds, still ahead of later ones. */
+export class Retry extends Error {
+  name = "Retry";
+  /** @param {number | {after?: number}} [after] */
+  constructor(after = 1) {
+    super("the handler asked to run again");
+    this.after = typeof after === "object" ? (after.after ?? 1) : after;
+    if (!Number.isFinite(this.after) || this.after < 0) throw new RangeError("after must be 0 or more seconds");
+  }
+}
+
+/** The server got the message, and it failed there. `data` is what a Reject carried, or null. */
+export class RemoteError extends Error {
+  name = "RemoteError";
+  /** @param {string} text @param {any} [data] */
+  constructor(text, data = null) {
+    super(text);
+    this.data = data;
+  }
+}
+
+/** A request failed. `status` is its HTTP status, or null if there was no answer. */
+export class TransportError extends Error {
+  name = "TransportError";
+  /** @param {string} text @param {number | null} [status] */
+  constructor(text, status = null, retryAfter = 0) {
+    super(text);
+    this.status = status;
+    this.retryAfter = retryAfter;
+  }
+}
+
+/** The message was not confirmed within its ttl. */
+export class Expired extends Error { name = "Expired"; }
+/** The client was closed before the work was done. */
+export class Closed extends Error { name = "Closed"; }
+/** There is no room for the message. Nothing was queued. */
+export class QueueFull extends Error { name = "QueueFull"; }
+/** A body is past the limit of size, ours or a proxy's. */
+export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
+
+/**
+ * @typedef {{id: string, event: string | null, body: any, date: string | null, attempt: number}} Message
+ * @typedef {(message: Message) => any} Handler
+ * @typedef {Message & {deadline: number, size: number}} Incoming
+ * @typedef {{id: string, json: string, size: number}} Encoded A message or an ack, as it travels.
+ * @typedef {{resolve: (reply: any) => void, reject: (error: Error) => void}} Promised
+ * @typedef {Encoded & {deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
+ * @typedef {Record<string, string> | Headers} HeaderList
+ * @typedef {{session?: string, cursor?: string, missed?: boolean, pause?: number, retry?: number,
+ *   clock?: number, offers?: string[], messages: any[]}} Answer
+ */
+
+const inBrowser = typeof document !== "undefined";
+const utf8 = new TextEncoder();
+const monotonic = () => performance.now() / 1000;
+const token = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), n => n.toString(36)).join("-");
+const LONE_SURROGATES = /\p{Surrogate}/gu;
+
+/** @param {() => void} action @param {number} seconds */
+const later = (action, seconds) => setTimeout(action, Math.min(seconds * 1000, 2 ** 31 - 1));
+
+/** Throws for what JSON.stringify would change in silence, or the server could not read. @param {any} body */
+function toJson(body) {
+  const json = JSON.stringify(body ?? null, (key, value) => {
+    const type = typeof value;
+    if (type === "number" && !Number.isFinite(value)) throw new TypeError(`${value} is not JSON`);
+    if (["bigint", "function", "symbol"].includes(type)) throw new TypeError(`a ${type} is not JSON`);
+    if (value instanceof Map || value instanceof Set) throw new TypeError("a Map or a Set is not JSON");
+    const texts = type === "string" ? [key, value] : [key];
+    if (texts.some(text => text.search(LONE_SURROGATES) >= 0)) throw new TypeError("a lone surrogate is not JSON");
+    return value;
+  });
+  const size = utf8.encode(json ?? "").length;
+  if (size > MAX_MESSAGE) throw new MessageTooLarge(`the body has ${size} bytes; the limit is ${MAX_MESSAGE}`);
+  return json ?? "null";
+}
+
+/** @param {{id: string} & Record<string, any>} fields @param {string} [name] @param {any} [value] */
+function encode(fields, name, value) {
+  let json = JSON.stringify(fields);
+  if (name) json = `${json.slice(0, -1)},"${name}":${toJson(value)}}`;
+  return { id: fields.id, json, size: utf8.encode(json).length + 32 }; // with room for `expires`
+}
+
+/** @param {string} id @param {string} text @param {any} [data] */
+function refusal(id, text, data) {
+  return encode({ type: "ack", id, error: text.slice(0, 4096).replace(LONE_SURROGATES, "?") }, "data", data);
+}
+
+/** The first items that fit in `bytes`, and at least one.
+ * @template {Encoded} T @param {Iterable<T>} items @param {number} bytes */
+function batchOf(items, bytes) {
+  const batch = [];
+  for (const item of items) {
+    bytes -= item.size;
+    if (bytes < 0 && batch.length) break;
+    batch.push(item);
+  }
+  return batch;
+}
+
+/** @param {Encoded[]} items */
+const sizeOf = items => items.reduce((sum, item) => sum + item.size, 0);
+
+/** @param {Response} response */
+async function failureOf(response) {
+  const { status, headers } = response;
+  if (response.type === "opaqueredirect" || (status >= 300 && status < 400)) {
+    const where = headers.get("Location") ?? "another URL";
+    return new TransportError(`redirected to ${where}: is a login needed, or is the URL wrong?`, status || 302);
+  }
+  const cause = await response.json().then(body => body.error, () => null);
+  const after = headers.get("Retry-After") ?? "0";
+  const wait = /^\d+$/.test(after) ? Number(after) : (Date.parse(after) - Date.now()) / 1000;
+  return new TransportError(`HTTP ${status}: ${cause ?? response.statusText}`, status, Math.min(wait || 0, 300));
+}
+
+/** Yields the text of a plain response, or of each whole event of a stream.
+ * @param {Response} response @param {() => void} onProgress */
+async function* textsOf(response, onProgress) {
+  const isStream = response.headers.get("Content-Type")?.startsWith("text/event-stream");
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  let text = "";
+  for (let part; (part = await reader?.read()) && !part.done; ) {
+    onProgress();
+    text += part.value;
+    if (text.length > WINDOW_BYTES) throw new TransportError("the response is too large", response.status);
+    if (!isStream) continue;
+    const events = text.split(/\r?\n\r?\n/);
+    text = events.pop() ?? "";
+    for (const event of events) {
+      const data = event.split("\n").filter(line => line.startsWith("data:"));
+      if (data.length) yield data.map(line => line.slice(5)).join("\n");
+    }
+  }
+  if (!isStream) yield text;
+}
+
+/** @param {string} text @param {Response} response @returns {Answer} */
+function parseAnswer(text, response) {
+  try {
+    const answer = JSON.parse(text);
+    if (answer.messages.every((/** @type {any} */ each) => typeof each.id === "string")) return answer;
+  } catch {
+    // reported below
+  }
+  const type = response.headers.get("Content-Type");
+  throw new TransportError(`the answer (${type}) is not simpleio's: a captive portal or login page?`, response.status);
+}
+
+/**
+ * Time for ttls. The monotonic clock may stop while the machine sleeps, and the wall clock may be stepped.
+ * When the wall clock jumps ahead, the jump is in `doubt`, and no message starts until the server's clock has
+ * shown how much of it really passed.
+ */
+class Clock {
+  /** The server's clock minus ours. @type {number | null} */
+  offset = null;
+  #slept = 0;
+  #doubt = 0;
+  #lead = Date.now() / 1000 - monotonic();
+
+  get now() { return monotonic() + this.#slept; }
+
+  get doubt() {
+    const lead = Date.now() / 1000 - monotonic();
+    if (lead - this.#lead > 1) this.#doubt += lead - this.#lead;
+    this.#lead = lead;
+    return this.#doubt;
+  }
+
+  /** Takes the server's time, and returns the seconds that turn out to have been slept. @param {number} time */
+  set(time) {
+    const unseen = this.offset === null ? Infinity : time - this.now - this.offset;
+    const slept = Math.max(0, Math.min(this.#doubt, unseen));
+    this.#slept += slept;
+    this.#doubt = 0;
+    this.offset = time - this.now;
+    return slept;
+  }
+}
+
+/** Reads a stored value, or with `value` writes it (null removes). Null if storage is absent, denied or full.
+ * @param {"localStorage" | "sessionStorage"} area @param {string} key @param {any} [value] */
+function stored(area, key, value) {
+  try {
+    if (value === null) globalThis[area].removeItem(key);
+    else if (value !== undefined) globalThis[area].setItem(key, JSON.stringify(value));
+    return JSON.parse(globalThis[area].getItem(key) ?? "null");
+  } catch {
+    return null;
+  }
+}
+
+/** Takes one of the browser's few turns to hold a request to `origin`. Gives its release, or null.
+ * @param {string} origin @returns {Promise<(() => void) | null>} */
+async function takeTurn(origin) {
+  if (!inBrowser) return () => {};
+  for (let turn = 0; turn < HOLDERS; turn++) {
+    const name = `simpleio turn ${turn} ${origin}`;
+    const release = await (navigator.locks ? takeLock(name) : takeLease(name));
+    if (release) return release;
+  }
+  return null;
+}
+
+/** @param {string} name @returns {Promise<(() => void) | null>} */
+function takeLock(name) {
+  return new Promise(resolve => {
+    const hold = (/** @type {Lock | null} */ lock) =>
+      lock ? new Promise(release => resolve(() => release(null))) : resolve(null);
+    navigator.locks.request(name, { ifAvailable: true }, hold).catch(() => resolve(null));
+  });
+}
+
+/** Plain http has no Web Locks. Of tabs that write the lease at once, the last wins. @param {string} name */
+async function takeLease(name) {
+  const lease = stored("localStorage", name);
+  if (lease && Math.abs(Date.now() - lease.at) < (HOLD + TIMEOUT) * 1000) return null;
+  const owner = token();
+  const isOurs = () => stored("localStorage", name)?.owner === owner;
+  const release = () => {
+    removeEventListener("pagehide", release);
+    if (isOurs()) stored("localStorage", name, null);
+  };
+  stored("localStorage", name, { owner, at: Date.now() });
+  addEventListener("pagehide", release);
+  await new Promise(resolve => later(() => resolve(null), 0.05));
+  if (isOurs()) return release;
+  release();
+  return null;
+}
+
+/** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
+export class Client extends EventTarget {
+  #url;
+  #options;
+  #id;
+  /** Running and hidden alternate; then flushing, draining and closed follow in that order.
+   * @type {"new" | "running" | "hidden" | "flushing" | "draining" | "closed"} */
+  #phase = "new";
+  #connected = false;
+  #clock = new Clock();
+  #run = token();
+  #stream = token();
+  /** @type {string | undefined} */ #session;
+  /** @type {string | undefined} */ #cursor;
+  /** @type {HeaderList | undefined} */ #lastHeaders;
+  /** @type {Promise<void> | undefined} */ #closing;
+  /** @type {Set<() => void>} */ #waiters = new Set();
+  /** @type {Set<AbortController>} */ #requests = new Set();
+  /** @type {BroadcastChannel | undefined} */ #tabs;
+  #listeners = new AbortController();
+  #wakeups = 0; // counts the reasons to cut a backoff short
+
+  /** Unconfirmed messages by id, oldest first. @type {Map<string, Outgoing>} */ #queue = new Map();
+  #queueBytes = 0;
+  #nextNumber = 1;
+  #batchBytes = BATCH.first;
+
+  /** @type {Map<string | null, Handler>} */ #handlers = new Map();
+  /** Received and not answered, oldest first. @type {Map<string, Incoming>} */ #inbox = new Map();
+  /** Unconfirmed acks, oldest first. @type {Set<Encoded>} */ #acks = new Set();
+  /** The latest answers, to repeat if a message comes again. @type {Map<string, Encoded>} */ #answers = new Map();
+  #answerBytes = 0;
+  /** Events that were passed since the last rewind. @type {Set<string | null>} */ #passed = new Set();
+  #poll = new AbortController();
+  #pollWindow = WINDOW;
+  #rewinding = false;
+  #handling = false;
+  #hasNews = false;
+  #streamsFrom = Infinity;
+
+  /**
+   * @param {string | URL} url In a page, it may be relative.
+   * @param {object} [options]
+   * @param {HeaderList | (() => HeaderList | Promise<HeaderList>)} [options.headers] For every request.
+   * @param {RequestCredentials} [options.credentials] As for `fetch`.
+   * @param {string} [options.clientId] An id whose place in the mailbox outlasts `close`.
+   * @param {boolean} [options.stream] False never asks for streamed responses.
+   */
+  constructor(url, options = {}) {
+    super();
+    this.#url = new URL(url, inBrowser ? document.baseURI : undefined);
+    if (!/^https?:$/.test(this.#url.protocol)) throw new TypeError("url must be http:// or https://");
+    if (options.clientId !== undefined) checkName("clientId", options.clientId);
+    this.#options = { ...options };
+    this.#id = options.clientId ?? token();
+    if (inBrowser) this.#joinPage();
+  }
+
+  /** What the server sees as `message.client_id`. */
+  get id() { return this.#id; }
+
+  /** Whether the latest request was answered. */
+  get connected() { return this.#connected; }
+
+  /**
+   * Sets the handler of one event or, with no event, of all the rest. Handlers run one at a time, and may be
+   * async. What a handler returns is the reply.
+   * @param {string | Handler} event @param {Handler} [handler]
+   */
+  on(event, handler) {
+    const [name, action] = typeof event === "function" ? [null, event] : [checkName("event", event), handler];
+    if (typeof action !== "function") throw new TypeError("a handler must be a function");
+    this.#handlers.set(name, action);
+    if (name === null ? this.#passed.size : this.#passed.has(name)) {
+      this.#rewinding = true;
+      this.#poll.abort();
+      this.#changed();
+    }
+    return this;
+  }
+
+  /** Starts to connect, and returns at once. The client reconnects by itself until it is closed. */
+  connect() {
+    if (this.#closing) throw new Closed("the client is closed");
+    if (this.#phase !== "new") return;
+    this.#phase = "running";
+    const needsRequest = () => !this.#session || this.#acks.size > 0 || this.#clock.doubt > 0;
+    const isReady = () => Boolean(this.#session) && !this.#clock.doubt;
+    this.#repeat(needsRequest, () => this.#sendAcks());
+    this.#repeat(() => isReady() && this.#queue.size > 0, () => this.#sendBatch());
+    this.#repeat(() => isReady() && this.#phase !== "draining", failures => this.#receive(failures));
+    this.#repeat(() => this.#rewinding || this.#inbox.size > 0, () => this.#handleNext(), false);
+  }
+
+  /**
+   * Queues a message, and connects if need be. The promise gives the handler's reply, and need not be awaited.
+   * It rejects with RemoteError, Expired, Closed, QueueFull, MessageTooLarge, or TypeError for a bad argument.
+   * @param {any} [body] @param {{event?: string | null, ttl?: number | null}} [options] @returns {Promise<any>}
+   */
+  send(body, { event, ttl } = {}) {
+    const delivery = new Promise((resolve, reject) => {
+      if (event != null) checkName("event", event);
+      if (ttl != null && !(Number.isFinite(ttl) && ttl > 0)) throw new TypeError("ttl must be seconds above 0");
+      const encoded = encode({ type: "user", id: `${this.#stream}.${this.#nextNumber}`, event }, "body", body);
+      if (this.#queue.size >= MAX_QUEUE || this.#queueBytes + encoded.size > MAX_QUEUE_BYTES) {
+        throw new QueueFull(`${this.#queue.size} messages of ${this.#queueBytes} bytes are unconfirmed`);
+      }
+      this.connect();
+      this.#nextNumber++;
+      this.#enqueue(encoded, ttl ?? Infinity, { resolve, reject });
+    });
+    delivery.catch(error => this.#emit("error", error)); // so an unread failure is neither fatal nor silent
+    return delivery;
+  }
+
+  /**
+   * Waits up to `timeout` for queued messages and the running handler, and then says goodbye. Messages that
+   * are still unconfirmed reject with Closed. It never rejects.
+   * @param {{timeout?: number}} [options]
+   */
+  close({ timeout = 5 } = {}) {
+    return (this.#closing ??= this.#close(timeout));
+  }
+
+  /** @param {number} timeout */
+  async #close(timeout) {
+    const deadline = monotonic() + timeout;
+    if (this.#phase === "running") {
+      this.#phase = "flushing";
+      await this.#until(() => !this.#queue.size, timeout);
+    }
+    if (this.#phase === "flushing") {
+      this.#phase = "draining";
+      await this.#until(() => !this.#handling && !this.#acks.size, deadline - monotonic());
+    }
+    this.#stop("the client was closed");
+    if (!this.#session) return;
+    const acks = batchOf(this.#acks, this.#batchBytes);
+    await this.#request({ bye: true }, acks, { timeout: 2 }).catch(error => this.#emit("error", error));
+  }
+
+  /** @param {string} why */
+  #stop(why) {
+    this.#phase = "closed";
+    this.#closing ??= Promise.resolve();
+    this.#listeners.abort();
+    this.#tabs?.close();
+    this.#tabs = undefined;
+    for (const id of this.#queue.keys()) this.#settle(id, new Closed(`${why}; the message may have run`));
+    this.#disconnect();
+  }
+
+  #disconnect() {
+    for (const request of this.#requests) request.abort();
+    this.#setConnected(false);
+    this.#changed();
+  }
+
+  // Loops and requests
+
+  #changed() {
+    for (const check of this.#waiters) check();
+  }
+
+  /** Waits until `condition` holds, `seconds` have passed or the client is closed.
+   * @param {() => boolean} condition @returns {Promise<void>} */
+  #until(condition, seconds = Infinity) {
+    return new Promise(resolve => {
+      if (this.#phase === "closed" || condition()) return resolve();
+      const finish = () => {
+        clearTimeout(timer);
+        this.#waiters.delete(check);
+        resolve();
+      };
+      const check = () => {
+        if (this.#phase === "closed" || condition()) finish();
+      };
+      const timer = seconds === Infinity ? undefined : later(finish, seconds);
+      this.#waiters.add(check);
+    });
+  }
+
+  /** @param {number} seconds */
+  async #pause(seconds) {
+    const wakeups = this.#wakeups;
+    if (seconds > 0) await this.#until(() => this.#wakeups !== wakeups, seconds);
+  }
+
+  /** Runs `step` whenever there is work, and backs off when it fails.
+   * @param {() => boolean} hasWork @param {(failures: number) => Promise<void>} step */
+  async #repeat(hasWork, step, whileDraining = true) {
+    const mayRun = () => (this.#phase === "draining" ? whileDraining : this.#phase !== "hidden");
+    for (let failures = 0; ; ) {
+      await this.#until(() => mayRun() && hasWork());
+      if (this.#phase === "closed") return;
+      if (!mayRun() || !hasWork()) continue;
+      try {
+        await step(failures);
+        failures = 0;
+      } catch (error) {
+        const failure = /** @type {TransportError} */ (error);
+        if (failure.status === 409) this.#stop(failure.message);
+        this.#setConnected(false, failure);
+        this.#emit("error", failure);
+        const backoff = Math.min(0.05 * 2 ** failures++, 10) * (1 - Math.random() / 2);
+        await this.#pause(Math.max(backoff, (failure.retryAfter || 0) * (1 + Math.random() / 4)));
+      }
+      this.#changed();
+    }
+  }
+
+  /** @param {string} type @param {unknown} [error] */
+  #emit(type, error) {
+    this.dispatchEvent(Object.assign(new Event(type), { error, detail: error }));
+  }
+
+  /** @param {boolean} connected @param {Error} [cause] */
+  #setConnected(connected, cause) {
+    if (connected === this.#connected) return;
+    this.#connected = connected;
+    this.#emit(connected ? "connected" : "disconnected", cause);
+  }
+
+  /** @param {object} fields @param {(Encoded & {deadline?: number})[]} items @returns {RequestInit} */
+  #build(fields, items, { wait = 0, stream = false } = {}) {
+    const headers = new Headers(this.#lastHeaders);
+    headers.set("Content-Type", "application/json;charset=UTF-8");
+    headers.set("Accept", stream ? "text/event-stream, application/json" : "application/json");
+    headers.set("Prefer", `wait=${wait}`);
+    const [oldest] = this.#queue.keys();
+    const head = JSON.stringify({
+      client: this.#id,
+      stream: this.#stream,
+      run: this.#run,
+      session: this.#session,
+      cursor: this.#cursor,
+      floor: oldest ? Number(oldest.split(".")[1]) : this.#nextNumber,
+      chosen: this.#options.clientId !== undefined,
+      poll: false,
+      ...fields,
+    });
+    const messages = items.map(({ json, deadline = Infinity }) =>
+      deadline === Infinity ? json : `${json.slice(0, -1)},"expires":${deadline + (this.#clock.offset ?? 0)}}`,
+    );
+    const body = `${head.slice(0, -1)},"messages":[${messages.join(",")}]}`;
+    return { method: "POST", headers, body, credentials: this.#options.credentials, redirect: "manual" };
+  }
+
+  /**
+   * Makes one request, and calls `onAnswer` for each response that is in our session. It throws TransportError,
+   * unless the client itself ended the request through `control`.
+   * @param {object} fields @param {Encoded[]} items
+   * @param {{wait?: number, stream?: boolean, timeout?: number, control?: AbortController,
+   *   onAnswer?: (answer: Answer) => void}} options
+   */
+  async #request(fields, items, { wait = 0, stream, timeout, control = new AbortController(), onAnswer }) {
+    /** @type {any} */ let timer;
+    const allow = (/** @type {number} */ seconds) => {
+      clearTimeout(timer);
+      timer = later(() => control.abort(new TransportError(`no answer within ${seconds} s`)), seconds);
+    };
+    const { signal } = control;
+    this.#requests.add(control);
+    try {
+      allow(timeout ?? TIMEOUT);
+      const { headers } = this.#options;
+      const aborted = new Promise(resolve => signal.addEventListener("abort", resolve));
+      const fresh = await Promise.race([typeof headers === "function" ? headers() : headers, aborted]);
+      signal.throwIfAborted();
+      this.#lastHeaders = /** @type {HeaderList | undefined} */ (fresh);
+      const [session, doubt] = [this.#session, this.#clock.doubt];
+      const upload = Math.max(1, sizeOf(items) / Math.max(this.#batchBytes, BATCH.first));
+      allow(timeout ?? (stream ? FIRST_EVENT : wait + TIMEOUT * upload));
+      const response = await fetch(this.#url, { ...this.#build(fields, items, { wait, stream }), signal });
+      if (response.status !== 200) throw await failureOf(response);
+      for await (const text of textsOf(response, () => allow(timeout ?? wait + TIMEOUT))) {
+        signal.throwIfAborted();
+        const answer = parseAnswer(text, response);
+        if (!session && !answer.session) throw new TransportError("the server does not offer sessions", 200);
+        // A response that was on its way while the machine slept tells an old time.
+        if (answer.clock != null && doubt === this.#clock.doubt) this.#setClock(answer.clock);
+        if (answer.offers?.includes("stream") && this.#streamsFrom === Infinity) this.#streamsFrom = 0;
+        if (answer.session === session) onAnswer?.(answer);
+        else if (this.#session === session) this.#session = answer.session;
+        if (answer.session === session && !signal.aborted && this.#phase !== "closed") this.#setConnected(true);
+        this.#changed();
+      }
+    } catch (error) {
+      const cause = signal.aborted ? signal.reason : error;
+      if (cause instanceof TransportError) throw cause;
+      if (signal.aborted) return;
+      const detail = cause?.cause?.message ?? cause?.message ?? cause;
+      throw Object.assign(new TransportError(`no answer from ${this.#url.origin}: ${detail}`), { cause });
+    } finally {
+      clearTimeout(timer);
+      this.#requests.delete(control);
+      control.abort(); // frees the connection of a response that was not read to its end
+    }
+  }
+
+  /** @param {number} time */
+  #setClock(time) {
+    const wasInDoubt = this.#clock.doubt > 0;
+    const slept = this.#clock.set(time);
+    if (!wasInDoubt) return;
+    for (const message of this.#queue.values()) {
+      message.deadline += Math.min(slept, message.doubt); // a sleep before it was sent does not count
+      message.doubt = 0;
+      this.#watchDeadline(message);
+    }
+  }
+
+  // Sending
+
+  /** @param {Encoded} encoded @param {number} ttl @param {Promised} [promised] */
+  #enqueue(encoded, ttl, promised) {
+    const message = { ...encoded, promised, deadline: this.#clock.now + ttl, doubt: this.#clock.doubt };
+    this.#queue.set(message.id, message);
+    this.#queueBytes += message.size;
+    this.#watchDeadline(message);
+    this.#changed();
+  }
+
+  /** @param {Outgoing} message */
+  #watchDeadline(message) {
+    clearTimeout(message.timer);
+    const left = message.deadline - this.#clock.now;
+    if (left <= 0) this.#settle(message.id, new Expired("not confirmed within its ttl; it may have run"));
+    else if (left < Infinity) message.timer = later(() => this.#watchDeadline(message), left);
+  }
+
+  /** @param {string} id @param {Error | null} error @param {any} [reply] */
+  #settle(id, error, reply = null) {
+    const message = this.#queue.get(id);
+    if (!message) return;
+    this.#queue.delete(id);
+    this.#queueBytes -= message.size;
+    clearTimeout(message.timer);
+    if (!error) message.promised?.resolve(reply);
+    else if (message.promised) message.promised.reject(error);
+    else this.#emit("error", error); // an earlier page sent it
+    this.#changed();
+  }
+
+  /** Sends a batch, and sizes the next by how it went. Gives false if its only item can never pass.
+   * @param {Encoded[]} batch @param {(answer: Answer) => void} onAnswer */
+  async #post(batch, onAnswer) {
+    const began = monotonic();
+    try {
+      await this.#request({}, batch, { onAnswer });
+      const hasTimeToSpare = sizeOf(batch) > this.#batchBytes / 2 && monotonic() - began < TIMEOUT / 4;
+      if (hasTimeToSpare) this.#batchBytes = Math.min(this.#batchBytes * 2, BATCH.most);
+    } catch (error) {
+      const { status } = /** @type {TransportError} */ (error);
+      if (status === 413 && batch.length === 1) return false;
+      if (status === 413 && batch.length > 1) {
+        this.#batchBytes = sizeOf(batch) / 2;
+        return true;
+      }
+      if (status === null && batch.length > 1) this.#batchBytes = Math.max(sizeOf(batch) / 2, BATCH.least);
+      throw error;
+    }
+    return true;
+  }
+
+  async #sendBatch() {
+    const batch = batchOf(this.#queue.values(), this.#batchBytes);
+    let pause = 0;
+    const fits = await this.#post(batch, answer => {
+      const acks = answer.messages.filter(each => each.type === "ack");
+      for (const { id, error, data, body } of acks) {
+        this.#settle(id, error == null ? null : new RemoteError(error, data), body);
+      }
+      pause = answer.retry || (acks.length ? 0 : answer.pause || 0.1);
+    });
+    if (!fits) this.#settle(batch[0].id, new MessageTooLarge("HTTP 413: too large for the server or a proxy"));
+    const [waiting] = this.#queue.keys(); // the pause is this message's, and ends if it expires
+    if (pause) await this.#until(() => !this.#queue.has(waiting), pause);
+  }
+
+  /** With no acks, the request still opens a session or reads the server's clock. */
+  async #sendAcks() {
+    const batch = this.#session ? batchOf(this.#acks, this.#batchBytes) : [];
+    const fits = await this.#post(batch, () => batch.forEach(ack => this.#acks.delete(ack)));
+    if (!fits) {
+      this.#acks.delete(batch[0]);
+      const short = refusal(batch[0].id, "the handler ran, but its reply is too large for the server or a proxy");
+      if (short.json === batch[0].json) await this.#pause(IDLE_POLL);
+      this.#acks = new Set([short, ...this.#acks]);
+    }
+  }
+
+  // Receiving
+
+  /** How many more messages we can take. */
+  #room() {
+    // A poll with no cursor gets all that is unanswered, so the server must first have our answers.
+    if (this.#rewinding || (!this.#cursor && this.#acks.size)) return 0;
+    let bytes = 0;
+    for (const each of [...this.#inbox.values(), ...this.#acks]) bytes += each.size;
+    return bytes > WINDOW_BYTES ? 0 : Math.max(0, WINDOW - this.#inbox.size - this.#acks.size);
+  }
+
+  /** Makes one poll, and waits until the next is due. @param {number} failures */
+  async #receive(failures) {
+    const control = (this.#poll = new AbortController());
+    const window = Math.min(this.#room(), this.#pollWindow);
+    const mayHold = window > 0 && this.#connected && !failures;
+    const release = mayHold ? await takeTurn(this.#url.origin) : null;
+    const stream = Boolean(release) && this.#options.stream !== false && monotonic() >= this.#streamsFrom;
+    const asked = this.#clock.now;
+    let [answers, received, pause] = [0, 0, 0];
+    /** @param {Answer} answer */
+    const onAnswer = answer => {
+      answers++;
+      pause = answer.pause ?? 0;
+      if (!window) return;
+      received += answer.messages.length;
+      this.#take(answer, asked);
+      if (release && answer.messages.length) this.#tabs?.postMessage("news");
+    };
+    this.#hasNews = false;
+    try {
+      if (this.#phase === "hidden" || this.#phase === "closed") return;
+      // With no room this takes nothing, and only shows the server that we are alive.
+      await this.#request({ poll: window > 0, window }, [], { wait: release ? HOLD : 0, stream, control, onAnswer });
+      this.#pollWindow = Math.min(this.#pollWindow * 2, WINDOW);
+    } catch (error) {
+      if (!received) this.#pollWindow = Math.ceil(this.#pollWindow / 2); // a poor link may pass a short response
+      if (!stream || answers) throw error;
+      this.#streamsFrom = monotonic() + STREAM_AGAIN;
+    } finally {
+      release?.();
+      // A hidden tab's timers may run only once a minute, but this reaches it, and so keeps it online.
+      if (release) this.#tabs?.postMessage("news");
+    }
+    await this.#pause(pause);
+    if (!answers || received) return;
+    if (!window) await this.#until(() => !this.#acks.size && this.#room() > 0, IDLE_POLL);
+    else if (release) await this.#pause(asked + 1 - this.#clock.now); // in case the server never holds
+    else if (mayHold) await this.#until(() => this.#hasNews, IDLE_POLL);
+  }
+
+  /** @param {Answer} answer @param {number} asked When the poll was made: each ttl counts from then. */
+  #take(answer, asked) {
+    for (const { type, id, event = null, body = null, date = null, attempt = 1, ttl } of answer.messages) {
+      if (type !== "user" || this.#inbox.has(id)) continue;
+      const answered = this.#answers.get(id);
+      const [deadline, size] = [asked + (ttl ?? Infinity), JSON.stringify(body).length];
+      if (answered) this.#acks.add(answered);
+      else this.#inbox.set(id, { id, event, body, date, attempt, deadline, size });
+    }
+    const isNewLoss = answer.missed && answer.cursor !== this.#cursor;
+    this.#cursor = answer.cursor ?? this.#cursor;
+    if (isNewLoss) this.#emit("missed");
+  }
+
+  /** Asks again for what was passed, now that it has a handler. */
+  async #rewind() {
+    await this.#until(() => !this.#acks.size);
+    this.#inbox.clear();
+    this.#passed.clear();
+    this.#cursor = undefined;
+    this.#rewinding = false;
+    this.#hasNews = true;
+  }
+
+  async #handleNext() {
+    if (this.#rewinding) return this.#rewind();
+    const [message] = this.#inbox.values();
+    const { id, event } = message;
+    const handler = this.#handlers.get(event) ?? this.#handlers.get(null);
+    if (handler) {
+      await this.#handle(message, handler);
+    } else {
+      const error = `no handler for event ${JSON.stringify(event)}`;
+      if (!this.#passed.has(event)) console.warn(`simpleio: ${error}; its messages wait on the server`);
+      this.#passed.add(event);
+      this.#acks.add(encode({ type: "ack", id, error, outcome: "passed" }));
+    }
+    if (this.#inbox.get(id) === message) this.#inbox.delete(id);
+  }
+
+  /** Runs a message until it is answered or has expired, or this run ends.
+   * @param {Incoming} incoming @param {Handler} handler */
+  async #handle(incoming, handler) {
+    const { deadline, size, ...message } = incoming;
+    const { id } = message;
+    const isSuspect = message.attempt > 1; // it may have killed a process, so the server counts its starts
+    const remark = (/** @type {string} */ outcome) => {
+      this.#acks.add(encode({ type: "ack", id, error: outcome, outcome }));
+      this.#changed();
+    };
+    const isOver = () => !["running", "flushing"].includes(this.#phase) || this.#inbox.get(id) !== incoming;
+    for (; ; message.attempt++) {
+      if (isSuspect) {
+        remark("started");
+        await this.#until(() => !this.#acks.size);
+      }
+      while (this.#clock.doubt && !isOver()) {
+        this.#changed();
+        await this.#until(() => !this.#clock.doubt);
+      }
+      if (isOver() || this.#clock.now >= deadline) return;
+      this.#handling = true;
+      const outcome = await this.#call(handler, { ...message });
+      this.#handling = false;
+      if (!(outcome instanceof Retry)) return this.#answer(outcome);
+      if (isSuspect) remark("deferred");
+      await this.#until(isOver, Math.min(outcome.after, deadline - this.#clock.now));
+    }
+  }
+
+  /** @param {Handler} handler @param {Message} message @returns {Promise<Encoded | Retry>} */
+  async #call(handler, message) {
+    const { id, event } = message;
+    /** Only a Reject's text is meant for the sender. @param {string} text @param {unknown} error */
+    const fail = (text, error) => {
+      console.error(`simpleio: ${text} (event ${JSON.stringify(event)})`, error);
+      this.#emit("error", error);
+      return refusal(id, text);
+    };
+    let reply;
+    try {
+      reply = await handler(message);
+    } catch (error) {
+      if (error instanceof Retry) return error;
+      if (!(error instanceof Reject)) return fail("the handler failed", error);
+      reply = error;
+    }
+    try {
+      if (reply instanceof Reject) return refusal(id, reply.message, reply.data);
+      return encode({ type: "ack", id }, "body", reply);
+    } catch (error) {
+      const fault = error instanceof MessageTooLarge ? "too large" : "not JSON";
+      return fail(`the handler ran, but its reply is ${fault}`, error);
+    }
+  }
+
+  /** @param {Encoded} ack */
+  #answer(ack) {
+    this.#acks.add(ack);
+    this.#answerBytes += ack.size - (this.#answers.get(ack.id)?.size ?? 0);
+    this.#answers.set(ack.id, ack);
+    for (const oldest of this.#answers.values()) {
+      if (this.#answers.size <= 2 * WINDOW && this.#answerBytes <= WINDOW_BYTES) break;
+      this.#answers.delete(oldest.id);
+      this.#answerBytes -= oldest.size;
+    }
+  }
+
+  // Pages
+  //
+  // A page cannot tell a reload from a closed tab. So its goodbye says `chosen`, which takes it offline but
+  // keeps its place, whatever other tabs confirm meanwhile. The tab's next page finds the id, the owed acks and
+  // the unconfirmed messages in sessionStorage. They are there only between two pages, so a duplicated tab
+  // copies nothing. The server would keep a closed tab's place for ever, so the id is also noted in localStorage,
+  // and whoever removes that note owns the id: the next page, or a later tab that says a final goodbye for it.
+
+  get #pageKey() { return `simpleio page ${this.#url} ${this.#options.clientId ?? ""}`; }
+  get #leftPrefix() { return `simpleio left ${this.#url} `; }
+
+  #joinPage() {
+    const { signal } = this.#listeners;
+    const wake = () => {
+      this.#wakeups++;
+      this.#hasNews = true;
+      this.#changed();
+    };
+    const show = () => {
+      if (this.#phase !== "hidden") return;
+      this.#run = token();
+      this.#session = this.#cursor = undefined;
+      this.#inbox.clear();
+      this.#resume();
+      this.#phase = "running";
+      this.#listenToTabs();
+      wake();
+    };
+    // A request that was open on the old network may never end.
+    const reconnect = () => {
+      this.#disconnect();
+      wake();
+    };
+    addEventListener("online", reconnect, { signal });
+    addEventListener("offline", reconnect, { signal });
+    addEventListener("pagehide", () => this.#hide(), { signal });
+    addEventListener("pageshow", show, { signal });
+    this.addEventListener("connected", () => this.#dismissClosedTabs().catch(() => {}), { signal });
+    this.#listenToTabs();
+    this.#resume();
+  }
+
+  #listenToTabs() {
+    this.#tabs = new BroadcastChannel(`simpleio ${this.#url.origin}`);
+    this.#tabs.onmessage = () => {
+      this.#hasNews = true;
+      this.#changed();
+    };
+  }
+
+  #hide() {
+    const isStaying = !this.#closing;
+    if (isStaying) this.#save();
+    if (this.#phase === "new") return;
+    if (this.#session) {
+      const items = batchOf([...this.#acks, ...(this.#clock.doubt ? [] : this.#queue.values())], KEEPALIVE_BYTES);
+      const fields = isStaying ? { bye: true, chosen: true } : { bye: true };
+      const request = this.#build(fields, sizeOf(items) > KEEPALIVE_BYTES ? [] : items);
+      fetch(this.#url, { ...request, keepalive: true }).catch(() => {});
+    }
+    if (!isStaying) return this.#stop("the page was closed");
+    this.#phase = "hidden";
+    this.#tabs?.close(); // a message to a page in the back/forward cache would evict it
+    this.#tabs = undefined;
+    this.#disconnect();
+  }
+
+  #save() {
+    const at = Date.now();
+    const queue = [...this.#queue.values()].map(({ id, json, size, deadline }) => {
+      return { id, json, size, ttl: deadline - this.#clock.now - this.#clock.doubt }; // JSON makes Infinity null
+    });
+    const page = { id: this.#id, stream: this.#stream, next: this.#nextNumber, acks: [...this.#acks], queue, at };
+    if (!stored("sessionStorage", this.#pageKey, page)) {
+      stored("sessionStorage", this.#pageKey, { ...page, queue: [], dropped: queue.length });
+    }
+    if (this.#options.clientId === undefined) stored("localStorage", this.#leftPrefix + this.#id, at);
+  }
+
+  /** Takes over from the tab's previous page, which may be this one. */
+  #resume() {
+    const page = stored("sessionStorage", this.#pageKey);
+    if (!page) return;
+    stored("sessionStorage", this.#pageKey, null);
+    const note = this.#leftPrefix + page.id;
+    const isOurs = this.#options.clientId !== undefined || stored("localStorage", note) !== null;
+    stored("localStorage", note, null);
+    const kept = new Map(isOurs ? page.queue.map((/** @type {Encoded} */ each) => [each.id, each]) : []);
+    const lost = () => new Closed("the page was left before the message was confirmed; it may have run");
+    const isFreshPage = this.#phase === "new";
+    for (const id of this.#queue.keys()) if (!kept.has(id)) this.#settle(id, lost());
+    if (isFreshPage && (page.dropped || kept.size < page.queue.length)) later(() => this.#emit("error", lost()), 0);
+    if (!isOurs) {
+      [this.#id, this.#stream] = [token(), token()];
+      later(() => this.#emit("missed"), 0); // once the page has added its listeners
+      return;
+    }
+    [this.#id, this.#stream, this.#nextNumber] = [page.id, page.stream, page.next];
+    for (const ack of page.acks) this.#acks.add(ack);
+    const away = Math.max(0, Date.now() - page.at) / 1000;
+    for (const { ttl, ...encoded } of kept.values()) {
+      if (!this.#queue.has(encoded.id)) this.#enqueue(encoded, (ttl ?? Infinity) - away);
+    }
+  }
+
+  async #dismissClosedTabs() {
+    for (const note of Object.keys(localStorage).filter(key => key.startsWith(this.#leftPrefix))) {
+      const leftAt = stored("localStorage", note);
+      if (leftAt === null || Date.now() - leftAt < RETURN_WITHIN * 1000) continue;
+      stored("localStorage", note, null);
+      const fields = { client: note.slice(this.#leftPrefix.length), stream: token(), run: token(), floor: 1 };
+      const ask = (/** @type {object} */ more) =>
+        fetch(this.#url, this.#build({ ...fields, chosen: false, cursor: undefined, ...more }, []));
+      const { session } = await (await ask({ session: undefined })).json();
+      await ask({ session, bye: true });
+    }
+  }
+}
+
+/** @param {string} what @param {unknown} name */
+function checkName(what, name) {
+  if (typeof name === "string" && name && name.length <= 256 && name.search(LONE_SURROGATES) < 0) return name;
+  throw new TypeError(`${what} must be a string of 1 to 256 characters`);
+}
