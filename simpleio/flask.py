@@ -43,7 +43,9 @@ def view(server: Server, *, stream: bool = False) -> Callable[..., flask.Respons
         current.finish(response)
         return response
 
-    simpleio.methods = ["GET", "POST"]  # type: ignore[attr-defined]
+    # Unless the view takes OPTIONS, Flask answers it, which is what a site's own CORS hooks expect.
+    methods = ["GET", "POST", "OPTIONS"] if server._browsers.does_cors else ["GET", "POST"]
+    simpleio.methods = methods  # type: ignore[attr-defined]
     return simpleio
 
 

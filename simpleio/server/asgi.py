@@ -175,7 +175,9 @@ class Application:
         status, headers, body = early or await self._exchange(site, authenticate)
         return status, headers + self._browsers.cors_headers(site.request.headers), body
 
-    async def _exchange(self, site: Site, authenticate: Authenticate | None) -> tuple[int, http.Headers, Body]:
+    async def _exchange(
+        self, site: Site, authenticate: Authenticate | None
+    ) -> tuple[int, http.Headers, Body]:
         runtime, headers = self._runtime(), site.request.headers
         runtime.counts["requests"] += 1
         try:
