@@ -376,6 +376,7 @@ export class Client extends EventTarget {
       this.connect();
       this.#nextNumber++;
       this.#enqueue(encoded, ttl ?? Infinity, { resolve, reject });
+      if (this.#phase === "hidden") this.#save(); // from a later `pagehide` listener
     });
     delivery.catch(error => this.#emit("error", error)); // so an unread failure is neither fatal nor silent
     return delivery;
@@ -552,6 +553,7 @@ export class Client extends EventTarget {
         else if (this.#session === session) this.#session = answer.session;
         if (answer.session === session && !signal.aborted && this.#phase !== "closed") this.#setConnected(true);
         this.#changed();
+        if (session && answer.session !== session) await this.#pause(0.1); // in case it forgets every session
       }
     } catch (error) {
       const cause = signal.aborted ? signal.reason : error;
@@ -815,6 +817,7 @@ export class Client extends EventTarget {
       this.#answers.delete(oldest.id);
       this.#answerBytes -= oldest.size;
     }
+    if (this.#phase === "hidden") this.#save();
   }
 
   // Pages
@@ -828,6 +831,11 @@ export class Client extends EventTarget {
   get #pageKey() { return `simpleio page ${this.#url} ${this.#options.clientId ?? ""}`; }
   get #leftPrefix() { return `simpleio left ${this.#url} `; }
 
+  /** The note of an id that the application chose is never a reason to dismiss it. @param {string} id */
+  #noteKey(id) {
+    return this.#options.clientId === undefined ? this.#leftPrefix + id : `simpleio chosen ${this.#url} ${id}`;
+  }
+
   #joinPage() {
     const { signal } = this.#listeners;
     const wake = () => {
@@ -835,13 +843,13 @@ export class Client extends EventTarget {
       this.#hasNews = true;
       this.#changed();
     };
-    const show = () => {
-      if (this.#phase !== "hidden") return;
+    const show = (/** @type {PageTransitionEvent} */ event) => {
+      if (this.#phase !== "hidden" && !event.persisted) return;
       this.#run = token();
       this.#session = this.#cursor = undefined;
       this.#inbox.clear();
-      this.#resume();
-      this.#phase = "running";
+      if (!this.#resume()) this.#leaveStream();
+      if (this.#phase === "hidden") this.#phase = "running";
       this.#listenToTabs();
       wake();
     };
@@ -860,6 +868,7 @@ export class Client extends EventTarget {
   }
 
   #listenToTabs() {
+    this.#tabs?.close();
     this.#tabs = new BroadcastChannel(`simpleio ${this.#url.origin}`);
     this.#tabs.onmessage = () => {
       this.#hasNews = true;
@@ -893,33 +902,39 @@ export class Client extends EventTarget {
     if (!stored("sessionStorage", this.#pageKey, page)) {
       stored("sessionStorage", this.#pageKey, { ...page, queue: [], dropped: queue.length });
     }
-    if (this.#options.clientId === undefined) stored("localStorage", this.#leftPrefix + this.#id, at);
+    stored("localStorage", this.#noteKey(this.#id), at);
   }
 
-  /** Takes over from the tab's previous page, which may be this one. */
+  /** Another page may have numbered messages in our stream, and a number must never be used twice. */
+  #leaveStream() {
+    for (const id of this.#queue.keys()) this.#settle(id, leftBehind());
+    this.#stream = token();
+  }
+
+  /** Takes over from the tab's previous page, which may be this one. Returns whether it could. */
   #resume() {
     const page = stored("sessionStorage", this.#pageKey);
-    if (!page) return;
+    if (!page) return false;
     stored("sessionStorage", this.#pageKey, null);
-    const note = this.#leftPrefix + page.id;
-    const isOurs = this.#options.clientId !== undefined || stored("localStorage", note) !== null;
-    stored("localStorage", note, null);
+    const note = this.#noteKey(page.id);
+    const isOurs = stored("localStorage", note) === page.at;
     const kept = new Map(isOurs ? page.queue.map((/** @type {Encoded} */ each) => [each.id, each]) : []);
-    const lost = () => new Closed("the page was left before the message was confirmed; it may have run");
-    const isFreshPage = this.#phase === "new";
-    for (const id of this.#queue.keys()) if (!kept.has(id)) this.#settle(id, lost());
-    if (isFreshPage && (page.dropped || kept.size < page.queue.length)) later(() => this.#emit("error", lost()), 0);
-    if (!isOurs) {
-      [this.#id, this.#stream] = [token(), token()];
-      later(() => this.#emit("missed"), 0); // once the page has added its listeners
-      return;
+    // These events wait until the page has added its listeners.
+    if (page.dropped || kept.size < page.queue.length) later(() => this.#emit("error", leftBehind()), 0);
+    if (!isOurs && this.#options.clientId === undefined) {
+      this.#id = token();
+      later(() => this.#emit("missed"), 0);
     }
+    if (!isOurs) return false;
+    stored("localStorage", note, null);
+    for (const id of this.#queue.keys()) if (!kept.has(id)) this.#settle(id, leftBehind());
     [this.#id, this.#stream, this.#nextNumber] = [page.id, page.stream, page.next];
     for (const ack of page.acks) this.#acks.add(ack);
     const away = Math.max(0, Date.now() - page.at) / 1000;
     for (const { ttl, ...encoded } of kept.values()) {
       if (!this.#queue.has(encoded.id)) this.#enqueue(encoded, (ttl ?? Infinity) - away);
     }
+    return true;
   }
 
   async #dismissClosedTabs() {
@@ -935,6 +950,8 @@ export class Client extends EventTarget {
     }
   }
 }
+
+const leftBehind = () => new Closed("the page was left before a message was confirmed; it may have run");
 
 /** @param {string} what @param {unknown} name */
 function checkName(what, name) {
