@@ -56,10 +56,14 @@ def test_flask_chat(programs, new_client):
     clients = []
     for name in ("first", "second"):
         with requests.Session() as browser:
-            assert "fetch(" in browser.post(url, {"name": name}).text
+            assert "chat.js" in browser.post(url, {"name": name}).text
         clients.append(new_client(url + "messages", cookies=browser.cookies).connect())
-    clients[0].send("hi", "say").result(PATIENCE)
-    assert [client.receive(PATIENCE).body for client in clients] == [{"name": "first", "text": "hi"}] * 2
+    said = Seen()
+    for client in clients:
+        client.on("said")(said.body)
+    clients[0].send({"key": "1", "text": "hi"}, "say").result(PATIENCE)
+    assert said.wait(2) == [{"key": "1", "name": "first", "text": "hi"}] * 2
+    eventually(lambda: clients[0].send(event="who").result(PATIENCE) == ["first", "second"])
 
 
 def test_fastapi_jobs(programs, new_client):
