@@ -169,6 +169,7 @@ async function* textsOf(response, onProgress) {
     }
   }
   if (!isStream) yield text;
+  else if (text.trim()) throw new TransportError("the stream was cut in the middle of an event");
 }
 
 /** @param {string} text @param {Response} response @returns {Answer} */
@@ -705,7 +706,8 @@ export class Client extends EventTarget {
       if (release) this.#tabs?.postMessage("news");
     }
     await this.#pause(pause);
-    if (!answers || received) return;
+    if (received) return;
+    if (!answers) return this.#pause(0.1);
     if (!window) await this.#until(() => !this.#acks.size && this.#room() > 0, IDLE_POLL);
     else if (release) await this.#pause(asked + 1 - this.#clock.now); // in case the server never holds
     else if (mayHold) await this.#until(() => this.#hasNews, IDLE_POLL);

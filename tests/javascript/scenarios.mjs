@@ -1,0 +1,205 @@
+// The client's half of each test in test_javascript.py. Usage: node scenarios.mjs NAME URL [JSON]
+import assert from "node:assert/strict";
+import { setTimeout as sleep } from "node:timers/promises";
+import * as simpleio from "../../simpleio/simpleio.js";
+
+const { Client, Reject, Retry } = simpleio;
+const [name, url, argument = "{}"] = process.argv.slice(2);
+const options = JSON.parse(argument);
+const client = new Client(url, { headers: async () => ({ "X-User": "ann" }), ...options });
+
+async function until(condition) {
+  while (!condition()) await sleep(5);
+}
+
+/** Has the server send a message to us. Its outcome can then be asked for by `key`. */
+const push = (event, body, ttl) => client.send({ event, body, ttl }, { event: "push" });
+const outcome = key => client.send(key, { event: "outcome" });
+const next = type => new Promise(resolve => client.addEventListener(type, resolve, { once: true }));
+const nextError = async () => (await next("error")).error;
+
+const scenarios = {
+  async flow() {
+    const log = [];
+    let handled = 0;
+    client.on("number", ({ id, body }) => {
+      log.push(["handled", "server", "ann", body, id, 1, 0]);
+      handled++;
+      if (body % 97 === 0) throw new Reject("a multiple of 97");
+      return -body;
+    });
+    const numbers = Array.from({ length: options.count }, (_, number) => number);
+    await Promise.all(
+      numbers.map(async number => {
+        const result = await client.send(number, { event: "number" }).catch(error => error.name);
+        log.push(["settled", "ann", "server", number, result, 1, 0]);
+      }),
+    );
+    await until(() => handled >= options.count);
+    await client.close({ timeout: 30 });
+    console.log(log.map(line => JSON.stringify(line)).join("\n"));
+  },
+
+  async trickle() {
+    const got = [];
+    client.on(({ body }) => void got.push(body));
+    for (let number = 0; number < 5; number++) {
+      await push("any", number);
+      await until(() => got.length > number);
+    }
+    assert.deepEqual(got, [0, 1, 2, 3, 4]);
+  },
+
+  async badBodies() {
+    const cycle = {};
+    cycle.self = cycle;
+    for (const body of [NaN, [Infinity], cycle, 1n, "\ud800", { "\udc00": 1 }, () => {}, new Map()]) {
+      await assert.rejects(client.send(body), TypeError);
+    }
+    await assert.rejects(client.send("é".repeat(600_000)), simpleio.MessageTooLarge);
+    await assert.rejects(client.send(1, { ttl: -1 }), TypeError);
+    assert.equal(await client.send(undefined, { event: "echo" }), null);
+    assert.equal(await client.send("😀", { event: "echo" }), "😀");
+    client.send(1, { event: "unknown" }); // nobody reads this failure
+    await assert.rejects(client.send(1, { event: "unknown" }), { name: "RemoteError", message: /no handler/ });
+  },
+
+  async failingHandlers() {
+    client.on("throws", () => Promise.reject(new Error("a secret")));
+    client.on("rejects", () => Promise.reject(new Reject("why", { data: { field: "name" } })));
+    client.on("nan", () => NaN);
+    client.on("large", () => "x".repeat(2 ** 20));
+    assert.deepEqual(await outcome(await push("throws")), ["RemoteError", "the handler failed", null]);
+    assert.deepEqual(await outcome(await push("rejects")), ["RemoteError", "why", { field: "name" }]);
+    assert.match((await outcome(await push("nan")))[1], /not JSON/);
+    assert.match((await outcome(await push("large")))[1], /too large/);
+    await assert.rejects(client.send(1, { event: "reject" }), { name: "RemoteError", message: "no", data: [1] });
+  },
+
+  async refused() {
+    const delivery = client.send(1, { event: "echo" });
+    const error = await nextError();
+    assert.ok(error instanceof simpleio.TransportError);
+    assert.match(error.message, new RegExp(options.message));
+    assert.equal(error.status, options.status);
+    assert.equal(await delivery, 1);
+    assert.ok(client.connected);
+  },
+
+  async tooLargeForAProxy() {
+    const sizes = [...Array(20).fill(2000), 20_000, 2000];
+    const results = await Promise.allSettled(sizes.map(size => client.send("x".repeat(size), { event: "echo" })));
+    const expected = sizes.map(size => (size > 2000 ? "MessageTooLarge" : size));
+    assert.deepEqual(results.map(each => each.value?.length ?? each.reason.name), expected);
+    client.on("large", () => "x".repeat(20_000));
+    assert.match((await outcome(await push("large")))[1], /too large/);
+  },
+
+  async passing() {
+    const got = [];
+    const note = ({ body }) => void got.push(body);
+    client.on("known", note);
+    for (const [event, body] of [["later", 1], ["known", 2], ["later", 3], ["known", 4]]) await push(event, body);
+    await until(() => got.length === 2);
+    client.on("later", note);
+    await outcome(await push("known", 5));
+    assert.deepEqual(got, [2, 4, 1, 3, 5]);
+  },
+
+  async retry() {
+    const got = [];
+    client.on(({ body, attempt }) => {
+      got.push([body, attempt]);
+      if (body === "a" && attempt < 3) throw new Retry(0.05);
+    });
+    await push("any", "a");
+    await outcome(await push("any", "b"));
+    assert.deepEqual(got, [["a", 1], ["a", 2], ["a", 3], ["b", 1]]);
+    assert.equal(await client.send(null, { event: "retry" }), 2);
+  },
+
+  async ttl() {
+    const got = [];
+    client.on(async ({ body }) => {
+      got.push(body);
+      if (body === "slow") await sleep(700);
+    });
+    const [, brief, last] = await Promise.all([push("any", "slow"), push("any", "brief", 0.3), push("any", "last")]);
+    await outcome(last);
+    assert.deepEqual(got, ["slow", "last"]);
+    assert.equal((await outcome(brief))[0], "Expired");
+    await assert.rejects(client.send("for ever", { event: "retry", ttl: 0.2 }), simpleio.Expired);
+    assert.equal(await client.send(1, { event: "echo" }), 1);
+  },
+
+  async clockStep() {
+    const wall = Date.now;
+    await client.send(0, { event: "echo" });
+    const stepped = client.send(1, { event: "echo", ttl: 60 });
+    Date.now = () => wall() + 3_600_000;
+    assert.equal(await stepped, 1);
+  },
+
+  async asleep() {
+    // In a sleep, the wall clock and the server's go on, and the monotonic one does not.
+    await client.send(0, { event: "echo" });
+    await sleep(100);
+    const stopped = performance.now();
+    const monotonic = performance.now.bind(performance);
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500);
+    performance.now = () => stopped;
+    const wall = Date.now;
+    Date.now = () => wall() - 1500;
+    const before = client.send(1, { event: "echo", ttl: 1 });
+    [performance.now, Date.now] = [() => monotonic() - 1500, wall];
+    const after = client.send(2, { event: "echo", ttl: 1 });
+    await assert.rejects(before, simpleio.Expired);
+    assert.equal(await after, 2);
+  },
+
+  async missed() {
+    client.on(() => {});
+    await outcome(await push("any"));
+    const missed = next("missed");
+    client.send(null, { event: "wipe" });
+    await missed;
+  },
+
+  async closing() {
+    const last = client.send(1, { event: "echo" });
+    const stuck = client.send("for ever", { event: "retry" });
+    await last;
+    await client.close({ timeout: 0.2 });
+    await assert.rejects(stuck, simpleio.Closed);
+    await assert.rejects(client.send(1), simpleio.Closed);
+    assert.equal(client.connected, false);
+  },
+
+  async queueFull() {
+    const body = "x".repeat(1_000_000);
+    for (let count = 0; count < 67; count++) client.send(body);
+    await assert.rejects(client.send(body), simpleio.QueueFull);
+    await client.close({ timeout: 0 });
+  },
+
+  async displaced() {
+    await client.send(1, { event: "echo" });
+    const newer = new Client(url, { headers: { "X-User": "ann" }, clientId: client.id });
+    const error = nextError();
+    await newer.send(1, { event: "echo" });
+    assert.equal((await error).status, 409);
+    await assert.rejects(client.send(1), simpleio.Closed);
+    await newer.close();
+  },
+
+  async suspect() {
+    client.on(() => process.exit(7));
+    if (options.first) await push("fatal");
+    client.connect();
+    await sleep(options.last ? 0 : 30_000);
+    assert.match((await outcome(0))[1], /killed/);
+  },
+};
+
+await scenarios[name]();
+await client.close();

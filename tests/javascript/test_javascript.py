@@ -1,0 +1,231 @@
+"""The JavaScript client, in Node, against a real server. Its half of each test is in scenarios.mjs."""
+
+import json
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+
+import pytest
+from soak.checker import check
+
+import simpleio
+from simpleio.testing import FaultyLink
+
+pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not installed")
+
+SCENARIOS = Path(__file__).with_name("scenarios.mjs")
+COUNT = 10_000
+
+
+class Threaded(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+    def handle_error(self, *_):
+        """Connections are cut on purpose."""
+
+
+class Quiet(WSGIRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+class Site:
+    """A server that can be replaced, behind ``proxy``: WSGI middleware that a test may set."""
+
+    def __init__(self, store):
+        self.log, self.deliveries, self.accepts = [], [], []
+        self.proxy = lambda application, environ, start: application(environ, start)
+        self.server = self.new_server(store)
+        self.http = make_server("127.0.0.1", 0, self.application, Threaded, Quiet)
+        self.url = f"http://127.0.0.1:{self.http.server_port}/"
+        threading.Thread(target=self.http.serve_forever, args=[0.02], daemon=True).start()
+
+    def application(self, environ, start):
+        environ["wsgi.multithread"] = True  # wsgiref does not know, and the server would hold no poll
+        self.accepts.append(environ["HTTP_ACCEPT"])
+        return self.proxy(self.server, environ, start)
+
+    def new_server(self, store):
+        server = simpleio.Server(
+            store, authenticate=lambda request: request.headers.get("X-User"), max_held=50
+        )
+        server.on("echo")(lambda message: message.body)
+        for name in ["number", "push", "outcome", "reject", "retry"]:
+            server.on(name)(getattr(self, name))
+        return server
+
+    def number(self, message):
+        self.log.append(["handled", "ann", "server", message.body, message.id, 0, 0])
+        if message.body % 97 == 0:
+            raise simpleio.Reject("a multiple of 97")
+        return -message.body
+
+    def push(self, message):
+        asked = message.body
+        delivery = self.server.send("ann", asked.get("body"), event=asked["event"], ttl=asked.get("ttl"))
+        self.deliveries.append(delivery)
+        return len(self.deliveries) - 1
+
+    def outcome(self, message):
+        error = self.deliveries[message.body].exception(20)
+        return error and [type(error).__name__, str(error), getattr(error, "data", None)]
+
+    def reject(self, message):
+        raise simpleio.Reject("no", data=[1])
+
+    def retry(self, message):
+        if message.body == "for ever" or message.attempt == 1:
+            raise simpleio.Retry(after=0.05)
+        return message.attempt
+
+    def close(self):
+        self.server.close()
+        self.http.shutdown()
+        self.http.server_close()
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(f"sqlite:///{tmp_path}/store.db")
+    yield site
+    site.close()
+
+
+def node(scenario, url, exit_code=0, **options):
+    command = ["node", SCENARIOS, scenario, url, json.dumps(options)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=40)
+    assert result.returncode == exit_code, result.stderr
+    return result.stdout.splitlines()
+
+
+def judge(site, lines, senders):
+    """``senders`` are those whose deliveries were watched to the end."""
+    for sender, receiver in [("ann", "server"), ("server", "ann")]:
+        site.log.append(["offered", sender, receiver, 0, COUNT, 0, 0])
+        if sender in senders:
+            site.log.append(["sent", sender, receiver, 0, COUNT, 0, 0])
+    broken, counts = check([*lines, *map(json.dumps, site.log)])
+    assert broken == []
+    assert (counts["handled"], counts["settled"]) == (2 * COUNT, len(senders) * COUNT)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_once_and_in_order_through_a_faulty_link(site, stream):
+    deliveries = site.server.send_many("ann", range(COUNT), event="number")
+    with FaultyLink(site.url, cut_after=(500, 150_000), late_copies=0.2, seed=1) as link:
+        lines = node("flow", link.url, count=COUNT, stream=stream)
+        assert link.cuts and link.copies
+    for number, delivery in enumerate(deliveries):
+        error = delivery.exception(10)
+        outcome = type(error).__name__ if error else delivery.result()
+        site.log.append(["settled", "server", "ann", number, outcome, 0, 0])
+    judge(site, lines, ["ann", "server"])
+
+
+def test_once_and_in_order_across_a_restart(site, tmp_path):
+    site.server.send_many("ann", range(COUNT), event="number")
+    handled_at_restart = []
+
+    def restart():
+        site.server.close()
+        handled_at_restart.append(len(site.log))
+        site.server = site.new_server(f"sqlite:///{tmp_path}/store.db")
+
+    restarting = threading.Thread(target=restart)
+
+    @site.server.on("number")
+    def number(message):
+        if message.body == COUNT // 5:
+            restarting.start()
+        return site.number(message)
+
+    lines = node("flow", site.url, count=COUNT)
+    restarting.join()
+    assert handled_at_restart[0] < COUNT
+    judge(site, lines, ["ann"])
+
+
+def streams(site):
+    return sum("text/event-stream" in accept for accept in site.accepts)
+
+
+@pytest.mark.parametrize(("stream", "expected"), [(True, 1), (False, 0)])
+def test_one_stream_carries_a_trickle(site, stream, expected):
+    node("trickle", site.url, stream=stream)
+    assert streams(site) == expected
+
+
+def test_it_polls_behind_a_buffering_proxy(site):
+    site.proxy = lambda application, environ, start: [b"".join(application(environ, start))]
+    node("trickle", site.url)
+    assert streams(site) == 1
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    ["badBodies", "failingHandlers", "passing", "retry", "ttl", "clockStep", "asleep", "queueFull"],
+)
+def test_scenario(site, scenario):
+    node(scenario, site.url)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "body", "message"),
+    [
+        (401, [], b'{"error": "log in first"}', "HTTP 401: log in first"),
+        (302, [("Location", "/login")], b"", "redirected to /login"),
+        (200, [("Content-Type", "text/html")], b"<h1>Hotel</h1>", "captive portal"),
+        (503, [("Retry-After", "1")], b"", "HTTP 503"),
+    ],
+)
+def test_a_refusal_is_explained_and_outlived(site, status, headers, body, message):
+    def refuse_once(application, environ, start):
+        if len(site.accepts) > 1:
+            return application(environ, start)
+        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        start(f"{status} Refused", headers)
+        return [body]
+
+    site.proxy = refuse_once
+    node("refused", site.url, status=status, message=message)
+
+
+def test_a_413_fails_only_what_cannot_pass_alone(site):
+    def limit(application, environ, start):
+        if (size := int(environ["CONTENT_LENGTH"])) < 10_000:
+            return application(environ, start)
+        environ["wsgi.input"].read(size)
+        start("413 Too Large", [])
+        return [b""]
+
+    site.proxy = limit
+    node("tooLargeForAProxy", site.url)
+
+
+def test_a_wiped_store_is_reported_as_missed(site):
+    old = site.server
+
+    @old.on("wipe")
+    def wipe(message):
+        site.server = site.new_server("memory://")
+        threading.Thread(target=old.close).start()
+
+    node("missed", site.url)
+
+
+def test_close_says_goodbye(site):
+    node("closing", site.url)
+    assert site.server.online() == []
+
+
+def test_a_newer_client_with_the_same_id_wins(site):
+    node("displaced", site.url, clientId="desk")
+
+
+def test_a_message_that_kills_its_process_is_given_up(site):
+    for run in range(4):  # the first death is not counted, since nothing had marked the message
+        node("suspect", site.url, exit_code=7, clientId="desk", first=run == 0)
+    node("suspect", site.url, clientId="desk", last=True)
