@@ -628,7 +628,7 @@ export class Client extends EventTarget {
         this.#batchBytes = sizeOf(batch) / 2;
         return true;
       }
-      if (status === null && batch.length > 1) this.#batchBytes = Math.max(sizeOf(batch) / 2, BATCH.least);
+      if (status === null && batch.length > 1) this.#batchBytes = Math.max(sizeOf(batch) / 4, BATCH.least);
       throw error;
     }
     return true;
