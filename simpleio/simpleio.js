@@ -82,7 +82,7 @@ export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
  * @typedef {Encoded & {deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
  * @typedef {Record<string, string> | Headers} HeaderList
  * @typedef {{session?: string, cursor?: string, missed?: boolean, pause?: number, retry?: number,
- *   clock?: number, offers?: string[], messages: any[]}} Answer
+ *   clock?: number, login?: string, offers?: string[], messages: any[]}} Answer
  */
 
 const inBrowser = typeof document !== "undefined";
@@ -281,6 +281,8 @@ export class Client extends EventTarget {
   #stream = token();
   /** @type {string | undefined} */ #session;
   /** @type {string | undefined} */ #cursor;
+  /** Whose messages those numbered below `below` are. @type {{name?: string, below: number}} */
+  #login = { below: 0 };
   /** @type {HeaderList | undefined} */ #lastHeaders;
   /** @type {Promise<void> | undefined} */ #closing;
   /** @type {Set<() => void>} */ #waiters = new Set();
@@ -550,6 +552,7 @@ export class Client extends EventTarget {
         // A response that was on its way while the machine slept tells an old time.
         if (answer.clock != null && doubt === this.#clock.doubt) this.#setClock(answer.clock);
         if (answer.offers?.includes("stream") && this.#streamsFrom === Infinity) this.#streamsFrom = 0;
+        if (answer.login) this.#setLogin(answer.login);
         if (answer.session === session) onAnswer?.(answer);
         else if (this.#session === session) this.#session = answer.session;
         if (answer.session === session && !signal.aborted && this.#phase !== "closed") this.#setConnected(true);
@@ -647,6 +650,18 @@ export class Client extends EventTarget {
     if (!fits) this.#settle(batch[0].id, new MessageTooLarge("HTTP 413: too large for the server or a proxy"));
     const [waiting] = this.#queue.keys(); // the pause is this message's, and ends if it expires
     if (pause) await this.#until(() => !this.#queue.has(waiting), pause);
+  }
+
+  /** Cookies change under a page, and between pages. What one user wrote must never be sent as another's.
+   * @param {string} name */
+  #setLogin(name) {
+    const earlier = this.#login;
+    this.#login = { name, below: Infinity };
+    if (!earlier.name || earlier.name === name) return;
+    const written = [...this.#queue.keys()].filter(id => Number(id.split(".")[1]) < earlier.below);
+    const error = new Closed("another user logged in before a message was confirmed; it may have run");
+    for (const id of written) this.#settle(id, error);
+    if (written.length) this.#emit("error", error);
   }
 
   /** With no acks, the request still opens a session or reads the server's clock. */
@@ -900,7 +915,8 @@ export class Client extends EventTarget {
     const queue = [...this.#queue.values()].map(({ id, json, size, deadline }) => {
       return { id, json, size, ttl: deadline - this.#clock.now - this.#clock.doubt }; // JSON makes Infinity null
     });
-    const page = { id: this.#id, stream: this.#stream, next: this.#nextNumber, acks: [...this.#acks], queue, at };
+    const [acks, login] = [[...this.#acks], this.#login.name];
+    const page = { id: this.#id, stream: this.#stream, next: this.#nextNumber, login, acks, queue, at };
     if (!stored("sessionStorage", this.#pageKey, page)) {
       stored("sessionStorage", this.#pageKey, { ...page, queue: [], dropped: queue.length });
     }
@@ -931,6 +947,7 @@ export class Client extends EventTarget {
     stored("localStorage", note, null);
     for (const id of this.#queue.keys()) if (!kept.has(id)) this.#settle(id, leftBehind());
     [this.#id, this.#stream, this.#nextNumber] = [page.id, page.stream, page.next];
+    this.#login = { name: page.login, below: page.next };
     for (const ack of page.acks) this.#acks.add(ack);
     const away = Math.max(0, Date.now() - page.at) / 1000;
     for (const { ttl, ...encoded } of kept.values()) {

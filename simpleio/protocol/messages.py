@@ -115,6 +115,7 @@ class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
     retry: Annotated[float, Meta(ge=0)] = 0
     clock: float | None = None
     offers: tuple[str, ...] = ()
+    login: str | None = None
 
 
 class Request(Struct):

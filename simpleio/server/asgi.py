@@ -260,7 +260,7 @@ class _Driver:
         if anonymous and request.extra.session is None:  # a request in a session never makes a user
             await self._blocking(partial(runtime.anonymous_users.admit, self._user))
         self._wire = wire
-        self._exchange = runtime.exchange(request, anonymous, self._site.streams)
+        self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         writes = self._writes()
         if request.envelopes:
             return await asyncio.shield(_detach(self._first(writes)))

@@ -100,9 +100,9 @@ class Runtime:
         self.serving = True
         self.start()
 
-    def exchange(self, request: Request, anonymous: bool, can_stream: bool) -> Exchange:
+    def exchange(self, user: str, request: Request, anonymous: bool, can_stream: bool) -> Exchange:
         token = f"{self.origin}.{next(self._numbers)}"
-        return Exchange(request, self.rules, token, self.renewal, anonymous, can_stream)
+        return Exchange(request, self.rules, token, self.renewal, anonymous, can_stream, user)
 
     def hold(self, user: str, exchange: Exchange, waiter: Waiter, limit: int) -> bool:
         """Start listening for news on a poll's behalf, unless ``limit`` others are held."""

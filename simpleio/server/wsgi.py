@@ -148,7 +148,7 @@ class _Driver:
         if anonymous and request.extra.session is None:  # a request in a session never makes a user
             runtime.anonymous_users.admit(self._user)
         self._wire = wire
-        self._exchange = runtime.exchange(request, anonymous, self._site.streams)
+        self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         self._max_held = 0
         if self._exchange.hold:
             self._max_held = hosts.max_held(self._site.environ, max_held, runtime.waiters.elsewhere)

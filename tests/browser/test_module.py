@@ -45,7 +45,7 @@ def new_site(stack, new_server):
 
         @app.get("/login")
         def login():
-            flask.session["user"] = "alice"
+            flask.session["user"] = flask.request.args.get("user", "alice")
             return flask.redirect(flask.request.args.get("next", "/"))
 
         @app.get("/logout")
@@ -86,6 +86,22 @@ def test_a_reload_in_mid_flow_loses_nothing(new_site, new_tab, stream):
         delivery.result(PATIENCE)
     assert tab.js("got") == list(range(200))
     assert site.got.wait(1) == ["last words"]
+
+
+def test_what_one_user_left_unsent_is_not_sent_as_the_next(new_site, new_tab):
+    site, tries = new_site(), Seen()
+
+    @site.server.on("private")
+    def private(message):
+        tries.add(message.user)
+        raise simpleio.Retry(after=0.05)
+
+    tab = connected(new_tab(site.url + "login"))
+    tab.js("void client.send('hers', { event: 'private' })")
+    tries.wait(1)
+    tab.driver.get(site.url + "login?user=bob")
+    assert connected(tab).js("client.send('his', { event: 'up' })") == "bob"
+    assert set(tries) == {"alice"}
 
 
 def test_going_offline_and_back_resumes(new_site, new_tab, new_link):

@@ -11,6 +11,7 @@ A store may run an action again, so the methods that take a `Mailbox` change not
 what happened, and only the generator acts on that.
 """
 
+import hashlib
 import math
 from collections.abc import Container
 from functools import partial
@@ -58,6 +59,7 @@ class Exchange:
         running: Container[str] = (),
         anonymous: bool = False,
         can_stream: bool = False,
+        user: str = "",
     ) -> None:
         self.request = request
         self.token = token
@@ -65,6 +67,7 @@ class Exchange:
         self.polls = request.extra.poll and not request.extra.bye
         self._rules = rules
         self._anonymous = anonymous
+        self._user = user
         self._offers = (*OFFERS, STREAMS) if can_stream else OFFERS
         self._greets = bool(request.extra.stream) and request.extra.session is None
         self._window = WINDOW if request.extra.window is None else min(request.extra.window, WINDOW)
@@ -162,6 +165,8 @@ class Exchange:
             answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE)
         else:
             answer.retry, answer.offers = progress.retry, self._offers
+            if self._greets:
+                answer.login = hashlib.sha256(f"{self.request.client} {self._user}".encode()).hexdigest()[:16]
             answer.clock = None if math.isnan(turn.now) else turn.now
         return Response(found.envelopes, progress.recorded + progress.acks, answer)
 
