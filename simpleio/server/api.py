@@ -13,6 +13,7 @@ from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.ids import new_token
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
+from ..protocol.messages import Message
 from ..signals import PeerSignals
 from . import http, stores, wsgi
 from .auth import Authenticate, Reload
@@ -155,14 +156,19 @@ class Server:
         ttl: float | None = None,
         *,
         client: str | int | None = None,
+        transaction: object = None,
     ) -> Delivery:
         """Put a message in a user's mailbox. Blocks until it is stored.
 
         It waits up to ``ttl`` seconds for each of the user's clients or, with ``client``, for the one that
         has this id. Raises ``TypeError`` or ``ValueError`` for a body that is not JSON, ``MessageTooLarge``,
         ``QueueFull``, ``StoreError`` and ``Closed``.
+
+        ``transaction`` is a psycopg or Django connection, or a SQLAlchemy session or connection. The message
+        is then sent only if its transaction commits, and a rollback fails the delivery with ``Error``. One
+        that does not suit the store raises ``TypeError`` or ``ValueError``.
         """
-        return self._send(user, [self._codec.encode(body)], event, ttl, client)[0]
+        return self._send(user, [self._codec.encode(body)], event, ttl, client, transaction)[0]
 
     def send_many(
         self,
@@ -172,9 +178,10 @@ class Server:
         ttl: float | None = None,
         *,
         client: str | int | None = None,
+        transaction: object = None,
     ) -> list[Delivery]:
         """Like `send` for each body, but store all of them or none."""
-        return self._send(user, self._codec.encode_all(bodies), event, ttl, client)
+        return self._send(user, self._codec.encode_all(bodies), event, ttl, client, transaction)
 
     def _send(
         self,
@@ -183,12 +190,15 @@ class Server:
         event: str | None,
         ttl: float | None,
         client: str | int | None,
+        transaction: object,
     ) -> list[Delivery]:
         if event is not None or ttl is not None:
             options.message(event, ttl)
         name, runtime = options.name("user", user, self._rules.max_id_length), self._runtime()
         target = "" if client is None else self._name("client", client)
         sent = Sent(runtime.sending.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
+        if transaction is not None:
+            return runtime.staging.send(name, sent, transaction)
         return runtime.sending.send(name, sent) if bodies else []
 
     def join(self, user: str | int, channel: str) -> None:
@@ -200,13 +210,36 @@ class Server:
         self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), False)
 
     def publish(
-        self, channel: str, body: Any = None, event: str | None = None, ttl: float | None = None
+        self,
+        channel: str,
+        body: Any = None,
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        transaction: object = None,
     ) -> list[str]:
-        """Put a message in every member's mailbox. Returns the members whose mailbox is full or damaged."""
+        """Put a message in every member's mailbox. Returns the members whose mailbox is full or damaged.
+
+        ``transaction`` is as for `send`.
+        """
         options.message(event, ttl)
         runtime, encoded = self._runtime(), self._codec.encode(body)
-        members = sorted(runtime.store.members(self._name("channel", channel)))
-        return runtime.publish(members, Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl))
+        name, sent = (
+            self._name("channel", channel),
+            Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl),
+        )
+        if transaction is not None:
+            return runtime.staging.publish(name, sent, transaction)
+        return runtime.publish(sorted(runtime.store.members(name)), sent)
+
+    def first_time(self, message: Message, connection: object) -> bool:
+        """Record ``message`` in a handler's own transaction. False if one that did so has committed before.
+
+        ``connection`` is as ``transaction`` is for `send`. It blocks while another open transaction has
+        recorded this message. Raises ``Error`` unless the store is PostgreSQL, and ``ValueError`` for a
+        connection that is outside a transaction or is to another database.
+        """
+        return self._runtime().staging.first_time(message, connection)
 
     async def asend(
         self,

@@ -33,6 +33,7 @@ from .core.rules import Rules
 from .core.transaction import Damaged, Transaction
 from .renewal import Renewal
 from .sending import Sending
+from .staging import Staging
 from .stores.contract import Opener
 from .waiters import Waiter, Waiters
 
@@ -74,6 +75,7 @@ class Runtime:
         self.anonymous_users = AnonymousUsers(rules.max_anonymous, self.store.count, self._is_new)
         self._dispatcher = Dispatcher()
         self.sending = Sending(self, self._dispatcher, codec)
+        self.staging = Staging(self)
         self.counts: Counter[str] = Counter()
         self.store_error: StoreError | None = None
         self.serving = False
@@ -268,6 +270,7 @@ class Runtime:
     def _sweep(self) -> float:
         bystander = self.store.shared and not self.serving
         try:
+            self.staging.sweep()
             users = self.store.due(BYSTANDER_LAG if bystander else 0, SWEEP_STEP)
             started = time.monotonic()
             with self._presence:
@@ -290,5 +293,6 @@ class Runtime:
         self.renewal.close(0 if in_handler() else 2 * SLICE)
         self._sweeper.stop()
         join([self._sweeper.thread], 1)
+        self.staging.close()
         self.sending.close()
         self.store.close()

@@ -18,8 +18,9 @@ from ..delivery import Delivery, WeakDeliveries
 from ..errors import Closed, Expired, QueueFull, StoreError
 from ..protocol.bodies import Codec
 from ..protocol.deadlines import Deadlines
-from ..protocol.ids import new_tokens, split
+from ..protocol.ids import new_tokens
 from ..protocol.messages import Ack
+from .core import aliases
 from .core.mailbox import Mailbox, Sent, hindrance
 from .core.records import UNSETTLED
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("simpleio")
 
+NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
 TOKENS_A_DRAW = 500
 TOKENS_LAST = 0.01  # seconds
 
@@ -75,7 +77,7 @@ class Sending:
         try:
             first = runtime.transact(user, sent.append_to)
             if not first:
-                raise QueueFull("the user's mailbox has no room: see max_mailbox and max_mailbox_bytes")
+                raise QueueFull(NO_ROOM)
             deadline = time.monotonic() + sent.ttl  # not sooner than in the store, however long that took
             with deliveries.lock:
                 self._sends += 1
@@ -88,11 +90,24 @@ class Sending:
             raise
         if early:
             deliveries.confirm(early)
-        self._expiry.set(deadline)
-        runtime.store.listen()
-        if runtime.closed:
-            self._give_up()
+        self._await_outcomes(deadline)
         return made
+
+    def promise(self, user: str, sent: Sent) -> list[Delivery]:
+        """The deliveries of staged messages, which are not in the mailbox yet."""
+        deadline = time.monotonic() + sent.ttl
+        with self.deliveries.lock:
+            self._sends += 1
+            about = user, deadline, self._sends
+            made = [self.deliveries.open(id, about) for id in aliases.ids(sent.token, len(sent.bodies))]
+        self._await_outcomes(deadline)
+        return made
+
+    def _await_outcomes(self, deadline: float) -> None:
+        self._expiry.set(deadline)
+        self._runtime.store.listen()
+        if self._runtime.closed:
+            self._give_up()
 
     def settle(self, outcomes: list[Ack]) -> None:
         with self.deliveries.lock:
@@ -189,7 +204,10 @@ def _expire_and_collect(box: Mailbox) -> bool:
 
 
 def _whereabouts(box: Mailbox, id: str, store: str) -> str:
-    entry = next((each for each in box.transaction.get([split(id)[1]]) if each.id == id), None)
+    seqs = sorted(aliases.numbers_of(box.transaction, [id]))
+    entry = next((each for each in box.transaction.get(seqs) if each.id == id), None)
+    if entry is None and aliases.is_alias(id):
+        return "it is not in the user's mailbox: has the transaction that it was sent in committed?"
     if entry is None:
         return f"it is no longer in the user's mailbox in {store}, which may have been restored or wiped"
     why = hindrance(entry) or "no client has answered yet"

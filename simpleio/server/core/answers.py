@@ -16,9 +16,9 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ...protocol import messages
-from ...protocol.ids import numbers
 from ...protocol.limits import MAX_ERROR
 from ...protocol.messages import NO_BODY, Ack
+from . import aliases
 from .mailbox import STEP, Mailbox, awaits, has_in_hand, is_owed
 from .records import CONFIRMED, DELIVERABLE, FAILED, PASSED, REFUSED, WAITING, Client, Entry
 
@@ -33,12 +33,12 @@ def at_hand_until(client: Client) -> float:
 def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
     """An ack counts only if its whole id is a stored message's: a number may have been used again."""
     by_id = {ack.id: ack for ack in acks}
-    seqs = sorted(numbers(by_id))
+    seqs = sorted(aliases.numbers_of(box.transaction, by_id))
     seqs = seqs[bisect_right(seqs, client.floor) : bisect_left(seqs, box.state.next)]
     answers: list[tuple[Entry, Ack]] = []
     remarks: list[tuple[Entry, Entry]] = []
     for entry in box.transaction.get(seqs) if seqs and box.state.size else ():
-        ack = by_id.get(f"{entry.token}.{entry.seq}")
+        ack = by_id.get(entry.alias or f"{entry.token}.{entry.seq}")
         if ack is None or not is_owed(client, entry):
             continue
         if ack.outcome is None or not client.run:

@@ -15,9 +15,10 @@ from msgspec import Struct
 
 from ...protocol.limits import OVERHEAD
 from ...protocol.messages import EXPIRED, Ack
+from . import aliases
 from .records import CONFIRMED, FAILED, PASSED, UNSETTLED, WAITING, Client, Entry, Uncollected
 from .rules import Rules
-from .transaction import Damaged, Transaction, load_acks, save_acks
+from .transaction import Damaged, Transaction, decode, load_acks, save_acks
 
 POLLS = ""  # the topic that wakes a user's held polls; any other topic is an origin with outcomes to collect
 UNCOLLECTED = 600.0  # seconds after which a process that has not collected its outcomes is taken for dead
@@ -48,9 +49,16 @@ class Sent(Struct, gc=False):
     ttl: float
     client: str = ""
     headers: dict[str, str] | None = None
+    staged: bool = False  # it was sent in a caller's transaction, so its messages have aliases
 
     def append_to(self, box: "Mailbox") -> int:
         return box.append(self)
+
+    def size(self) -> int:
+        return sum(map(len, self.bodies)) + envelope_size(self.event, self.headers) * len(self.bodies)
+
+
+_decode_sent = msgspec.msgpack.Decoder(Sent).decode
 
 
 def is_owed(client: Client, entry: Entry) -> bool:
@@ -108,11 +116,23 @@ class Mailbox:
 
     def append(self, sent: Sent) -> int:
         """Store all the bodies and return the first one's number, or store none and return 0."""
+        if self.transaction.behind:
+            self.move_staged()
+        return self._append(sent, may_refuse=True)
+
+    def move_staged(self) -> None:
+        """Append what callers' transactions have committed. That was promised, so it may pass the limits."""
+        for staged_at, packed in self.transaction.take_staged():
+            sent = decode(_decode_sent, packed)
+            sent.ttl = max(0.0, min(sent.ttl, staged_at + sent.ttl - self.now))
+            self._append(sent, may_refuse=False)
+
+    def _append(self, sent: Sent, may_refuse: bool) -> int:
         state, rules, now, bodies = self.state, self.rules, self.now, sent.bodies
         extra = envelope_size(sent.event, sent.headers)
         count, size = len(bodies), sum(map(len, bodies)) + extra * len(bodies)
         fits = sum(state.counts) + count <= rules.max_mailbox and state.size + size <= rules.max_mailbox_bytes
-        if not fits and not self._make_room(count, size):
+        if not fits and not self._make_room(count, size) and may_refuse:
             return 0
         first, expires = state.next, now + sent.ttl
         token, origin, event, headers, client = sent.token, sent.origin, sent.event, sent.headers, sent.client
@@ -121,6 +141,8 @@ class Mailbox:
             entries.append(
                 Entry(seq, token, now, expires, len(body) + extra, origin, event, body, "", headers, client)
             )
+        if sent.staged:
+            entries = aliases.give(self.transaction, entries)
         self.transaction.append(entries)
         state.next += count
         state.last_token = token
@@ -165,6 +187,8 @@ class Mailbox:
         state.size -= sum([entry.size for entry in entries])
         if not state.size:
             state.expiry = math.inf
+        if state.aliased:
+            aliases.forget(self.transaction, entries)
         if entries:
             self.transaction.drop(entries)
 
@@ -215,8 +239,17 @@ class Mailbox:
 
     # Room and time
 
+    def has_room(self, count: int, size: int) -> bool:
+        return self._in_the_way(count, size) is not None
+
     def _make_room(self, count: int, size: int) -> bool:
-        """Remove what has expired, and then as few spare entries as will do. False if all would not."""
+        spare = self._in_the_way(count, size)
+        if spare is not None:
+            self.abandon(spare, "it was dropped to make room in a full mailbox")
+        return spare is not None
+
+    def _in_the_way(self, count: int, size: int) -> list[Entry] | None:
+        """Remove what has expired. Then find as few spare entries as make room, or None if all would not."""
         state, rules = self.state, self.rules
 
         def excess() -> tuple[int, int]:
@@ -226,15 +259,14 @@ class Mailbox:
             pass
         too_many, too_large = excess()
         if too_many > state.counts[FAILED] + state.counts[CONFIRMED] + state.counts[PASSED]:
-            return False
+            return None
         spare, taken = self._spare(max(too_many, 16)), list[Entry]()
         while too_many > len(taken) or too_large > 0:
             if (entry := next(spare, None)) is None:
-                return False
+                return None
             taken.append(entry)
             too_large -= entry.size
-        self.abandon(taken, "it was dropped to make room in a full mailbox")
-        return True
+        return taken
 
     def _spare(self, step: int) -> Iterator[Entry]:
         yield from self.walk([FAILED], 0, step)

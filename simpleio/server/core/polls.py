@@ -133,7 +133,7 @@ class Poll:
                 sent, when = entry.sent // 0.001 * 0.001, date(int(entry.sent * 1000))
             if timed and not expires <= entry.expires < expires + 0.001:  # and, to a millisecond, a ttl
                 expires, ttl = entry.expires, (entry.expires - arrived) * 1000 // 1 / 1000
-            id = f"{entry.token}.{entry.seq}"
+            id = entry.alias or f"{entry.token}.{entry.seq}"
             envelope = Envelope(id, Raw(body), entry.event, when, entry.headers, ttl)
             if timed and not entry.origin:
                 envelope.published = True

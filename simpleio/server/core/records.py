@@ -44,10 +44,11 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     starts: tuple[str, ...] = ()  # the runs that have said that they start its handler, and no more
     error: str | None = None
     data: bytes = b""  # the JSON that came with the error
+    alias: str = ""  # its id, if that was given out before it had a number: see `aliases`
 
     @property
     def id(self) -> str:
-        return f"{self.token}.{self.seq}"
+        return self.alias or f"{self.token}.{self.seq}"
 
 
 class Tries(Struct, array_like=True):
@@ -134,6 +135,7 @@ class State(Struct, array_like=True):
     online: bool = False
     due: float = math.inf  # when this user next needs tidying
     releasing: int | None = None  # confirmed entries after this number may no longer be owed to anybody
+    aliased: int = 0  # entries that have an alias
 
     @property
     def empty(self) -> bool:

@@ -24,6 +24,7 @@ class Transaction(Protocol):
     shared: bool  # as its store
     now: float  # the store's clock, which all its processes share
     state: State  # saved when the transaction ends; if it is then empty, the user is forgotten
+    behind: bool  # the store has refused an append, since it would overtake staged messages
 
     def get(self, seqs: list[int]) -> list[Entry]:
         """Those of these entries that are stored. The numbers are distinct and rising."""
@@ -47,6 +48,12 @@ class Transaction(Protocol):
 
     def drop(self, entries: list[Entry]) -> None:
         """Remove entries that this transaction has read."""
+
+    def take_staged(self) -> list[tuple[float, bytes]]:
+        """What callers' transactions have committed for this user, in order: its time and its packed `Sent`.
+
+        It leaves the stage when this transaction commits. A second call gives nothing.
+        """
 
     def notes(self, keys: list[str]) -> list[bytes | None]: ...
 

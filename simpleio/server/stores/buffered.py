@@ -35,6 +35,7 @@ class BufferedTransaction(ABC):
     """``saved`` is the packed state, or None for a new user. No ``fetch`` sees a change made here."""
 
     shared = True
+    behind = False
 
     def __init__(self, user: str, now: float, saved: bytes | None) -> None:
         self.user = user
@@ -145,6 +146,9 @@ class BufferedTransaction(ABC):
 
     def drop(self, entries: list[Entry]) -> None:
         self.changed.update(dict.fromkeys(map(_seq, entries)))
+
+    def take_staged(self) -> list[tuple[float, bytes]]:
+        return []
 
     def set_note(self, key: str, value: bytes | None) -> None:
         self.changed_notes[key] = value

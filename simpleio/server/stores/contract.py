@@ -1,8 +1,9 @@
 """What a store provides. It keeps data and runs transactions; it knows nothing of the protocol."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from ..core.mailbox import Sent
 from ..core.transaction import Damaged, Transaction
 
 T = TypeVar("T")
@@ -56,6 +57,42 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Let go of threads and connections. A request that is still running may yet call `update`."""
+
+
+#: Runs a statement, with ``%s`` for its parameters, on the caller's connection. Returns its rows.
+Execute = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
+
+
+class Stage(Protocol):
+    """Where messages wait between a caller's transaction and `Transaction.take_staged`."""
+
+    def require_same_database(self, execute: Execute) -> None:
+        """Raises ``ValueError``, and leaves the caller's transaction usable."""
+
+    def totals(self, execute: Execute, users: list[str]) -> dict[str, tuple[int, int]]:
+        """The count and size of the staged messages that the caller can see, for those who have any."""
+
+    def put(self, execute: Execute, users: list[str], sent: Sent) -> int:
+        """Returns the number of the caller's transaction, or of its savepoint."""
+
+    def fates(self, transactions: list[int]) -> dict[int, bool]:
+        """For those that have ended, whether they committed."""
+
+    def users(self, limit: int) -> list[str]:
+        """Some of those who have committed messages here."""
+
+    def first_time(self, execute: Execute, key: bytes) -> bool:
+        """Record ``key`` in the caller's transaction. False if it is on record already."""
+
+    def prune(self) -> None:
+        """Remove one step of what is no longer needed."""
+
+
+@runtime_checkable
+class StoreWithStage(Protocol):
+    """A store in a database that callers' transactions can write to."""
+
+    stage: Stage
 
 
 #: Gives a handle, and starts nothing. A process may have several.

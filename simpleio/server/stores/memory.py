@@ -20,6 +20,7 @@ class MemoryTransaction:
     __slots__ = ("_deadlines", "_entries", "_indexed", "_notes", "_queues", "now", "scheduled", "state")
 
     shared = False
+    behind = False
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -93,6 +94,9 @@ class MemoryTransaction:
 
     def notes(self, keys: list[str]) -> list[bytes | None]:
         return list(map(self._notes.get, keys))
+
+    def take_staged(self) -> list[tuple[float, bytes]]:
+        return []
 
     def set_note(self, key: str, value: bytes | None) -> None:
         if value is None:

@@ -1,0 +1,212 @@
+"""Messages that are sent inside a caller's transaction, and exist only if it commits.
+
+Writing to the mailbox in that transaction would lock the user for as long as it stays open. So on a store
+with a `Stage` the caller writes a row that nobody else needs, and after the commit any process may move it to
+the mailbox. Limits are checked at staging, because after the commit it is too late to refuse. The sender
+watches the transaction so as to move its rows at once, and the sweep finds those whose sender has died.
+
+On other stores the message waits in this process, and is sent when the caller's library reports the commit.
+By then the caller's work is done, so a failure goes to the delivery or the log, and is never raised.
+"""
+
+import contextlib
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import msgspec
+
+from .._system.threads import Alarm, join
+from ..delivery import Delivery
+from ..errors import Closed, Error, Expired, QueueFull, StoreError
+from ..protocol.messages import Message
+from .callers import Caller, caller_of
+from .core import aliases
+from .core.mailbox import Mailbox, Sent
+from .sending import NO_ROOM
+from .stores.contract import Stage, StoreWithStage
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+    from .stores.buffered import BufferedTransaction
+
+log = logging.getLogger("simpleio")
+
+FIRST_LOOK = 0.002  # seconds after staging at which we ask whether the transaction has ended
+LONGEST_PAUSE = 0.1  # seconds between later looks
+STORE_PAUSE = 0.5  # seconds, while the store is failing
+SWEEP_STEP = 1000  # users
+PRUNE_PAUSE = 10.0  # seconds
+
+
+class Staged(NamedTuple):
+    """One call whose transaction is not known to have ended."""
+
+    transaction: int
+    users: list[str]
+    ids: list[str]
+
+
+class Staging:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._stage = runtime.store.stage if isinstance(runtime.store, StoreWithStage) else None
+        self._open: dict[str, Staged] = {}  # by token
+        self._latest = 0.0  # when the last was added
+        self._prune_at = 0.0
+        self._watcher = Alarm("commits", self._watch)
+
+    def send(self, user: str, sent: Sent, connection: object) -> list[Delivery]:
+        caller, sending, sent.staged = caller_of(connection), self._runtime.sending, True
+        if not sent.bodies:
+            return []
+        made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
+        try:
+            if self._stage is None:
+                self._after_commit(caller, sent, partial(self._append, user, sent))
+            elif self._put(self._stage, caller, [user], sent):
+                raise QueueFull(NO_ROOM)
+        except BaseException:
+            sending.deliveries.fail([(each.id, False, Error("not sent")) for each in made], told=True)
+            raise
+        return made
+
+    def publish(self, channel: str, sent: Sent, connection: object) -> list[str]:
+        caller = caller_of(connection)
+        if self._stage is not None:
+            return self._put(self._stage, caller, sorted(self._runtime.store.members(channel)), sent)
+        self._after_commit(caller, sent, partial(self._publish, channel, sent))
+        return []
+
+    def first_time(self, message: Message, connection: object) -> bool:
+        if self._stage is None:
+            raise Error("first_time needs a postgresql:// store, in the database that the handler writes to")
+        if not isinstance(message, Message):
+            raise TypeError(f"first_time takes the handler's Message, not {type(message).__name__}")
+        caller = caller_of(connection)
+        _require_database(self._stage, caller)
+        if caller.commits_each_statement():
+            raise ValueError("first_time needs an open transaction, and this connection is in autocommit")
+        key = msgspec.json.encode([message.user, message.client_id, message.id])
+        return self._stage.first_time(caller.execute, hashlib.sha256(key).digest())  # an id can be a secret
+
+    def _rolled_back(self, ids: list[str]) -> None:
+        why = "the message was not sent, because its transaction was rolled back"
+        self._runtime.sending.deliveries.fail([(id, False, Error(why)) for id in ids], told=True)
+
+    # With a stage
+
+    def _put(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
+        """Returns the users who are left out, because their mailbox is full or damaged."""
+        _require_database(stage, caller)
+        full = self._without_room(stage, caller, users, sent)
+        if full:  # a row that was moved meanwhile has been counted twice
+            self._move(full)
+            full = self._without_room(stage, caller, full, sent)
+        if users := sorted(set(users) - set(full)):
+            self._open[sent.token] = Staged(stage.put(caller.execute, users, sent), users, _ids(sent))
+            self._latest = time.monotonic()
+            self._watcher.set(self._latest + FIRST_LOOK)
+        return full
+
+    def _without_room(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
+        totals, count, size = stage.totals(caller.execute, users), len(sent.bodies), sent.size()
+
+        def has_room(box: Mailbox) -> bool:
+            staged_count, staged_size = totals.get(cast("BufferedTransaction", box.transaction).user, (0, 0))
+            return box.has_room(staged_count + count, staged_size + size)
+
+        if sent.origin:  # a send raises for a damaged mailbox, where a publish goes on
+            return [user for user in users if not self._runtime.transact(user, has_room)]
+        answers = self._runtime.transact_each(users, has_room)
+        return [user for user, answer in zip(users, answers, strict=True) if answer is not True]
+
+    def _move(self, users: list[str]) -> None:
+        if users:
+            self._runtime.transact_each(users, Mailbox.move_staged)
+
+    def _watch(self) -> float:
+        try:
+            self._look()
+        except StoreError:  # the sweep reports it
+            return time.monotonic() + STORE_PAUSE
+        now = time.monotonic()
+        pause = min(max((now - self._latest) / 4, FIRST_LOOK), LONGEST_PAUSE)
+        return now + pause if self._open else math.inf
+
+    def _look(self) -> None:
+        if self._stage is None or not (calls := self._open.copy()):
+            return
+        fates = self._stage.fates(list({call.transaction for call in calls.values()}))
+        committed: set[str] = set()
+        for token, call in calls.items():
+            if call.transaction in fates:
+                self._open.pop(token, None)  # if the move fails, it is the sweep's to do
+                if fates[call.transaction]:
+                    committed.update(call.users)
+                else:
+                    self._rolled_back(call.ids)
+        self._move(sorted(committed))
+
+    def sweep(self) -> None:
+        if self._stage is not None:
+            self._move(self._stage.users(SWEEP_STEP))
+            if time.monotonic() >= self._prune_at:
+                self._prune_at = time.monotonic() + PRUNE_PAUSE
+                self._stage.prune()
+
+    def close(self) -> None:
+        self._watcher.stop()
+        join([self._watcher.thread], 1)
+        if self._runtime.store_error is None:
+            with contextlib.suppress(StoreError):
+                self._look()
+
+    # Without one
+
+    def _after_commit(self, caller: Caller, sent: Sent, store: Callable[[], None]) -> None:
+        deadline = time.monotonic() + sent.ttl
+
+        def ended(committed: bool) -> None:
+            if not committed:
+                self._rolled_back(_ids(sent))
+                return
+            sent.ttl = deadline - time.monotonic()
+            try:
+                self._runtime.start()
+                if sent.ttl <= 0:
+                    raise Expired("its ttl ended before its transaction committed")
+                store()
+            except Exception as error:
+                self._lost(sent, error)
+
+        caller.at_end(ended)
+
+    def _append(self, user: str, sent: Sent) -> None:
+        if not self._runtime.transact(user, sent.append_to):
+            raise QueueFull(NO_ROOM)
+
+    def _publish(self, channel: str, sent: Sent) -> None:
+        if full := self._runtime.publish(sorted(self._runtime.store.members(channel)), sent):
+            log.warning("A publish after a commit missed %d full or damaged mailbox(es)", len(full))
+
+    def _lost(self, sent: Sent, cause: Exception) -> None:
+        error = cause if isinstance(cause, Error) else StoreError(f"the message was not stored: {cause!r}")
+        may_be_stored = not isinstance(error, QueueFull | Expired | Closed)
+        if not self._runtime.sending.deliveries.fail([(id, may_be_stored, error) for id in _ids(sent)]):
+            log.error("A message could not be sent after its transaction committed: %s", error)
+
+
+def _ids(sent: Sent) -> list[str]:
+    """Of its deliveries."""
+    return aliases.ids(sent.token, len(sent.bodies)) if sent.origin else []
+
+
+def _require_database(stage: Stage, caller: Caller) -> None:
+    if not caller.is_postgres():
+        raise ValueError("the connection must be to the store's database, and this one is not to PostgreSQL")
+    stage.require_same_database(caller.execute)
