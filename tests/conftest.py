@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -54,11 +55,20 @@ def redis_server(programs):
     return programs.redis("--appendfsync", "always")
 
 
+@pytest.fixture(scope="session")
+def postgres_server(tmp_path_factory):
+    """One for each worker of pytest, since it takes seconds to start. A test must leave it running."""
+    with contextlib.closing(Programs(tmp_path_factory.mktemp("postgres"))) as programs:
+        yield programs.postgres()
+
+
 @pytest.fixture
 def store(request, tmp_path):
     kind = getattr(request, "param", "memory")
     if kind == "redis":
         return request.getfixturevalue("redis_server").url
+    if kind == "postgres":
+        return f"{request.getfixturevalue('postgres_server').url}?schema=test_{secrets.token_hex(6)}"
     return "memory://" if kind == "memory" else f"sqlite:///{tmp_path}/store.db"
 
 

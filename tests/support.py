@@ -18,13 +18,13 @@ import simpleio
 PATIENCE = 20
 QUICK = simpleio.Backoff(min=0.005, max=0.05)
 
-on_every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis"], indirect=True)
+on_every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis", "postgres"], indirect=True)
 on_every_store_and_driver = pytest.mark.parametrize(
     ("store", "driver"),
     [("memory", "wsgi"), ("sqlite", "wsgi"), ("redis", "wsgi"), ("memory", "asgi")],
     indirect=True,
 )
-on_shared_stores = pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
+on_shared_stores = pytest.mark.parametrize("store", ["sqlite", "redis", "postgres"], indirect=True)
 
 
 def eventually(check, timeout=PATIENCE):

@@ -16,7 +16,7 @@ Reply = tuple[int, Headers, bytes]
 
 #: What `refusal` answers. Anything else is a fault of ours, and is left to the web server.
 REFUSALS = (TransportError, ProtocolError, Closed, StoreError)
-SHARED_STORES = "use a sqlite:/// or redis:// store"
+SHARED_STORES = "use a sqlite:///, postgresql:// or redis:// store"
 
 _WAIT = re.compile(r"\bwait\s*=\s*\"?(\d{1,9}(?:\.\d{1,9})?)", re.IGNORECASE)
 _EXTRA_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 405: ("Allow", "GET, POST")}
@@ -99,7 +99,7 @@ def refusal(error: Error) -> Reply:
     elif isinstance(error, ProtocolError):
         status = 400
     elif isinstance(error, StoreError):
-        text, retry_after = "the server's store is unavailable", 1
+        text, retry_after = f"the server's store is unavailable: {error.cause}", 1
     _, headers, body = reply(status, msgspec.json.encode({"error": text[:500]}))
     if status in _EXTRA_HEADERS:
         headers.append(_EXTRA_HEADERS[status])

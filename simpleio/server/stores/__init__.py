@@ -19,11 +19,17 @@ def opener(url: str) -> Opener:
         from . import sqlite
 
         return sqlite.opener(rest)
-    if scheme in ("redis", "rediss"):
+    if scheme in ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster"):
         if find_spec("redis") is None:
             raise Error("a redis:// store needs redis-py: install this package with its [redis] extra")
         from . import redis
 
         return redis.opener(f"{scheme}://{rest}")
+    if scheme in ("postgresql", "postgres"):
+        if find_spec("psycopg") is None:
+            raise Error("a postgresql:// store needs psycopg: install this package with its [postgres] extra")
+        from . import postgres
+
+        return postgres.opener(f"postgresql://{rest}")
     problem = f"unknown store {scheme[:20] + separator!r}" if separator else "a store is a URL"
-    raise ValueError(f"{problem}: use memory://, sqlite:///file.db or redis://host/0")
+    raise ValueError(f"{problem}: use memory://, sqlite:///file.db, postgresql://host/db or redis://host/0")

@@ -1,0 +1,174 @@
+"""Turns optimistic transactions into calls of the schema's functions, one statement for each trip.
+
+A commit travels as JSON, in which bytes are base64, and times are text because JSON has no infinity.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ...protocol.ids import new_token
+from ..core.records import Entry
+from ..core.transaction import Damaged
+from .buffered import BufferedTransaction, pack, unpack
+from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
+from .postgres_connections import Json, Rows, Run
+from .postgres_news import payload_of
+from .postgres_schema import Schema, key_of
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Change(Struct, omit_defaults=True):
+    """What to write for one user. Without a ``state``, the user is forgotten."""
+
+    name: bytes
+    version: bytes
+    due: str
+    state: bytes | None = None
+    online_until: str | None = None
+    dropped: list[int] = []  # an entry is rewritten by dropping and adding it
+    entries: list[tuple[int, int, str, str | None, bytes]] = []  # as the table has them, after the owner
+    body_keys: list[str] = []  # of those entries
+    notes: list[tuple[bytes, bytes | None]] = []
+
+
+class PlannedAttempt(Struct, omit_defaults=True):
+    owner: bytes
+    version: bytes
+    now: float
+    tolerance: float
+    lock: str
+    news: list[str] = []
+    change: Change | None = None
+
+
+def _json(value: object) -> Json:
+    return Json(_encode(value))
+
+
+def _snapshot(version: bytes | None, state: bytes | None) -> Snapshot:
+    return Snapshot(version, state) if version else ABSENT
+
+
+class PostgresTransaction(BufferedTransaction):
+    def __init__(self, user: str, seen: Snapshot, now: float, run: Run, schema: Schema) -> None:
+        super().__init__(user, now, seen.saved)
+        self._version = seen.version
+        self._run = run
+        self._schema = schema
+        self._counts = self.state.counts.copy()  # of the entries in the table
+
+    def _fetch(self, what: str, details: Sequence[object]) -> list[Any]:
+        statement = f"SELECT * FROM {self._schema}.fetch($1, $2, $3, $4)"
+        *found, (state, version) = self._run(
+            statement, key_of(self.user), self._version, what, _json(details)
+        )
+        if (version or b"") != self._version:
+            raise Conflict(_snapshot(version, state))
+        return [row[0] for row in found]
+
+    def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
+        found = self._fetch(what, details) if any(self._counts) else []
+        if len(found) < at_least:
+            raise Damaged("a user's data in the store is damaged: messages are missing")
+        return unpack(found)
+
+    def fetch(self, seqs: list[int]) -> list[Entry]:
+        return self._fetch_entries("entries", seqs)
+
+    def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
+        if not (self._counts[status] and limit):
+            return []
+        found = self._fetch_entries("status", (status, after, limit))
+        if not found:
+            self._fetch_entries("status", (status, 0, 1), at_least=1)
+        return found
+
+    def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
+        expected = min(limit, sum(self._counts)) if until == math.inf else 0
+        return self._fetch_entries("expiring", (repr(until), limit), expected)
+
+    def fetch_bodies(self, keys: list[str]) -> list[bytes | None]:
+        return self._fetch("bodies", keys)
+
+    def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
+        if self.saved is None:
+            return [None] * len(keys)
+        return self._fetch("notes", list(map(key_of, keys)))
+
+
+def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
+    state = transaction.state
+    change = Change(transaction.user.encode(), after.version, repr(state.due), after.saved)
+    if state.online:
+        change.online_until = repr(state.online_until)
+    added, rewritten, deleted = transaction.entry_changes()
+    added += [new for _, new in rewritten]
+    change.dropped = [old.seq for old in deleted] + [old.seq for old, _ in rewritten]
+    change.entries = [
+        (new.seq, new.status, repr(new.expires), new.body_key or None, pack(new)) for new in added
+    ]
+    change.body_keys = [new.body_key for new in added if new.body_key]
+    change.notes = [(key_of(key), value) for key, value in transaction.changed_notes.items()]
+    return change
+
+
+def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapshot]:
+    """Also gives the user's snapshot as it will be if the attempt is committed."""
+    transaction, after = attempt.transaction, attempt.seen
+    wanted = PlannedAttempt(key_of(attempt.user), after.version, attempt.now, attempt.tolerance, attempt.lock)
+    if transaction is not None:
+        wanted.news = [payload_of(attempt.user, topic) for topic in transaction.topics]
+        packed = transaction.packed()
+        if packed != after.saved or transaction.changed or transaction.changed_notes:
+            after = ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+            wanted.change = _change(transaction, after)
+    return wanted, after
+
+
+class PostgresBackend:
+    def __init__(self, run: Run, clock: Clock, schema: Schema) -> None:
+        self._run = run
+        self._clock = clock
+        self._schema = schema
+
+    def group(self, user: str) -> int:
+        return 0
+
+    def _timed(self, call: str, *values: object) -> Rows:
+        """Calls a function whose rows start with the time, and gives the rest of them."""
+        asked = time.monotonic()
+        rows = self._run(f"SELECT * FROM {self._schema}.{call}", *values)
+        if rows:
+            self._clock.learn(rows[-1][0], asked)
+        return [row[1:] for row in rows]
+
+    def read(self, users: Sequence[str]) -> list[Snapshot]:
+        return [_snapshot(*row) for row in self._timed("read($1)", _json(list(map(key_of, users))))]
+
+    def lock(self, user: str, token: str) -> Snapshot | None:
+        found = self._timed("lock($1, $2, $3)", key_of(user), user.encode(), token)
+        return _snapshot(*found[0]) if found else None
+
+    def begin(self, user: str, seen: Snapshot, now: float) -> PostgresTransaction:
+        return PostgresTransaction(user, seen, now, self._run, self._schema)
+
+    def commit(self, attempts: Sequence[Attempt[PostgresTransaction]]) -> list[Verdict]:
+        plans = list(map(_plan, attempts))
+        bodies: dict[str, bytes] = {}
+        for attempt in attempts:
+            if attempt.transaction is not None:
+                bodies.update(attempt.transaction.new_bodies)
+        ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted.owner)  # of locking
+        rows = self._timed("commit($1, $2)", _json(ordered), _json(bodies))
+        answers = {wanted.owner: row for wanted, row in zip(ordered, rows, strict=True)}
+        verdicts = []
+        for wanted, after in plans:
+            accepted, version, state = answers[wanted.owner]
+            verdicts.append(Verdict(accepted, after if accepted else _snapshot(version, state)))
+        return verdicts

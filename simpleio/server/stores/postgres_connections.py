@@ -1,0 +1,244 @@
+"""Connections to PostgreSQL: the only module of the store that knows psycopg.
+
+No statement is ever sent twice unless PostgreSQL has said that it did not commit, because a write whose
+answer is lost may have been made. So a connection that has died while idle has to be found out beforehand:
+the server's goodbye makes its socket readable, and one that has been idle for long is tried first.
+
+Statements go through `psycopg.pq`, its thin layer over libpq, because a cursor cannot give up on a server
+that has gone silent. Waiting on the socket here also yields to gevent, whenever it did its patching.
+Nothing is prepared and no session is set up, so a pooler may give each statement to another backend.
+"""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import psycopg
+from psycopg import pq
+from psycopg.conninfo import conninfo_to_dict
+
+from ..._system.forks import keep_from_children
+from ...errors import StoreError
+
+POOLED = 6  # with one for announcements and one for renewing leases, a process has eight
+PATIENCE = 5.0  # seconds to wait for a connection
+ANSWER_PATIENCE = 10.0  # seconds of silence before a statement is given up; longer than any wait for a lock
+TRUSTED_IDLE = 5.0  # seconds; after longer, a firewall may have forgotten the connection
+PING_PATIENCE = 1.0  # seconds
+RECHECK = 30.0  # seconds
+TRIES = 10  # of a statement that the database's own isolation level keeps rolling back
+
+Rows = list[tuple[Any, ...]]
+
+# By type: boolean, bytea, bigint, text and double precision.
+_LOADERS: dict[int, Callable[[bytes], object]] = {
+    16: lambda data: data == b"\1",
+    17: bytes,
+    20: lambda data: struct.unpack("!q", data)[0],
+    25: lambda data: data.decode(errors="replace"),
+    701: lambda data: struct.unpack("!d", data)[0],
+}
+# By SQLSTATE.
+_CAUSES = {
+    "25006": "read-only",
+    "53100": "full",
+    "53200": "full",
+    "55P03": "locked",
+    "40001": "locked",
+    "40P01": "locked",
+    "42501": "login refused",
+    "XX001": "damaged",
+    "XX002": "damaged",
+}
+_ROLLED_BACK = ("40001", "40P01")
+_MISPLACED = ("25006", "3F000")  # the server has been demoted, or the schema dropped
+
+
+class Run(Protocol):
+    def __call__(self, statement: str, /, *values: object) -> Rows:
+        """One trip. ``values`` are for $1, $2 and so on: bytes for a bytea, and anything else as text."""
+
+
+class Json(bytes):
+    """A value that is text, and already encoded."""
+
+
+class Refused(StoreError):
+    """PostgreSQL has answered with an error, whose SQLSTATE is ``code``."""
+
+    code = ""
+
+
+def settings_of(url: str) -> dict[str, Any] | None:
+    """libpq's settings, or None if it cannot read the URL."""
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):
+        return None
+    defaults = {"connect_timeout": int(PATIENCE), "fallback_application_name": "simpleio"}
+    return {**defaults, **given, "client_encoding": "UTF8"}
+
+
+def _down(why: object) -> StoreError:
+    return StoreError(f"PostgreSQL: {' '.join(str(why).split())}")
+
+
+def _rows(result: pq.abc.PGresult) -> Rows:
+    if result.status == pq.ExecStatus.FATAL_ERROR:
+        code = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()
+        text = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        error = Refused(f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code))
+        error.code = code
+        raise error
+    loaders, value = [_LOADERS[result.ftype(at)] for at in range(result.nfields)], result.get_value
+    return [
+        tuple([None if (data := value(row, at)) is None else load(data) for at, load in enumerate(loaders)])
+        for row in range(result.ntuples)
+    ]
+
+
+class Connection:
+    """For one thread at a time. After any error but `Refused`, it is only good for closing."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        try:
+            self._owner = psycopg.connect(autocommit=True, **settings)
+        except psycopg.Error as error:
+            raise _down(error) from None
+        self._pq = self._owner.pgconn
+        self._number = self._pq.socket
+        self.backend = self._pq.backend_pid  # as the other end gave it; a pooler makes one up
+        self.used_at = time.monotonic()
+        self.check_at = 0.0
+        borrowed = socket.socket(fileno=self._number)  # libpq closes it
+        keep_from_children(borrowed)
+        self._give_back = weakref.finalize(self, borrowed.detach)
+
+    def _ready(self, timeout: float, to_write: bool = False) -> bool:
+        if not hasattr(select, "poll"):
+            return any(select.select([self._number], [self._number] if to_write else [], [], timeout))
+        poll = select.poll()
+        poll.register(self._number, select.POLLIN | select.POLLOUT if to_write else select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
+
+    def _await(self, patience: float, to_write: bool = False) -> None:
+        if not self._ready(patience, to_write):
+            raise _down(f"no answer for {patience:g} s")
+        self._pq.consume_input()
+
+    def run(self, statement: str, /, *values: object, patience: float = ANSWER_PATIENCE) -> Rows:
+        data = [value if isinstance(value, bytes) else str(value).encode() for value in values]
+        formats = [int(type(value) is bytes) for value in values]
+        results = []
+        try:
+            self._pq.send_query_params(statement.encode(), data, None, formats, pq.Format.BINARY)
+            while self._pq.flush():
+                self._await(patience, to_write=True)
+            while True:  # until the server is ready again: a commit can fail after the rows have come
+                while self._pq.is_busy():
+                    self._await(patience)
+                if (result := self._pq.get_result()) is None:
+                    break
+                results.append(result)
+        except psycopg.Error as error:
+            raise _down(error) from None
+        self.used_at = time.monotonic()
+        return _rows(results[-1])
+
+    def is_alive(self) -> bool:
+        if time.monotonic() - self.used_at < TRUSTED_IDLE and not self._ready(0):
+            return True
+        try:
+            self.run("SELECT", patience=PING_PATIENCE)
+        except StoreError:
+            return False
+        return True
+
+    def notifications(self, timeout: float) -> list[str]:
+        """The payloads that have come, after waiting for one at most this long."""
+        try:
+            if not (found := list(iter(self._pq.notifies, None))) and self._ready(timeout):
+                self._pq.consume_input()
+                found = list(iter(self._pq.notifies, None))
+        except psycopg.Error as error:
+            raise _down(error) from None
+        return [notification.extra.decode(errors="replace") for notification in found]
+
+    def close(self) -> None:
+        self._give_back()
+        self._owner.close()
+
+
+class Pool:
+    """``check`` is given a connection's own `Run`, and raises StoreError if that database will not do."""
+
+    def __init__(self, settings: dict[str, Any], check: Callable[[Run], None]) -> None:
+        self._settings = settings
+        self._check = check
+        self._idle: list[Connection] = []
+        self._free = threading.Semaphore(POOLED)
+        self._closed = False
+
+    def run(self, statement: str, /, *values: object) -> Rows:
+        has_moved = False
+        for _ in range(TRIES - 1):
+            try:
+                return self._run(statement, values)
+            except Refused as error:
+                if error.code in _MISPLACED and not has_moved:
+                    has_moved = True
+                    self._close_idle()
+                elif error.code not in _ROLLED_BACK:
+                    raise
+        return self._run(statement, values)
+
+    def _run(self, statement: str, values: tuple[object, ...]) -> Rows:
+        if not self._free.acquire(timeout=PATIENCE):
+            raise _down(f"no connection came free in {PATIENCE:g} s")
+        try:
+            with self._borrowed() as connection:
+                if connection.check_at <= time.monotonic():
+                    self._check(connection.run)
+                    connection.check_at = time.monotonic() + RECHECK
+                return connection.run(statement, *values)
+        finally:
+            self._free.release()
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[Connection]:
+        connection = self._take_idle()
+        if connection is not None and not connection.is_alive():
+            connection.close()
+            self._close_idle()  # they have been idle for longer still
+            connection = None
+        if connection is None:
+            connection = Connection(self._settings)
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        if self._closed:
+            self._close_idle()
+
+    def _take_idle(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _close_idle(self) -> None:
+        for connection in iter(self._take_idle, None):
+            connection.close()
+
+    def close(self) -> None:
+        """A statement that is under way, or comes later, closes its connection when it is done."""
+        self._closed = True
+        self._close_idle()

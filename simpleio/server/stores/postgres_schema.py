@@ -1,0 +1,307 @@
+"""The PostgreSQL store's tables, the functions that read and commit users' data, and their making.
+
+Each trip is one statement outside any transaction, so no lock outlives it and a pooler may give each to
+another backend. The work is in PL/pgSQL functions, whose plans the server keeps without prepared statements.
+A commit locks its users in the order of their keys, and then bodies in the order of theirs. Since every
+commit does, none can deadlock with another. A body counts its entries under that lock, so exactly one commit
+sees the count reach zero.
+
+PostgreSQL's text cannot hold NUL, and its indexes cannot hold long values. So names are bytes, and rows are
+found by `key_of` a name.
+"""
+
+import hashlib
+import zlib
+
+from ...errors import StoreError
+from .postgres_connections import Run
+
+VERSION = 1
+LONGEST_KEY = 200  # bytes
+NEWS_KEPT = 60  # seconds
+
+# A mailbox without a state only carries a lock, which is taken after repeated conflicts.
+_TABLES = """
+CREATE TABLE {schema}.simpleio_format (version int NOT NULL);
+INSERT INTO {schema}.simpleio_format VALUES ({version});
+CREATE TABLE {schema}.mailboxes (
+    owner bytea PRIMARY KEY, name bytea NOT NULL, version bytea NOT NULL DEFAULT '', state bytea,
+    due float8 NOT NULL, online bool NOT NULL DEFAULT false, online_until float8 NOT NULL DEFAULT 0,
+    holder text, held_until float8 NOT NULL DEFAULT 0, sweeper text, swept_until float8 NOT NULL DEFAULT 0
+) WITH (fillfactor = 50);
+CREATE INDEX ON {schema}.mailboxes (due);
+CREATE INDEX ON {schema}.mailboxes (online) WHERE online;
+CREATE TABLE {schema}.entries (
+    owner bytea, seq bigint, status int NOT NULL, expires float8 NOT NULL, body_key text,
+    entry bytea NOT NULL, PRIMARY KEY (owner, seq)
+);
+CREATE INDEX ON {schema}.entries (owner, status, seq);
+CREATE INDEX ON {schema}.entries (owner, expires, seq);
+CREATE TABLE {schema}.bodies (key text COLLATE "C" PRIMARY KEY, entries bigint NOT NULL, body bytea NOT NULL);
+CREATE TABLE {schema}.notes (owner bytea, key bytea, value bytea NOT NULL, PRIMARY KEY (owner, key));
+CREATE TABLE {schema}.memberships (
+    channel bytea, owner bytea, name bytea NOT NULL, PRIMARY KEY (channel, owner)
+);
+CREATE TABLE {schema}.news (writer xid8 NOT NULL, made float8 NOT NULL, payload text NOT NULL);
+CREATE INDEX ON {schema}.news (writer);
+CREATE INDEX ON {schema}.news (made);
+"""
+
+# A queue's tables swing between empty and large, and a plan made while they were empty would read all their
+# rows. These settings leave the planner only the indexes.
+_PLPGSQL = """LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'"""
+
+_FUNCTIONS = """
+CREATE FUNCTION {schema}.clock() RETURNS float8 LANGUAGE sql
+AS $$ SELECT date_part('epoch', clock_timestamp()) $$;
+
+-- The time, version and state for each owner in a JSON list.
+CREATE FUNCTION {schema}.read(owners jsonb)
+RETURNS TABLE (told float8, current_version bytea, current_state bytea) {plpgsql} AS $$
+BEGIN
+    RETURN QUERY SELECT {schema}.clock(), m.version, m.state
+    FROM jsonb_array_elements_text(owners) AS wanted LEFT JOIN LATERAL (
+        SELECT * FROM {schema}.mailboxes WHERE owner = decode(wanted, 'base64') LIMIT 1
+    ) m ON true;
+END $$;
+
+-- Likewise for one owner, or no row if another has the lock. A killed worker's lock lasts three seconds.
+CREATE FUNCTION {schema}.lock(who bytea, called bytea, token text)
+RETURNS TABLE (told float8, current_version bytea, current_state bytea)
+{plpgsql} AS $$
+DECLARE
+    moment float8 := {schema}.clock();
+BEGIN
+    PERFORM FROM {schema}.mailboxes WHERE owner = who AND held_until > moment AND holder <> token;
+    IF FOUND THEN RETURN; END IF;
+    RETURN QUERY INSERT INTO {schema}.mailboxes AS m (owner, name, due, holder, held_until)
+    VALUES (who, called, moment + 3, token, moment + 3)
+    ON CONFLICT (owner) DO UPDATE SET holder = token, held_until = moment + 3
+    WHERE m.held_until <= moment OR m.holder = token
+    RETURNING {schema}.clock(), m.version, m.state;
+END $$;
+
+-- The values that were asked for, and a last row with the version. It has the state too if `seen` is stale.
+-- The function is stable, so that all of it sees one moment of the database.
+CREATE FUNCTION {schema}.fetch(who bytea, seen bytea, what text, details jsonb)
+RETURNS TABLE (found_value bytea, current_version bytea) STABLE {plpgsql} AS $$
+DECLARE
+    box record;
+BEGIN
+    SELECT version, state INTO box FROM {schema}.mailboxes WHERE owner = who;
+    IF coalesce(box.version, '') <> seen THEN
+        RETURN QUERY SELECT box.state, box.version;
+        RETURN;
+    ELSIF what = 'entries' THEN
+        RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
+        WHERE owner = who AND seq = ANY (ARRAY(SELECT jsonb_array_elements(details)::bigint)) ORDER BY seq;
+    ELSIF what = 'status' THEN
+        RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
+        WHERE owner = who AND status = (details->0)::int AND seq > (details->1)::bigint
+        ORDER BY seq LIMIT (details->2)::bigint;
+    ELSIF what = 'expiring' THEN
+        RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
+        WHERE owner = who AND expires <= (details->>0)::float8
+        ORDER BY expires, seq LIMIT (details->1)::bigint;
+    ELSIF what = 'bodies' THEN
+        RETURN QUERY SELECT (SELECT body FROM {schema}.bodies WHERE key = wanted), NULL::bytea
+        FROM jsonb_array_elements_text(details) AS wanted;
+    ELSE
+        RETURN QUERY
+        SELECT (SELECT value FROM {schema}.notes WHERE owner = who AND key = decode(wanted, 'base64')),
+            NULL::bytea
+        FROM jsonb_array_elements_text(details) AS wanted;
+    END IF;
+    RETURN QUERY SELECT NULL::bytea, seen;
+END $$;
+
+-- `attempts` is a list of `PlannedAttempt`, by owner, and `new_bodies` has bodies by key. Gives for each
+-- attempt the time, whether it is committed and, if it is not, the current version and state.
+CREATE FUNCTION {schema}.commit(attempts jsonb, new_bodies jsonb)
+RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$
+DECLARE
+    attempt jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
+    box {schema}.mailboxes; is_ours bool; is_free bool;
+    keys text[]; gained text[] := '{{}}'; freed text[] := '{{}}';
+BEGIN
+    FOR place IN 0 .. jsonb_array_length(attempts) - 1 LOOP
+        attempt := attempts->place;
+        change := attempt->'change';
+        who := decode(attempt->>'owner', 'base64');
+        seen := decode(attempt->>'version', 'base64');
+        IF change IS NULL THEN
+            SELECT * INTO box FROM {schema}.mailboxes WHERE owner = who;
+        ELSE
+            LOOP
+                SELECT * INTO box FROM {schema}.mailboxes WHERE owner = who FOR UPDATE;
+                EXIT WHEN FOUND OR seen <> '';
+                INSERT INTO {schema}.mailboxes (owner, name, due)
+                VALUES (who, decode(change->>'name', 'base64'), 0) ON CONFLICT DO NOTHING;
+            END LOOP;
+        END IF;
+        moment := {schema}.clock();
+        is_ours := coalesce(box.holder = attempt->>'lock', false);
+        is_free := is_ours OR coalesce(box.held_until, 0) <= moment;
+        accepted := coalesce(box.version, '') = seen AND (is_free OR change IS NULL)
+            AND abs(moment - (attempt->'now')::float8) <= (attempt->'tolerance')::float8;
+
+        IF NOT accepted OR change IS NULL THEN
+            IF is_ours THEN
+                UPDATE {schema}.mailboxes SET holder = NULL, held_until = 0
+                WHERE owner = who AND holder = box.holder;
+            END IF;
+            IF box.version = '' THEN
+                DELETE FROM {schema}.mailboxes WHERE owner = who AND version = '' AND held_until <= moment;
+            END IF;
+        ELSIF NOT change ? 'state' THEN
+            DELETE FROM {schema}.mailboxes WHERE owner = who;
+            DELETE FROM {schema}.notes WHERE owner = who;
+            WITH gone AS (DELETE FROM {schema}.entries WHERE owner = who RETURNING body_key)
+            SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
+            freed := freed || keys;
+        ELSE
+            UPDATE {schema}.mailboxes SET version = decode(change->>'version', 'base64'),
+                state = decode(change->>'state', 'base64'), due = (change->>'due')::float8,
+                online = change ? 'online_until',
+                online_until = coalesce((change->>'online_until')::float8, 0),
+                holder = NULL, held_until = 0, swept_until = 0
+            WHERE owner = who;
+            IF change ? 'dropped' THEN
+                WITH gone AS (
+                    DELETE FROM {schema}.entries WHERE owner = who
+                    AND seq = ANY (ARRAY(SELECT jsonb_array_elements(change->'dropped')::bigint))
+                    RETURNING body_key
+                ) SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
+                freed := freed || keys;
+            END IF;
+            IF change ? 'entries' THEN
+                INSERT INTO {schema}.entries
+                SELECT who, (e->0)::bigint, (e->1)::int, (e->>2)::float8, e->>3, decode(e->>4, 'base64')
+                FROM jsonb_array_elements(change->'entries') AS e;
+            END IF;
+            IF change ? 'body_keys' THEN
+                gained := gained || ARRAY(SELECT jsonb_array_elements_text(change->'body_keys'));
+            END IF;
+            IF change ? 'notes' THEN
+                FOR note IN SELECT jsonb_array_elements(change->'notes') LOOP
+                    DELETE FROM {schema}.notes WHERE owner = who AND key = decode(note->>0, 'base64');
+                    INSERT INTO {schema}.notes
+                    SELECT who, decode(note->>0, 'base64'), decode(note->>1, 'base64')
+                    WHERE note->>1 IS NOT NULL;
+                END LOOP;
+            END IF;
+        END IF;
+
+        IF accepted AND attempt ? 'news' THEN
+            FOR announcement IN SELECT jsonb_array_elements_text(attempt->'news') LOOP
+                INSERT INTO {schema}.news VALUES (pg_current_xact_id(), moment, announcement);
+                PERFORM pg_notify('{channel}', announcement);
+            END LOOP;
+        END IF;
+        current_version := CASE WHEN NOT accepted THEN box.version END;
+        current_state := CASE WHEN NOT accepted THEN box.state END;
+        RETURN NEXT;
+    END LOOP;
+
+    IF cardinality(gained) + cardinality(freed) = 0 THEN RETURN; END IF;
+    FOR body_change IN
+        SELECT key, sum(step) AS step FROM (
+            SELECT unnest(gained) COLLATE "C", 1 UNION ALL SELECT unnest(freed), -1
+        ) AS steps (key, step) GROUP BY key HAVING sum(step) <> 0 ORDER BY key
+    LOOP
+        UPDATE {schema}.bodies SET entries = entries + body_change.step WHERE key = body_change.key;
+        IF body_change.step < 0 THEN
+            DELETE FROM {schema}.bodies WHERE key = body_change.key AND entries <= 0;
+        ELSIF NOT FOUND AND new_bodies ? body_change.key THEN
+            INSERT INTO {schema}.bodies AS b
+            VALUES (body_change.key, body_change.step, decode(new_bodies->>body_change.key, 'base64'))
+            ON CONFLICT (key) DO UPDATE SET entries = b.entries + excluded.entries;
+        END IF;
+    END LOOP;
+END $$;
+
+-- Users who are due. Other sweepers are not given them until they change, or for two seconds.
+-- It also trims the news. It waits for no lock, so it cannot deadlock.
+CREATE FUNCTION {schema}.claim_due(token text, lag float8, most bigint) RETURNS SETOF bytea {plpgsql} AS $$
+DECLARE
+    moment float8 := {schema}.clock();
+BEGIN
+    DELETE FROM {schema}.news WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.news WHERE made < moment - {news_kept} LIMIT 50000 FOR UPDATE SKIP LOCKED
+    ));
+    RETURN QUERY WITH claimed AS (
+        UPDATE {schema}.mailboxes SET sweeper = token, swept_until = moment + 2 WHERE owner = ANY (ARRAY(
+            SELECT owner FROM {schema}.mailboxes
+            WHERE due <= moment - lag AND (swept_until <= moment OR sweeper = token)
+            ORDER BY due LIMIT most FOR UPDATE SKIP LOCKED
+        )) RETURNING name, due
+    ) SELECT name FROM claimed ORDER BY due;
+END $$;
+
+-- The announcements committed since a snapshot, and in a last row the snapshot to ask with next time.
+-- Numbers would not do, since they become visible out of order.
+CREATE FUNCTION {schema}.news_since(earlier pg_snapshot) RETURNS SETOF text STABLE {plpgsql} AS $$
+BEGIN
+    RETURN QUERY SELECT payload FROM {schema}.news WHERE writer >= pg_snapshot_xmax(earlier)
+    UNION ALL SELECT payload FROM {schema}.news WHERE writer = ANY (ARRAY(SELECT pg_snapshot_xip(earlier)));
+    RETURN NEXT pg_current_snapshot()::text;
+END $$;
+"""
+
+# One row for each relation in a schema, one with NULL if it is empty, and none if there is no such schema.
+_RELATIONS = """SELECT relname::text FROM pg_catalog.pg_namespace n
+LEFT JOIN pg_catalog.pg_class ON relnamespace = n.oid WHERE nspname = $1"""
+
+
+def key_of(name: str) -> bytes:
+    """A long name gives its digest, after a byte that no UTF-8 has."""
+    data = name.encode()
+    return data if len(data) <= LONGEST_KEY else b"\xff" + hashlib.sha256(data).digest()
+
+
+class Schema:
+    """``name`` has only letters, digits and underscores. In a format string, this gives it quoted."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._number = zlib.crc32(name.encode())
+        self.channel = f"simpleio_{self._number}"  # for NOTIFY
+
+    def __str__(self) -> str:
+        return f'"{self.name}"'
+
+    def prepare(self, run: Run) -> None:
+        """Make the tables unless they are there, and refuse any that are not ours to read.
+
+        ``run`` keeps to one connection, which the caller closes if this raises.
+        """
+        relations = self._relations(run)
+        if not any(relations):
+            run("BEGIN ISOLATION LEVEL READ COMMITTED")
+            run("SELECT FROM pg_advisory_xact_lock($1, $2)", 0x53494F53, self._number >> 1)
+            if not any(relations := self._relations(run)):
+                self._create(run, exists=bool(relations))
+                relations = self._relations(run)
+            run("COMMIT")
+        if "simpleio_format" not in relations:
+            raise StoreError(
+                f"PostgreSQL's schema {self} has tables that are not simpleio's: "
+                "choose another with ?schema= in the store's URL"
+            )
+        found = run(f"SELECT max(version)::bigint FROM {self}.simpleio_format")[0][0]
+        if found != VERSION:
+            raise StoreError(
+                f"PostgreSQL's schema {self} has the format {found}; this simpleio reads {VERSION}"
+            )
+
+    def _relations(self, run: Run) -> list[str | None]:
+        return [row[0] for row in run(_RELATIONS, self.name)]
+
+    def _create(self, run: Run, exists: bool) -> None:
+        if not exists:  # IF NOT EXISTS would need the right to create schemas even so
+            run(f"CREATE SCHEMA {self}")
+        script = (_TABLES + _FUNCTIONS).format(
+            schema=self, version=VERSION, plpgsql=_PLPGSQL, channel=self.channel, news_kept=NEWS_KEPT
+        )
+        run(f"DO $script$ BEGIN {script} END $script$")
