@@ -65,7 +65,7 @@ def test_imports_point_one_way():
         "blinker": {"signals"},
         "django": {"django"},
         "flask": {"flask"},
-        "redis": {"server/stores/redis_connections"},
+        "redis": {"server/stores/redis_connections", "server/stores/redis_discovery"},
         "requests": {"client/endpoint", "client/transport"},
         "tqdm": {"cli/send"},
         "urllib3": {"client/transport"},
@@ -95,7 +95,7 @@ def test_the_public_names_and_that_each_is_documented(name):
 def test_the_public_methods():
     client = """close connect connected disconnect flush id on open receive reopen send send_many stats
         wait_connected"""
-    server = """apublish asend asend_many asgi close disconnect join leave on online publish respond send
-        send_many stats"""
+    server = """apublish asend asend_many asgi close disconnect first_time join leave on online publish
+        respond send send_many stats"""
     for kind, names in [(simpleio.Client, client), (simpleio.Server, server)]:
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()

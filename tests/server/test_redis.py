@@ -75,14 +75,14 @@ def test_a_plain_send_is_one_command(new_server, admin, monkeypatch):
     server.send("c")
 
     def counted(connection, commands):
-        sent.extend(command for command in commands if key_of("c", "mailbox") in command)
+        if threading.current_thread() is threading.main_thread():  # and not the sweeper
+            sent.extend(commands)
         return trip(connection, commands)
 
     monkeypatch.setattr(redis_connections, "_trip", counted)
-    before = scripts_run(admin)
     for _ in range(50):
         server.send("c")
-    assert len(sent) == scripts_run(admin) - before == 50
+    assert len(sent) == 50
 
 
 def test_processes_that_conflict_lose_nothing_and_keep_their_order(programs, store, open_store):
@@ -159,7 +159,7 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(open_store, monkeypatch):
 def test_nothing_is_committed_at_a_wrong_time(open_store, step):
     store = open_store()
     store.update("u", add)
-    store._clock.learn(time.time() + step, time.monotonic())
+    store._clocks[0].learn(time.time() + step, time.monotonic())
     seq, now = store.update("u", lambda t: (add(t), t.now))
     assert seq == 2 and now == pytest.approx(time.time(), abs=PATIENCE)
 
@@ -169,6 +169,17 @@ def test_the_cache_is_bounded_in_bytes():
     for n in range(100):
         cache.put(f"u{n}", snapshot)
     assert [n for n in range(100) if cache.get(f"u{n}") == snapshot] == list(range(91, 100))
+
+
+def test_one_process_at_a_time_is_given_the_due_users(open_store):
+    def make_due(transaction):
+        add(transaction)
+        transaction.state.due = transaction.now - 1
+
+    ours, theirs = open_store(), open_store()
+    ours.update("u", make_due), theirs.count()
+    eventually(lambda: (ours.due(0, 9), theirs.due(0, 9)) == (["u"], []))
+    assert eventually(lambda: theirs.due(0, 9)) == ["u"]  # since the first never tidied it
 
 
 # Groups and bodies

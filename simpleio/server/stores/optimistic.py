@@ -142,12 +142,15 @@ def _weight(user: str, snapshot: Snapshot) -> int:
 
 
 class Optimistic(Generic[B]):
-    """`Store.update` and `Store.update_each`, on a backend. ``name`` starts its errors."""
+    """`Store.update` and `Store.update_each`, on a backend. ``name`` starts its errors.
 
-    def __init__(self, name: str, backend: Backend[B], clock: Clock) -> None:
+    If the store's users are on several machines, ``clock`` is a function that gives each user's clock.
+    """
+
+    def __init__(self, name: str, backend: Backend[B], clock: Clock | Callable[[str], Clock]) -> None:
         self._name = name
         self._backend = backend
-        self._clock = clock
+        self._clock_of = (lambda user: clock) if isinstance(clock, Clock) else clock
         self._cache = Cache()
         self._lock = threading.RLock()
         self._turns: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
@@ -167,7 +170,7 @@ class Optimistic(Generic[B]):
         return result
 
     def _run_until_committed(self, user: str, action: Callable[[Transaction], T]) -> Attempt[B]:
-        seen = self._cache.get(user) if self._clock.known else self._backend.read([user])[0]
+        seen = self._cache.get(user) if self._clock_of(user).known else self._backend.read([user])[0]
         started = time.monotonic()
         for _ in range(FREE_RUNS):
             attempt, (committed, seen) = self._run_and_commit(user, seen, "", action)
@@ -200,7 +203,7 @@ class Optimistic(Generic[B]):
         return attempt, self._commit([attempt])[0]
 
     def _run(self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]) -> Attempt[B]:
-        attempt: Attempt[B] = Attempt(user, seen, self._clock.now(), lock)
+        attempt: Attempt[B] = Attempt(user, seen, self._clock_of(user).now(), lock)
         try:
             transaction = self._backend.begin(user, seen, attempt.now)
             attempt.result = action(transaction)
@@ -246,7 +249,8 @@ class Optimistic(Generic[B]):
             attempts.append(attempt)
             if attempt.transaction is not None:
                 entries += len(attempt.transaction.changed)
-            if entries >= ENTRIES_A_COMMIT or self._clock.now() - attempts[0].now > TOLERANCE / 4:
+            age = self._clock_of(attempts[0].user).now() - attempts[0].now
+            if entries >= ENTRIES_A_COMMIT or age > TOLERANCE / 4:
                 self._commit_together(attempts, results)
                 attempts, entries = [], 0
         if attempts:

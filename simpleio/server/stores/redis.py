@@ -1,4 +1,4 @@
-"""The ``redis://`` and ``rediss://`` stores: any number of processes on any number of machines.
+"""The ``redis://`` and ``rediss://`` stores, alone, under Sentinel or as a cluster.
 
 A Redis is refused if it would break the promise in silence: if it may evict mailboxes, if this account cannot
 tell other processes of a commit, or if its data has a format that this version does not know.
@@ -6,21 +6,22 @@ tell other processes of a commit, or if its data has a format that this version 
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from ..._system.threads import join, persist, spawn
 from ...errors import StoreError
+from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from . import redis_migration
 from . import redis_scripts as scripts
 from .contract import Listener, Opener, T
 from .optimistic import Clock, Optimistic
 from .redis_backend import RedisBackend
-from .redis_connections import Connections, ReadOnly, Refused, Run, is_valid
+from .redis_connections import Connections, ReadOnly, Refused, Run, script
+from .redis_nodes import Nodes
+from .redis_url import Location, parse
 
 log = logging.getLogger("simpleio")
 
@@ -28,28 +29,45 @@ log = logging.getLogger("simpleio")
 class RedisStore:
     shared = True
 
-    def __init__(self, url: str, allow_eviction: bool, listener: Listener) -> None:
-        parts = urlsplit(url)
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._allow_eviction = allow_eviction
+    def __init__(self, location: Location, listener: Listener) -> None:
+        self.name = location.name
+        self._allow_eviction = location.allow_eviction
+        self._is_cluster = location.topology == "cluster"
         self._listener = listener
-        self._connections = Connections(url, self._check)
+        self._connections = self._connect(location)
         self._run = self._connections.run
-        self._channel = f"simpleio:news:{self._connections.database}"  # databases share their channels
-        self._clock = Clock()
-        backend = RedisBackend(self._run, self._clock, self._channel)
-        self._transactions = Optimistic("Redis", backend, self._clock)
+        database = int(location.options.get("db", location.database or 0))
+        self._channel = f"simpleio:news:{database}"  # databases share their channels
+        self._token = new_token()
+        # In a cluster each tag may be on another machine, with another time.
+        clocks = [Clock() for _ in range(scripts.TAGS)] if self._is_cluster else [Clock()] * scripts.TAGS
+        self._clocks = clocks
+        backend = RedisBackend(self._run, clocks, self._channel)
+        self._transactions = Optimistic("Redis", backend, lambda user: clocks[scripts.tag_of(user)])
         self._warned = False
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
 
+    def _connect(self, location: Location) -> Connections | Nodes:
+        if self._is_cluster:  # only one of its nodes has the format key
+            return Nodes(location, self._check_node, self._check_format)
+        if location.topology == "sentinel":
+            return Nodes(location, self._check)
+        return Connections(location.url_of(location.seeds[0]), self._check)
+
     def _check(self, run: Run) -> None:
+        self._check_node(run)
+        self._check_format(run)
+
+    def _check_node(self, run: Run) -> None:
         self._check_settings(_info(run))
         run([("PUBLISH", self._channel, "")])  # an account without channels would fail after each commit
+
+    def _check_format(self, run: Run) -> None:
         found = run([("GET", scripts.FORMAT_KEY)])[0]
         if found is None:
             found = run([("SETNX", scripts.FORMAT_KEY, scripts.VERSION), ("GET", scripts.FORMAT_KEY)])[1]
-        if found in redis_migration.FORMATS:
+        if found in redis_migration.FORMATS and not self._is_cluster:  # version 1 never ran on a cluster
             redis_migration.migrate(run)
         elif found != scripts.VERSION:
             raise StoreError(
@@ -91,30 +109,18 @@ class RedisStore:
             topic, _, user = message.decode(errors="replace").partition(" ")
             self._listener.announced((user, topic))
 
-    def _now(self) -> float:
-        asked = time.monotonic()
-        seconds, microseconds = self._run([("TIME",)])[0]
-        now = int(seconds) + int(microseconds) / 1e6
-        self._clock.learn(now, asked)
-        return now
-
     def _each_tag(self, command: str, name: str, *arguments: object) -> list[Any]:
         return self._run([(command, scripts.key(tag, name), *arguments) for tag in range(scripts.TAGS)])
 
     def due(self, lag: float, limit: int) -> list[str]:
-        moment, found = self._now() - lag, list[tuple[float, bytes]]()
-        for rows in self._each_tag(
-            "ZRANGEBYSCORE", "schedule", "-inf", moment, "WITHSCORES", "LIMIT", 0, limit
-        ):
-            is_paired = bool(rows) and isinstance(rows[0], list)  # as version 3 of Redis's protocol has them
-            pairs = rows if is_paired else zip(rows[::2], rows[1::2], strict=True)
-            found += [(float(score), user) for user, score in pairs]
+        tags = [[scripts.key(tag, "schedule"), scripts.key(tag, "sweeper")] for tag in range(scripts.TAGS)]
+        found: list[tuple[float, bytes]] = []
+        for rows in self._run([script(scripts.DUE, keys, lag, limit, self._token) for keys in tags]):
+            found += zip(map(float, rows[1::2]), rows[::2], strict=True)
         return [user.decode() for _, user in sorted(found)[:limit]]
 
     def postpone(self, user: str, seconds: float) -> None:
-        self._run(
-            [("ZADD", scripts.key(scripts.tag_of(user), "schedule"), "XX", self._now() + seconds, user)]
-        )
+        self._run([script(scripts.POSTPONE, [scripts.key(scripts.tag_of(user), "schedule")], user, seconds)])
 
     def count(self) -> int:
         return int(sum(self._each_tag("ZCARD", "schedule")))
@@ -123,7 +129,9 @@ class RedisStore:
         return [user.decode() for users in self._each_tag("ZRANGE", "schedule", 0, -1) for user in users]
 
     def online(self) -> list[str]:
-        found = self._each_tag("ZRANGEBYSCORE", "presence", f"({self._now()!r}", "inf")
+        found = self._run(
+            [script(scripts.ONLINE, [scripts.key(tag, "presence")]) for tag in range(scripts.TAGS)]
+        )
         return [user.decode() for users in found for user in users]
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
@@ -147,18 +155,4 @@ def _info(run: Run) -> dict[str, str]:
 
 
 def opener(url: str) -> Opener:
-    """The URL may hold a password, so no error repeats it."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        pass
-    else:
-        options = parse_qsl(parts.query)
-        theirs = [option for option in options if option != ("eviction", "allow")]
-        url, database = f"{url.partition('?')[0]}?{urlencode(theirs)}", parts.path.strip("/")
-        if (not database or database.isdecimal()) and is_valid(url):  # redis-py would take database 0
-            return partial(RedisStore, url, theirs != options)
-    raise ValueError(
-        "write redis://[user:password@]host[:port][/number], "
-        "with only eviction=allow and redis-py's options after it"
-    )
+    return partial(RedisStore, parse(url))

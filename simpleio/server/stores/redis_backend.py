@@ -28,7 +28,7 @@ class Change(Struct):
     online: str | bool  # until when, or False
     fields: list[str | int] = []  # each name, and the length of its value
     length: int = 0  # of all those values
-    order: list[str | int] = []  # each score, and its field
+    order: list[str] = []  # each score, and its field: as text, which Lua is slow to make
     expiry: list[str] = []  # likewise
     dropped: list[str] = []
     dropped_notes: list[str] = []
@@ -170,7 +170,7 @@ class _Commit:
         field = _field(entry.seq)
         self._set(change, field, pack(entry))
         if old is None or old.status != entry.status:
-            change.order += (entry.status * scripts.STATUS_STEP + entry.seq, field)
+            change.order += (str(entry.status * scripts.STATUS_STEP + entry.seq), field)
         if old is None or old.expires != entry.expires:
             change.expiry += (repr(entry.expires), field)
         if old is None or old.body_key != entry.body_key:
@@ -187,33 +187,39 @@ def _refer(change: Change, entry: Entry | None, count: int) -> None:
 
 
 class RedisBackend:
-    """``channel`` carries the announcements. ``even_if_full`` adds entries to a full Redis too."""
+    """``clocks`` has one for each tag, and ``channel`` carries the announcements.
 
-    def __init__(self, run: Run, clock: Clock, channel: str, even_if_full: bool = False) -> None:
+    ``even_if_full`` adds entries to a full Redis too.
+    """
+
+    def __init__(self, run: Run, clocks: Sequence[Clock], channel: str, even_if_full: bool = False) -> None:
         self._even_if_full = even_if_full
         self._run = run
-        self._clock = clock
+        self._clocks = clocks
         self._channel = channel
 
     def group(self, user: str) -> int:
         return scripts.tag_of(user)
 
-    def _timed(self, commands: list[Command]) -> list[Any]:
-        """Runs scripts whose answers start with the time, and gives the rest of them end to end."""
-        asked = time.monotonic()
-        answers = self._run(commands)
-        self._clock.learn(answers[-1][0] / 1e6, asked)
-        return [value for answer in answers for value in answer[1:]]
+    def _timed(self, commands: list[tuple[int, Command]]) -> list[Any]:
+        """Runs tags' scripts whose answers start with the time, and gives the rest of them end to end."""
+        asked, values = time.monotonic(), []
+        answers = self._run([command for _, command in commands])
+        for (tag, _), answer in zip(commands, answers, strict=True):
+            self._clocks[tag].learn(answer[0] / 1e6, asked)
+            values += answer[1:]
+        return values
 
     def read(self, users: Sequence[str]) -> list[Snapshot]:
         commands = [
-            script(scripts.READ, [scripts.key(tag, f"mailbox:{user}") for user in some])
+            (tag, script(scripts.READ, [scripts.key(tag, f"mailbox:{user}") for user in some]))
             for tag, some in groupby(users, scripts.tag_of)
         ]
         return list(map(_snapshot, self._timed(commands)))
 
     def lock(self, user: str, token: str) -> Snapshot | None:
-        found = self._timed([script(scripts.LOCK, scripts.user_keys(scripts.tag_of(user), user), token)])
+        tag = scripts.tag_of(user)
+        found = self._timed([(tag, script(scripts.LOCK, scripts.user_keys(tag, user), token))])
         return _snapshot(found[0]) if found else None
 
     def begin(self, user: str, seen: Snapshot, now: float) -> RedisTransaction:
@@ -224,7 +230,7 @@ class RedisBackend:
         for tag, some in groupby(attempts, lambda attempt: scripts.tag_of(attempt.user)):
             commit = _Commit(tag, self._channel, self._even_if_full)
             hoped += map(commit.add, some)
-            commands.append(commit.command())
+            commands.append((tag, commit.command()))
         return [
             Verdict(True, after) if answer == 1 else Verdict(False, _snapshot(answer))
             for after, answer in zip(hoped, self._timed(commands), strict=True)

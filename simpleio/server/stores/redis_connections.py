@@ -1,4 +1,4 @@
-"""Connections to Redis: the only module that knows redis-py.
+"""Connections to one Redis node.
 
 No command is ever sent twice unless Redis has said that it did not run, because a write whose answer is lost
 may have been made. Whatever answers at the address may be another Redis than before, so each connection is
@@ -7,6 +7,7 @@ open and refuses their writes, so its first refusal has them all made afresh.
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError
+from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
 from redis.retry import Retry
 
 from ...errors import StoreError
@@ -24,6 +25,7 @@ from .redis_scripts import Script
 CONNECTIONS = 8  # in each process, one of them for announcements
 PATIENCE = 5.0  # seconds to wait for an answer or a free connection
 RECHECK = 30.0  # seconds
+LARGE = 6000  # bytes of an argument that is sent as it is, without a copy
 
 Command = tuple[Any, ...]
 Run = Callable[[Sequence[Command]], list[Any]]  # sends commands in one trip, and gives their answers
@@ -35,6 +37,17 @@ class Refused(StoreError):
 
 class ReadOnly(Refused):
     """It is a replica."""
+
+
+class Redirected(Refused):
+    """A cluster's node ran nothing: try at ``address``, just ``once`` or from now on, or else try later."""
+
+    address: tuple[str, int] | None = None
+    once = False
+
+
+class NotSent(StoreError):
+    """There was no connection, so nothing ran."""
 
 
 def script(which: Script, keys: Sequence[str], *arguments: object) -> Command:
@@ -63,10 +76,29 @@ def is_valid(url: str) -> bool:
     return True
 
 
+def _pack(commands: Sequence[Command]) -> list[bytes]:
+    """Redis's wire format. redis-py's own packer took a tenth of a send's processor time."""
+    chunks: list[bytes] = []
+    parts: list[bytes] = []
+    for command in commands:
+        parts.append(b"*%d\r\n" % len(command))
+        for argument in command:
+            if isinstance(argument, str):
+                argument = argument.encode()
+            elif isinstance(argument, (int, float)):
+                argument = repr(argument).encode()
+            if len(argument) < LARGE:
+                parts.append(b"$%d\r\n%b\r\n" % (len(argument), argument))
+            else:
+                chunks += (b"".join([*parts, b"$%d\r\n" % len(argument)]), argument)
+                parts = [b"\r\n"]
+    return [*chunks, b"".join(parts)]
+
+
 def _trip(connection: Any, commands: Sequence[Command]) -> list[Any]:
     answers = []
     try:
-        connection.send_packed_command(connection.pack_commands(commands))
+        connection.send_packed_command(_pack(commands))
         for _ in commands:
             try:
                 answers.append(connection.read_response())
@@ -78,18 +110,48 @@ def _trip(connection: Any, commands: Sequence[Command]) -> list[Any]:
     return answers
 
 
-def _run_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    answers = _trip(
-        connection,
-        [("EVALSHA", each[0].sha, *each[1:]) if isinstance(each[0], Script) else each for each in commands],
-    )
+def _refusal(error: redis.ResponseError) -> Refused:
+    if isinstance(error, TryAgainError):
+        return Redirected("Redis: a slot of the cluster is still being moved")
+    if isinstance(error, AskError):
+        redirected = Redirected(
+            f"Redis: this is a node of a cluster (see redis+cluster://), and says {error}"
+        )
+        redirected.address, redirected.once = error.node_addr, not isinstance(error, MovedError)
+        return redirected
+    kind = ReadOnly if "read only" in str(error) else Refused
+    return kind(f"Redis: {str(error).partition(' script: ')[0]}")
+
+
+def raise_refusal(answer: Any) -> Any:
+    if isinstance(answer, StoreError):
+        raise answer
+    return answer
+
+
+def _exchange(connection: Any, commands: Sequence[Command], asking: bool = False) -> list[Any]:
+    """A refusal is given as that command's answer. ``asking`` is for one command that follows an ASK."""
+    first = [("ASKING",)] if asking else []
+    sent = [("EVALSHA", each[0].sha, *each[1:]) if isinstance(each[0], Script) else each for each in commands]
+    answers = _trip(connection, [*first, *sent])[len(first) :]
     for at, command in enumerate(commands):
         if isinstance(answers[at], NoScriptError):
-            answers[at] = _trip(connection, [("EVAL", command[0].source, *command[1:])])[0]
-        if isinstance(error := answers[at], redis.ResponseError):
-            kind = ReadOnly if "read only" in str(error) else Refused
-            raise kind(f"Redis: {str(error).partition(' script: ')[0]}")
+            answers[at] = _trip(connection, [*first, ("EVAL", command[0].source, *command[1:])])[-1]
+        if isinstance(answers[at], redis.ResponseError):
+            answers[at] = _refusal(answers[at])
     return answers
+
+
+def _run_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
+    return list(map(raise_refusal, _exchange(connection, commands)))
+
+
+def _is_idle(connection: Any) -> bool:
+    """False if Redis has closed it meanwhile, or if it was inherited through a fork."""
+    try:
+        return connection.pid == os.getpid() and not connection.can_read()
+    except (redis.RedisError, OSError):
+        return False
 
 
 class Connections:
@@ -97,11 +159,11 @@ class Connections:
 
     def __init__(self, url: str, check: Callable[[Run], None]) -> None:
         self._pool = _pool(url, redis_connect_func=self._connected)
-        self.database = self._pool.connection_kwargs.get("db", 0)
         self._check = check
         self._check_at: dict[Any, float] = {}  # for each connection made since the last demotion
         self._lock = threading.RLock()
         self._borrowers = 0
+        self._spare: Any = None  # kept out of the pool, whose bookkeeping would slow each send
         self.closed = threading.Event()
 
     def _connected(self, connection: Any) -> None:
@@ -125,45 +187,83 @@ class Connections:
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            return self._run(commands)
+            return list(map(raise_refusal, self.exchange(commands)))
         except ReadOnly:
             if len(commands) > 1:  # the earlier ones may have run
                 raise
-        return self._run(commands)
+        return list(map(raise_refusal, self.exchange(commands)))
 
-    def _run(self, commands: Sequence[Command]) -> list[Any]:
+    def exchange(self, commands: Sequence[Command], asking: bool = False) -> list[Any]:
+        """Gives refusals as answers. If it raises `NotSent` or `ReadOnly`, none of the commands ran."""
         with self._borrowing():
-            connection = self._pool.get_connection()
+            connection = self._take()
             try:
-                if connection not in self._check_at:
-                    connection.disconnect()
-                    connection.connect()
-                if self._check_at.get(connection, 0.0) <= time.monotonic():
-                    self._check(partial(_run_on, connection))
-                    if connection in self._check_at:
-                        self._check_at[connection] = time.monotonic() + RECHECK
-                return _run_on(connection, commands)
-            except ReadOnly:
-                self._check_at = {}
-                raise
+                self._prepare(connection)
+                answers = _exchange(connection, commands, asking)
             finally:
-                self._pool.release(connection)
+                self._give_back(connection)
+        if ReadOnly in map(type, answers):
+            self._check_at = {}
+        return answers
+
+    def _take(self) -> Any:
+        with self._lock:
+            spare, self._spare = self._spare, None
+        if spare is not None:
+            if _is_idle(spare):
+                return spare
+            spare.disconnect()
+            self._pool.release(spare)
+        try:
+            return self._pool.get_connection()
+        except redis.RedisError as error:
+            raise NotSent(f"Redis: {error}") from None
+
+    def _give_back(self, connection: Any) -> None:
+        with self._lock:
+            if self._spare is None and not self.closed.is_set():
+                self._spare = connection
+                return
+        self._pool.release(connection)
+
+    def _prepare(self, connection: Any) -> None:
+        try:
+            if connection not in self._check_at:
+                connection.disconnect()
+                connection.connect()
+            if self._check_at.get(connection, 0.0) <= time.monotonic():
+                self._check(partial(_run_on, connection))
+                if connection in self._check_at:
+                    self._check_at[connection] = time.monotonic() + RECHECK
+        except ReadOnly:
+            self._check_at = {}
+            raise
+        except redis.RedisError as error:
+            raise NotSent(f"Redis: {error}") from None
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
         """Runs until `close`. ``hear`` gets each message, and None whenever some may have been lost."""
-        client: Any = redis.Redis(connection_pool=self._pool)
         while not self.closed.is_set():
             try:
-                with self._borrowing(), contextlib.closing(client.pubsub()) as subscription:
-                    subscription.subscribe(channel)
-                    self._relay(subscription, hear)
+                self.subscribe_once(channel, hear, lambda: True)
             except StoreError:
                 self.closed.wait(0.25)
 
-    def _relay(self, subscription: Any, hear: Callable[[bytes | None], None]) -> None:
+    def subscribe_once(
+        self, channel: str, hear: Callable[[bytes | None], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        """Likewise, but only for as long as one connection lasts and ``is_wanted``."""
+        client: Any = redis.Redis(connection_pool=self._pool)
+        with self._borrowing(), contextlib.closing(client.pubsub()) as subscription:
+            subscription.subscribe(channel)
+            self._relay(subscription, hear, is_wanted)
+
+    def _relay(
+        self, subscription: Any, hear: Callable[[bytes | None], None], is_wanted: Callable[[], bool]
+    ) -> None:
         """Returns when Redis has stayed silent after a ping, or has been demoted."""
         heard, pinged = time.monotonic(), False
-        while not self.closed.is_set() and subscription.connection in self._check_at:
+        while not self.closed.is_set() and subscription.connection in self._check_at and is_wanted():
             silence = time.monotonic() - heard
             if silence > 2 * PATIENCE:
                 return

@@ -74,7 +74,7 @@ def migrate(run: Run) -> None:
     for tag, users in enumerate(_scan_users(run)):
         run([script(_FENCE, [scripts.key(tag, name) for name in ("due", "online", "unconverted")], *users)])
     clock = Clock()
-    backend = RedisBackend(run, clock, "", even_if_full=True)
+    backend = RedisBackend(run, [clock] * scripts.TAGS, "", even_if_full=True)
     backend.read([""])  # sets the clock
     for tag in range(scripts.TAGS):
         while listed := run([("ZRANGE", scripts.key(tag, "unconverted"), 0, STEP - 1)])[0]:

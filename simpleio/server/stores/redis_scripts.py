@@ -8,6 +8,7 @@ Users are spread over hash tags. A script declares all its keys, and they have o
     held:<user>      the lock, which is taken only after repeated conflicts
     schedule         sorted set of all the tag's users, by when they are due
     presence         sorted set of its online users, by when they go offline
+    sweeper          which process is tidying its due users, for a moment
     bodies           hash of the bodies that are kept apart from their entries
     references       hash of how many entries have each body
 
@@ -76,6 +77,32 @@ READ = Script(f"""{_COMMON}
 local answer = {{clock()}}
 for at, mailbox in ipairs(KEYS) do answer[at + 1] = current(mailbox) end
 return answer
+""")
+
+#: KEYS are a tag's schedule and sweeper. ARGV is the lag, the limit and the process's token. Returns each
+#: due user, and its due time less the present one. For the next quarter of a second other processes are
+#: given none, so that they do not all tidy the same users.
+DUE = Script(f"""{_COMMON}
+local schedule, sweeper = unpack(KEYS)
+local holder, now = call('GET', sweeper), clock() / 1000000
+if holder and holder ~= ARGV[3] then return {{}} end
+local until_ = string.format('%.6f', now - ARGV[1])
+local found = call('ZRANGEBYSCORE', schedule, '-inf', until_, 'WITHSCORES', 'LIMIT', 0, ARGV[2])
+if #found == 0 then return found end
+call('DEL', sweeper)
+call('SET', sweeper, ARGV[3], 'PX', 250)
+for at = 2, #found, 2 do found[at] = string.format('%.6f', found[at] - now) end
+return found
+""")
+
+#: KEYS[1] is a tag's schedule. ARGV is a user, and in how many seconds it is due.
+POSTPONE = Script(f"""{_COMMON}
+call('ZADD', KEYS[1], 'XX', string.format('%.6f', clock() / 1000000 + ARGV[2]), ARGV[1])
+""")
+
+#: KEYS[1] is a tag's presence. Returns those who are online.
+ONLINE = Script(f"""{_COMMON}
+return call('ZRANGEBYSCORE', KEYS[1], string.format('(%.6f', clock() / 1000000), 'inf')
 """)
 
 #: KEYS are a user's, and ARGV[1] is a token. Returns the time and, unless another has the lock, `current`.

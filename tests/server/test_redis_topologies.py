@@ -1,0 +1,282 @@
+"""The Redis store under Sentinel and in a cluster: failovers and slot moves on real nodes, and URLs."""
+
+import contextlib
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import redis
+from support import PATIENCE, Seen, eventually, free_port
+
+import simpleio
+from simpleio.server import stores
+from simpleio.server.stores import redis_connections, redis_discovery, redis_scripts
+
+ALICE = redis_scripts.key(redis_scripts.tag_of("alice"), "mailbox:alice")
+SLOT = redis_discovery.slot_of(ALICE)
+
+
+class Topology:
+    """Nodes whose password is hunter2. Each is a process with an ``admin`` client."""
+
+    def __init__(self, programs, stack):
+        self.programs, self.stack = programs, stack
+
+    def start_node(self, *options):
+        port = free_port()
+        files = ["--appendonly", "no", "--dbfilename", f"{port}.rdb", "--repl-diskless-sync-delay", 0]
+        node = self.programs.redis(*files, "--masterauth", "hunter2", *options, port=port)
+        with redis.Redis.from_url(node.url) as client:
+            client.config_set("requirepass", "hunter2")
+        node.admin = self.stack.enter_context(redis.Redis.from_url(node.url, password="hunter2"))
+        return node
+
+    def await_replica(self):
+        offset = self.primary.admin.info("replication")["master_repl_offset"]
+
+        def has_caught_up():
+            info = self.replica.admin.info("replication")
+            return info.get("master_link_status") == "up" and info["slave_repl_offset"] >= offset
+
+        eventually(has_caught_up)
+
+
+class Sentinels(Topology):
+    """The first sentinel in the URL is down."""
+
+    def __init__(self, programs, stack):
+        super().__init__(programs, stack)
+        self.primary = self.start_node()
+        self.replica = self.start_node("--replicaof", "127.0.0.1", self.primary.port)
+        self.await_replica()
+        port = free_port()
+        settings = f"""
+            bind 127.0.0.1
+            port {port}
+            logfile sentinel.log
+            requirepass hunter3
+            sentinel monitor shop 127.0.0.1 {self.primary.port} 1
+            sentinel auth-pass shop hunter2
+            sentinel down-after-milliseconds shop 500
+            sentinel failover-timeout shop 2000
+        """
+        command = ["redis-server", programs.write("sentinel.conf", settings), "--sentinel"]
+        self.sentinel = programs.serving(programs.start(*command), port)
+        self.admin = stack.enter_context(redis.Redis("127.0.0.1", port, password="hunter3"))
+        eventually(
+            lambda: any(each["master-link-status"] == "ok" for each in self.admin.sentinel_slaves("shop"))
+        )
+        hosts = f"127.0.0.1:{free_port()},127.0.0.1:{port}"
+        self.url = f"redis+sentinel://:hunter2@{hosts}/shop/2?sentinel_password=hunter3"
+
+
+class Cluster(Topology):
+    """Three primaries. ``primary`` has Alice's slot, is the one in the URL, and alone has a replica."""
+
+    def __init__(self, programs, stack):
+        super().__init__(programs, stack)
+        self.nodes = [self._start_member() for _ in range(4)]
+        *self.primaries, self.replica = self.nodes
+        for number, node in enumerate(self.primaries):
+            node.admin.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            node.admin.execute_command(
+                "CLUSTER", "ADDSLOTSRANGE", 5462 * number, min(5462 * number + 5461, 16383)
+            )
+        for node in self.nodes:
+            for other in self.nodes[: self.nodes.index(node)]:
+                node.admin.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus)
+        self.primary = self.primaries[SLOT // 5462]
+        self.other = self.primaries[SLOT // 5462 - 1]
+        self._await_all("INFO", b"cluster_state:ok")
+        self.replica.admin.execute_command("CLUSTER", "REPLICATE", self.primary.id)
+        self._await_all("NODES", b"slave " + self.primary.id)
+        self.await_replica()
+        self.url = f"redis+cluster://:hunter2@127.0.0.1:{self.primary.port}"
+
+    def _start_member(self):
+        bus = free_port()
+        options = [
+            "--cluster-port",
+            bus,
+            "--cluster-config-file",
+            f"{bus}.conf",
+            "--cluster-node-timeout",
+            1000,
+        ]
+        node = self.start_node("--cluster-enabled", "yes", "--cluster-replica-validity-factor", 0, *options)
+        node.bus, node.id = bus, node.admin.execute_command("CLUSTER", "MYID")
+        return node
+
+    def _await_all(self, command, text):
+        eventually(lambda: all(text in node.admin.execute_command("CLUSTER", command) for node in self.nodes))
+
+    def begin_move(self):
+        self.other.admin.execute_command("CLUSTER", "SETSLOT", SLOT, "IMPORTING", self.primary.id)
+        self.primary.admin.execute_command("CLUSTER", "SETSLOT", SLOT, "MIGRATING", self.other.id)
+
+    def move_keys(self):
+        while keys := self.primary.admin.execute_command("CLUSTER", "GETKEYSINSLOT", SLOT, 100):
+            self.primary.admin.migrate("127.0.0.1", self.other.port, keys, 0, 5000, auth="hunter2")
+
+    def end_move(self):
+        for node in (self.other, self.primary):
+            node.admin.execute_command("CLUSTER", "SETSLOT", SLOT, "NODE", self.other.id)
+
+
+class Traffic:
+    """Messages both ways. Alice's client is served by one worker, and another sends to it."""
+
+    def __init__(self, url, stack, new_client):
+        self.down, self.up, self.count = Seen(), Seen(), 0
+        serving = simpleio.Server(url, authenticate=lambda request: "alice")
+        serving.on()(self.up.body)
+        self.sender = simpleio.Server(url, authenticate=lambda request: "alice")
+        stack.callback(self.sender.close)
+        self.client = new_client(stack.enter_context(simpleio.serve(serving)).url)
+        self.client.on()(self.down.body)
+        self.client.connect()
+
+    def flow(self, count=10):
+        deliveries = []
+        for body in range(self.count, self.count + count):
+            deliveries += [
+                self.client.send(body),
+                eventually(partial(unless_failing, self.sender.send, "alice", body)),
+            ]
+        self.count += count
+        for delivery in deliveries:
+            delivery.result(PATIENCE)
+        assert self.down == self.up == list(range(self.count))
+
+
+def unless_failing(function, *arguments):
+    with contextlib.suppress(simpleio.StoreError):
+        return function(*arguments)
+
+
+def open_store(stack, url):
+    return stack.enter_context(contextlib.closing(stores.opener(url)(None)))
+
+
+def count_up(transaction):
+    transaction.state.size += 1
+    return transaction.state.size
+
+
+def refusal(stack, url):
+    with pytest.raises(simpleio.StoreError) as caught:
+        open_store(stack, url).count()
+    assert "hunter" not in "".join(traceback.format_exception(caught.value, limit=0))
+    return str(caught.value)
+
+
+def error_count(node, name):
+    return node.admin.info("errorstats").get(f"errorstat_{name}", {"count": 0})["count"]
+
+
+@pytest.mark.parametrize("kind", [Sentinels, Cluster])
+def test_messages_flow_across_a_failover(kind, programs, stack, new_client):
+    topology = kind(programs, stack)
+    traffic = Traffic(topology.url, stack, new_client)
+    traffic.flow()
+    store = open_store(stack, topology.url)
+    assert store.count() == 1
+    waiting = traffic.sender.send("bob", "kept")
+    topology.await_replica()
+    programs.kill(topology.primary)
+    traffic.flow()
+    assert topology.replica.admin.info("replication")["role"] == "master"
+    assert "bob" in eventually(lambda: unless_failing(store.users))
+    assert not waiting.done()
+
+
+def test_sentinels_are_followed_while_the_old_primary_lives_and_may_then_all_die(programs, stack):
+    topology = Sentinels(programs, stack)
+    store = open_store(stack, topology.url)
+    assert "hunter" not in store.name and store.count() == 0
+    assert "sentinel_password" in refusal(stack, topology.url.replace("hunter3", "hunter4"))
+    assert "password" in refusal(stack, topology.url.replace("hunter2", "hunter4"))
+    assert "'shed'" in refusal(stack, topology.url.replace("shop", "shed"))
+    topology.admin.execute_command("SENTINEL", "FAILOVER", "shop")
+    eventually(lambda: topology.replica.admin.info("replication")["role"] == "master")
+    eventually(
+        lambda: store.count() == 0 and any(each["db"] == "2" for each in topology.replica.admin.client_list())
+    )
+    programs.kill(topology.sentinel)
+    store._connections._look()
+    assert store.update("alice", count_up) == 1
+
+
+def test_messages_flow_across_a_slot_move(programs, stack, new_client):
+    cluster = Cluster(programs, stack)
+    traffic = Traffic(cluster.url, stack, new_client)
+    traffic.flow()
+    cluster.begin_move()
+    with ThreadPoolExecutor() as pool:
+        flowing = pool.submit(traffic.flow, 30)
+        eventually(lambda: error_count(cluster.primary, "TRYAGAIN") or error_count(cluster.primary, "ASK"))
+        cluster.move_keys()
+        eventually(lambda: error_count(cluster.other, "TRYAGAIN"))  # so an ASK was followed
+        cluster.end_move()
+        flowing.result(PATIENCE)
+    assert cluster.other.admin.exists(ALICE)
+
+
+def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stack, monkeypatch):
+    def lose_answer(connection, commands):
+        monkeypatch.undo()
+        redis_connections._trip(connection, commands)
+        raise redis.ConnectionError("lost")
+
+    cluster = Cluster(programs, stack)
+    store, users = open_store(stack, cluster.url), [f"u{n}" for n in range(100)]
+    assert store.update_each(users, count_up) == [1] * 100 and sorted(store.users()) == sorted(users)
+    assert all(node.admin.dbsize() for node in cluster.primaries)
+
+    assert store.update("alice", count_up) == 1
+    monkeypatch.setattr(redis_connections, "_trip", lose_answer)
+    with pytest.raises(simpleio.StoreError, match="lost"):
+        store.update("alice", count_up)
+    assert store.update("alice", count_up) == 3
+
+    wrong = store._clocks[redis_scripts.tag_of("alice") - 1]
+    wrong.learn(time.time() + 3600, time.monotonic())
+    times = []
+    store.update("alice", lambda transaction: times.append(transaction.now))
+    assert times == [pytest.approx(time.time(), abs=PATIENCE)] and wrong.now() > time.time() + 3000
+
+    cluster.other.admin.config_set("maxmemory", 100_000_000, "maxmemory-policy", "allkeys-lru")
+    assert "allkeys-lru" in refusal(stack, cluster.url)
+    cluster.other.admin.config_set("maxmemory-policy", "noeviction")
+    assert "password" in refusal(stack, cluster.url.replace("hunter2", "hunter4"))
+    assert "redis+cluster://" in refusal(stack, cluster.url.replace("+cluster", ""))
+    cluster.primaries[redis_discovery.slot_of("simpleio:format") // 5462].admin.set("simpleio:format", 99)
+    assert "simpleio:format" in refusal(stack, cluster.url)
+
+
+def test_what_is_down_or_is_no_cluster_is_named(stack, redis_server):
+    assert "sentinel" in refusal(stack, f"rediss+sentinel://:hunter2@127.0.0.1:{free_port()}/shop")
+    assert "Cluster" in refusal(stack, f"rediss+cluster://:hunter2@127.0.0.1:{free_port()}")
+    assert "not enabled" in refusal(stack, redis_server.url.replace("redis", "redis+cluster"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis+sentinel://:hunter2@127.0.0.1:26379",
+        "redis+sentinel://:hunter2@127.0.0.1,/shop",
+        "redis+sentinel://:hunter2@127.0.0.1/shop/zero",
+        "redis+sentinel://me:12/hunter2@127.0.0.1/shop",
+        "redis+cluster://:hunter2@127.0.0.1:7000/1",
+        "redis+cluster://:hunter2@127.0.0.1:port",
+        "redis+cluster://me:12?hunter2@127.0.0.1",
+        "redis+cluster://me:hunter2",
+        "redis+cluster://:hunter2@127.0.0.1?colour=red",
+    ],
+)
+def test_a_mistaken_url_shows_how_to_write_one(url):
+    with pytest.raises(ValueError, match=r"write redis\+") as caught:
+        stores.opener(url)
+    assert "hunter" not in "".join(traceback.format_exception(caught.value, limit=0))
