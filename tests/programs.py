@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from urllib.parse import urlsplit
 
 import gunicorn.config
 import pytest
@@ -25,6 +26,18 @@ http {{
     fastcgi_temp_path f; uwsgi_temp_path u; scgi_temp_path s;
     server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; {settings} }} }}
 }}
+"""
+
+PGBOUNCER = """
+[databases]
+* = host=127.0.0.1 port={behind} user=test
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = transaction
+default_pool_size = 3
 """
 
 
@@ -128,6 +141,15 @@ class Programs:
         ready = [need("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "test", "-d", "postgres"]
         eventually(lambda: subprocess.run(ready, check=False).returncode == 0)
         process.url = f"postgresql://test@127.0.0.1:{port}/postgres"
+        return process
+
+    def pgbouncer(self, url):
+        """Transaction pooling in front of a database of `postgres`. The process has a ``url``."""
+        port, behind = free_port(), urlsplit(url).port
+        settings = self.write("pgbouncer.ini", PGBOUNCER.format(port=port, behind=behind))
+        owner = ["--user=nobody"] if os.getuid() == 0 else []
+        process = self.serving(self.start(need("pgbouncer"), "--quiet", *owner, settings), port)
+        process.url = url.replace(f":{behind}/", f":{port}/")
         return process
 
     def nginx(self, url, settings=""):

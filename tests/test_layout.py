@@ -65,6 +65,7 @@ def test_imports_point_one_way():
         "blinker": {"signals"},
         "django": {"django"},
         "flask": {"flask"},
+        "psycopg": {"server/stores/postgres_connections"},
         "redis": {"server/stores/redis_connections", "server/stores/redis_discovery"},
         "requests": {"client/endpoint", "client/transport"},
         "tqdm": {"cli/send"},

@@ -7,11 +7,11 @@ import sqlite3
 import pytest
 import redis
 import requests
-from support import PATIENCE, Seen, free_port, on_shared_stores, user
+from support import PATIENCE, Seen, free_port, user
 
 import simpleio
 
-pytestmark = on_shared_stores
+pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)  # those of version 1
 
 LARGE = "x" * 200_000
 USERS, EACH = 60, 200

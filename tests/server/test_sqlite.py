@@ -9,6 +9,7 @@ import tracemalloc
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 import redis
 import requests
@@ -225,6 +226,12 @@ def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client,
         if store.startswith("redis"):
             with redis.Redis.from_url(store) as client:
                 return sum(client.memory_usage(key) or 0 for key in client.scan_iter())
+        if store.startswith("postgresql"):  # of live rows: vacuum reuses the space of the others
+            url, schema = store.split("?schema=")
+            tables = ("mailboxes", "entries", "bodies", "notes")
+            query = "SELECT coalesce(sum(pg_column_size(t.*)), 0) FROM {}.{} t"
+            with psycopg.connect(url) as connection:
+                return sum(connection.execute(query.format(schema, table)).fetchone()[0] for table in tables)
         query = "SELECT (page_count - freelist_count) * 4096 FROM pragma_page_count, pragma_freelist_count"
         return sql(tmp_path / "store.db", query)[0][0]
 
