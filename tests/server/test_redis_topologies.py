@@ -1,6 +1,7 @@
 """The Redis store under Sentinel and in a cluster: failovers and slot moves on real nodes, and URLs."""
 
 import contextlib
+import re
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from functools import partial
 
 import pytest
 import redis
+import trustme
 from support import PATIENCE, Seen, eventually, free_port
 
 import simpleio
@@ -169,7 +171,7 @@ def refusal(stack, url):
     with pytest.raises(simpleio.StoreError) as caught:
         open_store(stack, url).count()
     assert "hunter" not in "".join(traceback.format_exception(caught.value, limit=0))
-    return str(caught.value)
+    return f"{caught.value.cause}: {caught.value}"
 
 
 def error_count(node, name):
@@ -196,8 +198,10 @@ def test_sentinels_are_followed_while_the_old_primary_lives_and_may_then_all_die
     topology = Sentinels(programs, stack)
     store = open_store(stack, topology.url)
     assert "hunter" not in store.name and store.count() == 0
-    assert "sentinel_password" in refusal(stack, topology.url.replace("hunter3", "hunter4"))
-    assert "password" in refusal(stack, topology.url.replace("hunter2", "hunter4"))
+    assert re.match(
+        "login refused: .*sentinel_password", refusal(stack, topology.url.replace("hunter3", "hunter4"))
+    )
+    assert "login refused: " in refusal(stack, topology.url.replace("hunter2", "hunter4"))
     assert "'shed'" in refusal(stack, topology.url.replace("shop", "shed"))
     topology.admin.execute_command("SENTINEL", "FAILOVER", "shop")
     eventually(lambda: topology.replica.admin.info("replication")["role"] == "master")
@@ -224,7 +228,7 @@ def test_messages_flow_across_a_slot_move(programs, stack, new_client):
     assert cluster.other.admin.exists(ALICE)
 
 
-def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stack, monkeypatch):
+def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stack, monkeypatch, new_server):
     def lose_answer(connection, commands):
         monkeypatch.undo()
         redis_connections._trip(connection, commands)
@@ -250,14 +254,51 @@ def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stac
     cluster.other.admin.config_set("maxmemory", 100_000_000, "maxmemory-policy", "allkeys-lru")
     assert "allkeys-lru" in refusal(stack, cluster.url)
     cluster.other.admin.config_set("maxmemory-policy", "noeviction")
-    assert "password" in refusal(stack, cluster.url.replace("hunter2", "hunter4"))
+    cluster.primary.admin.config_set("maxmemory", 1)
+    sender = new_server(cluster.url)
+    with pytest.raises(simpleio.StoreError) as caught:
+        sender.send("alice")
+    cluster.primary.admin.config_set("maxmemory", 0)
+    assert caught.value.cause == "full" and sender.send("alice").id
+    assert "login refused: " in refusal(stack, cluster.url.replace("hunter2", "hunter4"))
     assert "redis+cluster://" in refusal(stack, cluster.url.replace("+cluster", ""))
     cluster.primaries[redis_discovery.slot_of("simpleio:format") // 5462].admin.set("simpleio:format", 99)
     assert "simpleio:format" in refusal(stack, cluster.url)
 
 
+def test_tls_to_sentinels_and_to_a_cluster(programs, stack, tmp_path):
+    def tls(port):
+        files = [
+            "--tls-cert-file",
+            "redis.pem",
+            "--tls-key-file",
+            "redis.pem",
+            "--tls-ca-cert-file",
+            "ca.pem",
+        ]
+        return ["--tls-port", port, *files, "--tls-auth-clients", "no", "--tls-replication", "yes"]
+
+    authority, port, bus, sentinel = trustme.CA(), free_port(), free_port(), free_port()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "redis.pem")
+    clustered = ["--cluster-enabled", "yes", "--cluster-port", bus, "--cluster-announce-ip", "127.0.0.1"]
+    node = programs.redis(*tls(port), *clustered, "--tls-cluster", "yes", "--appendonly", "no")
+    with redis.Redis.from_url(node.url) as admin:
+        admin.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        eventually(lambda: b"cluster_state:ok" in admin.execute_command("CLUSTER", "INFO"))
+    settings = f"bind 127.0.0.1\nport 0\nlogfile sentinel.log\nsentinel monitor shop 127.0.0.1 {port} 1\n"
+    command = ["redis-server", programs.write("sentinel.conf", settings), "--sentinel", *tls(sentinel)]
+    programs.serving(programs.start(*command), sentinel)
+    urls = [f"rediss+cluster://127.0.0.1:{port}", f"rediss+sentinel://127.0.0.1:{sentinel}/shop"]
+    for count, url in enumerate(urls, 1):
+        assert open_store(stack, f"{url}?ssl_ca_certs={tmp_path}/ca.pem").update("alice", count_up) == count
+        assert refusal(stack, url)  # the certificate is not trusted
+
+
 def test_what_is_down_or_is_no_cluster_is_named(stack, redis_server):
-    assert "sentinel" in refusal(stack, f"rediss+sentinel://:hunter2@127.0.0.1:{free_port()}/shop")
+    assert "down: Redis: no sentinel" in refusal(
+        stack, f"rediss+sentinel://:hunter2@127.0.0.1:{free_port()}/shop"
+    )
     assert "Cluster" in refusal(stack, f"rediss+cluster://:hunter2@127.0.0.1:{free_port()}")
     assert "not enabled" in refusal(stack, redis_server.url.replace("redis", "redis+cluster"))
 

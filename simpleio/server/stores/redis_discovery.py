@@ -60,7 +60,8 @@ def _ask_sentinels(location: Location) -> Address:
     except redis.RedisError as error:  # its text describes the connections, so it is not repeated
         if "AuthenticationError" in str(error):
             raise StoreError(
-                "Redis: a sentinel refused the login: check ?sentinel_password= in the store's URL"
+                "Redis: a sentinel refused the login: check ?sentinel_password= in the store's URL",
+                "login refused",
             ) from None
         raise StoreError(
             f"Redis: no sentinel that can be reached knows a working primary named {location.service!r}"

@@ -51,7 +51,7 @@ class Nodes:
         self._check_data = check_data
         self._check_data_at = 0.0
         self._primaries: Primaries = []
-        self._failure = ""  # of the last look-up
+        self._failure: tuple[str, str] | None = None  # the text and cause, if the last look-up failed
         self._looked_at = self._look_at = -RECHECK
         self._changes = 0  # how often the primaries have changed
         self._nodes: dict[Address, Connections] = {}
@@ -67,9 +67,9 @@ class Nodes:
         try:
             found = discover(self._location, list(self._nodes))
         except StoreError as error:
-            self._failure = str(error)
+            self._failure = (str(error), error.cause)
         else:
-            self._failure = ""
+            self._failure = None
             if found != self._primaries:
                 self._adopt(found)
         self._looked_at = time.monotonic()
@@ -102,7 +102,9 @@ class Nodes:
         if not self._primaries or self._primaries[slot] is None:
             self._look_again()
         if not self._primaries or (address := self._primaries[slot]) is None:
-            raise StoreError(self._failure or f"Redis: no node of the cluster serves slot {slot}")
+            if self._failure is not None:
+                raise StoreError(*self._failure)
+            raise StoreError(f"Redis: no node of the cluster serves slot {slot}")
         return address
 
     def _node(self, address: Address) -> Connections:
