@@ -38,6 +38,7 @@ log = logging.getLogger("simpleio")
 
 FIRST_LOOK = 0.002  # seconds after staging at which we ask whether the transaction has ended
 LONGEST_PAUSE = 0.1  # seconds between later looks
+REST = 8  # times the length of a look, so that a busy sender's messages are moved in batches
 STORE_PAUSE = 0.5  # seconds, while the store is failing
 SWEEP_STEP = 1000  # users
 PRUNE_PAUSE = 10.0  # seconds
@@ -57,7 +58,7 @@ class Staging:
         self._stage = runtime.store.stage if isinstance(runtime.store, StoreWithStage) else None
         self._open: dict[str, Staged] = {}  # by token
         self._latest = 0.0  # when the last was added
-        self._prune_at = 0.0
+        self._rest_until = self._prune_at = 0.0
         self._watcher = Alarm("commits", self._watch)
 
     def send(self, user: str, sent: Sent, connection: object) -> list[Delivery]:
@@ -130,12 +131,15 @@ class Staging:
             self._runtime.transact_each(users, Mailbox.move_staged)
 
     def _watch(self) -> float:
+        if (started := time.monotonic()) < self._rest_until:
+            return self._rest_until
         try:
             self._look()
         except StoreError:  # the sweep reports it
             return time.monotonic() + STORE_PAUSE
         now = time.monotonic()
         pause = min(max((now - self._latest) / 4, FIRST_LOOK), LONGEST_PAUSE)
+        self._rest_until = now + min(REST * (now - started), LONGEST_PAUSE)
         return now + pause if self._open else math.inf
 
     def _look(self) -> None:

@@ -17,6 +17,7 @@ from .postgres_backend import PostgresBackend
 from .postgres_connections import Pool, settings_of
 from .postgres_news import Watcher
 from .postgres_schema import Schema, key_of
+from .postgres_staging import PostgresStage
 
 _SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)(?:&|$)")
 _SCHEMA_NAME = re.compile(r"(?!pg_|public$)[a-z_][a-z0-9_]{0,62}")
@@ -26,11 +27,11 @@ class PostgresStore:
     shared = True
 
     def __init__(self, settings: dict[str, Any], schema: Schema, listener: Listener) -> None:
-        port = f":{settings['port']}" if "port" in settings else ""
-        self.name = f"postgresql://{settings.get('host', '')}{port}/{settings.get('dbname', '')}"
+        self.name = _name_of(settings, schema)
         self.schema = schema
         self._pool = Pool(settings, schema.prepare)
         self._run = self._pool.run
+        self.stage = PostgresStage(self._run, schema)
         clock = Clock()
         self._transactions = Optimistic("PostgreSQL", PostgresBackend(self._run, clock, schema), clock)
         self._watcher = Watcher(settings, schema, self._run, listener)
@@ -80,6 +81,13 @@ class PostgresStore:
     def close(self) -> None:
         self._watcher.stop()
         self._pool.close()
+
+
+def _name_of(settings: dict[str, Any], schema: Schema) -> str:
+    user = f"{settings['user']}@" if "user" in settings else ""
+    port = f":{settings['port']}" if "port" in settings else ""
+    host, database = settings.get("host", ""), settings.get("dbname", "")
+    return f"postgresql://{user}{host}{port}/{database}?schema={schema.name}"
 
 
 def _is_misread(settings: dict[str, Any]) -> bool:

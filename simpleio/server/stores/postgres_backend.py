@@ -35,6 +35,8 @@ class Change(Struct, omit_defaults=True):
     entries: list[tuple[int, int, str, str | None, bytes]] = []  # as the table has them, after the owner
     body_keys: list[str] = []  # of those entries
     notes: list[tuple[bytes, bytes | None]] = []
+    taken: list[int] = []  # the staged rows whose messages are among the entries
+    may_overtake: bool = False  # it appends without having looked for staged rows, so there must be none
 
 
 class PlannedAttempt(Struct, omit_defaults=True):
@@ -62,6 +64,14 @@ class PostgresTransaction(BufferedTransaction):
         self._run = run
         self._schema = schema
         self._counts = self.state.counts.copy()  # of the entries in the table
+        self.taken: list[int] | None = None  # the numbers of the staged rows, once it has looked
+
+    def take_staged(self) -> list[tuple[float, bytes]]:
+        if self.taken is not None:
+            return []
+        rows = self._run(f"SELECT * FROM {self._schema}.staged_of($1)", key_of(self.user))
+        self.taken = [number for number, _, _ in rows]
+        return [(made, sent) for _, made, sent in rows]
 
     def _fetch(self, what: str, details: Sequence[object]) -> list[Any]:
         statement = f"SELECT * FROM {self._schema}.fetch($1, $2, $3, $4)"
@@ -108,6 +118,7 @@ def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
     if state.online:
         change.online_until = repr(state.online_until)
     added, rewritten, deleted = transaction.entry_changes()
+    change.taken, change.may_overtake = transaction.taken or [], bool(added) and transaction.taken is None
     added += [new for _, new in rewritten]
     change.dropped = [old.seq for old in deleted] + [old.seq for old, _ in rewritten]
     change.entries = [
@@ -135,6 +146,7 @@ class PostgresBackend:
     def __init__(self, run: Run, clock: Clock, schema: Schema) -> None:
         self._run = run
         self._clock = clock
+        self._behind: set[str] = set()  # users whose next append has to look for staged rows
         self._schema = schema
 
     def group(self, user: str) -> int:
@@ -156,7 +168,9 @@ class PostgresBackend:
         return _snapshot(*found[0]) if found else None
 
     def begin(self, user: str, seen: Snapshot, now: float) -> PostgresTransaction:
-        return PostgresTransaction(user, seen, now, self._run, self._schema)
+        transaction = PostgresTransaction(user, seen, now, self._run, self._schema)
+        transaction.behind = user in self._behind
+        return transaction
 
     def commit(self, attempts: Sequence[Attempt[PostgresTransaction]]) -> list[Verdict]:
         plans = list(map(_plan, attempts))
@@ -168,7 +182,12 @@ class PostgresBackend:
         rows = self._timed("commit($1, $2)", _json(ordered), _json(bodies))
         answers = {wanted.owner: row for wanted, row in zip(ordered, rows, strict=True)}
         verdicts = []
-        for wanted, after in plans:
+        for attempt, (wanted, after) in zip(attempts, plans, strict=True):
             accepted, version, state = answers[wanted.owner]
+            if accepted:
+                if attempt.transaction is not None and attempt.transaction.taken is not None:
+                    self._behind.discard(attempt.user)
+            elif wanted.change and wanted.change.may_overtake and (version or b"") == wanted.version:
+                self._behind.add(attempt.user)  # it was not refused for being out of date
             verdicts.append(Verdict(accepted, after if accepted else _snapshot(version, state)))
         return verdicts

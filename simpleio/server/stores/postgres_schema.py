@@ -45,6 +45,15 @@ CREATE TABLE {schema}.memberships (
 CREATE TABLE {schema}.news (writer xid8 NOT NULL, made float8 NOT NULL, payload text NOT NULL);
 CREATE INDEX ON {schema}.news (writer);
 CREATE INDEX ON {schema}.news (made);
+CREATE SEQUENCE {schema}.staged_numbers;
+CREATE TABLE {schema}.staged (
+    owner bytea, number bigint, name bytea NOT NULL, made float8 NOT NULL, messages bigint NOT NULL,
+    size bigint NOT NULL, sent bytea, PRIMARY KEY (owner, number)
+);
+CREATE INDEX ON {schema}.staged (number) WHERE sent IS NULL;
+CREATE TABLE {schema}.staged_for_many (number bigint PRIMARY KEY, sent bytea NOT NULL);
+CREATE TABLE {schema}.handled (key bytea PRIMARY KEY, at timestamptz NOT NULL);
+CREATE INDEX ON {schema}.handled (at);
 """
 
 # A queue's tables swing between empty and large, and a plan made while they were empty would read all their
@@ -122,7 +131,7 @@ CREATE FUNCTION {schema}.commit(attempts jsonb, new_bodies jsonb)
 RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$
 DECLARE
     attempt jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
-    box {schema}.mailboxes; is_ours bool; is_free bool;
+    box {schema}.mailboxes; is_ours bool; is_free bool; taken bigint[];
     keys text[]; gained text[] := '{{}}'; freed text[] := '{{}}';
 BEGIN
     FOR place IN 0 .. jsonb_array_length(attempts) - 1 LOOP
@@ -145,6 +154,15 @@ BEGIN
         is_free := is_ours OR coalesce(box.held_until, 0) <= moment;
         accepted := coalesce(box.version, '') = seen AND (is_free OR change IS NULL)
             AND abs(moment - (attempt->'now')::float8) <= (attempt->'tolerance')::float8;
+        IF accepted AND change ? 'may_overtake' THEN
+            accepted := NOT EXISTS (SELECT FROM {schema}.staged WHERE owner = who);
+        ELSIF accepted AND change ? 'taken' THEN
+            taken := ARRAY(SELECT jsonb_array_elements(change->'taken')::bigint);
+            -- The version does not show that another has moved them, if the user has been forgotten since.
+            accepted := cardinality(taken)
+                = (SELECT count(*) FROM {schema}.staged WHERE owner = who AND number = ANY (taken));
+            DELETE FROM {schema}.staged WHERE accepted AND owner = who AND number = ANY (taken);
+        END IF;
 
         IF NOT accepted OR change IS NULL THEN
             IF is_ours THEN
@@ -237,6 +255,63 @@ BEGIN
             ORDER BY due LIMIT most FOR UPDATE SKIP LOCKED
         )) RETURNING name, due
     ) SELECT name FROM claimed ORDER BY due;
+END $$;
+
+-- Runs in a caller's transaction, and gives its number and that of the savepoint that wrote the rows.
+-- `owners` is a list of keys with their names. Several share one copy of what is sent.
+CREATE FUNCTION {schema}.stage(owners jsonb, how_many bigint, how_large bigint, packed bytea)
+RETURNS TABLE (whole bigint, part bigint) {plpgsql} AS $$
+DECLARE
+    place bigint := nextval('{schema}.staged_numbers');
+BEGIN
+    IF jsonb_array_length(owners) > 1 THEN
+        INSERT INTO {schema}.staged_for_many VALUES (place, packed);
+        packed := NULL;
+    END IF;
+    RETURN QUERY WITH added AS (
+        INSERT INTO {schema}.staged
+        SELECT decode(one->>0, 'base64'), place, decode(one->>1, 'base64'), {schema}.clock(),
+            how_many, how_large, packed
+        FROM jsonb_array_elements(owners) AS one RETURNING xmin AS writer
+    ) SELECT pg_current_xact_id()::text::bigint, writer::text::bigint FROM added LIMIT 1;
+END $$;
+
+-- For each owner who has staged rows: the place in the list, and the count and size of the messages.
+CREATE FUNCTION {schema}.staged_totals(owners jsonb)
+RETURNS TABLE (its_place bigint, how_many bigint, how_large bigint) {plpgsql} AS $$
+BEGIN
+    RETURN QUERY SELECT place, total.*
+    FROM jsonb_array_elements_text(owners) WITH ORDINALITY AS wanted (key, place), LATERAL (
+        SELECT sum(messages)::bigint AS messages, sum(size)::bigint FROM {schema}.staged
+        WHERE owner = decode(key, 'base64')
+    ) total WHERE total.messages > 0;
+END $$;
+
+CREATE FUNCTION {schema}.staged_of(who bytea)
+RETURNS TABLE (place bigint, moment float8, packed bytea) {plpgsql} AS $$
+BEGIN
+    RETURN QUERY SELECT number, made,
+        coalesce(sent, (SELECT many.sent FROM {schema}.staged_for_many many WHERE many.number = s.number))
+    FROM {schema}.staged s WHERE owner = who ORDER BY number;
+END $$;
+
+CREATE FUNCTION {schema}.staged_users(most bigint) RETURNS SETOF bytea {plpgsql} AS $$
+BEGIN
+    RETURN QUERY SELECT DISTINCT ON (owner) name FROM {schema}.staged ORDER BY owner LIMIT most;
+END $$;
+
+-- Removes old records of `first_time`, and what was staged for many once all have it. It waits for no lock.
+CREATE FUNCTION {schema}.prune(kept float8) RETURNS void {plpgsql} AS $$
+BEGIN
+    DELETE FROM {schema}.handled WHERE key = ANY (ARRAY(
+        SELECT key FROM {schema}.handled WHERE at < now() - make_interval(secs => kept)
+        LIMIT 50000 FOR UPDATE SKIP LOCKED
+    ));
+    DELETE FROM {schema}.staged_for_many WHERE number = ANY (ARRAY(
+        SELECT number FROM {schema}.staged_for_many many
+        WHERE NOT EXISTS (SELECT FROM {schema}.staged s WHERE s.number = many.number AND s.sent IS NULL)
+        ORDER BY number LIMIT 50000 FOR UPDATE SKIP LOCKED
+    ));
 END $$;
 
 -- The announcements committed since a snapshot, and in a last row the snapshot to ask with next time.

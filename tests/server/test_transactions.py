@@ -1,0 +1,336 @@
+"""Messages that are sent inside the caller's transaction, and handlers that act exactly once."""
+
+import contextlib
+import itertools
+import random
+import sys
+import time
+
+import psycopg
+import pytest
+import sqlalchemy.orm
+from programs import Programs
+from support import PATIENCE, Seen, eventually, free_port
+
+import simpleio
+from simpleio.server import staging
+
+ALICE = {"authenticate": lambda request: "alice"}
+_names = itertools.count()
+
+
+class Undo(Exception):
+    """Rolls back the innermost block."""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with contextlib.closing(Programs(tmp_path_factory.mktemp("postgres"))) as programs:
+        yield programs.postgres().url
+
+
+@pytest.fixture
+def store(request, tmp_path):
+    if getattr(request, "param", None) == "memory":
+        return "memory://"
+    if getattr(request, "param", None) == "sqlite":
+        return f"sqlite:///{tmp_path}/store.db"
+    return request.getfixturevalue("database")
+
+
+@pytest.fixture
+def database(cluster):
+    name = f"shop{next(_names)}"
+    with psycopg.connect(cluster, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{cluster.rpartition('/')[0]}/{name}"
+
+
+@pytest.fixture
+def connection(stack, database):
+    return stack.enter_context(psycopg.connect(database, autocommit=True, row_factory=psycopg.rows.dict_row))
+
+
+@pytest.fixture(params=["psycopg", "session", "engine"])
+def library(request, stack, database):
+    """A connection, and what opens a transaction on it, or else a savepoint."""
+    if request.param == "psycopg":
+        connection = request.getfixturevalue("connection")
+        return connection, connection.transaction
+    engine = sqlalchemy.create_engine(database.replace("postgresql", "postgresql+psycopg", 1))
+    stack.callback(engine.dispose)
+    ours = stack.enter_context(
+        sqlalchemy.orm.Session(engine) if request.param == "session" else engine.connect()
+    )
+    return ours, lambda: ours.begin_nested() if ours.in_transaction() else ours.begin()
+
+
+@pytest.fixture
+def alice(serve, new_client):
+    """A server, and the bodies that its one client has got. The client replies with each."""
+    running, seen = serve(**ALICE), Seen()
+    client = new_client(running.url)
+    client.on()(lambda message: seen.body(message) or [message.id, message.body])
+    client.connect()
+    return running.server, seen
+
+
+def commit_and_roll_back(server, seen, connection, atomic):
+    def send(body):
+        return server.send("alice", body, transaction=connection)
+
+    server.join("alice", "news")
+    with contextlib.suppress(Undo), atomic():
+        undone = [send("rolled back")]
+        with atomic():
+            undone.append(send("released, and then rolled back"))
+        server.publish("news", "rolled back", transaction=connection)
+        raise Undo
+    with atomic():
+        kept = [send(1)]
+        with contextlib.suppress(Undo), atomic():
+            undone.append(send("in a savepoint"))
+            raise Undo
+        assert "rolled back" in str(undone[-1].exception(PATIENCE))
+        with atomic():
+            kept += server.send_many("alice", [2, "x" * 5000], transaction=connection)
+        assert server.publish("news", 4, transaction=connection) == []
+        server.send("alice", 0).result(PATIENCE)  # an open transaction blocks nobody
+        assert seen == [0] and not any(each.done() for each in kept)
+    server.send("alice", 5).result(PATIENCE)
+    assert seen == [0, 1, 2, "x" * 5000, 4, 5]
+    assert [each.result(PATIENCE) for each in kept] == [
+        [each.id, body] for each, body in zip(kept, seen[1:4], strict=True)
+    ]
+    assert all("rolled back" in str(each.exception(PATIENCE)) and not each.sent for each in undone)
+
+
+def act_once(server, connection, atomic):
+    message = simpleio.Message("s.1", None, None, user="alice", client_id="phone")
+    with contextlib.suppress(Undo), atomic():
+        assert server.first_time(message, connection)
+        raise Undo
+    with atomic():
+        assert server.first_time(message, connection)
+    with atomic():
+        assert not server.first_time(message, connection)
+        for user, client in [("bob", "phone"), ("alice", "laptop\0")]:
+            assert server.first_time(simpleio.Message("s.1", None, None, None, user, client), connection)
+
+
+def test_only_what_commits_is_sent_in_order_and_with_replies(alice, library):
+    commit_and_roll_back(*alice, *library)
+
+
+def test_first_time_is_false_only_after_a_commit(new_server, library):
+    act_once(new_server(), *library)
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
+@pytest.mark.parametrize("library", ["session"], indirect=True)
+def test_other_stores_send_after_a_sessions_commit(alice, library):
+    commit_and_roll_back(*alice, *library)
+
+
+DJANGO = """
+import sys, django, psycopg, simpleio
+from django.conf import settings
+from django.db import connection, transaction
+sys.path[:0] = sys.argv[3:]
+import test_transactions as tests
+store, given = sys.argv[1], psycopg.conninfo.conninfo_to_dict(sys.argv[2])
+database = {"NAME": given["dbname"], "USER": given["user"], "HOST": given["host"], "PORT": given["port"]}
+settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **database}})
+django.setup()
+server, seen = simpleio.Server(store, **tests.ALICE), tests.Seen()
+with simpleio.serve(server, port=0) as running:
+    client = simpleio.Client(running.url)
+    client.on()(lambda message: seen.body(message) or [message.id, message.body])
+    client.connect()
+    tests.commit_and_roll_back(server, seen, connection, transaction.atomic)
+    print(server.send("alice", "autocommit", transaction=connection).result(20)[1])
+    if store.startswith("postgresql"):
+        tests.act_once(server, connection, transaction.atomic)
+    client.close()
+"""
+
+
+@pytest.mark.parametrize("store", ["postgres", "memory"], indirect=True)
+def test_django(programs, store, database, request):
+    out, _ = programs.run(DJANGO, store, database, request.path.parent, request.path.parent.parent)
+    assert out == "autocommit\n"
+
+
+@pytest.mark.parametrize("store", ["memory"], indirect=True)
+def test_other_stores_never_raise_into_the_commit_and_refuse_what_they_cannot_do(new_server, connection):
+    server = new_server(max_mailbox=1)
+    with sqlalchemy.orm.Session() as session:
+        _, second = [server.send("alice", n, transaction=session) for n in range(2)]
+        session.commit()
+        assert isinstance(second.exception(0), simpleio.QueueFull) and not second.sent
+        with pytest.raises(simpleio.Error, match="postgresql://"):
+            server.first_time(simpleio.Message("s.1", None, None), session)
+    with pytest.raises(TypeError, match="postgresql://"):
+        server.send("alice", transaction=connection)
+    with pytest.raises(TypeError, match="got bool"):
+        server.send("alice", transaction=False)
+
+
+def test_a_later_send_from_another_process_does_not_overtake(alice, new_server, connection, monkeypatch):
+    monkeypatch.setattr(staging.Staging, "_move", lambda self, users: None)  # as if the sender had died
+    (server, seen), other = alice, new_server()
+    server.join("alice", "news")
+    server.join("bob", "news")
+    for n in range(0, 20, 4):
+        with connection.transaction():
+            other.send("alice", n, transaction=connection)
+            other.publish("news", n + 1, transaction=connection)
+        server.send("alice", n + 2)
+        other.send("alice", n + 3, transaction=connection)
+        server.publish("news", "end")
+    assert seen.wait(25) == [each for n in range(0, 20, 4) for each in (*range(n, n + 4), "end")]
+
+
+def test_a_transaction_that_commits_after_a_later_one_is_not_skipped(alice, connection, database):
+    server, seen = alice
+    with psycopg.connect(database) as slow:
+        late = server.send("alice", "late", transaction=slow)
+        server.send("alice", "early", transaction=connection).result(PATIENCE)
+        with pytest.raises(TimeoutError, match="committed"):
+            late.result(0)
+    late.result(PATIENCE)
+    assert seen == ["early", "late"]
+    assert eventually(lambda: server._runtime().transact("alice", lambda box: box.state.aliased == 0))
+
+
+def test_limits_are_checked_at_staging_and_the_move_never_refuses(serve, new_client, connection):
+    running, seen = serve(max_mailbox=3, **ALICE), Seen()
+    server = running.server
+    server.join("alice", "news")
+    server.send("alice", 0)
+    with connection.transaction():
+        server.send_many("alice", [3, 4], transaction=connection)
+        with pytest.raises(simpleio.QueueFull):
+            server.send("alice", "too many", transaction=connection)
+        assert server.publish("news", "too many", transaction=connection) == ["alice"]
+        server.send_many("alice", [1, 2])
+    client = new_client(running.url)
+    eventually(lambda: server._runtime().transact("alice", lambda box: sum(box.state.counts) == 5))
+    client.on()(seen.body)
+    client.connect()
+    assert seen.wait(5) == [0, 1, 2, 3, 4]
+
+
+def test_a_wrong_connection_is_refused_and_stays_usable(new_server, cluster, connection):
+    server, message = new_server(), simpleio.Message("s.1", None, None)
+    with psycopg.connect(cluster) as elsewhere:
+        with pytest.raises(ValueError, match="store's database"):
+            server.send("alice", transaction=elsewhere)
+        with pytest.raises(ValueError, match="store's database"):
+            server.first_time(message, elsewhere)
+        assert elsewhere.execute("SELECT 1").fetchone() == (1,)
+    with pytest.raises(ValueError, match="autocommit"):
+        server.first_time(message, connection)
+    assert server.stats()["pending"] == 0
+
+
+def test_old_records_and_published_bodies_are_pruned(alice, connection):
+    server, seen = alice
+    server.join("alice", "news")
+    server.join("bob", "news")
+    old, new = (simpleio.Message(id, None, None) for id in ("s.1", "s.2"))
+    with connection.transaction():
+        server.first_time(old, connection)
+        connection.execute("UPDATE simpleio.handled SET at = at - interval '31 days'")
+        server.first_time(new, connection)
+        server.publish("news", 1, transaction=connection)
+    assert seen.wait(1) == [1]
+    eventually(lambda: not column(connection, "SELECT number FROM simpleio.staged"))
+    server._runtime().store.stage.prune()
+    assert connection.execute("SELECT * FROM simpleio.staged_for_many").fetchall() == []
+    with connection.transaction():
+        assert (server.first_time(old, connection), server.first_time(new, connection)) == (True, False)
+
+
+TRANSACTIONS = 10_000
+
+WRITER = """
+import sys, psycopg, simpleio
+server = simpleio.Server(sys.argv[1], authenticate=lambda request: None)
+connection = psycopg.connect(sys.argv[1], autocommit=True)
+while (n := connection.execute("SELECT nextval('numbers')").fetchone()[0]) <= int(sys.argv[2]):
+    with connection.transaction(force_rollback=n % 7 == 0):
+        connection.execute("INSERT INTO orders VALUES (%s)", [n])
+        server.send("alice", n, transaction=connection)
+"""
+
+WORKER = """
+import sys, threading, psycopg, simpleio
+from simpleio.server import renewal
+from simpleio.server.core import leases
+leases.LEASE, leases.GRACE, renewal.RENEW = 0.3, 0.1, 0.1
+server = simpleio.Server(sys.argv[1], authenticate=lambda request: "alice")
+local = threading.local()
+
+@server.on()
+def count(message):
+    if not hasattr(local, "connection"):
+        local.connection = psycopg.connect(sys.argv[1], autocommit=True)
+    with local.connection.transaction():
+        if server.first_time(message, local.connection):
+            local.connection.execute("INSERT INTO counted VALUES (%s)", [message.body])
+        else:
+            return "again"
+
+simpleio.serve(server, port=int(sys.argv[2]))
+threading.Event().wait()
+"""
+
+
+def kill_until(is_done, progress, start, programs, step):
+    """Kill a process at a random moment after each ``step`` or so of progress. Returns how many times."""
+    for kills in itertools.count():
+        process, goal = start(), progress() + random.uniform(0.5, 1.5) * step
+        eventually(lambda goal=goal: is_done() or progress() >= goal or time.sleep(0.02), 3 * PATIENCE)
+        if is_done():
+            return kills
+        time.sleep(random.uniform(0, 0.01))
+        programs.kill(process)
+
+
+def column(connection, query):
+    return [value for row in connection.execute(query) for value in row.values()]
+
+
+@pytest.mark.timeout(240)
+def test_through_kills_the_messages_are_exactly_the_committed_rows(alice, programs, store, connection):
+    server, seen = alice
+    connection.execute("CREATE SEQUENCE numbers; CREATE TABLE orders (n int)")
+    command = sys.executable, programs.write("writer.py", WRITER), store, TRANSACTIONS
+
+    def begun():
+        return column(connection, "SELECT last_value FROM numbers")[0]
+
+    assert (
+        kill_until(lambda: begun() > TRANSACTIONS, begun, lambda: programs.start(*command), programs, 900) > 4
+    )
+    committed = column(connection, "SELECT n FROM orders ORDER BY n")
+    assert TRANSACTIONS * 0.8 < len(committed) < TRANSACTIONS * 0.9
+    seen.wait(len(committed))
+    server.send("alice", "end").result(PATIENCE)
+    assert seen == [*committed, "end"]
+
+
+@pytest.mark.timeout(240)
+def test_through_kills_a_handlers_count_is_exact(programs, store, connection, new_client):
+    connection.execute("CREATE TABLE counted (n int)")
+    port = free_port()
+    command = sys.executable, programs.write("worker.py", WORKER), store, port
+    deliveries = new_client(f"http://127.0.0.1:{port}/").connect().send_many(range(2000))
+
+    def counted():
+        return column(connection, "SELECT count(*) FROM counted")[0]
+
+    assert kill_until(deliveries[-1].done, counted, lambda: programs.start(*command), programs, 400) > 1
+    assert {each.result(PATIENCE) for each in deliveries} == {None, "again"}
+    assert column(connection, "SELECT n FROM counted ORDER BY n") == list(range(2000))
