@@ -1,4 +1,4 @@
-"""The SQLite and Redis stores and the outbox, all synced, against python-socketio in memory."""
+"""The durable stores and the outbox, all synced, against python-socketio in memory."""
 
 import io
 import json
@@ -24,6 +24,8 @@ def run(plan: Plan, report: Report) -> None:
     for many, count in ((True, BURST), (False, BURST // 10)):
         with ExitStack() as stack:
             _rates(plan, report, stack, many, count)
+    for name in ("Redis", "PostgreSQL"):
+        _against_bare_writes(plan, report, name)
     for name, store in stores.DURABLE.items():
         _poll_costs(plan, report, name, store)
         with store() as url:
@@ -52,6 +54,18 @@ def _rates(plan: Plan, report: Report, stack: ExitStack, many: bool, count: int)
         names = [name for name in pairs if name != "Outbox" or "down" not in measure]
         samples = plan.interleave({name: pairs[name] for name in names} | peers, scenario, size)
         report.add_each(names, measure, unit, unit != "ms", samples)
+
+
+def _against_bare_writes(plan: Plan, report: Report, name: str) -> None:
+    def rate(write: Callable[[int], object], count: int) -> float:
+        start = time.perf_counter()
+        for number in range(count):
+            write(number)
+        return count / (time.perf_counter() - start)
+
+    with stores.DURABLE[name]() as url, closing(_server(url)) as server, stores.bare_write(url, TEXT) as bare:
+        writers = {"simpleio": lambda number: server.send("absent", TEXT), "a bare synced write": bare}
+        report.add(Row(f"{name}: a loop of send", "per second", True, plan.interleave(writers, rate, 1000)))
 
 
 def _poll_costs(plan: Plan, report: Report, name: str, store: Callable[[], Any]) -> None:
