@@ -89,7 +89,7 @@ def test_a_file_that_is_not_ours_to_read_is_refused_and_left_alone(open_file, tm
         "sqlite:///:memory:",
         "sqlite:///app.db?sink=off",
         "app.db",
-        "postgres://me:hunter2@127.0.0.1/app",
+        "mysql://me:hunter2@127.0.0.1/app",
         "redis://me:hunter2@127.0.0.1/zero",
         "redis://me:hunter2@127.0.0.1:port/0",
         "redis://me:hunter2@127.0.0.1/0?colour=red",
