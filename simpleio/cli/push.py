@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     check_message(options.event, None)
     user, stored = check_name("USER", options.user, MAX_ID), 0
     if options.store.strip().lower() == "memory://":
-        raise ValueError("no other process can see memory://: push needs a sqlite:/// or redis:// store")
+        raise ValueError("no other process can see memory://: push needs a store such as sqlite:///")
     location = options.store.strip().removeprefix("sqlite://")
     if location != options.store.strip() and not (path := locate(location)[0]).exists():
         say(f"{path} does not exist yet, so no server is using it")

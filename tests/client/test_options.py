@@ -38,7 +38,7 @@ URL = "http://127.0.0.1:9/"
         (lambda: Backoff(factor=0.5), "factor"),
         (lambda: Backoff(jitter=2), "jitter"),
         (lambda: Multiplexer(duration=-1), "duration"),
-        (lambda: Server("postgres://db", authenticate=anonymous), "store 'postgres://'"),
+        (lambda: Server("mysql://db", authenticate=anonymous), "store 'mysql://'"),
         (lambda: Server("memory://", authenticate=None), "authenticate"),
         (lambda: Server("memory://", authenticate=anonymous, hold=-1), "hold"),
         (lambda: Server("memory://", authenticate=anonymous, max_mailbox=0), "max_mailbox"),
