@@ -35,8 +35,10 @@ CREATE TABLE {schema}.entries (
     owner bytea, seq bigint, status int NOT NULL, expires float8 NOT NULL, body_key text,
     entry bytea NOT NULL, PRIMARY KEY (owner, seq)
 );
-CREATE INDEX ON {schema}.entries (owner, status, seq);
-CREATE INDEX ON {schema}.entries (owner, expires, seq);
+-- These conditions are always true. Only a query that repeats one can use its index, so a search by number
+-- cannot pick either and walk through the whole mailbox.
+CREATE INDEX ON {schema}.entries (owner, status, seq) WHERE status <> -1;
+CREATE INDEX ON {schema}.entries (owner, expires, seq) WHERE expires <> 'NaN';
 CREATE TABLE {schema}.bodies (key text COLLATE "C" PRIMARY KEY, entries bigint NOT NULL, body bytea NOT NULL);
 CREATE TABLE {schema}.notes (owner bytea, key bytea, value bytea NOT NULL, PRIMARY KEY (owner, key));
 CREATE TABLE {schema}.memberships (
@@ -57,7 +59,8 @@ CREATE INDEX ON {schema}.handled (at);
 """
 
 # A queue's tables swing between empty and large, and a plan made while they were empty would read all their
-# rows. These settings leave the planner only the indexes.
+# rows. These settings leave the planner only the indexes. For the same reason a list of rows is looked up
+# one by one, and changed by address (`ctid`): given `seq = ANY (...)`, it may filter a whole mailbox.
 _PLPGSQL = """LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'"""
 
@@ -103,15 +106,17 @@ BEGIN
         RETURN QUERY SELECT box.state, box.version;
         RETURN;
     ELSIF what = 'entries' THEN
-        RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-        WHERE owner = who AND seq = ANY (ARRAY(SELECT jsonb_array_elements(details)::bigint)) ORDER BY seq;
+        RETURN QUERY SELECT entry, NULL::bytea FROM jsonb_array_elements(details) AS wanted, LATERAL (
+            SELECT entry FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint LIMIT 1
+        ) AS one;
     ELSIF what = 'status' THEN
         RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-        WHERE owner = who AND status = (details->0)::int AND seq > (details->1)::bigint
-        ORDER BY seq LIMIT (details->2)::bigint;
+        WHERE owner = who AND status <> -1 AND status <= (details->0)::int
+        AND (status, seq) > ((details->0)::int, (details->1)::bigint)
+        ORDER BY status, seq LIMIT (details->2)::bigint;
     ELSIF what = 'expiring' THEN
         RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-        WHERE owner = who AND expires <= (details->>0)::float8
+        WHERE owner = who AND expires <> 'NaN' AND expires <= (details->>0)::float8
         ORDER BY expires, seq LIMIT (details->1)::bigint;
     ELSIF what = 'bodies' THEN
         RETURN QUERY SELECT (SELECT body FROM {schema}.bodies WHERE key = wanted), NULL::bytea
@@ -187,9 +192,10 @@ BEGIN
             WHERE owner = who;
             IF change ? 'dropped' THEN
                 WITH gone AS (
-                    DELETE FROM {schema}.entries WHERE owner = who
-                    AND seq = ANY (ARRAY(SELECT jsonb_array_elements(change->'dropped')::bigint))
-                    RETURNING body_key
+                    DELETE FROM {schema}.entries WHERE ctid = ANY (ARRAY(
+                        SELECT (SELECT ctid FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint)
+                        FROM jsonb_array_elements(change->'dropped') AS wanted
+                    )) RETURNING body_key
                 ) SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
                 freed := freed || keys;
             END IF;
@@ -249,8 +255,8 @@ BEGIN
         SELECT ctid FROM {schema}.news WHERE made < moment - {news_kept} LIMIT 50000 FOR UPDATE SKIP LOCKED
     ));
     RETURN QUERY WITH claimed AS (
-        UPDATE {schema}.mailboxes SET sweeper = token, swept_until = moment + 2 WHERE owner = ANY (ARRAY(
-            SELECT owner FROM {schema}.mailboxes
+        UPDATE {schema}.mailboxes SET sweeper = token, swept_until = moment + 2 WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM {schema}.mailboxes
             WHERE due <= moment - lag AND (swept_until <= moment OR sweeper = token)
             ORDER BY due LIMIT most FOR UPDATE SKIP LOCKED
         )) RETURNING name, due
