@@ -20,6 +20,7 @@ from . import options
 from ._system.echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject, Retry
 from .protocol.bodies import Codec
+from .protocol.headers import checked
 from .protocol.limits import MAX_ERROR, MAX_EVENT
 from .protocol.messages import PASSED, Ack, Acknowledge, Envelope, Message, no_handler
 from .signals import PeerSignals, require_plain, stops_the_worker
@@ -106,6 +107,8 @@ class Handlers:
         ``defer``, which gets that job to run later. ``acknowledge`` does the work of `Message.ack`.
         """
         try:
+            if envelope.headers:
+                _check_headers(envelope.headers)
             body = self._codec.decode(envelope.body)
         except Error as error:
             if defer is None:
@@ -113,6 +116,8 @@ class Handlers:
             defer(partial(self._refuse, owner, envelope, error))
             return Ack(envelope.id, error=str(error))
         message = Message(envelope.id, envelope.event, body, date, user, client_id, attempt)
+        if envelope.headers:
+            message.headers = dict(envelope.headers)  # a store may share the envelope's
         if acknowledge is not None:
             message._acknowledge = acknowledge  # type: ignore[attr-defined]
         return message
@@ -209,6 +214,13 @@ class Handlers:
             except Exception as why:
                 self._damper.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
         return ack
+
+
+def _check_headers(headers: dict[str, str]) -> None:
+    try:
+        checked(headers)
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
 
 
 def _is_being_cancelled(error: BaseException) -> bool:

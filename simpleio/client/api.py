@@ -12,6 +12,7 @@ from ..errors import Closed, Error, QueueFull
 from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.formats import WIRES
+from ..protocol.headers import checked
 from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
 from ..signals import require_plain
@@ -148,11 +149,14 @@ class Client:
         event: str | None = None,
         callback: Callable[[Delivery], object] | None = None,
         ttl: float | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
     ) -> Delivery:
         """Queue a message, connected or not. It blocks only while the queue is full, or for the outbox.
 
         ``body`` is any JSON value, and ``event`` chooses the server's handler. ``callback`` gets the
-        `Delivery` once it is settled, on the dispatch thread.
+        `Delivery` once it is settled, on the dispatch thread. ``headers`` maps strings to strings, for the
+        handler's ``message.headers``. It fails with ``ProtocolError`` if the server cannot take them.
 
         Unconfirmed after ``ttl`` seconds, it fails with ``Expired``. Raises ``TypeError`` or ``ValueError``
         for a body that is not JSON, ``MessageTooLarge``, ``QueueFull``, ``StoreError`` and ``Closed``.
@@ -162,13 +166,18 @@ class Client:
         if callback is not None:
             require_plain(callback)
         data = self._encode(body)
-        delivery = self._in_use().send(data, event, ttl)
+        delivery = self._in_use().send(data, event, ttl, None if headers is None else checked(headers))
         if callback is not None:
             delivery.add_done_callback(callback)
         return delivery
 
     def send_many(
-        self, bodies: Iterable[Any], event: str | None = None, ttl: float | None = None
+        self,
+        bodies: Iterable[Any],
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
     ) -> list[Delivery]:
         """Like `send` for each of ``bodies``, but queue all of them or none. It blocks and raises alike."""
         options.message(event, ttl)
@@ -176,7 +185,9 @@ class Client:
         size = sum(map(len, encoded))
         if len(encoded) > self._config.max_pending or size > self._config.max_pending_bytes:
             raise QueueFull("these messages can never fit together: see max_pending and max_pending_bytes")
-        return self._in_use().send_many(encoded, size, event, ttl)
+        return self._in_use().send_many(
+            encoded, size, event, ttl, None if headers is None else checked(headers)
+        )
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 from msgspec import Raw, Struct
 
 from .._system.database import Database, connect_private, patiently
@@ -104,10 +105,11 @@ class Outbox:
 
     def leftovers(self, now: float) -> list[Leftover]:
         """What earlier runs left, oldest first, with deadlines on the clock that ``now`` is from."""
-        rows = self._database.read("SELECT stream, seq, body, event, expires FROM messages ORDER BY position")
+        query = "SELECT stream, seq, body, event, expires, headers FROM messages ORDER BY position"
         offset = now - time.time()
         return [
-            Leftover(f"{stream}.{seq}", body, event, at + offset) for stream, seq, body, event, at in rows
+            Leftover(f"{stream}.{seq}", body, event, at + offset, msgspec.json.decode(headers or "null"))
+            for stream, seq, body, event, at, headers in self._database.read(query)
         ]
 
     def owed_acks(self) -> list[Ack]:
@@ -122,8 +124,16 @@ class Outbox:
         finally:
             self._close_if_finished()
 
-    def add(self, bodies: list[bytes], event: str | None, expires: float, then: Callable[[int], T]) -> T:
+    def add(
+        self,
+        bodies: list[bytes],
+        event: str | None,
+        expires: float,
+        then: Callable[[int], T],
+        headers: dict[str, str] | None = None,
+    ) -> T:
         """``then`` gets the first one's number once they are on disk, in the order of the numbers."""
+        as_json = msgspec.json.encode(headers).decode() if headers else None
 
         def insert(connection: sqlite3.Connection) -> int:
             if self.closed:
@@ -131,9 +141,10 @@ class Outbox:
             stream, first, offset = self.stream, self._next, self._offsets[self.stream]
             self._next += len(bodies)
             rows = [
-                (offset + seq, stream, seq, expires, event, body) for seq, body in enumerate(bodies, first)
+                (offset + seq, stream, seq, expires, event, as_json, body)
+                for seq, body in enumerate(bodies, first)
             ]
-            connection.executemany("INSERT INTO messages VALUES (?, ?, ?, ?, ?, NULL, ?)", rows)
+            connection.executemany("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             return first
 
         try:

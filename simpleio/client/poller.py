@@ -107,8 +107,8 @@ class Poller:
                 now = clock.now()
                 if (due := self._due(lane)) > now:
                     worker.sleep(due)
-                elif self._core.sender.next_expiry <= now:  # its alarm is late, as after a suspension
-                    self._expire(now)
+                elif self._core.sender.next_expiry <= now or self._core.has_unsendable:
+                    self._expire(now)  # gives up both kinds; the ttl's alarm is late after a suspension
                 elif self._core.ready_at(lane) > now:
                     self.abort(Lane.POLL)
                     self.kick()

@@ -402,17 +402,24 @@ class Runtime:
 
     # Sending
 
-    def send(self, body: bytes, event: str | None, ttl: float | None) -> Delivery:
+    def send(
+        self, body: bytes, event: str | None, ttl: float | None, headers: dict[str, str] | None = None
+    ) -> Delivery:
         """`send_many` for one message. The usual case has a short path, because programs call it in loops."""
         is_usual = ttl is None and self._outbox is None and requesting.get() is None
         if is_usual:
             with self.lock:
                 if not self._core.lifecycle.closed and self._fits(1, len(body)):
-                    return self._queue(body, event, math.inf, clock.now())
-        return self.send_many([body], len(body), event, ttl)[0]
+                    return self._queue(body, event, math.inf, clock.now(), headers)
+        return self.send_many([body], len(body), event, ttl, headers)[0]
 
     def send_many(
-        self, bodies: list[bytes], size: int, event: str | None, ttl: float | None
+        self,
+        bodies: list[bytes],
+        size: int,
+        event: str | None,
+        ttl: float | None,
+        headers: dict[str, str] | None = None,
     ) -> list[Delivery]:
         if requesting.get() is not None and not self._admits_echo(len(bodies), size):
             return [self._cancelled() for _ in bodies]
@@ -421,26 +428,30 @@ class Runtime:
         if self._outbox is None:
             with self.lock:
                 self._wait_for_room(len(bodies), size)
-                deliveries = self._queue_all(bodies, event, deadline)
+                deliveries = self._queue_all(bodies, event, deadline, headers)
         else:
-            stored = partial(self._queue_stored, bodies, event, deadline)
-            store = partial(self._outbox.add, bodies, event, time.time() + lifetime, stored)
+            stored = partial(self._queue_stored, bodies, event, deadline, headers)
+            store = partial(self._outbox.add, bodies, event, time.time() + lifetime, stored, headers)
             deliveries = self._with_room_reserved(len(bodies), size, store)
         if ttl is not None:
             self._expiry.set(deadline)
         return deliveries
 
-    def _queue(self, body: bytes, event: str | None, deadline: float, now: float) -> Delivery:
+    def _queue(
+        self, body: bytes, event: str | None, deadline: float, now: float, headers: dict[str, str] | None
+    ) -> Delivery:
         sender = self._core.sender
-        item = sender.number(body, event, deadline)
+        item = sender.number(body, event, deadline, headers)
         delivery = self._deliveries.open(item.id)
         if sender.add(item, now) and self._poller is not None:
             self._poller.kick()
         return delivery
 
-    def _queue_all(self, bodies: list[bytes], event: str | None, deadline: float) -> list[Delivery]:
+    def _queue_all(
+        self, bodies: list[bytes], event: str | None, deadline: float, headers: dict[str, str] | None
+    ) -> list[Delivery]:
         queue, now = self._queue, clock.now()
-        return [queue(body, event, deadline, now) for body in bodies]
+        return [queue(body, event, deadline, now, headers) for body in bodies]
 
     def _admits_echo(self, count: int, size: int) -> bool:
         """Whether to take a send from inside a request, which is a logging handler's: see `echoes`.
@@ -505,11 +516,16 @@ class Runtime:
                 self._storing_bytes -= size
 
     def _queue_stored(
-        self, bodies: list[bytes], event: str | None, deadline: float, first: int
+        self,
+        bodies: list[bytes],
+        event: str | None,
+        deadline: float,
+        headers: dict[str, str] | None,
+        first: int,
     ) -> list[Delivery]:
         with self.lock:
             self._core.sender.continue_from(first)
-            deliveries = self._queue_all(bodies, event, deadline)
+            deliveries = self._queue_all(bodies, event, deadline, headers)
             if self.closed:
                 self._give_up()
             return deliveries
@@ -545,6 +561,8 @@ class Runtime:
         if expired := self._core.sender.expire(now):
             text, why = "not confirmed within its ttl", self.explain()[0]
             self._fail([(item, Expired(f"{text}, {_fate(item)}: {why}")) for item in expired], keep=False)
+        if self._core.has_unsendable:
+            self._fail(self._core.refuse_unsendable(), keep=True)
 
     def was_sent(self, id: str) -> bool:
         return self._core.sender.was_sent(id)

@@ -1,6 +1,6 @@
 """What travels, whichever wire format carries it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
@@ -23,6 +23,7 @@ DEFERRED = "deferred"  # that run has ended in good order, with no answer
 EXPIRED = "expired"  # between server processes only: the store has given the message up
 
 OFFERS = ("outcomes",)  # what our server can do, besides sessions
+HEADERS = "headers"  # offered too, where the wire format has a place for them
 STREAMS = "stream"  # offered too, where a poll can be answered with a stream of responses
 
 
@@ -31,7 +32,7 @@ class Message(Struct, dict=True):
 
     ``id`` is the same on every repeat, ``event`` is its name or None, and ``date`` is the server's
     ISO 8601 time. On the server, ``user`` and ``client_id`` say who sent it. ``attempt`` is 1, and
-    more after a ``Retry`` or a crash.
+    more after a ``Retry`` or a crash. ``headers`` has the sender's headers, and is empty if it gave none.
     """
 
     id: str
@@ -41,6 +42,7 @@ class Message(Struct, dict=True):
     user: str | None = None
     client_id: str | None = None
     attempt: int = 1
+    headers: Mapping[str, str] = {}  # msgspec makes a new one for each message
 
     def ack(self, reply: Any = None, timeout: float = 10) -> None:
         """On a client, acknowledge this message now, as before a step that the process will not survive.
@@ -127,6 +129,11 @@ class Request(Struct):
     has_ids: bool = True  # otherwise the server made up the envelopes' ids, and cannot know a repeat
     probe: bool = False  # it is empty, and yet must be a POST, to show whether those pass
     accepts_stream: bool = False
+    has_headers: bool = True  # its wire format has a place for a message's headers
+
+    @property
+    def takes_headers(self) -> bool:
+        return self.has_headers and self.extra.run is not None
 
 
 class Response(Struct):

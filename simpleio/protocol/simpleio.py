@@ -117,7 +117,9 @@ class Simpleio:
         ]
         client = int(body.client) if body.client == int(body.client) else body.client
         acks = [Ack(str(id)) for id in body.delivered or ()]
-        return Request(str(client), envelopes, acks, extra, has_ids=extra.stream is not None)
+        return Request(
+            str(client), envelopes, acks, extra, has_ids=extra.stream is not None, has_headers=False
+        )
 
     def encode_response(self, response: Response, request: Request) -> bytes:
         body = _Response(

@@ -1,6 +1,6 @@
 """The server's public face."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from ..delivery import Delivery
 from ..errors import Error
 from ..handlers import H, Handlers
 from ..protocol.bodies import Codec
+from ..protocol.headers import checked
 from ..protocol.ids import new_token
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
@@ -156,6 +157,7 @@ class Server:
         ttl: float | None = None,
         *,
         client: str | int | None = None,
+        headers: Mapping[str, str] | None = None,
         transaction: object = None,
     ) -> Delivery:
         """Put a message in a user's mailbox. Blocks until it is stored.
@@ -164,11 +166,14 @@ class Server:
         has this id. Raises ``TypeError`` or ``ValueError`` for a body that is not JSON, ``MessageTooLarge``,
         ``QueueFull``, ``StoreError`` and ``Closed``.
 
+        ``headers`` maps strings to strings, for the handler's ``message.headers``. A client that cannot take
+        them counts as having refused the message.
+
         ``transaction`` is a psycopg or Django connection, or a SQLAlchemy session or connection. The message
         is then sent only if its transaction commits, and a rollback fails the delivery with ``Error``. One
         that does not suit the store raises ``TypeError`` or ``ValueError``.
         """
-        return self._send(user, [self._codec.encode(body)], event, ttl, client, transaction)[0]
+        return self._send(user, [self._codec.encode(body)], event, ttl, client, headers, transaction)[0]
 
     def send_many(
         self,
@@ -178,10 +183,11 @@ class Server:
         ttl: float | None = None,
         *,
         client: str | int | None = None,
+        headers: Mapping[str, str] | None = None,
         transaction: object = None,
     ) -> list[Delivery]:
         """Like `send` for each body, but store all of them or none."""
-        return self._send(user, self._codec.encode_all(bodies), event, ttl, client, transaction)
+        return self._send(user, self._codec.encode_all(bodies), event, ttl, client, headers, transaction)
 
     def _send(
         self,
@@ -190,6 +196,7 @@ class Server:
         event: str | None,
         ttl: float | None,
         client: str | int | None,
+        headers: Mapping[str, str] | None,
         transaction: object,
     ) -> list[Delivery]:
         if event is not None or ttl is not None:
@@ -197,6 +204,8 @@ class Server:
         name, runtime = options.name("user", user, self._rules.max_id_length), self._runtime()
         target = "" if client is None else self._name("client", client)
         sent = Sent(runtime.sending.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
+        if headers is not None:
+            sent.headers = checked(headers)
         if transaction is not None:
             return runtime.staging.send(name, sent, transaction)
         return runtime.sending.send(name, sent) if bodies else []
@@ -216,11 +225,12 @@ class Server:
         event: str | None = None,
         ttl: float | None = None,
         *,
+        headers: Mapping[str, str] | None = None,
         transaction: object = None,
     ) -> list[str]:
         """Put a message in every member's mailbox. Returns the members whose mailbox is full or damaged.
 
-        ``transaction`` is as for `send`.
+        ``headers`` and ``transaction`` are as for `send`.
         """
         options.message(event, ttl)
         runtime, encoded = self._runtime(), self._codec.encode(body)
@@ -228,6 +238,8 @@ class Server:
             self._name("channel", channel),
             Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl),
         )
+        if headers is not None:
+            sent.headers = checked(headers)
         if transaction is not None:
             return runtime.staging.publish(name, sent, transaction)
         return runtime.publish(sorted(runtime.store.members(name)), sent)
@@ -249,12 +261,16 @@ class Server:
         ttl: float | None = None,
         *,
         client: str | int | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Delivery:
         """`send`, without blocking the event loop. ``await`` the delivery for the reply.
 
         If the call is cancelled, the message may still be stored.
         """
-        send, runtime = partial(self.send, user, body, event, ttl, client=client), self._runtime()
+        send, runtime = (
+            partial(self.send, user, body, event, ttl, client=client, headers=headers),
+            self._runtime(),
+        )
         return await runtime.pools.store(send) if runtime.store.shared else send()
 
     async def asend_many(
@@ -265,16 +281,25 @@ class Server:
         ttl: float | None = None,
         *,
         client: str | int | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> list[Delivery]:
         """`send_many`, without blocking the event loop."""
-        send = partial(self.send_many, user, bodies, event, ttl, client=client)
+        send = partial(self.send_many, user, bodies, event, ttl, client=client, headers=headers)
         return await self._runtime().pools.store(send)
 
     async def apublish(
-        self, channel: str, body: Any = None, event: str | None = None, ttl: float | None = None
+        self,
+        channel: str,
+        body: Any = None,
+        event: str | None = None,
+        ttl: float | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
     ) -> list[str]:
         """`publish`, without blocking the event loop."""
-        return await self._runtime().pools.store(partial(self.publish, channel, body, event, ttl))
+        return await self._runtime().pools.store(
+            partial(self.publish, channel, body, event, ttl, headers=headers)
+        )
 
     def online(self) -> list[str]:
         """The users who have a live client, on any worker, sorted."""

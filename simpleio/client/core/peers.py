@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from ...protocol.messages import STREAMS, Envelope, ResponseAdditions
+from ...protocol.messages import HEADERS, STREAMS, Envelope, ResponseAdditions
 from .queues import Outgoing
 
 
@@ -75,23 +75,32 @@ class Offer(Struct, frozen=True):
     clock_ahead: float | None = None
     #: It can answer a poll with a stream of events.
     streams: bool = False
+    #: It gives a message's headers to the handler. None until we know.
+    headers: bool | None = None
 
     def after(self, answer: ResponseAdditions, has_acks: bool, now: float) -> "Offer":
         """A server that makes offers leaves its clock out when it has not just read it."""
         ahead = self.clock_ahead if answer.offers else None
         if answer.clock is not None:
             ahead = answer.clock - now
-        return Offer(has_acks and "outcomes" in answer.offers, ahead, STREAMS in answer.offers)
+        offers = answer.offers
+        return Offer(
+            has_acks and "outcomes" in offers, ahead, STREAMS in offers, has_acks and HEADERS in offers
+        )
 
     def envelopes(self, items: list[Outgoing]) -> list[Envelope]:
         """Our messages, with their deadlines on the server's clock if it has told us the time."""
         ahead, never = self.clock_ahead, math.inf
-        return [
-            Envelope(item.id, item.json, item.event)
+        envelopes = [
+            Envelope(item.id, item.json, item.event, None, item.headers)
             if item.deadline == never or ahead is None
-            else Envelope(item.id, item.json, item.event, expires=item.deadline + ahead)
+            else Envelope(item.id, item.json, item.event, None, item.headers, expires=item.deadline + ahead)
             for item in items
         ]
+        if not self.headers:  # only those for tracing get this far
+            for envelope in envelopes:
+                envelope.headers = None
+        return envelopes
 
 
 def presume(has_acks: bool) -> Peer:

@@ -11,7 +11,8 @@ A driver does this, under one lock if it has threads:
   `succeeded`, `failed` or `timed_out`. When `abort_at` has come, it calls `abort` on the poll.
 - If the request ``accepts_stream`` and gets one, it reports each event with `streamed`, and a clean end with
   `stream_ended`. It stops reading once the attempt is no longer in ``flying``.
-- It gives new messages to ``sender``, and has that `expire` them before each `begin`.
+- It gives new messages to ``sender``, and has that `expire` them before each `begin`. If it `has_unsendable`
+  messages then, it calls `refuse_unsendable`.
 - When `handlers_at` has come, it calls `take_for_handler`, and reports that handler's end with `handled`.
   It calls `want` when a handler is added. Without handlers it calls `take_for_receive`, then `received`.
 - It calls `close`, and then `advance` after every change until that returns None, and then `give_up`.
@@ -87,7 +88,7 @@ class ClientProtocol:
         self._run = run
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
-        self.offer = peers.Offer()
+        self.offer = peers.Offer(headers=None if settings.has_acks else False)
         self.queues = Queues(collect)
         self.sender = Sender(self.queues, stream, settings.ack_timeout)
         self.inbox = Inbox(self.queues, not settings.has_acks, settings.window, journal)
@@ -324,6 +325,8 @@ class ClientProtocol:
         return self.inbox.roomy and self._asks_for_messages
 
     def _messages_at(self) -> float:
+        if self.offer.headers is None and self.sender.needing_headers:
+            return NEVER  # the server might run them without their headers
         if self.peer.greeted and self.lifecycle.sends_messages:
             return max(self.sender.ready_at(), self._send_paused)
         return NEVER
@@ -367,6 +370,17 @@ class ClientProtocol:
         return self.flying[Lane.POLL].started + GREETING
 
     # Requests
+
+    @property
+    def has_unsendable(self) -> bool:
+        """Whether messages need their headers, and the server is known not to take any."""
+        return self.offer.headers is False and bool(self.sender.needing_headers)
+
+    def refuse_unsendable(self) -> list[tuple[Outgoing, Error]]:
+        why = "the message has headers, which the server cannot take: it needs this version and protocol lpio"
+        return [
+            (item, ProtocolError(why)) for item in self.sender.remove_in_order(self.sender.needing_headers)
+        ]
 
     def begin(self, lane: Lane, now: float) -> Attempt:
         """Make the request that `ready_at` says is due."""

@@ -25,6 +25,7 @@ class Outgoing(Struct, gc=False):
     event: str | None
     size: int
     deadline: float
+    headers: dict[str, str] | None = None
     sends: int = 0  # requests that may have carried it to the server
     overdue: int = 0  # times that its ack did not come
 

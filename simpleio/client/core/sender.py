@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from msgspec import Raw
 
 from ...protocol.deadlines import Deadlines
+from ...protocol.headers import are_essential, wire_size
 from ...protocol.messages import Ack, weight
 from .queues import Outgoing, Queues
 from .streams import Leftover, Streams
@@ -27,6 +28,7 @@ class Sender:
         self.streams = Streams(stream)
         self.next_seq = 1
         self.pending: dict[str, Outgoing] = {}
+        self.needing_headers: set[str] = set()  # those of them that must not go without their headers
         self.size = 0  # the weight of what is pending
         self.confirmed = 0  # so far
         self._queues = queues
@@ -63,16 +65,22 @@ class Sender:
     def change_stream(self) -> None:
         self.streams.change_to(next(iter(self.pending)))
 
-    def number(self, body: bytes, event: str | None, deadline: float) -> Outgoing:
+    def number(
+        self, body: bytes, event: str | None, deadline: float, headers: dict[str, str] | None = None
+    ) -> Outgoing:
         seq = self.next_seq
         self.next_seq = seq + 1
         id = f"{self.streams.fresh}.{seq}"
-        return Outgoing(id, seq, Raw(body), event, weight(id, body, event), deadline)
+        return Outgoing(id, seq, Raw(body), event, weight(id, body, event), deadline, headers)
 
     def add(self, item: Outgoing, now: float) -> bool:
         """Queue the message that `number` has just made. Returns whether the queue was empty."""
         first = self._queues.put_message(item, now)  # before `pending`, so that Ctrl-C strands nothing
         self.pending[item.id] = item
+        if item.headers is not None:
+            item.size += wire_size(item.headers)
+            if are_essential(item.headers):
+                self.needing_headers.add(item.id)
         self.size += item.size
         if item.deadline != math.inf:
             self._deadlines.add(item.id, item.deadline)
@@ -87,7 +95,8 @@ class Sender:
         places = self.streams.restore([each.id for each in leftovers])
         for place, each in zip(places, leftovers, strict=True):
             size = weight(each.id, each.body, each.event)
-            self.add(Outgoing(each.id, place, Raw(each.body), each.event, size, each.deadline, sends=1), now)
+            body = Raw(each.body)
+            self.add(Outgoing(each.id, place, body, each.event, size, each.deadline, each.headers, 1), now)
 
     def was_sent(self, id: str) -> bool:
         item = self.pending.get(id)
@@ -179,6 +188,8 @@ class Sender:
                 self.size -= item.size
                 news.append(ack)
         self.confirmed += len(news)
+        if self.needing_headers:
+            self.needing_headers.difference_update([ack.id for ack in news])
         self._tidy()
         return news
 
@@ -186,6 +197,7 @@ class Sender:
         """Give up on messages. Returns the ones that were still unsettled."""
         items = self.unsettled(items)
         for item in items:
+            self.needing_headers.discard(item.id)
             del self.pending[item.id]
             self.size -= item.size
         self._tidy()
@@ -197,8 +209,10 @@ class Sender:
 
     def expire(self, now: float) -> list[Outgoing]:
         """Remove and return the messages whose ttl is over, in the order sent."""
-        expired = [self.pending[id] for id in self._deadlines.pop_expired(now)]
-        return self.remove(sorted(expired, key=lambda item: item.seq))
+        return self.remove_in_order(self._deadlines.pop_expired(now))
+
+    def remove_in_order(self, ids: Iterable[str]) -> list[Outgoing]:
+        return self.remove(sorted([self.pending[id] for id in ids], key=lambda item: item.seq))
 
     def _tidy(self) -> None:
         while self._awaiting and not any(item.id in self.pending for item in reversed(self._awaiting[0][2])):

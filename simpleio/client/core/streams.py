@@ -20,6 +20,7 @@ class Leftover(Struct):
     body: bytes
     event: str | None
     deadline: float
+    headers: dict[str, str] | None = None
 
 
 class Streams:

@@ -19,7 +19,7 @@ from functools import partial
 from msgspec import Struct
 
 from ...protocol.limits import OVERHEAD, WINDOW, WINDOW_BYTES
-from ...protocol.messages import OFFERS, STREAMS, Request, Response, ResponseAdditions, ack_weight
+from ...protocol.messages import HEADERS, OFFERS, STREAMS, Request, Response, ResponseAdditions, ack_weight
 from . import answers, sessions
 from .batches import Batch, Progress
 from .mailbox import Mailbox
@@ -68,7 +68,9 @@ class Exchange:
         self._rules = rules
         self._anonymous = anonymous
         self._user = user
-        self._offers = (*OFFERS, STREAMS) if can_stream else OFFERS
+        self._offers: tuple[str, ...] = (*OFFERS, STREAMS) if can_stream else OFFERS
+        if request.has_headers:
+            self._offers += (HEADERS,)
         self._greets = bool(request.extra.stream) and request.extra.session is None
         self._window = WINDOW if request.extra.window is None else min(request.extra.window, WINDOW)
         self.hold = self._longest_wait()

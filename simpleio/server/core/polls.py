@@ -6,6 +6,9 @@ could go into a connection that nobody reads. Handing a message out never remove
 A message that an earlier run or another client fetched, and never answered, may have killed that process.
 It goes out with an ``attempt`` above 1, and our client then says when it starts the handler. A message with
 ``max_attempts`` such starts and no answer is given up.
+
+A client that cannot take a message's headers is not given it. We refuse it in that client's name, so another
+client of the user may still succeed.
 """
 
 from datetime import datetime, timezone
@@ -13,6 +16,7 @@ from functools import lru_cache
 
 from msgspec import Raw, Struct
 
+from ...protocol.headers import are_essential
 from ...protocol.limits import BATCH
 from ...protocol.messages import Ack, Envelope, Request
 from . import answers, cursors, sessions
@@ -23,6 +27,7 @@ from .records import CONFIRMED, DELIVERABLE, REFUSED, Client, Entry
 DISCONNECT_PAUSE = 1.0  # seconds for a logout's response to clear the cookie, before the next poll carries it
 ROLL_CALL_PAUSE = 1.0  # seconds between looks at whether the clients that started a message are alive
 MOST_SKIPPED = 20_000  # entries that one transaction passes over
+NO_HEADERS = "the message has headers, which the client cannot take: it needs this version and protocol lpio"
 
 
 class Found(Struct):
@@ -57,6 +62,7 @@ class Poll:
     def __init__(self, request: Request, token: str, hold: float, streams: bool) -> None:
         self._key = sessions.key_of(request)
         self._asked = request.extra
+        self._takes_headers = request.takes_headers
         self._token = token
         self._hold = hold
         self._streams = streams
@@ -101,10 +107,13 @@ class Poll:
         entries = selection.entries
         if not asked.stream and entries and position.seq <= client.handed and self._hold and not repeats:
             return Found(worth_waiting=True, only_repeats=True)  # its acks are probably on their way
+        if not self._takes_headers:
+            entries = _refuse_those_with_headers(box, client, entries)
+            selection.unfinished |= len(entries) < len(selection.entries)
         found.envelopes = self._envelopes(box, client, entries, arrived)
         client.handed = max(client.handed, position.seq)
         found.unfinished = selection.unfinished
-        if selection.fatal is not None and not entries:
+        if selection.fatal is not None and not selection.entries:
             found.unfinished = _give_up(box, client, selection.fatal)
             found.pause = 0 if found.unfinished else ROLL_CALL_PAUSE
         lost = client.lost
@@ -134,7 +143,8 @@ class Poll:
             if timed and not expires <= entry.expires < expires + 0.001:  # and, to a millisecond, a ttl
                 expires, ttl = entry.expires, (entry.expires - arrived) * 1000 // 1 / 1000
             id = entry.alias or f"{entry.token}.{entry.seq}"
-            envelope = Envelope(id, Raw(body), entry.event, when, entry.headers, ttl)
+            headers = entry.headers if self._takes_headers else None
+            envelope = Envelope(id, Raw(body), entry.event, when, headers, ttl)
             if timed and not entry.origin:
                 envelope.published = True
             if entry.seq <= suspect or (entry.starts and timed):
@@ -174,6 +184,16 @@ def _select(box: Mailbox, client: Client, position: Position, count: int) -> _Se
     if from_floor and not selection.expired:  # those are marked as lost by whether they are owed
         client.floor = entries[0].seq - 1 if entries else position.seq
     return selection
+
+
+def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry]) -> list[Entry]:
+    """Returns the others."""
+    refused = [entry for entry in entries if entry.headers and are_essential(entry.headers)]
+    if not refused:
+        return entries
+    answers.answer(box, client, [(entry, Ack(entry.id, error=NO_HEADERS)) for entry in refused])
+    answers.settle_refusals(box)
+    return [entry for entry in entries if not are_essential(entry.headers)]
 
 
 def _attempt(box: Mailbox, client: Client, entry: Entry) -> int:

@@ -1,0 +1,125 @@
+"""Messages' headers, in both directions, and with peers that cannot take them."""
+
+import asyncio
+import queue
+from contextlib import closing
+
+import pytest
+import requests
+
+import simpleio
+from simpleio.protocol.limits import MAX_HEADERS, MAX_HEADERS_SIZE
+from simpleio.testing import pair
+
+TENANT = {"tenant": "é", "empty": ""}
+TRACE = {"traceparent": "00-1-2-01", "tracestate": "a=b", "baggage": "c=d"}
+
+
+def echo(peer):
+    """Reply with the headers. Returns a queue of the messages that were handled."""
+    seen = queue.Queue()
+
+    @peer.on()
+    def handle(message):
+        seen.put(message)
+        return message.headers
+
+    return seen
+
+
+def post(client, **fields):
+    """One request from a plain lpio client, to the server that ``client`` uses."""
+    with requests.Session() as session:
+        session.trust_env = False
+        body, url = {"client": "plain", **fields}, client._config.endpoint.shown
+        return session.post(url, json=body, headers={"Prefer": "wait=0"}, timeout=5).json()["messages"]
+
+
+def test_headers_go_up():
+    with pair() as (server, client):
+        echo(server)
+        deliveries = [client.send(headers=TENANT), *client.send_many([1, 2], ttl=9, headers=TRACE)]
+        deliveries += [client.send(), client.send(headers={})]
+        assert [each.result(5) for each in deliveries] == [TENANT, TRACE, TRACE, {}, {}]
+
+
+@pytest.mark.parametrize("store", ["memory://", "sqlite:///{}/store.db"])
+def test_headers_go_down(store, tmp_path):
+    server = simpleio.Server(store.format(tmp_path), authenticate=simpleio.server.anonymous)
+
+    async def send_from_a_loop():
+        await server.asend("u", headers=TENANT)
+        await server.asend_many("u", [1], headers=TENANT)
+        await server.apublish("news", headers=TENANT)
+
+    with closing(server), pair(server, user="u") as (_, client):
+        seen = echo(client)
+        server.join("u", "news")
+        server.send("u", headers=TENANT)
+        server.send_many("u", [1], headers=TENANT)
+        server.publish("news", headers=TENANT)
+        asyncio.run(send_from_a_loop())
+        server.send("u")
+        assert [seen.get(timeout=5).headers for _ in range(7)] == [TENANT] * 6 + [{}]
+
+
+def test_an_outbox_keeps_headers_for_the_next_run(tmp_path):
+    first = simpleio.Client("http://127.0.0.1:9/", outbox=tmp_path / "outbox")
+    first.send(headers=TENANT)
+    first.close(0)
+    with closing(simpleio.Server("memory://", authenticate=simpleio.server.anonymous)) as server:
+        seen = echo(server)
+        with pair(server, outbox=tmp_path / "outbox"):
+            assert seen.get(timeout=5).headers == TENANT
+
+
+@pytest.mark.parametrize(
+    ("headers", "error"),
+    [
+        ([("a", "b")], TypeError),
+        ({"a": 1}, TypeError),
+        ({1: "a"}, TypeError),
+        ({"": "a"}, ValueError),
+        ({"a": "\ud800"}, ValueError),
+        ({"a": "x" * MAX_HEADERS_SIZE}, ValueError),
+        ({str(n): "" for n in range(MAX_HEADERS + 1)}, ValueError),
+    ],
+)
+def test_bad_headers_are_not_sent(headers, error):
+    server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous)
+    with closing(server), closing(simpleio.Client("http://127.0.0.1:9/")) as client:
+        for send in (client.send, client.send_many, server.send, server.publish):
+            with pytest.raises(error):
+                send(["u"] if send == client.send_many else "u", headers=headers)
+
+
+def test_headers_past_the_limit_are_refused_on_arrival():
+    with pair() as (server, client):
+        seen = echo(server)
+        [ack] = post(client, messages=[{"type": "user", "id": "1", "headers": {"a": "x" * MAX_HEADERS_SIZE}}])
+        assert "the limit is" in ack["error"]
+        assert seen.empty()
+
+
+def test_the_simpleio_protocol_fails_headers_and_leaves_tracing_out():
+    with pair(user="u", protocol="simpleio") as (server, client):
+        up, down = echo(server), echo(client)
+        for seen, error, send in [
+            (up, simpleio.ProtocolError, client.send),
+            (down, simpleio.RemoteError, lambda body, headers: server.send("u", body, headers=headers)),
+        ]:
+            deliveries = [send(n, headers=each) for n, each in enumerate([None, TENANT, TRACE])]
+            with pytest.raises(error, match="has headers"):
+                deliveries[1].result(5)
+            handled = [seen.get(timeout=5) for _ in range(2)]
+            assert [(each.body, each.headers) for each in handled] == [(0, {}), (2, {})]
+
+
+def test_a_message_skips_an_old_client_and_reaches_a_new_one():
+    with pair(user="u") as (server, client):
+        assert post(client) == []
+        delivery = server.send("u", 1, headers=TENANT)
+        server.send("u", 2, headers=TRACE)
+        assert [(each["body"], "headers" in each) for each in post(client)] == [(2, False)]
+        assert client.receive(5).headers == TENANT
+        assert delivery.result(5) is None
