@@ -46,6 +46,22 @@ def test_the_daemon_keeps_its_readings_through_an_outage_and_a_kill(programs, ru
     assert one_shot_command("control.sock", "stop") == "stopping" and second.wait(PATIENCE) == 0
 
 
+def test_the_daemon_restarts_once_when_told_and_stops_on_sigterm(programs, running):
+    got = Seen()
+    running.server.on("load")(got.add)
+    daemon = programs.start(sys.executable, EXAMPLES / "daemon.py", running.url)
+    user = got.wait(1)[0].user
+
+    def runs():
+        return {message.id.rpartition(".")[0] for message in got}
+
+    assert running.server.send(user, event="restart").result(PATIENCE) == "restarting"
+    eventually(lambda: len(runs()) == 2)
+    assert running.server.send(user, event="status").result(PATIENCE).endswith(" waiting")
+    daemon.terminate()
+    assert daemon.wait(PATIENCE) == 0 and len(runs()) == 2
+
+
 def status():
     with contextlib.suppress(simpleio.TransportError):
         return one_shot_command("control.sock", "status")

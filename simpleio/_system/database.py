@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from ..errors import Error, StoreError
 from . import forks
+from .access import Access, needs_migrating
 from .disk_space import LOG_KEPT, LOG_PAGES, PLENTY, TIGHT, DiskSpace, empty_log, pages
 from .process import PerProcess
 
@@ -69,6 +70,33 @@ def connect_private(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
 
 
+def _connect_existing(path: Path, read_only: bool) -> sqlite3.Connection:
+    """Creates nothing that outlasts the connection.
+
+    SQLite's read-only mode would leave a new log behind, and its other mode would move an old log into the
+    file as it closed. So a reader uses the first only if there is a log.
+    """
+    path.stat()  # SQLite's own error does not say that the file is missing
+    mode = "ro" if read_only and Path(f"{path}-wal").exists() else "rw"
+    uri = f"{path.as_uri()}?mode={mode}"
+    connection = sqlite3.connect(uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
+    connection.execute(f"PRAGMA query_only = {read_only}")
+    return connection
+
+
+def application_of(path: Path) -> int:
+    """The `Format.application_id` of an existing file. Raises StoreError."""
+    try:
+        with contextlib.closing(_connect_existing(path, read_only=True)) as connection:
+            return int(patiently(lambda: connection.execute(_IDENTITY).fetchall())[0][0])
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"cannot read {path}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
 def _used(connection: sqlite3.Connection) -> int:
     total, unused = pages(connection)
     return total - unused
@@ -90,8 +118,9 @@ def patiently(attempt: Callable[[], T], seconds: float = BUSY) -> T:
 class Database:
     """One connection, opened when it is needed. Every method is thread-safe, and may raise StoreError."""
 
-    def __init__(self, path: Path, format: Format, synced: bool = True) -> None:
+    def __init__(self, path: Path, format: Format, synced: bool = True, access: Access = Access.OWN) -> None:
         self.path = path
+        self._access = access
         self._format = format
         self._synced = synced
         self._space = DiskSpace(path)
@@ -113,6 +142,20 @@ class Database:
         with self._in_use, self._translated():
             connection = self._connected()
             return patiently(lambda: connection.execute(query, values).fetchall())
+
+    def look(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        """Run ``action`` on one snapshot of the file, which keeps no writer waiting."""
+
+        def attempt() -> T:
+            connection.execute("BEGIN")
+            try:
+                return action(connection)
+            finally:
+                connection.rollback()
+
+        with self._in_use, self._translated():
+            connection = self._connected()
+            return patiently(attempt)
 
     def write(
         self,
@@ -222,10 +265,11 @@ class Database:
             yield
         except BaseException as error:
             self.close()  # which rolls back
-            if isinstance(error, sqlite3.OperationalError) and "disk" in str(error):
+            is_full = isinstance(error, sqlite3.OperationalError) and "disk" in str(error)
+            if is_full and self._access is not Access.LOOK:
                 self._space.lend()  # a quota, say, which the free space does not show
             if isinstance(error, sqlite3.Error | OSError):
-                raise self._failure(getattr(error, "strerror", None) or str(error)) from error
+                raise self._failure(_cause(error)) from error
             raise
 
     def _failure(self, why: str) -> StoreError:
@@ -242,8 +286,12 @@ class Database:
                 "it was open when this process was forked without Python's hooks: "
                 f"give uWSGI {forks.UWSGI_FORK_OPTIONS}"
             )
-        self._space.before_opening()
-        connection = connect_private(self.path)
+        if self._access is not Access.LOOK:
+            self._space.before_opening()
+        if self._access is Access.OWN:
+            connection = connect_private(self.path)
+        else:
+            connection = _connect_existing(self.path, read_only=self._access is Access.LOOK)
         try:
             patiently(lambda: self._prepare(connection, thorough))
         except BaseException:
@@ -255,6 +303,10 @@ class Database:
         run = connection.execute
         connection.rollback()
         version = self._version(connection)
+        if version != self._format.version and self._access is not Access.OWN:
+            raise self._failure(needs_migrating(self._format.name) if version else "it is empty")
+        if self._access is Access.LOOK:
+            return
         if thorough and (found := run("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
             raise self._failure(f"it is damaged: {' '.join(found.split())}")
         run("PRAGMA journal_mode = WAL")

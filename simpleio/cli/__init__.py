@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from .._system import forks
 from ..errors import Error
-from . import demo, listen, push, relay, send, serve
+from ..protocol.ids import split
+from . import demo, inspect, listen, push, relay, send, serve
 from .console import CLOSED_PIPE, MISTAKE, OneLine, Stop, say, standard_streams
 
 
@@ -25,7 +26,18 @@ class _Command(_Parser):
         if self._mixing:
             return super().parse_known_args(args, namespace)
         self._mixing = True
-        return self.parse_known_intermixed_args(args, namespace)
+        return self.parse_known_intermixed_args(_with_ids_attached(args), namespace)
+
+
+def _with_ids_attached(words: list[str]) -> list[str]:
+    """A message's id may begin with a dash, and would then be taken for an option."""
+    attached: list[str] = []
+    for word in words:
+        if attached[-1:] in (["--retry"], ["--drop"]) and split(word)[1]:
+            attached[-1] += f"={word}"
+        else:
+            attached.append(word)
+    return attached
 
 
 def _terminate(*_: object) -> None:
@@ -36,7 +48,7 @@ def _terminate(*_: object) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = _Parser(prog="simpleio", description="Reliable two-way messaging over plain HTTP.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
-    for command in (serve, push, send, listen, relay, demo):
+    for command in (serve, push, send, listen, inspect, relay, demo):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     if not getattr(options, "app", None):  # an application's own failures deserve their tracebacks

@@ -23,6 +23,11 @@ def port(text: str) -> int:
     return int(text)
 
 
+def require_shared(store: str) -> None:
+    if store.strip().lower() == "memory://":
+        raise ValueError("no other process can see memory://: this needs a store such as sqlite:///")
+
+
 def for_client(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server's; a bearer token comes from SIMPLEIO_TOKEN")
     parser.add_argument(
@@ -37,6 +42,7 @@ def for_bodies(parser: argparse.ArgumentParser) -> None:
 
 def for_input(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("body", metavar="BODY", nargs="?", help="default: one message for each line of stdin")
+    parser.add_argument("--file", metavar="PATH", help="send this whole file as one body")
     for_bodies(parser)
 
 

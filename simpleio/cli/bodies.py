@@ -1,4 +1,4 @@
-"""The messages that a command is given, as its argument or as lines of stdin."""
+"""The messages that a command is given, as its argument, as a file or as lines of stdin."""
 
 import argparse
 import codecs
@@ -14,7 +14,14 @@ from ..protocol.bodies import require_shallow
 from ..protocol.limits import MAX_MESSAGE
 from .console import say
 
-Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argument
+Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argument or a file
+
+MAX_FILE = 32 * MAX_MESSAGE  # characters of JSON, whose indentation is not sent
+NOT_UTF8 = "it is not UTF-8 text: save it as UTF-8"
+
+
+class NotJson(ValueError):
+    pass
 
 
 def parse(text: str, as_json: bool) -> Any:
@@ -23,11 +30,36 @@ def parse(text: str, as_json: bool) -> Any:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except msgspec.MsgspecError as error:
-        raise ValueError(f"it is not one whole JSON value: {error}") from None
+        raise NotJson(f"it is not one whole JSON value: {error}") from None
 
 
-def where(number: int) -> str:
-    return f"line {number}" if number else "BODY"
+def where(number: int, options: argparse.Namespace) -> str:
+    return f"line {number}" if number else options.file or "BODY"
+
+
+def read_file(options: argparse.Namespace) -> None:
+    """Make the text of ``--file`` the BODY, with no BOM and with plain newlines."""
+    if options.file is None:
+        return
+    if options.body is not None:
+        raise ValueError("give BODY or --file, not both")
+    longest = MAX_FILE if options.json else MAX_MESSAGE
+    try:
+        with open(options.file, encoding="utf-8-sig") as file:
+            options.body = file.read(longest + 1)
+    except UnicodeError:
+        raise ValueError(f"{options.file}: {NOT_UTF8}") from None
+    if len(options.body) > longest:
+        raise ValueError(f"{options.file}: it is longer than the limit of {MAX_MESSAGE} bytes")
+
+
+def _explain(error: Exception, number: int, text: str) -> str:
+    if isinstance(error, UnicodeError):
+        return NOT_UTF8
+    opens_document = text.lstrip().startswith(("{", "[")) and text.rstrip().endswith(("{", "[", ","))
+    if number and opens_document and isinstance(error, NotJson):
+        return f"{error}; to send a document of several lines as one body, use --file PATH"
+    return str(error)
 
 
 def send_all(
@@ -41,9 +73,8 @@ def send_all(
         except (ValueError, Error) as error:
             # After any other failure the batch may be stored, so its halves must not be sent again.
             if len(lines) == 1 or not isinstance(error, ValueError | QueueFull):
-                why = "it is not UTF-8 text: save it as UTF-8" if isinstance(error, UnicodeError) else error
                 kind = ValueError if isinstance(error, ValueError) else type(error)
-                raise kind(f"{where(lines[0][0])}: {why}") from None
+                raise kind(f"{where(lines[0][0], options)}: {_explain(error, *lines[0])}") from None
             yield from send(lines[: len(lines) // 2])
             yield from send(lines[len(lines) // 2 :])
         else:

@@ -1,6 +1,7 @@
 """Data to stdout, status to stderr, and how a command ends."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
@@ -56,9 +57,20 @@ def say(text: str) -> None:
             print(_status(text), file=sys.stderr, flush=True)
 
 
+def escaped(text: str) -> str:
+    """With JSON's escapes for whatever a terminal might obey, such as controls and bidi overrides."""
+    if text.isprintable():
+        return text
+    return "".join([c if c.isprintable() else json.dumps(c)[1:-1] for c in text])
+
+
 def write(values: Iterable[Any]) -> None:
-    """Write JSON Lines, past any buffer. Raises OSError."""
-    data = memoryview(_encoder.encode_lines(values))
+    """Write JSON Lines, past any buffer. Even a pipe may end at a terminal. Raises OSError."""
+    write_text("\n".join(map(escaped, _encoder.encode_lines(values).decode().split("\n"))))
+
+
+def write_text(text: str) -> None:
+    data = memoryview(text.encode())
     with _writing:
         while data:
             data = data[os.write(1, data) :]

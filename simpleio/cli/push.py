@@ -4,13 +4,13 @@ import argparse
 import contextlib
 from typing import Any
 
-from .. import QueueFull, Server, StoreError
+from .. import Delivery, QueueFull, Server, StoreError
 from ..options import message as check_message
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
 from ..server.stores.sqlite import locate
 from . import arguments, bodies
-from .console import DONE, UNCONFIRMED, say
+from .console import DONE, UNCONFIRMED, say, write
 
 
 def add_to(commands: Any) -> None:
@@ -21,26 +21,60 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--ttl", metavar="S", type=arguments.seconds, help="drop them after this long (default: a day)"
     )
+    parser.add_argument("--wait", action="store_true", help="wait for a client's replies, and print them")
+    parser.add_argument(
+        "--timeout",
+        metavar="S",
+        type=arguments.seconds,
+        default=30,
+        help="with --wait, give up when nothing is confirmed for this long (default: 30)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     check_message(options.event, None)
     user, stored = check_name("USER", options.user, MAX_ID), 0
-    if options.store.strip().lower() == "memory://":
-        raise ValueError("no other process can see memory://: push needs a store such as sqlite:///")
+    arguments.require_shared(options.store)
+    bodies.read_file(options)
     location = options.store.strip().removeprefix("sqlite://")
     if location != options.store.strip() and not (path := locate(location)[0]).exists():
         say(f"{path} does not exist yet, so no server is using it")
     with contextlib.closing(Server(options.store, authenticate=lambda request: None)) as server:
+        replies = _Replies(options)
         try:
             for batch in bodies.send_all(
                 options, lambda many: server.send_many(user, many, options.event, options.ttl)
             ):
                 stored += len(batch)
-        except (QueueFull, StoreError) as error:
+                if options.wait:
+                    replies.wait_for(batch)
+        except (QueueFull, StoreError, TimeoutError) as error:
             say(str(error))
             return UNCONFIRMED
         finally:
             say(f"stored {stored} message(s)")
-    return DONE
+    if replies.failed:
+        say(f"{replies.failed} of {stored} not confirmed")
+    return UNCONFIRMED if replies.failed else DONE
+
+
+class _Replies:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self.failed = 0
+
+    def wait_for(self, batch: list[tuple[int, Delivery]]) -> None:
+        """Print each reply as it comes, in order. Raises TimeoutError when one takes too long."""
+        for number, delivery in batch:
+            place = bodies.where(number, self._options)
+            try:
+                error = delivery.exception(self._options.timeout)
+            except TimeoutError as late:
+                left = sum(not each.done() for _, each in batch)
+                raise TimeoutError(f"{left} not confirmed, and still queued: {place}: {late}") from None
+            if error is not None:
+                self.failed += 1
+                say(f"{place}: {error}")
+            elif (reply := delivery.result()) is not None:
+                write([reply])

@@ -32,6 +32,7 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     check_message(options.event, None)
+    bodies.read_file(options)
     client = arguments.client(options, receive=False, outbox=options.outbox, queue_timeout=1e9)
     job = _Job(client, options)
     try:
@@ -87,7 +88,7 @@ class _Job:
                     replies = []
                     self._wait(delivery.exception)
                 if (error := delivery.exception()) is not None:
-                    self.cause = f"{bodies.where(number)}: {error}"
+                    self.cause = f"{bodies.where(number, self._options)}: {error}"
                     say(self.cause)
                 elif (reply := delivery.result()) is not None:
                     replies.append(reply)

@@ -6,10 +6,11 @@ read from the file: a restored or cloned one would reuse ids, and the server wou
 """
 
 import contextlib
+import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,14 +31,18 @@ KEEP_FAILED = 7 * 86_400.0
 LOCK_WAIT = 1.0  # seconds for the process before us to finish closing
 
 
-class Failure(Struct, frozen=True):
-    """A message that failed. ``body`` is its JSON, and ``time`` is when it failed, by the wall clock."""
+class InUse(StoreError):
+    """Another client has the outbox."""
 
+
+class Failure(Struct, frozen=True):
+    """A message that failed. ``number`` is its place among the failures, and ``body`` is its JSON."""
+
+    number: int
     id: str
     event: str | None
+    headers: dict[str, str] | None
     body: bytes
-    error: str
-    time: float
 
 
 class Outbox:
@@ -83,9 +88,7 @@ class Outbox:
             patiently(lambda: lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"), LOCK_WAIT)
         except sqlite3.Error as error:
             lock.close()
-            raise StoreError(
-                f"the outbox {self.path} is in use by another client: give each its own"
-            ) from error
+            raise InUse(f"the outbox {self.path} is in use by another client: give each its own") from error
         return lock
 
     def _open(self, connection: sqlite3.Connection, wire: Wire, given: str | int | None) -> str | int:
@@ -116,14 +119,6 @@ class Outbox:
         rows = self._database.read("SELECT id, body, error, data FROM acks ORDER BY rowid")
         return [Ack(id, _raw(body), error, _raw(data)) for id, body, error, data in rows]
 
-    def failed(self, limit: int = 100) -> list[Failure]:
-        """The oldest ``limit`` failures that are kept."""
-        query = "SELECT id, event, body, error, time FROM failures WHERE time > ? ORDER BY number LIMIT ?"
-        try:
-            return [Failure(*row) for row in self._database.read(query, time.time() - KEEP_FAILED, limit)]
-        finally:
-            self._close_if_finished()
-
     def add(
         self,
         bodies: list[bytes],
@@ -131,8 +126,12 @@ class Outbox:
         expires: float,
         then: Callable[[int], T],
         headers: dict[str, str] | None = None,
+        replaced: Sequence[Failure] = (),
     ) -> T:
-        """``then`` gets the first one's number once they are on disk, in the order of the numbers."""
+        """``then`` gets the first one's number once they are on disk, in the order of the numbers.
+
+        The ``replaced`` failures are erased in the same commit.
+        """
         as_json = msgspec.json.encode(headers).decode() if headers else None
 
         def insert(connection: sqlite3.Connection) -> int:
@@ -144,7 +143,9 @@ class Outbox:
                 (offset + seq, stream, seq, expires, event, as_json, body)
                 for seq, body in enumerate(bodies, first)
             ]
-            connection.executemany("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            connection.executemany(_ADD, rows)
+            if replaced:
+                connection.executemany(_ERASE_FAILURE, [(each.number, each.id) for each in replaced])
             return first
 
         try:
@@ -152,6 +153,27 @@ class Outbox:
         finally:
             self._close_if_finished()
         return result
+
+    def add_again(self, failures: list[Failure], then: Callable[[int], T]) -> T:
+        """`add` new messages, with no ttl, in place of failures that have the same event and headers."""
+        first = failures[0]
+        return self.add(
+            [each.body for each in failures], first.event, math.inf, then, first.headers, failures
+        )
+
+    def erase_failures(self, id: str | None) -> int:
+        """The one with this id, or all. Returns how many."""
+
+        def erase(connection: sqlite3.Connection) -> int:
+            if self.closed:
+                raise Closed("the client is closed")
+            self._trim_failures(connection)  # those that are too old to be seen do not count
+            return connection.execute("DELETE FROM failures WHERE id = coalesce(?, id)", (id,)).rowcount
+
+        try:
+            return int(self._database.write(erase))
+        finally:
+            self._close_if_finished()
 
     def update(self, settled: dict[str, str | None], acks: dict[str, Ack | None], *, last: bool) -> None:
         """Erase the ``settled`` messages, keeping those that have an error, and write or erase ``acks``.
@@ -206,6 +228,10 @@ class Outbox:
             self._database.close()
 
 
+_ADD = """
+    INSERT INTO messages (position, stream, seq, expires, event, headers, body) VALUES (?, ?, ?, ?, ?, ?, ?)
+"""
+_ERASE_FAILURE = "DELETE FROM failures WHERE number = ? AND id = ?"
 _READ = "SELECT event, headers, body FROM messages WHERE position = ?"
 _ERASE = "DELETE FROM messages WHERE position = ?"
 _FIRST_TO_KEEP = """

@@ -164,7 +164,7 @@ def test_a_batch_that_may_be_stored_is_not_sent_again(monkeypatch):
 
     monkeypatch.setattr(bodies, "_read", lambda: [[(1, "a"), (2, "b")]])
     with pytest.raises(simpleio.StoreError, match="line 1: no answer"):
-        list(bodies.send_all(argparse.Namespace(body=None, json=False), send_many))
+        list(bodies.send_all(argparse.Namespace(body=None, file=None, json=False), send_many))
     assert batches == [["a", "b"]]
 
 

@@ -7,8 +7,6 @@ import pytest
 from support import PATIENCE, Seen, eventually
 
 import simpleio
-from simpleio.client.outbox import Outbox
-from simpleio.protocol.formats import WIRES
 
 
 @pytest.fixture
@@ -61,7 +59,7 @@ def test_owed_acks_answer_a_redelivery(run, server, mode):
 
 
 @pytest.mark.parametrize("limit", [{"max_pending": 2}, {"max_pending_bytes": 2000}])
-def test_the_latest_failures_are_kept(run, server, tmp_path, limit):
+def test_the_latest_failures_are_kept(run, server, limit):
     @server.on()
     def refuse(message):
         raise simpleio.Reject(f"no {message.body[0]}")
@@ -71,10 +69,8 @@ def test_the_latest_failures_are_kept(run, server, tmp_path, limit):
     for letter in "abc":
         assert client.connect().send(letter * 900, event="e").exception(PATIENCE)
     client.close()
-    outbox = Outbox(tmp_path / "outbox.db", WIRES["lpio"], None, 100, 10**6)
-    kept = [(each.event, each.error, each.body[:2]) for each in outbox.failed(10)]
-    outbox.update({}, {}, last=True)
-    assert kept == [("e", "no b", b'"b'), ("e", "no c", b'"c')]
+    kept = [(each.event, each.error, each.body[0]) for each in client.outbox.failed(10)]
+    assert kept == [("e", "no b", "b"), ("e", "no c", "c")]
 
 
 def test_a_released_outbox_survives_a_kill_in_mid_migration(programs, released, run, got, tmp_path):

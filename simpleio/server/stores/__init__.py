@@ -2,11 +2,12 @@
 
 from importlib.util import find_spec
 
+from ..._system.access import Access
 from ...errors import Error
 from .contract import Opener
 
 
-def opener(url: str) -> Opener:
+def opener(url: str, access: Access = Access.OWN) -> Opener:
     if not isinstance(url, str):
         raise TypeError(f"store must be a URL such as 'memory://', not {type(url).__name__}")
     scheme, separator, rest = url.strip().partition("://")
@@ -18,18 +19,18 @@ def opener(url: str) -> Opener:
     if scheme == "sqlite":
         from . import sqlite
 
-        return sqlite.opener(rest)
+        return sqlite.opener(rest, access)
     if scheme in ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster"):
         if find_spec("redis") is None:
             raise Error("a redis:// store needs redis-py: install this package with its [redis] extra")
         from . import redis
 
-        return redis.opener(f"{scheme}://{rest}")
+        return redis.opener(f"{scheme}://{rest}", access)
     if scheme in ("postgresql", "postgres"):
         if find_spec("psycopg") is None:
             raise Error("a postgresql:// store needs psycopg: install this package with its [postgres] extra")
         from . import postgres
 
-        return postgres.opener(f"postgresql://{rest}")
+        return postgres.opener(f"postgresql://{rest}", access)
     problem = f"unknown store {scheme[:20] + separator!r}" if separator else "a store is a URL"
     raise ValueError(f"{problem}: use memory://, sqlite:///file.db, postgresql://host/db or redis://host/0")

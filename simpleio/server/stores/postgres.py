@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ..._system.access import Access
 from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from .contract import Listener, Opener, T
@@ -96,7 +97,7 @@ def _is_misread(settings: dict[str, Any]) -> bool:
     return has_stray_at or not re.fullmatch(r"[\d,]*", settings.get("port", ""))
 
 
-def opener(url: str) -> Opener:
+def opener(url: str, access: Access = Access.OWN) -> Opener:
     """The URL may hold a password, so no error repeats it."""
     name = ["simpleio", *_SCHEMA_OPTION.findall(url)][-1]
     if not _SCHEMA_NAME.fullmatch(name):
@@ -109,4 +110,4 @@ def opener(url: str) -> Opener:
             "write postgresql://[user[:password]@]host[:port]/database, percent-encoded, "
             "with only schema= and libpq's options after it"
         )
-    return partial(PostgresStore, settings, Schema(name))
+    return partial(PostgresStore, settings, Schema(name, may_create=access is Access.OWN))

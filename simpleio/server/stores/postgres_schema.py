@@ -344,8 +344,9 @@ def key_of(name: str) -> bytes:
 class Schema:
     """``name`` has only letters, digits and underscores. In a format string, this gives it quoted."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, may_create: bool = True) -> None:
         self.name = name
+        self._may_create = may_create
         self._number = zlib.crc32(name.encode())
         self.channel = f"simpleio_{self._number}"  # for NOTIFY
 
@@ -359,6 +360,8 @@ class Schema:
         """
         relations = self._relations(run)
         if not any(relations):
+            if not self._may_create:
+                raise StoreError(f"there is no simpleio store in PostgreSQL's schema {self}")
             run("BEGIN ISOLATION LEVEL READ COMMITTED")
             run("SELECT FROM pg_advisory_xact_lock($1, $2)", 0x53494F53, self._number >> 1)
             if not any(relations := self._relations(run)):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ..._system.access import Access, needs_migrating
 from ..._system.threads import join, persist, spawn
 from ...errors import StoreError
 from ...protocol.ids import new_token
@@ -29,7 +30,8 @@ log = logging.getLogger("simpleio")
 class RedisStore:
     shared = True
 
-    def __init__(self, location: Location, listener: Listener) -> None:
+    def __init__(self, location: Location, listener: Listener, access: Access = Access.OWN) -> None:
+        self._access = access
         self.name = location.name
         self._allow_eviction = location.allow_eviction
         self._is_cluster = location.topology == "cluster"
@@ -60,11 +62,18 @@ class RedisStore:
         self._check_format(run)
 
     def _check_node(self, run: Run) -> None:
+        if self._access is Access.LOOK:  # no setting makes it unsafe to look
+            return
         self._check_settings(_info(run))
         run([("PUBLISH", self._channel, "")])  # an account without channels would fail after each commit
 
     def _check_format(self, run: Run) -> None:
         found = run([("GET", scripts.FORMAT_KEY)])[0]
+        if self._access is not Access.OWN:
+            if found is None:
+                raise StoreError(f"there is no simpleio store in {self.name}")
+            if found in redis_migration.FORMATS:
+                raise StoreError(f"cannot use {self.name}: {needs_migrating('store')}")
         if found is None:
             found = run([("SETNX", scripts.FORMAT_KEY, scripts.VERSION), ("GET", scripts.FORMAT_KEY)])[1]
         if found in redis_migration.FORMATS and not self._is_cluster:  # version 1 never ran on a cluster
@@ -154,5 +163,5 @@ def _info(run: Run) -> dict[str, str]:
     return {name: value for name, _, value in (line.partition(":") for line in lines)}
 
 
-def opener(url: str) -> Opener:
-    return partial(RedisStore, parse(url))
+def opener(url: str, access: Access = Access.OWN) -> Opener:
+    return partial(RedisStore, parse(url), access=access)

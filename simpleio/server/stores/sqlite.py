@@ -14,6 +14,7 @@ from operator import itemgetter
 from pathlib import Path
 from sqlite3 import Connection
 
+from ..._system.access import Access
 from ..._system.database import Database, Format
 from ..._system.threads import Alarm, join
 from ...errors import StoreError
@@ -106,10 +107,10 @@ class _Watcher:
 class SqliteStore:
     shared = True
 
-    def __init__(self, path: Path, synced: bool, listener: Listener) -> None:
+    def __init__(self, path: Path, synced: bool, listener: Listener, access: Access = Access.OWN) -> None:
         self.name = str(path)
-        self._writer = Database(path, FORMAT, synced)
-        self._reader = Database(path, FORMAT, synced)  # never waits for a commit
+        self._writer = Database(path, FORMAT, synced, access)
+        self._reader = Database(path, FORMAT, synced, access)  # never waits for a commit
         self._watcher = _Watcher(self._reader, listener)
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
@@ -164,6 +165,22 @@ class SqliteStore:
         self._writer.close()
 
 
+class ReadOnlyStore(SqliteStore):
+    """Runs actions on a snapshot and saves nothing, so it takes no lock that a server needs."""
+
+    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
+        return self._reader.look(lambda connection: action(SqliteTransaction.read(connection, user)))
+
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        results: list[T | Damaged] = []
+        for user in users:
+            try:
+                results.append(self.update(user, action))
+            except Damaged as error:
+                results.append(error)
+        return results
+
+
 def locate(location: str) -> tuple[Path, bool]:
     """The file, and whether to sync it. ``location`` follows ``sqlite://``."""
     name, _, option = location.partition("?")
@@ -174,7 +191,7 @@ def locate(location: str) -> tuple[Path, bool]:
     return Path(name[1:]).expanduser().resolve(), option != "sync=off"
 
 
-def opener(location: str) -> Opener:
+def opener(location: str, access: Access = Access.OWN) -> Opener:
     path, synced = locate(location)
-    Database(path, FORMAT).check()
-    return partial(SqliteStore, path, synced)
+    Database(path, FORMAT, access=access).check()
+    return partial(ReadOnlyStore if access is Access.LOOK else SqliteStore, path, synced, access=access)
