@@ -45,6 +45,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import django as django
     from . import flask as flask
+    from . import otel as otel
     from . import server as server
     from . import testing as testing
     from . import wrangler as wrangler
@@ -55,7 +56,7 @@ else:
         """These are imported when they are first asked for."""
         if name in ("Server", "serve"):
             return getattr(__getattr__("server"), name)
-        if name in ("django", "flask", "server", "testing", "wrangler"):
+        if name in ("django", "flask", "otel", "server", "testing", "wrangler"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -13,6 +13,7 @@ import contextvars
 import logging
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import CancelledError, Future
@@ -25,11 +26,14 @@ from ._system.echoes import Damper
 from ._system.process import Birthplace
 from ._system.threads import Dispatcher, in_handler, patience
 from .errors import Closed, Error, Expired, RemoteError, Timeout
+from .observer import Follower
 from .protocol.bodies import Codec
 from .protocol.messages import EXPIRED, Ack
 from .signals import require_plain
 
 Job = Callable[[], object]
+
+MAX_FOLLOWED = 10_000  # of a server's latest messages, whose outcome is observed even without their delivery
 
 
 class Source(Protocol):
@@ -59,6 +63,7 @@ class Delivery(Future[Any]):
     _callbacks: tuple[Callable[["Delivery"], object], ...] = ()
     _wakers: tuple[Callable[["Delivery"], object], ...] = ()  # see `_wakes_a_loop`
     _unread: "_Unread | None" = None
+    _follower: Follower | None = None
     _sent = True
 
     def __init__(self, id: str, table: "Deliveries", about: Any) -> None:
@@ -176,6 +181,22 @@ class Delivery(Future[Any]):
                 return
         wake(self)
 
+    def _follow(self, follower: Follower) -> None:
+        """Tell an observer the outcome. Unlike a callback, that neither keeps this alive nor reads it."""
+        with self._table.lock:
+            if self._outcome == PENDING:
+                self._follower = follower
+                self._table.followed(self.id, follower)
+                return
+        follower(self._ending())
+
+    def _ending(self) -> str:
+        if self._outcome != FINISHED:
+            return "cancelled"
+        if self._exception is None:
+            return "succeeded"
+        return next((name for kind, name in _ENDINGS if isinstance(self._exception, kind)), "failed")
+
     def _itself(self) -> "Delivery":
         return self
 
@@ -207,6 +228,9 @@ class Delivery(Future[Any]):
     def _settle(self, outcome: str, jobs: list[Job], watched: list["Delivery"]) -> None:
         """Fix the outcome, and add to what the table has to do for this batch. Needs the table's lock."""
         self._outcome = outcome
+        if self._follower is not None:
+            self._table.followers.pop(self.id, None)
+            self._follower(self._ending())
         if self._watch is None:
             self._state = outcome
         else:
@@ -236,6 +260,9 @@ class Delivery(Future[Any]):
         for wake in wakers:
             with contextlib.suppress(RuntimeError):  # its event loop has been closed
                 wake(self)
+
+
+_ENDINGS = (RemoteError, "refused"), (Expired, "expired"), (Closed, "closed")
 
 
 def _wakes_a_loop(callback: object) -> bool:
@@ -274,6 +301,7 @@ class Deliveries:
         self.lock = threading.RLock()
         self.birthplace = Birthplace()
         self.pending: dict[str, Any] = {}  # by id; only this class and its subclass know the values
+        self.followers: OrderedDict[str, Follower] = OrderedDict()  # by id: these outlive their deliveries
         self._codec = codec
         self._damper = Damper()
 
@@ -283,6 +311,9 @@ class Deliveries:
 
     def keep(self, delivery: Delivery) -> None:
         """This pending delivery has a callback. Needs the lock."""
+
+    def followed(self, id: str, follower: Follower) -> None:
+        """This pending delivery is being observed. Needs the lock."""
 
     def _take(self, ids: list[str]) -> list[Delivery | None]:
         take = self.pending.pop
@@ -306,6 +337,8 @@ class Deliveries:
         with self._batch() as (jobs, watched):
             for ack, delivery in zip(acks, self._take([ack.id for ack in acks]), strict=True):
                 if delivery is None:
+                    if self.followers and (follower := self.followers.pop(ack.id, None)) is not None:
+                        follower(_ending_of(ack))
                     if ack.error is not None:
                         self._orphaned(ack, unread)
                     continue
@@ -379,6 +412,11 @@ class WeakDeliveries(Deliveries):
     def keep(self, delivery: Delivery) -> None:
         self.pending[delivery.id] = delivery._itself
 
+    def followed(self, id: str, follower: Follower) -> None:
+        self.followers[id] = follower
+        if len(self.followers) > MAX_FOLLOWED:
+            self.followers.popitem(last=False)
+
     def _take(self, ids: list[str]) -> list[Delivery | None]:
         take = self.pending.pop
         return [take(id, _nothing)() for id in ids]
@@ -403,6 +441,12 @@ class WeakDeliveries(Deliveries):
             if len(references) < count or (alive and not is_wanted(alive[-1])):
                 return list(filter(is_wanted, alive))
             count *= 4
+
+
+def _ending_of(ack: Ack) -> str:
+    if ack.error is None:
+        return "succeeded"
+    return "expired" if ack.outcome == EXPIRED else "refused"
 
 
 def _nothing() -> None:

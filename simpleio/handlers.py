@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from . import options
+from . import observer, options
 from ._system.echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject, Retry
 from .protocol.bodies import Codec
@@ -36,6 +36,7 @@ class Unfinished(Exception):
         self.coroutine = coroutine
         self.envelope = envelope
         self.replies = replies
+        self.observed: observer.Run | None = None
 
 
 class Handlers:
@@ -133,8 +134,14 @@ class Handlers:
         attempt: int = 1,
         acknowledge: Acknowledge | None = None,
         may_pass: bool = False,
+        observed: bool = False,
     ) -> Ack | Retry:
         """Handle one message in this thread. Without ``replies``, what its handler returns is dropped."""
+        if (watcher := observer.current) is not None and not observed:
+            about = replies, date, user, client_id, attempt, acknowledge, may_pass
+            side: observer.Side = "client" if user is None else "server"
+            run = watcher.handle(side, envelope.event, envelope.event in self._by_event, envelope.headers)
+            return _observe(run, partial(self.run, owner, envelope, *about, observed=True))
         message = self.open(owner, envelope, date, user, client_id, None, attempt, acknowledge)
         if isinstance(message, Ack):
             return message
@@ -157,6 +164,14 @@ class Handlers:
         return self._returned(owner, envelope, reply, replies)
 
     async def finish(self, owner: object, run: Unfinished) -> Ack | Retry:
+        if run.observed is not None:
+            observed, run.observed, result = run.observed, None, None
+            try:
+                with observed.active():
+                    result = await self.finish(owner, run)
+                return result
+            finally:
+                observed.end(result)
         try:
             reply = await run.coroutine
         except BaseException as error:
@@ -168,7 +183,10 @@ class Handlers:
     def refuse_async(self, owner: object, run: Unfinished) -> Ack:
         run.coroutine.close()
         why = f"the handler for event {run.envelope.event!r} is async, so it needs ASGI: serve server.asgi"
-        return self._refuse(owner, run.envelope, ProtocolError(why))
+        ack = self._refuse(owner, run.envelope, ProtocolError(why))
+        if run.observed is not None:
+            run.observed.end(ack)
+        return ack
 
     def _raised(self, owner: object, envelope: Envelope, error: BaseException) -> Ack | Retry:
         if stops_the_worker(error):
@@ -221,6 +239,20 @@ def _check_headers(headers: dict[str, str]) -> None:
         checked(headers)
     except ValueError as error:
         raise ProtocolError(str(error)) from None
+
+
+def _observe(run: observer.Run, handle: Callable[[], Ack | Retry]) -> Ack | Retry:
+    try:
+        with run.active():
+            result = handle()
+    except Unfinished as unfinished:
+        unfinished.observed = run
+        raise
+    except BaseException:
+        run.end(None)
+        raise
+    run.end(result)
+    return result
 
 
 def _is_being_cancelled(error: BaseException) -> bool:

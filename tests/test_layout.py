@@ -13,7 +13,7 @@ import simpleio
 PACKAGE = Path(simpleio.__file__).parent
 SIDES, LAYERS = (
     {"client", "server", "wrangler"},
-    {"cli", "flask", "django", "testing", "__init__", "__main__"},
+    {"cli", "flask", "django", "otel", "testing", "__init__", "__main__"},
 )
 IMPURE = {"asyncio", "blinker", "logging", "os", "requests", "socket", "sqlite3", "threading", "time"}
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
@@ -65,6 +65,7 @@ def test_imports_point_one_way():
         "blinker": {"signals"},
         "django": {"django"},
         "flask": {"flask"},
+        "opentelemetry": {"otel"},
         "psycopg": {"server/stores/postgres_connections"},
         "redis": {"server/stores/redis_connections", "server/stores/redis_discovery"},
         "requests": {"client/endpoint", "client/transport"},
@@ -81,6 +82,7 @@ PUBLIC = {
     "simpleio.wrangler": """ClientWrangler Listener SSE SSEParser SSEvent app_connect default_wrangler
         encode_event fire_and_forget one_shot_command""",
     "simpleio.testing": "FaultyLink pair",
+    "simpleio.otel": "instrument uninstrument",
     "simpleio.flask": "view",
     "simpleio.django": "async_view view",
 }
@@ -94,9 +96,9 @@ def test_the_public_names_and_that_each_is_documented(name):
 
 
 def test_the_public_methods():
-    client = """close connect connected disconnect flush id on open receive reopen send send_many stats
-        wait_connected"""
-    server = """apublish asend asend_many asgi close disconnect first_time join leave on online publish
-        respond send send_many stats"""
+    client = """close connect connected disconnect flush id on open outbox receive reopen send send_many
+        stats wait_connected"""
+    server = """apublish asend asend_many asgi check close disconnect first_time join leave mailbox members on
+        online publish respond send send_many stats users"""
     for kind, names in [(simpleio.Client, client), (simpleio.Server, server)]:
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()

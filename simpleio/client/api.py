@@ -3,9 +3,10 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
-from .. import options
+from .. import observer, options
 from .._system import forks
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
@@ -15,6 +16,7 @@ from ..protocol.formats import WIRES
 from ..protocol.headers import checked
 from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
+from ..queues import Queue
 from ..signals import require_plain
 from .config import ClientSignals, Config
 from .core.backoff import Backoff
@@ -131,6 +133,11 @@ class Client:
         """Whether the last of the signals ``connected`` and ``disconnected`` was the first."""
         return self._runtime().connected
 
+    @property
+    def outbox(self) -> Queue | None:
+        """A handle with which to look at the outbox, and to retry or drop messages. None without one."""
+        return self._runtime().outbox_handle
+
     def connect(self) -> "Client":
         """Start polling in the background, and return at once. Raises ``Closed`` after `close`."""
         self._runtimes.connect()
@@ -166,7 +173,11 @@ class Client:
         if callback is not None:
             require_plain(callback)
         data = self._encode(body)
-        delivery = self._in_use().send(data, event, ttl, None if headers is None else checked(headers))
+        carried = None if headers is None else checked(headers)
+        if (watcher := observer.current) is None:
+            delivery = self._in_use().send(data, event, ttl, carried)
+        else:
+            delivery = watcher.send("client", event, carried, partial(self._in_use().send, data, event, ttl))
         if callback is not None:
             delivery.add_done_callback(callback)
         return delivery
@@ -185,9 +196,10 @@ class Client:
         size = sum(map(len, encoded))
         if len(encoded) > self._config.max_pending or size > self._config.max_pending_bytes:
             raise QueueFull("these messages can never fit together: see max_pending and max_pending_bytes")
-        return self._in_use().send_many(
-            encoded, size, event, ttl, None if headers is None else checked(headers)
-        )
+        carried = None if headers is None else checked(headers)
+        send = partial(self._in_use().send_many, encoded, size, event, ttl)
+        watcher = observer.current
+        return send(carried) if watcher is None else watcher.send("client", event, carried, send)
 
     def on(self, event: str | None = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
@@ -210,7 +222,10 @@ class Client:
         """
         if not self._config.settings.receive:
             raise Error("this client was made with receive=False")
-        return self._in_use().receive(timeout)
+        message = self._in_use().receive(timeout)
+        if (watcher := observer.current) is not None:
+            watcher.received(message.event, dict(message.headers))
+        return message
 
     def __iter__(self) -> Iterator[Message]:
         """`receive` until the client is closed."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from .. import options
+from .. import observer, options
 from .._system.process import Birthplace
 from .._system.threads import Dispatcher, forked_in_handler, log, report
 from ..errors import Closed, Error, Retry, StoreError
@@ -54,6 +54,7 @@ class Reception:
         self._birthplace = Birthplace()
         self._scheduled = False
         self._expired = 0  # of the core's count, those that have been seen here
+        self._passed = 0  # likewise
         self.alarm = clock.Alarm("retry", self._ring)
 
     def schedule(self) -> None:
@@ -145,8 +146,15 @@ class Reception:
                     return envelope
                 self._cleared_away()
         self._scheduled = False
+        self._report_passes()
         self.schedule()
         return None
+
+    def _report_passes(self) -> None:
+        total = self._core.handling.passes.count
+        count, self._passed = total - self._passed, total
+        if count and (watcher := observer.current) is not None:
+            watcher.passed(count)
 
     def _cleared_away(self) -> None:
         """The core may have passed, dropped or announced messages. Logging waits until the lock is free."""

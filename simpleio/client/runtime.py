@@ -17,6 +17,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .. import observer
 from .._system import forks
 from .._system.echoes import Damper, damp_request_lines, requesting
 from .._system.threads import Afterwards, Dispatcher, join, patience
@@ -24,6 +25,7 @@ from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Error, Expired, QueueFull, Timeout
 from ..protocol.ids import new_token
 from ..protocol.messages import Message
+from ..queues import DROPPED, Queue
 from ..signals import Signal
 from . import clock
 from .config import Config
@@ -37,7 +39,7 @@ from .reception import Reception
 from .transport import Transport
 
 if TYPE_CHECKING:
-    from .outbox import Outbox
+    from .outbox import Failure, Outbox
 
 T = TypeVar("T")
 
@@ -82,8 +84,13 @@ class Runtime:
         self._outage_logged = False
         self._damper = Damper()
         damp_request_lines()
+        self.outbox_handle: Queue | None = None
         if outbox is not None:
+            from .outbox_handle import OutboxHandle  # only now, for the sake of a quick import
+
+            self.outbox_handle = OutboxHandle(outbox.path, self)
             self._restore(outbox)
+        observer.register(self)
 
     # What callers may ask
 
@@ -117,6 +124,11 @@ class Runtime:
                 **self._counts,
                 "last_error": core.retry.last_error,
             }
+
+    def levels(self) -> dict[str, int]:
+        if self.closed or not self._deliveries.birthplace.here:
+            return {}
+        return {"client.queue": len(self._core.sender.pending), "client.inbox": self._core.inbox.unhandled}
 
     def describe(self) -> str:
         """For ``repr``, which must not wait for the lock."""
@@ -499,7 +511,9 @@ class Runtime:
         leftovers = outbox.leftovers(now)
         self._core.sender.restore(leftovers, now)
         for each in leftovers:
-            self._deliveries.open(each.id)
+            delivery = self._deliveries.open(each.id)
+            if (watcher := observer.current) is not None:
+                delivery._follow(watcher.restored(each.event, each.headers))
         self._core.inbox.restore(outbox.owed_acks(), now)
         self._expiry.set(self._expire())
 
@@ -533,6 +547,33 @@ class Runtime:
     def _erase_later(self, ids: Iterable[str]) -> None:
         if self._keeper is not None:
             self._keeper.settle((id, None) for id in ids)
+
+    # For the outbox's handle
+
+    def write_outbox(self) -> None:
+        if self._keeper is not None and not self.closed:
+            self._keeper.write()
+
+    def send_again(self, failures: "list[Failure]") -> None:
+        assert self._outbox is not None
+        while failures:
+            some, failures = failures[: self.config.max_pending], failures[self.config.max_pending :]
+            bodies = [each.body for each in some]
+            stored = partial(self._queue_stored, bodies, some[0].event, math.inf, some[0].headers)
+            store = partial(self._outbox.add_again, some, stored)
+            self._with_room_reserved(len(bodies), sum(map(len, bodies)), store)
+
+    def drop(self, id: str | None) -> int:
+        assert self._outbox is not None
+        with self.lock:
+            if self.closed:
+                raise Closed(self._why_closed)
+            sender = self._core.sender
+            items = sender.remove([item for item in sender.pending.values() if id in (None, item.id)])
+            self._fail([(item, Expired(f"{DROPPED}, {_fate(item)}")) for item in items], keep=False)
+        self._afterwards.run()
+        self.write_outbox()
+        return len(items) + self._outbox.erase_failures(id)
 
     # Messages that end without an ack
 

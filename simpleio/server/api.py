@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .. import options
+from .. import observer, options
 from .._system.process import Birthplace, PerProcess
 from ..delivery import Delivery
 from ..errors import Error
@@ -15,8 +15,9 @@ from ..protocol.headers import checked
 from ..protocol.ids import new_token
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
+from ..queues import Queue
 from ..signals import PeerSignals
-from . import http, stores, wsgi
+from . import http, mailboxes, stores, wsgi
 from .auth import Authenticate, Reload
 from .browsers import Browsers
 from .core import sessions
@@ -26,6 +27,8 @@ from .runtime import Runtime
 
 if TYPE_CHECKING:
     from .asgi import Application
+
+T = TypeVar("T")
 
 
 class Server:
@@ -206,9 +209,10 @@ class Server:
         sent = Sent(runtime.sending.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
         if headers is not None:
             sent.headers = checked(headers)
-        if transaction is not None:
-            return runtime.staging.send(name, sent, transaction)
-        return runtime.sending.send(name, sent) if bodies else []
+        if (watcher := observer.current) is not None:
+            send = partial(_with_headers, sent, partial(_store, runtime, name, sent, transaction))
+            return watcher.send("server", event, sent.headers, send)
+        return _store(runtime, name, sent, transaction)
 
     def join(self, user: str | int, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave`."""
@@ -240,9 +244,10 @@ class Server:
         )
         if headers is not None:
             sent.headers = checked(headers)
-        if transaction is not None:
-            return runtime.staging.publish(name, sent, transaction)
-        return runtime.publish(sorted(runtime.store.members(name)), sent)
+        publish = partial(_publish, runtime, name, sent, transaction)
+        if (watcher := observer.current) is not None:
+            return watcher.publish(event, sent.headers, partial(_with_headers, sent, publish))
+        return publish()
 
     def first_time(self, message: Message, connection: object) -> bool:
         """Record ``message`` in a handler's own transaction. False if one that did so has committed before.
@@ -305,6 +310,25 @@ class Server:
         """The users who have a live client, on any worker, sorted."""
         return sorted(self._runtime().store.online())
 
+    def users(self) -> list[str]:
+        """The users who have messages or known clients in the store, sorted. Raises ``StoreError``."""
+        return mailboxes.users(self._runtime().store)
+
+    def members(self, channel: str) -> list[str]:
+        """The members of a channel, online or not, sorted. Raises ``StoreError``."""
+        return sorted(self._runtime().store.members(self._name("channel", channel)))
+
+    def mailbox(self, user: str | int) -> Queue:
+        """A handle with which to look at a user's messages, and to retry or drop them. It stores nothing."""
+        return mailboxes.MailboxHandle(self._runtime, self._name("user", user))
+
+    def check(self) -> None:
+        """For a health check: commit a message to the store, and remove it. It blocks for both commits.
+
+        Raises ``StoreError`` if the store cannot take messages, and ``Closed``.
+        """
+        mailboxes.check(self._runtime())
+
     def disconnect(self, user: str | int) -> None:
         """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
 
@@ -324,3 +348,20 @@ class Server:
         runtime.close()
         if "pools" in vars(runtime):  # they are made on first use
             runtime.pools.close()
+
+
+def _store(runtime: Runtime, user: str, sent: Sent, transaction: object) -> list[Delivery]:
+    if transaction is not None:
+        return runtime.staging.send(user, sent, transaction)
+    return runtime.sending.send(user, sent) if sent.bodies else []
+
+
+def _publish(runtime: Runtime, channel: str, sent: Sent, transaction: object) -> list[str]:
+    if transaction is not None:
+        return runtime.staging.publish(channel, sent, transaction)
+    return runtime.publish(sorted(runtime.store.members(channel)), sent)
+
+
+def _with_headers(sent: Sent, send: Callable[[], T], headers: observer.Headers) -> T:
+    sent.headers = headers
+    return send()

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
+from .. import observer
 from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
 from ..errors import Closed, StoreError
@@ -88,6 +89,13 @@ class Runtime:
         self._logged: set[object] = set()  # what is logged only once
         self._presence = threading.RLock()  # keeps the signals in the order of the changes
         self._sweeper = Alarm("sweep", self._sweep)
+        observer.register(self)
+
+    def levels(self) -> dict[str, int]:
+        deliveries = self.sending.deliveries
+        if self.closed or not deliveries.birthplace.here:
+            return {}
+        return {"server.unsettled": len(deliveries.pending), "server.held": self.waiters.count}
 
     def start(self) -> None:
         if self.closed:
@@ -206,7 +214,10 @@ class Runtime:
     def _failed(self, user: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):
             self._store_failed(error)
-        elif self._first(("damaged", user)):
+            return
+        if (watcher := observer.current) is not None:
+            watcher.store_failed(damaged=True)
+        if self._first(("damaged", user)):
             log.error("Refusing one user's requests and messages: %s", error)
 
     @contextlib.contextmanager
@@ -232,6 +243,8 @@ class Runtime:
 
     def _store_failed(self, error: StoreError) -> None:
         earlier, self.store_error = self.store_error, error  # first, for a logging handler may send
+        if (watcher := observer.current) is not None and error is not earlier:
+            watcher.store_failed(damaged=False)
         if earlier is None:
             log.error("The store is failing: %s", error)
 

@@ -16,11 +16,13 @@ MOST_EVENTS = 1024
 class Passes:
     def __init__(self) -> None:
         self.interest: Interest = frozenset()
+        self.count = 0  # of the messages that have been passed
         self._events: set[str | None] = set()
         self._reported: set[str | None] = set()
         self._news: list[str | None] = []
 
     def add(self, event: str | None) -> None:
+        self.count += 1
         if self.interest is None:  # the receiver that took everything has just gone
             self.interest = frozenset()
         if len(self._events) < MOST_EVENTS:

@@ -1,0 +1,316 @@
+"""Traces and metrics for OpenTelemetry. It needs the ``otel`` extra, and nothing else here imports it.
+
+A message's ``send`` span ends when the call returns. Its ``settle`` span is made afterwards, from a small
+note, so that no span stays open for as long as a message may wait. Deliveries are settled under locks and an
+exporter may block, so those notes are written out by a thread of their own, apart from users' callbacks.
+
+Invariant: nothing that a peer chooses becomes a label or a span's name, and no body, user, id, channel or
+error text is recorded at all.
+"""
+
+import atexit
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+try:
+    from opentelemetry import context, metrics, propagate, trace
+except ImportError as error:
+    raise ImportError("simpleio.otel needs OpenTelemetry: install simpleio-messaging[otel]") from error
+
+from . import observer
+from ._system.process import PerProcess
+from ._system.threads import Dispatcher
+from .delivery import Delivery
+from .errors import Retry
+from .observer import Follower, Headers, Side
+from .protocol.headers import TRACING, checked
+from .protocol.messages import PASSED, Ack
+
+__all__ = ["instrument", "uninstrument"]
+
+T = TypeVar("T")
+Labels = dict[str, str]
+
+MAX_EVENTS = 100  # names that get a label of their own, among those sent and among those handled
+NO_EVENT, OTHER_EVENT = "(none)", "(other)"
+EVENT, OUTCOME = "messaging.destination.name", "simpleio.outcome"
+BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600, 86_400)
+GAUGES = {
+    "client.queue": ("{message}", "Messages that clients have queued, and that are not yet confirmed."),
+    "client.inbox": ("{message}", "Messages that clients have received, and not yet handled."),
+    "server.unsettled": ("{message}", "Unsettled deliveries that the program holds or waits for."),
+    "server.held": ("{request}", "Requests that are being held until there is news."),
+}
+
+
+def instrument(
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Trace and measure every client and server of this process, whether made before or after the call.
+
+    The providers default to OpenTelemetry's global ones. It does not block, and forked children inherit
+    it. A second call does nothing: to change providers, call `uninstrument` first.
+    """
+    if observer.current is None:
+        observer.current = _Telemetry(tracer_provider, meter_provider)
+        atexit.unregister(_write_notes)
+        atexit.register(_write_notes)  # after the providers' own hooks, so that it runs before them
+
+
+def uninstrument() -> None:
+    """Stop tracing and measuring. It blocks while the outcomes that are known are given to the providers.
+
+    Messages that are under way still report theirs. Without `instrument`, it does nothing.
+    """
+    observer.current = None
+    _write_notes()
+
+
+class _Notes:
+    """Work that was noted under a lock, and is done outside it."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._dispatcher = Dispatcher()
+        self._writing = threading.RLock()
+        self._scheduled = False
+
+    def add(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+        if not self._scheduled:
+            self._scheduled = True
+            self._dispatcher.submit(self.write)
+
+    def write(self) -> None:
+        with self._writing:
+            self._scheduled = False
+            while self._jobs:
+                self._jobs.popleft()()
+
+
+_notes = PerProcess(_Notes)
+
+
+def _write_notes() -> None:
+    _notes.get().write()
+
+
+class _Events:
+    """Gives the first `MAX_EVENTS` names a label each, and the rest one between them."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+
+    def label(self, event: str | None, trusted: bool = True) -> str:
+        if event is None:
+            return NO_EVENT
+        if trusted and len(self._known) < MAX_EVENTS:
+            self._known.add(event)
+        return event if trusted and event in self._known else OTHER_EVENT
+
+
+class _Telemetry:
+    """The `observer.Observer`."""
+
+    def __init__(self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None) -> None:
+        self.meter_provider = meters
+        self._tracer = trace.get_tracer("simpleio", tracer_provider=tracers)
+        self._sent_events, self._handled_events = _Events(), _Events()
+        meter = metrics.get_meter("simpleio", meter_provider=meters)
+        histogram = partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=BUCKETS)
+        counter = partial(meter.create_counter, unit="{message}")
+        self._sent = counter("messaging.client.sent.messages", description="Messages sent or published.")
+        self._settled = counter("simpleio.settled.messages", description="Sent messages, by how they ended.")
+        self._consumed = counter("messaging.client.consumed.messages", description="Messages that came in.")
+        self._delivering = histogram("simpleio.delivery.duration", description="From a send to its outcome.")
+        self._handling = histogram("messaging.process.duration", description="Time spent in a handler.")
+        self._store_errors = meter.create_counter("simpleio.store.errors", "{error}", "Failures of a store.")
+        for level, (unit, description) in GAUGES.items():
+            callback = partial(_observe, level, meters)
+            meter.create_observable_gauge(f"simpleio.{level}", [callback], unit, description)
+
+    def send(self, side: Side, event: str | None, headers: Headers, send: Callable[[Headers], T]) -> T:
+        made: T = self._send(side, event, headers, send, _deliveries_in)
+        return made
+
+    def publish(self, event: str | None, headers: Headers, publish: Callable[[Headers], T]) -> T:
+        return self._send("server", event, headers, publish, lambda _: [None])
+
+    def _send(
+        self,
+        side: Side,
+        event: str | None,
+        headers: Headers,
+        send: Callable[[Headers], T],
+        messages_in: Callable[[T], list[Delivery | None]],
+    ) -> T:
+        labels = _labels(side, self._sent_events.label(event))
+        parent = context.get_current()
+        if headers and "traceparent" in headers:  # as when a message is relayed
+            parent = propagate.extract(headers, parent)
+        began = time.time_ns()
+        span = self._start("send", labels, trace.SpanKind.PRODUCER, parent, began)
+        try:
+            result = send(_with_context(headers, trace.set_span_in_context(span, parent)))
+        except BaseException as error:
+            _mark_failed(span, type(error).__name__)
+            self._sent.add(1, {**labels, **_operation("send"), "error.type": type(error).__name__})
+            raise
+        else:
+            self._follow(messages_in(result), labels, span, began)
+            return result
+        finally:
+            span.end()
+
+    def _follow(self, made: list[Delivery | None], labels: Labels, span: trace.Span, began: int) -> None:
+        """None stands for a published message, which has no delivery."""
+        if len(made) != 1:
+            span.set_attribute("messaging.batch.message_count", len(made))
+        self._sent.add(len(made), {**labels, **_operation("send")})
+        follower = partial(self._note_outcome, labels, span.get_span_context(), began)
+        for each in made:
+            if each is not None:
+                each._follow(follower)
+
+    def restored(self, event: str | None, headers: Headers) -> Follower:
+        sender = trace.get_current_span(_context_of(headers)).get_span_context()
+        return partial(self._note_outcome, _labels("client", self._sent_events.label(event)), sender, None)
+
+    def _note_outcome(
+        self, labels: Labels, sender: trace.SpanContext, began: int | None, outcome: str
+    ) -> None:
+        _notes.get().add(partial(self._write_outcome, labels, sender, began, time.time_ns(), outcome))
+
+    def _write_outcome(
+        self, labels: Labels, sender: trace.SpanContext, began: int | None, ended: int, outcome: str
+    ) -> None:
+        labels = {**labels, OUTCOME: outcome}
+        parent = trace.set_span_in_context(trace.NonRecordingSpan(sender), context.Context())
+        start = ended if began is None else min(began, ended)
+        self._settled.add(1, labels)
+        if began is not None:
+            self._delivering.record((ended - start) / 1e9, labels, parent)
+        span = self._start("settle", labels, trace.SpanKind.CLIENT, parent, start)
+        if outcome not in ("succeeded", "cancelled"):
+            _mark_failed(span, outcome)
+        span.end(ended)
+
+    def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> "_Run":
+        labels, parent = _labels(side, self._handled_events.label(event, has_handler)), _context_of(headers)
+        request = trace.get_current_span().get_span_context()  # the web framework's span, if there is one
+        links = [trace.Link(request)] if request.is_valid else []
+        span = self._start("process", labels, trace.SpanKind.CONSUMER, parent, time.time_ns(), links)
+        return _Run(trace.set_span_in_context(span, parent), partial(self._handled, span, labels))
+
+    def _handled(self, span: trace.Span, labels: Labels, outcome: str, seconds: float) -> None:
+        labels = {**labels, **_operation("process"), OUTCOME: outcome}
+        if outcome != "passed":  # those are all reported to `passed`
+            self._consumed.add(1, labels)
+        self._handling.record(seconds, labels, trace.set_span_in_context(span))
+        span.set_attribute(OUTCOME, outcome)
+        if outcome in ("refused", "interrupted"):
+            _mark_failed(span, outcome)
+        span.end()
+
+    def passed(self, count: int) -> None:
+        labels = {**_labels("client", OTHER_EVENT), **_operation("process"), OUTCOME: "passed"}
+        _notes.get().add(partial(self._consumed.add, count, labels))
+
+    def received(self, event: str | None, headers: Headers) -> None:
+        labels = _labels("client", self._handled_events.label(event, trusted=False))
+        self._consumed.add(1, {**labels, **_operation("receive"), OUTCOME: "handled"})
+        self._start("receive", labels, trace.SpanKind.CLIENT, _context_of(headers), time.time_ns()).end()
+
+    def store_failed(self, damaged: bool) -> None:
+        self._store_errors.add(1, {"error.type": "damaged" if damaged else "failing"})
+
+    def _start(
+        self,
+        operation: str,
+        labels: Labels,
+        kind: trace.SpanKind,
+        parent: context.Context,
+        start: int,
+        links: list[trace.Link] | None = None,
+    ) -> trace.Span:
+        event = labels[EVENT]
+        name = operation if event in (NO_EVENT, OTHER_EVENT) else f"{operation} {event}"
+        attributes = {**labels, **_operation(operation), "messaging.operation.type": operation}
+        return self._tracer.start_span(name, parent, kind, attributes, links, start)
+
+
+class _Run:
+    """The `observer.Run`."""
+
+    def __init__(self, inside: context.Context, report: Callable[[str, float], None]) -> None:
+        self._inside = inside
+        self._report = report
+        self._began = time.perf_counter()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = context.attach(self._inside)
+        try:
+            yield
+        finally:
+            context.detach(token)
+
+    def end(self, result: Ack | Retry | None) -> None:
+        self._report(_outcome_of(result), time.perf_counter() - self._began)
+
+
+def _deliveries_in(result: Any) -> list[Delivery | None]:
+    return result if isinstance(result, list) else [result]
+
+
+def _outcome_of(result: Ack | Retry | None) -> str:
+    if result is None:
+        return "interrupted"
+    if isinstance(result, Retry):
+        return "retried"
+    if result.outcome == PASSED:
+        return "passed"
+    return "handled" if result.error is None else "refused"
+
+
+def _observe(level: str, provider: object, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+    """A gauge cannot be removed, so it is silent while its provider is not the one in use."""
+    telemetry = observer.current
+    if not isinstance(telemetry, _Telemetry) or telemetry.meter_provider is not provider:
+        return []
+    total = observer.total(level)
+    return [] if total is None else [metrics.Observation(total)]
+
+
+def _labels(side: Side, event: str) -> Labels:
+    return {"messaging.system": "simpleio", "simpleio.side": side, EVENT: event}
+
+
+def _operation(name: str) -> Labels:
+    return {"messaging.operation.name": name}
+
+
+def _mark_failed(span: trace.Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(trace.StatusCode.ERROR)
+
+
+def _context_of(headers: Headers) -> context.Context:
+    return propagate.extract(headers or {}, context.Context())
+
+
+def _with_context(headers: Headers, inside: context.Context) -> Headers:
+    """Adds only the headers that every peer tolerates, and only if they fit: tracing must not fail a send."""
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier, inside)
+    for name in sorted(TRACING.intersection(carrier), key=lambda name: name != "traceparent"):
+        with suppress(ValueError):
+            headers = checked({**(headers or {}), name: carrier[name]})
+    return headers
