@@ -19,6 +19,7 @@ from msgspec import Raw
 from . import observer, options
 from ._system.echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject, Retry
+from .protocol import body_types
 from .protocol.bodies import Codec
 from .protocol.headers import checked
 from .protocol.limits import MAX_ERROR, MAX_EVENT
@@ -53,6 +54,7 @@ class Handlers:
         self._signals = signals
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
+        self._decoders: dict[str | None, body_types.Decode] = {}  # of the handlers that have a ``body=``
         self._events: frozenset[str | None] = frozenset()
         self._damper = Damper()
         self._takes_async = takes_async
@@ -76,15 +78,22 @@ class Handlers:
         handler = self._by_event.get(event) or self._by_event.get(None)
         return inspect.iscoroutinefunction(handler) and not self._signals.message.receivers
 
-    def on(self, event: str | None, added: Callable[[], object] = lambda: None) -> Callable[[H], H]:
+    def on(
+        self, event: str | None, added: Callable[[], object] = lambda: None, body: Any = None
+    ) -> Callable[[H], H]:
         if callable(event):
             raise TypeError("write @on() or @on('event'), with the brackets")
         if event is not None:
             options.text("event", event, MAX_EVENT)
+        decode = None if body is None else body_types.decoder(body)
 
         def register(handler: H) -> H:
             if not (self._takes_async and inspect.iscoroutinefunction(handler)):
                 require_plain(handler)
+            if decode is None:
+                self._decoders.pop(event, None)
+            else:
+                self._decoders[event] = decode
             self._by_event[event] = handler
             added()
             return handler
@@ -110,7 +119,7 @@ class Handlers:
         try:
             if envelope.headers:
                 _check_headers(envelope.headers)
-            body = self._codec.decode(envelope.body)
+            body = self._typed_body(envelope) if self._decoders else self._codec.decode(envelope.body)
         except Error as error:
             if defer is None:
                 return self._refuse(owner, envelope, error)
@@ -122,6 +131,12 @@ class Handlers:
         if acknowledge is not None:
             message._acknowledge = acknowledge  # type: ignore[attr-defined]
         return message
+
+    def _typed_body(self, envelope: Envelope) -> Any:
+        decode = self._decoders.get(envelope.event if envelope.event in self._by_event else None)
+        return (
+            self._codec.decode(envelope.body) if decode is None else self._codec.decode(envelope.body, decode)
+        )
 
     def run(
         self,
@@ -192,9 +207,16 @@ class Handlers:
         if stops_the_worker(error):
             raise error
         if not isinstance(error, Retry):
-            level = logging.WARNING if isinstance(error, Reject) else logging.ERROR
             kind = envelope.event, kind_of(error)
-            self._damper.log(kind, level, "The handler for event %r failed", envelope.event, error=error)
+            if isinstance(error, Reject):  # it is an answer, so only what caused it has a traceback to show
+                text = "The handler for event %r refused a message: %r"
+                self._damper.log(
+                    kind, logging.WARNING, text, envelope.event, public_text(error), error=error.__cause__
+                )
+            else:
+                self._damper.log(
+                    kind, logging.ERROR, "The handler for event %r failed", envelope.event, error=error
+                )
             self._signals.error.emit(owner, error=error)
         return self._failed(envelope, error)
 

@@ -1,6 +1,7 @@
 """Checks for the values that callers pass in. Each error names the option."""
 
 import math
+from uuid import UUID
 
 from .protocol.limits import MAX_EVENT
 
@@ -32,11 +33,12 @@ def text(name: str, value: str, longest: int) -> str:
     return value
 
 
-def name(kind: str, value: str | int, longest: int) -> str:
-    """A user or a channel. A whole number, such as a primary key, stands for its digits."""
+def name(kind: str, value: str | int | UUID, longest: int) -> str:
+    """A user or a channel. A whole number or a UUID, such as a primary key, stands for its text."""
     if type(value) is str and 0 < len(value) <= longest and value.isascii():
         return value
-    return text(kind, str(value) if type(value) is int else value, longest)  # type: ignore[arg-type]
+    is_key = type(value) is int or isinstance(value, UUID)
+    return text(kind, str(value) if is_key else value, longest)  # type: ignore[arg-type]
 
 
 def message(event: str | None, ttl: float | None) -> None:

@@ -8,6 +8,8 @@
  */
 
 const MAX_MESSAGE = 1 << 20; // bytes of JSON in a body or a reply
+const MAX_HEADERS = { count: 64, bytes: 16 << 10 }; // of one message
+const TRACING = ["traceparent", "tracestate", "baggage"]; // headers that a server may ignore
 const MAX_QUEUE = 100_000; // unconfirmed messages
 const MAX_QUEUE_BYTES = 64 << 20;
 const BATCH = { least: 1000, first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
@@ -74,7 +76,8 @@ export class QueueFull extends Error { name = "QueueFull"; }
 export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
 
 /**
- * @typedef {{id: string, event: string | null, body: any, date: string | null, attempt: number}} Message
+ * @typedef {{id: string, event: string | null, body: any, date: string | null, attempt: number,
+ *   headers: Record<string, string>}} Message
  * @typedef {(message: Message) => any} Handler
  * @typedef {Message & {deadline: number, size: number}} Incoming
  * @typedef {{id: string, json: string, size: number}} Encoded A message or an ack, as it travels.
@@ -116,6 +119,21 @@ function encode(fields, name, value) {
   if (name) json = `${json.slice(0, -1)},"${name}":${toJson(value)}}`;
   return { id: fields.id, json, size: utf8.encode(json).length + 32 }; // with room for `expires`
 }
+
+/** @param {Record<string, string>} headers */
+function checkHeaders(headers) {
+  const entries = Object.entries(headers);
+  const isText = String(headers) === "[object Object]" && entries.every(([, value]) => typeof value === "string");
+  if (!isText) throw new TypeError("headers must be a plain object of strings");
+  for (const [name] of entries) checkName("a header's name", name);
+  if (entries.length > MAX_HEADERS.count || utf8.encode(toJson(headers)).length > MAX_HEADERS.bytes) {
+    throw new TypeError(`a message may have ${MAX_HEADERS.count} headers, of ${MAX_HEADERS.bytes} bytes in all`);
+  }
+}
+
+/** Whether a message must not run without its headers. @param {Encoded} message */
+const needsHeaders = ({ json }) =>
+  json.includes('"headers":') && Object.keys(JSON.parse(json).headers ?? {}).some(name => !TRACING.includes(name));
 
 /** @param {string} id @param {string} text @param {any} [data] */
 function refusal(id, text, data) {
@@ -284,6 +302,7 @@ export class Client extends EventTarget {
   /** Whose messages those numbered below `below` are. @type {{name?: string, below: number}} */
   #login = { below: 0 };
   /** @type {HeaderList | undefined} */ #lastHeaders;
+  #serverTakesHeaders = false;
   /** @type {Promise<void> | undefined} */ #closing;
   /** @type {Set<() => void>} */ #waiters = new Set();
   /** @type {Set<AbortController>} */ #requests = new Set();
@@ -366,13 +385,17 @@ export class Client extends EventTarget {
   /**
    * Queues a message, and connects if need be. The promise gives the handler's reply, and need not be awaited.
    * It rejects with RemoteError, Expired, Closed, QueueFull, MessageTooLarge, or TypeError for a bad argument.
-   * @param {any} [body] @param {{event?: string | null, ttl?: number | null}} [options] @returns {Promise<any>}
+   * @param {any} [body]
+   * @param {{event?: string | null, ttl?: number | null, headers?: Record<string, string>}} [options]
+   * @returns {Promise<any>}
    */
-  send(body, { event, ttl } = {}) {
+  send(body, { event, ttl, headers } = {}) {
     const delivery = new Promise((resolve, reject) => {
       if (event != null) checkName("event", event);
       if (ttl != null && !(Number.isFinite(ttl) && ttl > 0)) throw new TypeError("ttl must be seconds above 0");
-      const encoded = encode({ type: "user", id: `${this.#stream}.${this.#nextNumber}`, event }, "body", body);
+      if (headers != null) checkHeaders(headers);
+      const id = `${this.#stream}.${this.#nextNumber}`;
+      const encoded = encode({ type: "user", id, event, headers }, "body", body);
       if (this.#queue.size >= MAX_QUEUE || this.#queueBytes + encoded.size > MAX_QUEUE_BYTES) {
         throw new QueueFull(`${this.#queue.size} messages of ${this.#queueBytes} bytes are unconfirmed`);
       }
@@ -552,6 +575,7 @@ export class Client extends EventTarget {
         // A response that was on its way while the machine slept tells an old time.
         if (answer.clock != null && doubt === this.#clock.doubt) this.#setClock(answer.clock);
         if (answer.offers?.includes("stream") && this.#streamsFrom === Infinity) this.#streamsFrom = 0;
+        this.#serverTakesHeaders = Boolean(answer.offers?.includes("headers"));
         if (answer.login) this.#setLogin(answer.login);
         if (answer.session === session) onAnswer?.(answer);
         else if (this.#session === session) this.#session = answer.session;
@@ -639,6 +663,9 @@ export class Client extends EventTarget {
 
   async #sendBatch() {
     const batch = batchOf(this.#queue.values(), this.#batchBytes);
+    const unsendable = this.#serverTakesHeaders ? [] : batch.filter(needsHeaders);
+    for (const { id } of unsendable) this.#settle(id, new TransportError("the server cannot take a message's headers"));
+    if (unsendable.length) return;
     let pause = 0;
     const fits = await this.#post(batch, answer => {
       const acks = answer.messages.filter(each => each.type === "ack");
@@ -730,12 +757,12 @@ export class Client extends EventTarget {
 
   /** @param {Answer} answer @param {number} asked When the poll was made: each ttl counts from then. */
   #take(answer, asked) {
-    for (const { type, id, event = null, body = null, date = null, attempt = 1, ttl } of answer.messages) {
+    for (const { type, id, event = null, body = null, date = null, attempt = 1, ttl, headers } of answer.messages) {
       if (type !== "user" || this.#inbox.has(id)) continue;
       const answered = this.#answers.get(id);
       const [deadline, size] = [asked + (ttl ?? Infinity), JSON.stringify(body).length];
       if (answered) this.#acks.add(answered);
-      else this.#inbox.set(id, { id, event, body, date, attempt, deadline, size });
+      else this.#inbox.set(id, { id, event, body, date, attempt, headers: headers ?? {}, deadline, size });
     }
     const isNewLoss = answer.missed && answer.cursor !== this.#cursor;
     this.#cursor = answer.cursor ?? this.#cursor;

@@ -49,7 +49,7 @@ def test_a_handler_raises(way, caplog):
     assert "Traceback" in caplog.text and "KeyError: 'secret'" in caplog.text
 
 
-@pytest.mark.parametrize("reply", [{1, 2}, float("nan"), "x" * 2**20], ids=["set", "nan", "large"])
+@pytest.mark.parametrize("reply", [object(), float("nan"), "x" * 2**20], ids=["object", "nan", "large"])
 def test_a_reply_that_cannot_be_sent_says_that_the_handler_ran(way, reply):
     receiver, send, _ = way
     receiver.on()(lambda message: reply)

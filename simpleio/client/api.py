@@ -161,7 +161,7 @@ class Client:
     ) -> Delivery:
         """Queue a message, connected or not. It blocks only while the queue is full, or for the outbox.
 
-        ``body`` is any JSON value, and ``event`` chooses the server's handler. ``callback`` gets the
+        ``body`` is JSON, a dataclass or the like. ``event`` chooses the handler. ``callback`` gets the
         `Delivery` once it is settled, on the dispatch thread. ``headers`` maps strings to strings, for the
         handler's ``message.headers``. It fails with ``ProtocolError`` if the server cannot take them.
 
@@ -201,14 +201,17 @@ class Client:
         watcher = observer.current
         return send(carried) if watcher is None else watcher.send("client", event, carried, send)
 
-    def on(self, event: str | None = None) -> Callable[[H], H]:
+    def on(self, event: str | None = None, *, body: Any = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
         It gets a `Message` on the dispatch thread, and what it returns is the reply. It also gets the
         messages that were passed earlier for want of it. Raises ``TypeError`` for an ``async def``, and
         ``ValueError`` for a name that is empty or too long.
+
+        With ``body``, a type such as a dataclass, ``message.body`` is of that type, and a message that does
+        not fit is refused. Raises ``TypeError`` for a type that JSON cannot be decoded as.
         """
-        return self._config.handlers.on(event, self._handler_added)
+        return self._config.handlers.on(event, self._handler_added, body)
 
     def _handler_added(self, *_: object, **__: object) -> None:
         # A connect that was left to uWSGI's workers cannot wait any longer: they might never use the client.

@@ -7,7 +7,6 @@ from outside must therefore reach a decoder only through `Codec.decode`, `parse`
 """
 
 import codecs
-import json
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -18,13 +17,14 @@ from msgspec import Raw
 
 from ..errors import MessageTooLarge, ProtocolError
 from .limits import MAX_DEPTH, SAFE_RECURSION
+from .values import is_plain, simplify
 
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} deep"
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_ROOM = 3 * MAX_DEPTH  # each level may take a conversion or two
 
 
 class Codec:
@@ -33,50 +33,30 @@ class Codec:
             raise TypeError("json_default must be a function")
         self._max_size = max_size
         self._default = default
-        # Not msgspec: it would send NaN as null, and bytes, sets and dates as something else.
-        self._dumps = json.JSONEncoder(
-            ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":"), default=default
-        ).encode
 
     def encode(self, body: Any) -> bytes:
         """Raises TypeError or ValueError for what is not JSON, and MessageTooLarge past a limit."""
         try:
-            if type(body) in (str, int):
-                data = _encode(body)
-            elif sys.getrecursionlimit() <= SAFE_RECURSION:
-                data = self._dumps(body).encode()
-            else:
-                data = self._dumps(self._bounded(body, 2 * MAX_DEPTH)).encode()
+            is_shallow = type(body) is str or type(body) is int or is_plain(body, MAX_DEPTH)
+            data = _encode(body if is_shallow else simplify(body, self._default, _ROOM))
         except RecursionError:
             raise MessageTooLarge(f"{_TOO_DEEP}, or contains itself") from None
-        if len(data) > 2 * MAX_DEPTH or len(data) > self._max_size:
+        if len(data) > self._max_size or (not is_shallow and len(data) > 2 * MAX_DEPTH):
             self._check(data)
         return data
-
-    def _bounded(self, value: Any, room: int) -> Any:
-        """A copy with ``json_default`` applied. Each level, and each call of that, uses one of ``room``."""
-        if room < 0:
-            raise RecursionError
-        room -= 1
-        if isinstance(value, dict):
-            return {k: v if type(v) in _SCALARS else self._bounded(v, room) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [v if type(v) in _SCALARS else self._bounded(v, room) for v in value]
-        if self._default is None or value is None or isinstance(value, str | int | float):
-            return value
-        return self._bounded(self._default(value), room)
 
     def encode_all(self, bodies: Iterable[Any]) -> list[bytes]:
         if isinstance(bodies, str | bytes | dict):
             raise TypeError(f"send_many takes a list of bodies, not one {type(bodies).__name__}")
         return [self.encode(body) for body in bodies]
 
-    def decode(self, raw: Raw) -> Any:
+    def decode(self, raw: Raw, decode: Callable[[Any], Any] = _decode) -> Any:
+        """``decode`` may be one from `body_types`. A missing body counts as null."""
         size = len(raw)
         if size > 2 * MAX_DEPTH or size > self._max_size:
             self._check(bytes(raw))
         try:
-            return _decode(raw) if size else None
+            return decode(raw if size else b"null")
         except UnicodeError:
             raise ProtocolError("the body is not valid Unicode") from None
         except (ValueError, msgspec.MsgspecError) as error:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
 
 from .. import observer, options
 from .._system.process import Birthplace, PerProcess
@@ -99,7 +100,7 @@ class Server:
         runtime.start()
         return runtime
 
-    def _name(self, kind: str, name: str | int) -> str:
+    def _name(self, kind: str, name: str | int | UUID) -> str:
         return options.name(kind, name, self._rules.max_id_length)
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
@@ -144,17 +145,20 @@ class Server:
         assert isinstance(body, bytes)
         return status, headers, body
 
-    def on(self, event: str | None = None) -> Callable[[H], H]:
+    def on(self, event: str | None = None, *, body: Any = None) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
         It gets a `Message`, and what it returns is the reply. Under WSGI it runs in the request's thread.
         Under ASGI it may be ``async``, and a plain one runs on a thread of ours.
+
+        With ``body``, a type such as a dataclass, ``message.body`` is of that type, and a message that does
+        not fit is refused. Raises ``TypeError`` for a type that JSON cannot be decoded as.
         """
-        return self._handlers.on(event)
+        return self._handlers.on(event, body=body)
 
     def send(
         self,
-        user: str | int,
+        user: str | int | UUID,
         body: Any = None,
         event: str | None = None,
         ttl: float | None = None,
@@ -180,7 +184,7 @@ class Server:
 
     def send_many(
         self,
-        user: str | int,
+        user: str | int | UUID,
         bodies: Iterable[Any],
         event: str | None = None,
         ttl: float | None = None,
@@ -194,7 +198,7 @@ class Server:
 
     def _send(
         self,
-        user: str | int,
+        user: str | int | UUID,
         bodies: list[bytes],
         event: str | None,
         ttl: float | None,
@@ -214,11 +218,11 @@ class Server:
             return watcher.send("server", event, sent.headers, send)
         return _store(runtime, name, sent, transaction)
 
-    def join(self, user: str | int, channel: str) -> None:
+    def join(self, user: str | int | UUID, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave`."""
         self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), True)
 
-    def leave(self, user: str | int, channel: str) -> None:
+    def leave(self, user: str | int | UUID, channel: str) -> None:
         """Take a user out of a channel. What is already in the mailbox stays."""
         self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), False)
 
@@ -260,7 +264,7 @@ class Server:
 
     async def asend(
         self,
-        user: str | int,
+        user: str | int | UUID,
         body: Any = None,
         event: str | None = None,
         ttl: float | None = None,
@@ -280,7 +284,7 @@ class Server:
 
     async def asend_many(
         self,
-        user: str | int,
+        user: str | int | UUID,
         bodies: Iterable[Any],
         event: str | None = None,
         ttl: float | None = None,
@@ -318,7 +322,7 @@ class Server:
         """The members of a channel, online or not, sorted. Raises ``StoreError``."""
         return sorted(self._runtime().store.members(self._name("channel", channel)))
 
-    def mailbox(self, user: str | int) -> Queue:
+    def mailbox(self, user: str | int | UUID) -> Queue:
         """A handle with which to look at a user's messages, and to retry or drop them. It stores nothing."""
         return mailboxes.MailboxHandle(self._runtime, self._name("user", user))
 
@@ -329,7 +333,7 @@ class Server:
         """
         mailboxes.check(self._runtime())
 
-    def disconnect(self, user: str | int) -> None:
+    def disconnect(self, user: str | int | UUID) -> None:
         """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
 
         Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import CoroutineType
 from typing import Any
+from uuid import UUID
 
 from .. import options
 from ..errors import TransportError
@@ -23,7 +24,7 @@ AUTHENTICATE_KEY = (
     "simpleio.authenticate"  # in an environ or a scope: what a test uses in place of the real one
 )
 
-Authenticate = Callable[[Any], str | int | Awaitable[str | int | None] | None]
+Authenticate = Callable[[Any], str | int | UUID | Awaitable[str | int | UUID | None] | None]
 Reload = Callable[[], AbstractContextManager[object]]
 
 #: Stands for the client id, which is not yet read when ``authenticate`` runs. Compared by identity.
