@@ -123,3 +123,21 @@ def test_a_message_skips_an_old_client_and_reaches_a_new_one():
         assert [(each["body"], "headers" in each) for each in post(client)] == [(2, False)]
         assert client.receive(5).headers == TENANT
         assert delivery.result(5) is None
+
+
+def test_a_plain_server_is_not_given_a_message_with_headers(scripted):
+    arrived = queue.Queue()
+
+    def script(exchange):
+        letters = exchange.of_type("user")
+        for letter in letters:
+            arrived.put(letter)
+        exchange.reply(*[{"type": "ack", "id": letter["id"]} for letter in letters])
+
+    scripted.script = script
+    with closing(simpleio.Client(scripted.url)) as client:
+        refused, traced = client.send(1, headers=TENANT), client.send(2, headers=TRACE)
+        client.connect()
+        assert isinstance(refused.exception(5), simpleio.ProtocolError)
+        assert not refused.sent
+        assert arrived.get(timeout=5) == {"type": "user", "id": traced.id, "body": 2}
