@@ -34,8 +34,8 @@ def circular():
 
 
 BAD = {
-    "set": ({1}, TypeError),
-    "bytes": (b"x", TypeError),
+    "object": (object(), TypeError),
+    "tuple key": ({(1, 2): 3}, TypeError),
     "nan": ([float("nan")], ValueError),
     "surrogate": ("\ud800", ValueError),
     "large": ("x" * 2**20, simpleio.MessageTooLarge),
