@@ -273,7 +273,7 @@ class Runtime:
             self.sending.collect(None)
         elif announcement[1] == POLLS:
             self.waiters.wake(announcement[0])
-        elif announcement[1] == self.origin:
+        else:
             self.sending.collect(announcement[0])
 
     @property

@@ -33,11 +33,11 @@ class Visitor:
         defaults = inspect.signature(Server).parameters
         rules = Rules(**{field.name: defaults[field.name].default for field in dataclasses.fields(Rules)})
         self._rules = dataclasses.replace(rules, ttl=ttl or rules.ttl)
-        self._origin = new_token()
+        self.origin = new_token()
         self._store = stores.opener(url, access)(self)
 
     def _run(self, action: Callable[[Mailbox], T], transaction: Transaction) -> T:
-        return action(Mailbox(transaction, self._rules, self._origin))
+        return action(Mailbox(transaction, self._rules, self.origin))
 
     def transact(self, user: str, action: Callable[[Mailbox], T]) -> T:
         return self._store.update(user, partial(self._run, action))

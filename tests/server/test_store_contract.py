@@ -15,6 +15,7 @@ FAR = 9e9
 
 
 class Listener(Seen):
+    origin = "Some-origin_"
     announced = Seen.add
 
     def is_waiting(self):
@@ -169,9 +170,13 @@ def test_members(open_store):
 
 
 @on_shared_stores
-def test_another_process_hears_an_announcement(open_store):
-    news = Listener()
-    open_store(news).listen()
-    assert news.wait(1) == [None]
-    open_store().update("u v", lambda t: add(t, b"1") or t.announce("topic"))
-    assert news.wait(2)[1] == ("u v", "topic")
+def test_an_announcement_is_heard_only_by_the_process_that_it_is_for(open_store):
+    first, second, sender = Listener(), Listener(), open_store()
+    second.origin = first.origin.lower()
+    for news in (first, second):
+        open_store(news).listen()
+        assert news.wait(1) == [None]
+    sender.update("u v", lambda t: add(t, b"1") or t.announce(first.origin, "one"))
+    sender.update("u v", lambda t: add(t, b"2") or t.announce(second.origin, "two"))
+    assert first.wait(2)[1] == ("u v", "one")
+    assert second.wait(2)[1] == ("u v", "two")

@@ -45,7 +45,7 @@ class Turn(Struct):
 
 
 class Exchange:
-    """``token`` is unique to the request, and begins with its process's origin.
+    """``token`` is unique to the request, and is its process's origin, a dot and a number.
 
     ``running`` has the tokens whose handlers are running in this process. ``anonymous`` says that the
     client's id is the user, and ``can_stream`` that the driver can write a response in parts.

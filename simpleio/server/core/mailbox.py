@@ -20,7 +20,8 @@ from .records import CONFIRMED, FAILED, PASSED, UNSETTLED, WAITING, Client, Entr
 from .rules import Rules
 from .transaction import Damaged, Transaction, decode, load_acks, save_acks
 
-POLLS = ""  # the topic that wakes a user's held polls; any other topic is an origin with outcomes to collect
+POLLS = "polls"  # the topic that wakes the polls which a process holds for a user
+OUTCOMES = "outcomes"  # the topic that tells a process of outcomes to collect
 UNCOLLECTED = 600.0  # seconds after which a process that has not collected its outcomes is taken for dead
 MAX_ORIGINS = 256  # processes for which one user's outcomes are kept
 STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
@@ -109,8 +110,9 @@ class Mailbox:
 
     def wake_elsewhere(self, client: Client) -> None:
         """Tell the process that holds this client's poll, if it is another."""
-        if client.poll_until > self.now and not client.poll.startswith(self.origin):
-            self.transaction.announce(POLLS)
+        holder = client.poll.rpartition(".")[0]
+        if client.poll_until > self.now and holder not in ("", self.origin):
+            self.transaction.announce(holder, POLLS)
 
     # Entries
 
@@ -223,7 +225,7 @@ class Mailbox:
         save_acks(self.transaction, f"outcomes {origin} {left.count}", outcomes)
         left.count += 1
         self.tidy_at(left.since + UNCOLLECTED)
-        self.transaction.announce(origin)
+        self.transaction.announce(origin, OUTCOMES)
 
     def collect_outcomes(self) -> None:
         if (left := self.state.uncollected.get(self.origin)) is not None:

@@ -59,8 +59,8 @@ class Transaction(Protocol):
 
     def set_note(self, key: str, value: bytes | None) -> None: ...
 
-    def announce(self, topic: str) -> None:
-        """Have other processes' listeners told, once this transaction is committed."""
+    def announce(self, origin: str, topic: str) -> None:
+        """Have the listener with this origin told, once this transaction is committed."""
 
 
 def decode(decoder: Callable[[bytes], T], data: bytes) -> T:

@@ -46,7 +46,7 @@ class BufferedTransaction(ABC):
         self.changed: dict[int, Entry | None] = {}  # None if it is dropped; it is new unless in `stored`
         self.new_bodies: dict[str, bytes] = {}
         self.changed_notes: dict[str, bytes | None] = {}
-        self.topics: set[str] = set()
+        self.announcements: set[tuple[str, str]] = set()  # each is an origin and a topic
 
     @abstractmethod
     def fetch(self, seqs: list[int]) -> list[Entry]:
@@ -153,5 +153,5 @@ class BufferedTransaction(ABC):
     def set_note(self, key: str, value: bytes | None) -> None:
         self.changed_notes[key] = value
 
-    def announce(self, topic: str) -> None:
-        self.topics.add(topic)
+    def announce(self, origin: str, topic: str) -> None:
+        self.announcements.add((origin, topic))

@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Listener(Protocol):
+    origin: str  # a token that names this process: it is told only what is announced to that name
+
     def announced(self, announcement: tuple[str, str] | None) -> None:
         """``(user, topic)`` from another process, or None when some announcements may have been lost."""
 

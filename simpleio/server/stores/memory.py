@@ -104,7 +104,7 @@ class MemoryTransaction:
         else:
             self._notes[key] = value
 
-    def announce(self, topic: str) -> None:
+    def announce(self, origin: str, topic: str) -> None:
         """There are no other processes."""
 
 

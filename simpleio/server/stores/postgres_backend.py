@@ -134,7 +134,7 @@ def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapsh
     transaction, after = attempt.transaction, attempt.seen
     wanted = PlannedAttempt(key_of(attempt.user), after.version, attempt.now, attempt.tolerance, attempt.lock)
     if transaction is not None:
-        wanted.news = [payload_of(attempt.user, topic) for topic in transaction.topics]
+        wanted.news = [payload_of(attempt.user, *each) for each in transaction.announcements]
         packed = transaction.packed()
         if packed != after.saved or transaction.changed or transaction.changed_notes:
             after = ABSENT if packed is None else Snapshot(new_token().encode(), packed)

@@ -1,9 +1,10 @@
 """How one process hears of another's commits on PostgreSQL.
 
-An announcement is both a NOTIFY and a row in the table ``news``. A process listens if it can. Behind a pooler
-in transaction mode LISTEN succeeds and then hears nothing, so the watcher first sends itself a probe. If that
-does not arrive it polls the table instead, but only while its process is waiting for something. Whenever
-announcements may have been missed, the listener is told that anything may have happened.
+An announcement is both a NOTIFY, on the channel of the process that it is for, and a row in the table
+``news``. A process listens if it can. Behind a pooler in transaction mode LISTEN succeeds and then hears
+nothing, so the watcher first sends itself a probe. If that does not arrive it polls the table instead, but
+only while its process is waiting for something. Whenever announcements may have been missed, the listener is
+told that anything may have happened.
 """
 
 import contextlib
@@ -25,15 +26,15 @@ RETRY = 0.25  # seconds
 LONGEST_PAYLOAD = 7999  # PostgreSQL's limit
 
 
-def payload_of(user: str, topic: str) -> str:
-    """An announcement as text without NUL. It is empty, which wakes everything, if it would be too long."""
-    payload = f"{topic} {user.encode().hex()}"
-    return payload if len(payload) <= LONGEST_PAYLOAD else ""
+def payload_of(user: str, origin: str, topic: str) -> str:
+    """An announcement as text without NUL. If too long it is just the origin, which wakes all its polls."""
+    payload = f"{origin} {topic} {user.encode().hex()}"
+    return payload if len(payload) <= LONGEST_PAYLOAD else origin
 
 
 def _announcement_of(payload: str) -> tuple[str, str] | None:
     try:
-        topic, user = payload.split(" ")
+        _, topic, user = payload.split(" ")
         return bytes.fromhex(user).decode(), topic
     except ValueError:
         return None
@@ -81,16 +82,17 @@ class Watcher:
 
     def _tell(self, payloads: list[str]) -> None:
         for payload in dict.fromkeys(payloads):
-            self._listener.announced(_announcement_of(payload))
+            if payload.partition(" ")[0] == self._listener.origin:  # the table has every process's
+                self._listener.announced(_announcement_of(payload))
 
     def _listen(self, connection: Connection) -> None:
-        connection.run(f"LISTEN {self._schema.channel}")
+        listen = f'LISTEN "{self._schema.channels}{self._listener.origin}"'
+        connection.run(listen)
         self._listener.announced(None)
         while not self._stopped.is_set():
             self._tell(connection.notifications(STEP))
             if time.monotonic() - connection.used_at > PATIENCE:
-                # This changes nothing, but fails if the server has gone silent.
-                connection.run(f"LISTEN {self._schema.channel}")
+                connection.run(listen)  # this changes nothing, but fails if the server has gone silent
 
     def _poll(self) -> None:
         snapshot, asked_at = None, 0.0

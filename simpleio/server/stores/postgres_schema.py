@@ -220,7 +220,7 @@ BEGIN
         IF accepted AND attempt ? 'news' THEN
             FOR announcement IN SELECT jsonb_array_elements_text(attempt->'news') LOOP
                 INSERT INTO {schema}.news VALUES (pg_current_xact_id(), moment, announcement);
-                PERFORM pg_notify('{channel}', announcement);
+                PERFORM pg_notify('{channels}' || split_part(announcement, ' ', 1), announcement);
             END LOOP;
         END IF;
         current_version := CASE WHEN NOT accepted THEN box.version END;
@@ -348,7 +348,7 @@ class Schema:
         self.name = name
         self._may_create = may_create
         self._number = zlib.crc32(name.encode())
-        self.channel = f"simpleio_{self._number}"  # for NOTIFY
+        self.channels = f"simpleio_{self._number}_"  # for NOTIFY, with an origin after it
 
     def __str__(self) -> str:
         return f'"{self.name}"'
@@ -386,6 +386,6 @@ class Schema:
         if not exists:  # IF NOT EXISTS would need the right to create schemas even so
             run(f"CREATE SCHEMA {self}")
         script = (_TABLES + _FUNCTIONS).format(
-            schema=self, version=VERSION, plpgsql=_PLPGSQL, channel=self.channel, news_kept=NEWS_KEPT
+            schema=self, version=VERSION, plpgsql=_PLPGSQL, channels=self.channels, news_kept=NEWS_KEPT
         )
         run(f"DO $script$ BEGIN {script} END $script$")

@@ -39,12 +39,13 @@ class RedisStore:
         self._connections = self._connect(location)
         self._run = self._connections.run
         database = int(location.options.get("db", location.database or 0))
-        self._channel = f"simpleio:news:{database}"  # databases share their channels
+        channels = f"simpleio:news:{database}:"  # databases share their channels
+        self._channel = channels + listener.origin
         self._token = new_token()
         # In a cluster each tag may be on another machine, with another time.
         clocks = [Clock() for _ in range(scripts.TAGS)] if self._is_cluster else [Clock()] * scripts.TAGS
         self._clocks = clocks
-        backend = RedisBackend(self._run, clocks, self._channel)
+        backend = RedisBackend(self._run, clocks, channels)
         self._transactions = Optimistic("Redis", backend, lambda user: clocks[scripts.tag_of(user)])
         self._warned = False
         self._lock = threading.RLock()

@@ -41,12 +41,12 @@ class PlannedAttempt(Struct, omit_defaults=True):
     now: float
     tolerance: float
     lock: str
-    topics: list[str]
+    announcements: list[tuple[str, str]]
     change: Change | None = None
 
 
 class Plan(Struct):
-    channel: str
+    channels: str
     grows: bool = False
     attempts: list[PlannedAttempt] = []
     bodies: dict[str, int] = {}  # where each new one is in ARGV
@@ -110,10 +110,10 @@ class RedisTransaction(BufferedTransaction):
 class _Commit:
     """Builds one call of the COMMIT script."""
 
-    def __init__(self, tag: int, channel: str, even_if_full: bool) -> None:
+    def __init__(self, tag: int, channels: str, even_if_full: bool) -> None:
         self._even_if_full = even_if_full
         self._tag = tag
-        self._plan = Plan(channel)
+        self._plan = Plan(channels)
         self._keys = scripts.tag_keys(tag)
         self._values: list[bytes] = []
         self._bodies: list[bytes] = []
@@ -127,7 +127,7 @@ class _Commit:
         self._keys += scripts.user_keys(self._tag, attempt.user)
         if transaction is None:
             return after
-        planned.topics = list(transaction.topics)
+        planned.announcements = list(transaction.announcements)
         packed = transaction.packed()
         if packed != after.saved or transaction.changed or transaction.changed_notes:
             after = ABSENT if packed is None else Snapshot(new_token().encode(), packed)
@@ -187,16 +187,16 @@ def _refer(change: Change, entry: Entry | None, count: int) -> None:
 
 
 class RedisBackend:
-    """``clocks`` has one for each tag, and ``channel`` carries the announcements.
+    """``clocks`` has one for each tag, and an origin's channel is ``channels`` followed by that origin.
 
     ``even_if_full`` adds entries to a full Redis too.
     """
 
-    def __init__(self, run: Run, clocks: Sequence[Clock], channel: str, even_if_full: bool = False) -> None:
+    def __init__(self, run: Run, clocks: Sequence[Clock], channels: str, even_if_full: bool = False) -> None:
         self._even_if_full = even_if_full
         self._run = run
         self._clocks = clocks
-        self._channel = channel
+        self._channels = channels
 
     def group(self, user: str) -> int:
         return scripts.tag_of(user)
@@ -228,7 +228,7 @@ class RedisBackend:
     def commit(self, attempts: Sequence[Attempt[RedisTransaction]]) -> list[Verdict]:
         commands, hoped = [], list[Snapshot]()
         for tag, some in groupby(attempts, lambda attempt: scripts.tag_of(attempt.user)):
-            commit = _Commit(tag, self._channel, self._even_if_full)
+            commit = _Commit(tag, self._channels, self._even_if_full)
             hoped += map(commit.add, some)
             commands.append((tag, commit.command()))
         return [

@@ -168,7 +168,7 @@ class Nodes:
         return raise_refusal(answer)
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
-        """Any node of a cluster hears all announcements. A failover may lose some, so it subscribes anew."""
+        """Any node of a cluster hears every channel. A failover may lose some, so it subscribes anew."""
         while not self._closed.is_set():
             with contextlib.suppress(StoreError):
                 node = self._node(self._primary_of(FORMAT_KEY))

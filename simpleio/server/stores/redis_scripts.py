@@ -189,8 +189,8 @@ for number, attempt in ipairs(plan.attempts) do
             if type(room) == 'table' and room.err then return room end
             write(attempt.user, change, value == '', offset, mailbox, order, expiry)
         end
-        for _, topic in ipairs(attempt.topics) do
-            call('PUBLISH', plan.channel, topic .. ' ' .. attempt.user)
+        for _, news in ipairs(attempt.announcements) do
+            call('PUBLISH', plan.channels .. news[1], news[2] .. ' ' .. attempt.user)
         end
         answer[number + 1] = 1
     end

@@ -96,8 +96,10 @@ class _Watcher:
             self._listener.announced(None)
         elif len(news) > 1:
             self._last, self._heard_at = news[-1], time.monotonic()
-            for announcement in dict.fromkeys(row[2:] for row in news[1:]):
-                self._listener.announced(announcement)
+            for user, addressed in dict.fromkeys(row[2:] for row in news[1:]):
+                origin, _, topic = addressed.partition(" ")
+                if origin == self._listener.origin:
+                    self._listener.announced((user, topic))
 
     def stop(self) -> None:
         self._alarm.stop()

@@ -116,8 +116,8 @@ class SqliteTransaction(BufferedTransaction):
         if self.changed_notes:
             self._save_notes()
         self._save_state()
-        for topic in self.topics:
-            self._save_news(topic)
+        for origin, topic in self.announcements:
+            self._save_news(f"{origin} {topic}")
         return added
 
     def save_entries(self) -> bool:
