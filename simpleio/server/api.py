@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
+
 
 class Server:
     """A WSGI application that exchanges messages with clients. Every method is safe from any thread.
@@ -106,7 +108,7 @@ class Server:
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
         site = wsgi.Site(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read, streams=True)
         status, headers, body = self._respond(site)
-        start_response(f"{status} {HTTPStatus(status).phrase}", headers)
+        start_response(_STATUS_LINES[status], headers)
         return [body] if isinstance(body, bytes) else body
 
     def _respond(self, site: wsgi.Site) -> tuple[int, http.Headers, wsgi.Body]:

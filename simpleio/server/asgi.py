@@ -16,7 +16,7 @@ from ..errors import ProtocolError, StoreError
 from ..protocol.messages import Request
 from ..protocol.wire import Wire
 from . import hosts, http
-from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, never_blocks
+from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, login_failure, never_blocks
 from .browsers import Browsers
 from .core.steps import Authenticate as Check
 from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
@@ -214,10 +214,14 @@ class _Driver:
     # The login
 
     async def identify(self) -> None:
-        with self._login.first_check():
+        try:
             if self._site.borrows and inspect.iscoroutinefunction(self._authenticate):
-                return await self._identify_in_turn()
-            self._login.note(await self._run_authenticate(self._site.request))
+                await self._identify_in_turn()
+            else:
+                self._login.note(await self._run_authenticate(self._site.request))
+        except Exception:
+            raise login_failure() from None
+        self._login.require_user()
 
     async def _identify_in_turn(self) -> None:
         """A crowd must not exhaust the site's database. For a plain function, the pool's size sees to it."""

@@ -60,10 +60,16 @@ def never_blocks(authenticate: Authenticate) -> bool:
     return getattr(authenticate, "__globals__", None) is globals()  # a wrapper would copy `__module__`
 
 
+def login_failure() -> TransportError:
+    """Log the exception that a request's first ``authenticate`` has just raised, and give the refusal."""
+    log.exception("authenticate failed")
+    return TransportError("the server's authenticate function failed", 500)
+
+
 class Login:
     """One request's credentials. They may be revoked while the request is held, so they are checked again.
 
-    A driver runs ``authenticate`` in its own way, inside one of the two checks, and notes the result here.
+    A driver runs ``authenticate`` in its own way, and notes the result here.
     """
 
     __slots__ = ("_checked", "_longest", "user", "valid")
@@ -78,14 +84,7 @@ class Login:
     def stale(self) -> bool:
         return self.user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
 
-    @contextmanager
-    def first_check(self) -> Iterator[None]:
-        """Raises TransportError, with a 401 or a 500."""
-        try:
-            yield
-        except Exception:
-            log.exception("authenticate failed")
-            raise TransportError("the server's authenticate function failed", 500) from None
+    def require_user(self) -> None:
         if not self.user:
             raise TransportError("not authenticated", 401)
 

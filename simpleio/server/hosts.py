@@ -46,7 +46,7 @@ def _capacity(environ: Mapping[str, Any]) -> float | None:
     threaded = environ.get("wsgi.multithread")
     if "uwsgi.version" in environ:  # its cores are threads, or else coroutines, which only gevent switches
         return int(sys.modules["uwsgi"].cores) if threaded or forks.green() else 1
-    *_, (module, frame) = (each for each in _stack(sys._getframe()) if each[0] not in _THREAD_STARTERS)
+    module, frame = _outermost(sys._getframe())
     if module.startswith("gevent.") and forks.green():
         return _setting(sys._getframe(), "worker_connections") or math.inf
     if not threaded:
@@ -93,6 +93,16 @@ def _setting(frame: FrameType | None, name: str) -> int | None:
             if isinstance(value := getattr(settings, name, None), int):
                 found = value
     return found
+
+
+def _outermost(frame: FrameType) -> tuple[str, FrameType]:
+    """The module's name and the frame of what this thread was started to run."""
+    frames = [frame]
+    while (caller := frames[-1].f_back) is not None:
+        frames.append(caller)
+    while (module := frames[-1].f_globals.get("__name__", "")) in _THREAD_STARTERS:
+        frames.pop()
+    return module, frames[-1]
 
 
 def _stack(frame: FrameType | None) -> Iterator[tuple[str, FrameType]]:

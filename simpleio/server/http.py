@@ -48,7 +48,7 @@ def decode(body: bytes | None, query: str, headers: Mapping[str, str], rules: Ru
     wire, request = decode_request(Encoded(body, query, headers.get(ADDITIONS_HEADER)))
     if len(request.client) > rules.max_id_length:
         raise ProtocolError(f"`client` is longer than {rules.max_id_length} characters")
-    if max([len(envelope.id) for envelope in request.envelopes], default=0) > rules.max_id_length:
+    if request.envelopes and max([len(each.id) for each in request.envelopes]) > rules.max_id_length:
         raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")
     if wait := _WAIT.search(headers.get("Prefer", "")):
         request.wait = float(wait[1])

@@ -4,14 +4,14 @@ import contextlib
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..errors import ProtocolError, StoreError, TransportError
 from ..protocol.messages import Request
 from ..protocol.wire import Wire
 from . import hosts, http
-from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, Reload
+from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, Reload, login_failure
 from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .handling import Handling
 from .runtime import Runtime
@@ -26,6 +26,12 @@ Body = bytes | Generator[bytes, None, None]
 PROBE_AFTER = 1.0
 
 
+@lru_cache(maxsize=256)
+def _environ_key(header: str) -> str:
+    key = header.upper().replace("-", "_")
+    return key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
+
+
 class Headers(Mapping[str, str]):
     """A request's headers, by any capitalisation."""
 
@@ -33,9 +39,11 @@ class Headers(Mapping[str, str]):
         self._environ = environ
 
     def __getitem__(self, name: str) -> str:
-        key = name.upper().replace("-", "_")
-        value: str = self._environ[key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"]
+        value: str = self._environ[_environ_key(name)]
         return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._environ.get(_environ_key(name), default)  # the inherited one is slow for absent names
 
     def __iter__(self) -> Iterator[str]:
         for key in self._environ:
@@ -128,9 +136,18 @@ class _Driver:
 
     def identify(self) -> None:
         release = self._site.release
-        turn = contextlib.nullcontext() if release is None else self._runtime.turns.login(release)
-        with turn, self._login.first_check():
+        if release is None:
+            self._log_in()
+        else:
+            with self._runtime.turns.login(release):
+                self._log_in()
+
+    def _log_in(self) -> None:
+        try:
             self._login.note(self._authenticate(self._site.request))
+        except Exception:
+            raise login_failure() from None
+        self._login.require_user()
 
     def _still_valid(self) -> bool:
         if not self._login.stale:

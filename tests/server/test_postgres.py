@@ -103,7 +103,9 @@ def test_a_name_is_any_text(handle, name):
     name, news, opened = name.replace("long", secrets.token_hex(5000)), Listener(), handle()
     handle(listener=news).listen()
     news.wait(1)
-    opened.update(name, lambda t: add(t, b"x") or t.set_note(name, b"\0") or t.announce(Listener.origin, "topic"))
+    opened.update(
+        name, lambda t: add(t, b"x") or t.set_note(name, b"\0") or t.announce(Listener.origin, "topic")
+    )
     opened.set_member(name, name, True)
     assert opened.users() == opened.members(name) == [name]
     assert opened.update(name, lambda t: t.notes([name, name[:-1]])) == [b"\0", None]
@@ -263,7 +265,10 @@ def test_behind_pgbouncer_it_polls_only_while_something_waits(programs, handle, 
     put(sending)
     watching.listen()
     news.wait(1)
-    together(lambda n: sending.update(f"u{n}", lambda t: add(t, b"x") or t.announce(Listener.origin, "topic")), range(20))
+    together(
+        lambda n: sending.update(f"u{n}", lambda t: add(t, b"x") or t.announce(Listener.origin, "topic")),
+        range(20),
+    )
     assert sorted(news.wait(21)[1:]) == sorted((f"u{n}", "topic") for n in range(20))
     assert looks()
     news.is_waiting = lambda: False

@@ -26,7 +26,7 @@ class Numbered:
         stream = request.extra.stream or ""
         self._is_senders = request.extra.run == stream  # and not a later run that replays an outbox
         self._seqs = [sequence(envelope.id, stream) for envelope in request.envelopes]
-        if any(map(int.__ge__, [0, *self._seqs], self._seqs)):
+        if self._seqs and any(map(int.__ge__, [0, *self._seqs], self._seqs)):
             raise ProtocolError("each `id` in `messages` must be <stream>.<number>, in rising order")
 
     def sort(self, transaction: Transaction, session: Session) -> tuple[list[Ack], list[Envelope]]:

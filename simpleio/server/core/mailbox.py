@@ -30,7 +30,7 @@ EXPIRY_SLACK = 3600.0  # seconds, at most, for which expired published messages 
 _seq = attrgetter("seq")
 
 
-class Effects(Struct):
+class Effects(Struct, gc=False):
     """What the process has to do once a transaction is committed."""
 
     outcomes: list[Ack] = []  # for its deliveries
@@ -116,33 +116,35 @@ class Mailbox:
 
     # Entries
 
-    def append(self, sent: Sent) -> int:
-        """Store all the bodies and return the first one's number, or store none and return 0."""
-        if self.transaction.behind:
-            self.move_staged()
-        return self._append(sent, may_refuse=True)
-
     def move_staged(self) -> None:
         """Append what callers' transactions have committed. That was promised, so it may pass the limits."""
         for staged_at, packed in self.transaction.take_staged():
             sent = decode(_decode_sent, packed)
             sent.ttl = max(0.0, min(sent.ttl, staged_at + sent.ttl - self.now))
-            self._append(sent, may_refuse=False)
+            self.append(sent, promised=True)
 
-    def _append(self, sent: Sent, may_refuse: bool) -> int:
+    def append(self, sent: Sent, promised: bool = False) -> int:
+        """Store all the bodies and return the first one's number, or store none and return 0."""
+        if self.transaction.behind and not promised:
+            self.move_staged()
         state, rules, now, bodies = self.state, self.rules, self.now, sent.bodies
         extra = envelope_size(sent.event, sent.headers)
-        count, size = len(bodies), sum(map(len, bodies)) + extra * len(bodies)
+        count = len(bodies)
+        size = extra * count
+        for body in bodies:
+            size += len(body)
         fits = sum(state.counts) + count <= rules.max_mailbox and state.size + size <= rules.max_mailbox_bytes
-        if not fits and not self._make_room(count, size) and may_refuse:
+        if not fits and not self._make_room(count, size) and not promised:
             return 0
         first, expires = state.next, now + sent.ttl
-        token, origin, event, headers, client = sent.token, sent.origin, sent.event, sent.headers, sent.client
-        entries = []
-        for seq, body in enumerate(bodies, first):
+        token, origin, event = sent.token, sent.origin, sent.event
+        headers, client = sent.headers, sent.client
+        entries, seq = [], first
+        for body in bodies:
             entries.append(
                 Entry(seq, token, now, expires, len(body) + extra, origin, event, body, "", headers, client)
             )
+            seq += 1
         if sent.staged:
             entries = aliases.give(self.transaction, entries)
         self.transaction.append(entries)
