@@ -16,9 +16,13 @@ from .processes import HOST
 
 async def _carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter, delay: float) -> None:
     later = partial(asyncio.get_running_loop().call_later, delay)
-    with suppress(OSError):
-        while data := await source.read(1 << 16):
-            later(lambda data=data: sink.is_closing() or sink.write(data))
+    try:
+        with suppress(OSError):
+            while data := await source.read(1 << 16):
+                later(lambda data=data: sink.is_closing() or sink.write(data))
+    except asyncio.CancelledError:
+        sink.transport.abort()
+        raise
     later(sink.close)
 
 
@@ -45,8 +49,14 @@ def far_away(round_trip: float) -> Iterator[tuple[Route, str]]:
             f"https://{HOST}:{await _hop(await _hop(urlsplit(url).port or 80, 0, tls), round_trip / 2, None)}"
         )
 
+    async def stop() -> None:
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await asyncio.sleep(2 * round_trip)  # closes that are on the line arrive
+        loop.stop()
+
     with authority.cert_pem.tempfile() as trusted:
         try:
             yield lambda url: asyncio.run_coroutine_threadsafe(hops(url), loop).result(), trusted
         finally:
-            loop.call_soon_threadsafe(loop.stop)
+            asyncio.run_coroutine_threadsafe(stop(), loop)

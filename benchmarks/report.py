@@ -1,7 +1,7 @@
 """The results: printed as they come, and kept for JSON."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
@@ -42,10 +42,18 @@ class Row:
         return "\n".join(lines)
 
 
+def tenfold(plan: Plan, measure: str, rate: Callable[[int], float], count: int) -> Row:
+    """``rate`` at ten times ``count``, against itself at ``count``."""
+    sizes = {f"{10 * count:,} at once": 10, f"{count:,} at once": 1}
+    return Row(measure, "per second", True, plan.interleave(sizes, lambda times, n: rate(times * n), count))
+
+
 @dataclass
 class Section:
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    failure: str | None = None
+    seconds: float = 0
 
 
 class Report:
@@ -63,6 +71,10 @@ class Report:
         self._section = self._sections[suite] = Section()
         print(f"\n== {suite} ==", flush=True)
 
+    def end(self, seconds: float, failure: str | None) -> None:
+        self._section.seconds, self._section.failure = seconds, failure
+        print(f"\n{f'FAILED: {failure},' if failure else 'Done'} in {seconds:.0f} s.", flush=True)
+
     def add(self, row: Row) -> None:
         self._section.rows.append(row)
         print(f"\n{row}", flush=True)
@@ -75,10 +87,10 @@ class Report:
         higher: bool,
         samples: Mapping[str, Sequence[float]],
     ) -> None:
-        """A row for each of ``ours``, against the contenders that are not."""
+        """A row for each of ``ours``, against the contenders that are not. ``{}`` is its name."""
         peers = {name: each for name, each in samples.items() if name not in ours}
         for name in ours:
-            self.add(Row(f"{name}: {measure}", unit, higher, {"simpleio": samples[name], **peers}))
+            self.add(Row(measure.format(name), unit, higher, {"simpleio": samples[name], **peers}))
 
     def note(self, text: str) -> None:
         """Say what a reader needs to judge the rows, such as who was skipped and why."""
@@ -93,7 +105,7 @@ class Report:
             "python": machine.python(),
             "versions": self.versions,
             "suites": {
-                name: {"notes": section.notes, "rows": [_as_json(row) for row in section.rows]}
+                name: {**vars(section), "rows": [_as_json(row) for row in section.rows]}
                 for name, section in self._sections.items()
             },
         }

@@ -5,7 +5,7 @@ import time
 from statistics import median
 from typing import Any, NamedTuple
 
-from .bodies import TEXT, numbered
+from .bodies import SMALL, in_order, numbered
 from .contenders.interface import End, Pair, Request
 from .trials import CheckFailed
 
@@ -18,14 +18,14 @@ class Latency(NamedTuple):
     p99: float
 
 
-def rate_up(pair: Pair, count: int, body: Any = TEXT) -> float:
+def rate_up(pair: Pair, count: int, body: Any = SMALL) -> float:
     """Confirmed messages a second, from client to server."""
     seconds = pair.client.burst(body, count)
     pair.server.check(body, count)
     return count / seconds
 
 
-def rate_down(pair: Pair, count: int, body: Any = TEXT) -> float:
+def rate_down(pair: Pair, count: int, body: Any = SMALL) -> float:
     """Confirmed messages a second, from server to client."""
     seconds = pair.server.burst(body, count)
     pair.client.check(body, count)
@@ -35,10 +35,21 @@ def rate_down(pair: Pair, count: int, body: Any = TEXT) -> float:
 RATES = {"up": rate_up, "down": rate_down}
 
 
+def rate_of_replies(pair: Pair, count: int) -> float:
+    """Requests a second, sent without waiting, each of which the server answers with its body."""
+    bodies = numbered(SMALL, count)
+    start = time.perf_counter()
+    replies = pair.client.ask_all(bodies)
+    seconds = time.perf_counter() - start
+    if in_order(replies) != bodies:
+        raise CheckFailed("replies were lost, repeated or changed")
+    return count / seconds
+
+
 def _age(sender: End, receiver: End, count: int) -> float:
     """The median milliseconds from a call to its handler, in a steady flow."""
-    departures = sender.flow(TEXT, count, FLOW_GAP)
-    arrivals = receiver.arrival_times(TEXT, count)
+    departures = sender.flow(SMALL, count, FLOW_GAP)
+    arrivals = receiver.arrival_times(SMALL, count)
     return median((end - start) * 1000 for start, end in zip(departures, arrivals, strict=True))
 
 
@@ -48,7 +59,7 @@ AGES = {
 }
 
 
-def round_trip(request: Request, count: int, body: Any = TEXT, gap: float = 0) -> float:
+def round_trip(request: Request, count: int, body: Any = SMALL, gap: float = 0) -> float:
     """The median milliseconds from a request to its reply, one at a time."""
     times = []
     for sent in numbered(body, count):
@@ -62,7 +73,7 @@ def round_trip(request: Request, count: int, body: Any = TEXT, gap: float = 0) -
     return median(times) * 1000
 
 
-def latency_down(pair: Pair, count: int, body: Any = TEXT) -> Latency:
+def latency_down(pair: Pair, count: int, body: Any = SMALL) -> Latency:
     """Milliseconds from the server's call to an idle client's handler. Processes share a monotonic clock."""
     departures = pair.server.trickle(body, count, GAP)
     arrivals = pair.client.arrival_times(body, count)

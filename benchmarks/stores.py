@@ -3,10 +3,11 @@
 import glob
 import os
 import shutil
+import sqlite3
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 import psycopg
@@ -63,8 +64,14 @@ def postgres() -> Iterator[str]:
 
 @contextmanager
 def bare_write(url: str, value: str) -> Iterator[Callable[[int], object]]:
-    """The cheapest synced write on Redis or PostgreSQL through its usual client, given a new number."""
-    if url.startswith("redis"):
+    """The cheapest synced write to a store's database through its usual client, given a new number."""
+    if url.startswith("sqlite"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///") + ".bare", isolation_level=None)) as file:
+            file.executescript(
+                "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE bare (number, value)"
+            )
+            yield lambda number: file.execute("INSERT INTO bare VALUES (?, ?)", (number, value))
+    elif url.startswith("redis"):
         with Redis.from_url(url) as client:
             yield lambda number: client.hset("bare", str(number), value)
     else:

@@ -12,7 +12,7 @@ PATIENCE = 60  # seconds; a longer wait for anything is a failure
 
 
 class CheckFailed(Exception):
-    """A message was not confirmed, or did not arrive as it was sent. It ends the whole run."""
+    """A message was not confirmed, or did not arrive as it was sent. It ends the suite."""
 
 
 class Unavailable(Exception):
@@ -25,12 +25,12 @@ class Plan:
     quick: bool
 
     def interleave(
-        self, contenders: Mapping[str, C], trial: Callable[[C, int], T], count: int
+        self, contenders: Mapping[str, C], trial: Callable[[C, int], T], count: int, warm_up: bool = True
     ) -> dict[str, list[T]]:
         """Call ``trial(contender, count)`` for each contender in turn, ``runs`` times over.
 
-        Each first gets a warm-up of a tenth of the count. A different one opens each round, so none always
-        runs in the wake of the same other. When ``quick``, the count is cut to a fiftieth.
+        With ``warm_up``, each first gets a tenth of the count. A different one opens each round, so none
+        always runs in the wake of the same other. When ``quick``, the count is cut to a fiftieth.
         """
         count = max(1, count // 50) if self.quick else count
 
@@ -42,7 +42,7 @@ class Plan:
                 raise CheckFailed(f"{name}: {error}") from error
 
         names = list(contenders)
-        for name in names:
+        for name in names if warm_up else ():
             attempt(name, max(1, count // 10))
         samples: dict[str, list[T]] = {name: [] for name in names}
         for _ in range(self.runs):

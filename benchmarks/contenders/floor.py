@@ -1,5 +1,6 @@
 """The least that a round trip through ``requests`` costs: a prepared request, and an app that echoes it."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,14 +20,14 @@ def application(environ: dict[str, Any], start_response: Callable[..., Any]) -> 
 
 @contextmanager
 def start() -> Iterator[Request]:
-    """Gives a request function, for string bodies. There is no messaging here, and so no ``Pair``."""
+    """Gives a request function. There is no messaging here, and so no ``Pair``."""
     with gunicorn(f"{__name__}:application") as served, requests.Session() as http:
         http.trust_env = False
         prepared = requests.Request("POST", served.url).prepare()
 
-        def request(body: str) -> str:
-            prepared.body = body.encode()
+        def request(body: Any) -> Any:
+            prepared.body = json.dumps(body).encode()
             prepared.prepare_content_length(prepared.body)
-            return http.send(prepared, timeout=PATIENCE).content.decode()
+            return json.loads(http.send(prepared, timeout=PATIENCE).content)
 
         yield request

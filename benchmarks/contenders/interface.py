@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ..bodies import numbered
+from ..bodies import in_order, numbered
 from ..trials import PATIENCE, CheckFailed
 
 Request = Callable[[Any], Any]
@@ -32,13 +32,21 @@ class End(ABC):
     def send_all(self, bodies: Sequence[Any]) -> None:
         """Send each in a plain loop, then block until all are confirmed."""
 
+    def ask_all(self, bodies: Sequence[Any]) -> list[Any]:
+        """Send each to the server's echo in a plain loop, then block for the replies, in any order."""
+        raise NotImplementedError
+
+    def typed(self, bodies: list[Any]) -> list[Any]:
+        """The bodies as this end's program holds them. It is not timed."""
+        return bodies
+
     def arrived(self, body: Any) -> None:
         self._times.append(time.monotonic())
         self._bodies.append(body)
 
     def burst(self, template: Any, count: int) -> float:
         """The seconds from the first send to the last confirmation."""
-        bodies = numbered(template, count)
+        bodies = self.typed(numbered(template, count))
         gc.collect()
         start = time.perf_counter()
         self.send_all(bodies)
@@ -49,7 +57,7 @@ class End(ABC):
         return together([partial(self.send_all, bodies[n::threads]) for n in range(threads)])
 
     def check_in_any_order(self, template: Any, count: int) -> None:
-        self._bodies.sort()
+        self._bodies = in_order(self._bodies)
         self.check(template, count)
 
     def memory(self) -> int:
@@ -84,7 +92,7 @@ class End(ABC):
         bodies, times, self._bodies, self._times = self._bodies, self._times, [], []
         if len(bodies) != count:
             raise CheckFailed(f"{count} messages were confirmed, but {len(bodies)} arrived")
-        if (bodies if self.keeps_order else sorted(bodies)) != numbered(template, count):
+        if (bodies if self.keeps_order else in_order(bodies)) != self.typed(numbered(template, count)):
             raise CheckFailed("messages arrived changed, repeated or out of order")
         return times
 

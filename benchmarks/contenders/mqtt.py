@@ -88,8 +88,8 @@ def _encode(body: Any) -> str:
 
 
 def _decode(payload: bytes | bytearray) -> Any:
-    """A numbered body is a string that starts with a digit, or a list."""
-    return json.loads(payload) if payload.startswith(b"[") else payload.decode()
+    """A numbered body is a string that starts with a digit, a list or a dict."""
+    return json.loads(payload) if payload.startswith((b"[", b"{")) else payload.decode()
 
 
 def _mosquitto() -> str:

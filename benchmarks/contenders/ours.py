@@ -1,8 +1,7 @@
 """simpleio, with anonymous authentication and otherwise the defaults."""
 
 import os
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,57 +9,110 @@ import simpleio
 
 from ..processes import gunicorn, uvicorn
 from ..trials import PATIENCE, CheckFailed
-from .interface import End, Pair, Route
+from .interface import Countdown, End, Pair, Route
 from .remote import App, AsgiApp, RemoteEnd, controlled, controlled_asgi
 
 
-class ClientEnd(End):
-    def __init__(self, client: simpleio.Client, many: bool = False, handler: bool = True) -> None:
+class Confirmations(Countdown):
+    """The callback of each delivery, which also looks at how it ended."""
+
+    error: Exception | None = None
+
+    def settled(self, delivery: simpleio.Delivery) -> None:
+        try:
+            delivery.result()
+        except Exception as error:
+            self.error = error
+        self.tick()
+
+    def wait(self) -> None:
+        super().wait()
+        if self.error:
+            raise CheckFailed(f"a message was not confirmed: {self.error!r}")
+
+
+class OurEnd(End):
+    """``model`` names the type of its bodies, if they are not plain JSON."""
+
+    def __init__(self, model: str) -> None:
         super().__init__()
+        self.model: Any = None
+        if model:
+            from .models import MODELS
+
+            self.model = MODELS[model]
+
+    def typed(self, bodies: list[Any]) -> list[Any]:
+        return [self.model(**body) for body in bodies] if self.model else bodies
+
+    def trace(self, on: bool) -> None:
+        """Switch tracing for this end's whole process."""
+        from . import tracing
+
+        tracing.switch(on)
+
+
+class ClientEnd(OurEnd):
+    def __init__(self, client: simpleio.Client, many: bool = False, model: str = "") -> None:
+        super().__init__(model)
         self.client = client
         self.many = many
-        if handler:
-            client.on("data")(lambda message: self.arrived(message.body))
-        else:
-            threading.Thread(target=self._receive, daemon=True).start()
-
-    def _receive(self) -> None:
-        for message in self.client:
-            self.arrived(message.body)
+        client.on("data", body=self.model)(lambda message: self.arrived(message.body))
 
     def send_all(self, bodies: Sequence[Any]) -> None:
-        client = self.client
-        confirm(client.send_many(bodies, "data") if self.many else [client.send(b, "data") for b in bodies])
+        confirmations = Confirmations(len(bodies))
+        if self.many:
+            for delivery in self.client.send_many(bodies, "data"):
+                delivery.add_done_callback(confirmations.settled)
+        else:
+            for body in bodies:
+                self.client.send(body, "data", callback=confirmations.settled)
+        confirmations.wait()
+
+    def ask_all(self, bodies: Sequence[Any]) -> list[Any]:
+        confirmations, replies = Countdown(len(bodies)), []
+
+        def answered(delivery: simpleio.Delivery) -> None:
+            try:
+                replies.append(delivery.result())
+            finally:
+                confirmations.tick()
+
+        for body in bodies:
+            self.client.send(body, "echo", callback=answered)
+        confirmations.wait()
+        return replies
 
     def request(self, body: Any) -> Any:
         return self.client.send(body, "echo").result(PATIENCE)
 
 
-class ServerEnd(End):
-    def __init__(self, server: simpleio.Server) -> None:
-        super().__init__()
+class ServerEnd(OurEnd):
+    def __init__(self, server: simpleio.Server, coroutines: bool = False) -> None:
+        super().__init__(os.environ.get("BENCHMARK_MODEL", ""))
         self.server = server
-        server.on("data")(lambda message: self.arrived(message.body))
-        server.on("echo")(lambda message: message.body)
+
+        async def data(message: simpleio.Message) -> None:
+            self.arrived(message.body)
+
+        async def echo(message: simpleio.Message) -> Any:
+            return message.body
+
+        server.on("data", body=self.model)(data if coroutines else lambda message: self.arrived(message.body))
+        server.on("echo")(echo if coroutines else lambda message: message.body)
 
     def address(self, user: str, many: bool) -> None:
         self.user, self.many = user, many
 
     def send_all(self, bodies: Sequence[Any]) -> None:
-        server, user = self.server, self.user
-        confirm(
-            server.send_many(user, bodies, "data")
-            if self.many
-            else [server.send(user, b, "data") for b in bodies]
-        )
-
-
-def confirm(deliveries: Iterable[simpleio.Delivery]) -> None:
-    try:
-        for delivery in deliveries:
-            delivery.result(PATIENCE)
-    except (simpleio.Error, TimeoutError) as error:
-        raise CheckFailed(f"a message was not confirmed: {error!r}") from error
+        confirmations = Confirmations(len(bodies))
+        if self.many:
+            for delivery in self.server.send_many(self.user, bodies, "data"):
+                delivery.add_done_callback(confirmations.settled)
+        else:
+            for body in bodies:
+                self.server.send(self.user, body, "data").add_done_callback(confirmations.settled)
+        confirmations.wait()
 
 
 def application(framework: str = "", max_held: int | None = None) -> App:
@@ -70,9 +122,9 @@ def application(framework: str = "", max_held: int | None = None) -> App:
 
 
 def asgi_application() -> AsgiApp:
-    """The handlers are the same plain ones, so each batch takes a hop to a thread."""
+    """With plain handlers, each batch takes a hop to a thread."""
     server = simpleio.Server(os.environ["BENCHMARK_STORE"], authenticate=simpleio.server.anonymous)
-    return controlled_asgi(ServerEnd(server), server.asgi)
+    return controlled_asgi(ServerEnd(server, bool(os.environ["BENCHMARK_COROUTINES"])), server.asgi)
 
 
 def _flask(server: simpleio.Server) -> App:
@@ -100,8 +152,8 @@ FRAMEWORKS = {"Flask": _flask, "Django": _django}
 
 
 @contextmanager
-def connect(url: str, many: bool = False, handler: bool = True, **options: Any) -> Iterator[ClientEnd]:
-    near = ClientEnd(simpleio.Client(url, **options), many, handler)
+def connect(url: str, many: bool = False, model: str = "", **options: Any) -> Iterator[ClientEnd]:
+    near = ClientEnd(simpleio.Client(url, **options), many, model)
     with near.client:
         near.client.wait_connected(PATIENCE)
         yield near
@@ -114,10 +166,15 @@ def start(
     framework: str = "",
     route: Route = str,
     asgi: bool = False,
+    coroutines: bool = False,
+    model: str = "",
     **options: Any,
 ) -> Iterator[Pair]:
-    """With ``many``, each burst is one ``send_many``. With ``asgi``, the server is uvicorn, not gunicorn."""
-    env = {"BENCHMARK_STORE": store}
+    """With ``many``, each burst is one ``send_many``. With ``asgi``, the server is uvicorn, not gunicorn.
+
+    With ``coroutines`` too, its handlers are async. ``model`` is a key of ``MODELS``.
+    """
+    env = {"BENCHMARK_STORE": store, "BENCHMARK_MODEL": model, "BENCHMARK_COROUTINES": "1" * coroutines}
     host = (
         uvicorn(f"{__name__}:asgi_application", env)
         if asgi
@@ -125,7 +182,7 @@ def start(
     )
     with (
         host as served,
-        connect(route(served.url), many, **options) as near,
+        connect(route(served.url), many, model, **options) as near,
     ):
         far = RemoteEnd(served.url)
         far.call("address", str(near.client.id), many)

@@ -33,6 +33,18 @@ class ClientEnd(End):
             self.client.emit("data", body, callback=confirmations.tick)
         confirmations.wait()
 
+    def ask_all(self, bodies: Sequence[Any]) -> list[Any]:
+        confirmations, replies = Countdown(len(bodies)), []
+
+        def answered(reply: Any) -> None:
+            replies.append(reply)
+            confirmations.tick()
+
+        for body in bodies:
+            self.client.emit("echo", body, callback=answered)
+        confirmations.wait()
+        return replies
+
     def request(self, body: Any) -> Any:
         return self.client.call("echo", body, timeout=PATIENCE)
 
@@ -83,7 +95,7 @@ def connect(url: str, transport: str, verify: bool | str = True) -> Iterator[Cli
         try:
             yield near
         finally:
-            client.disconnect()
+            client.eio.disconnect(abort=True)  # or it may wait for a held poll to end
 
 
 @contextmanager

@@ -38,8 +38,8 @@ class Caller:
         """Store messages with two ttls in turn, and pass half of them."""
         for start in range(0, count, 1000):
             sent = []
-            for n in range(0, min(1000, count - start), 10):
-                sent += self.server.send_many("c", [TEXT] * 10, ttl=TTLS[n // 10 % 2])
+            for n in range(0, min(1000, count - start), 50):
+                sent += self.server.send_many("c", [TEXT] * 50, ttl=TTLS[n // 50 % 2])
             passed = {"type": "ack", "error": "no handler", "outcome": "passed"}
             self.post([{**passed, "id": each.id} for each in sent[::2]], poll=False)
 
@@ -52,12 +52,12 @@ def run(plan: Plan, report: Report) -> None:
             for count in (100_000 // scale, 0):
                 caller = callers[f"{count:,} stored"] = Caller(_server(stack, stack.enter_context(store())))
                 caller.fill(count)
-            samples = plan.interleave(callers, _send_and_ack, 300)
+            samples = plan.interleave(callers, _send_and_ack, 150)
         for at, step in enumerate(("a send", "an ack")):
             figures = {label: [each[at] for each in runs] for label, runs in samples.items()}
             report.add(Row(f"{name}: {step}", "µs", False, figures))
         with ExitStack() as stack:
-            share = _idle_share(_server(stack, stack.enter_context(store())), 1000 // scale, 5 / scale)
+            share = _idle_share(_server(stack, stack.enter_context(store())), 1000 // scale, 2 / scale)
         report.add(
             Row(f"{name}: idle, with 1,000 absent members", "% of a core", False, {"simpleio": [share]})
         )
@@ -96,7 +96,7 @@ def _idle_share(server: simpleio.Server, members: int, seconds: float) -> float:
         server.join(member, "room")
     for n in range(100):
         server.publish("room", TEXT, ttl=60 if n else 1)
-    time.sleep(seconds / 2)
+    time.sleep(seconds * 0.75)
     before = time.process_time()
     time.sleep(seconds)
     return 100 * (time.process_time() - before) / seconds

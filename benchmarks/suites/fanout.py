@@ -20,6 +20,6 @@ def run(plan: Plan, report: Report) -> None:
                 report.note(f"Skipped {name}: {why}.")
                 continue
             crowd = stack.enter_context(crowds.gather(crowds.Ours, COUNT // 50 if plan.quick else COUNT, url))
-            samples = plan.interleave({name: crowd}, lambda crowd, _: crowd.publish(), 1)[name]
+            samples = plan.interleave({name: crowd}, lambda crowd, _: crowd.publish(), 1, warm_up=False)[name]
         for at, measure in enumerate(["a publish reaches 5,000 clients", "and their acks are stored"]):
             report.add(Row(f"{name}: {measure}", "ms", False, {"simpleio": [each[at] for each in samples]}))

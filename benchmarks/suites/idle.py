@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import ExitStack
 from statistics import median
 
 import psutil
@@ -23,20 +24,20 @@ CROWDS = {
 
 
 def run(plan: Plan, report: Report) -> None:
-    crowds.room_for(10_000)
-    samples = plan.interleave(CROWDS, _crowd, 5000)
-    for at, (measure, unit) in enumerate([("memory for each", "kB"), ("a publish reaches all", "ms")]):
-        figures = {name: [each[at] for each in runs] for name, runs in samples.items()}
-        report.add(Row(f"5,000 idle clients, {measure}", unit, False, figures))
-    imports = plan.interleave({"simpleio": "simpleio", "floor: requests": "requests"}, _import, 7)
+    count = 100 if plan.quick else 5000
+    crowds.room_for((len(CROWDS) + 1) * count)
+    with ExitStack() as stack:
+        gathered = {name: stack.enter_context(crowds.gather(kind, count)) for name, kind in CROWDS.items()}
+        times = plan.interleave(gathered, lambda crowd, _: crowd.publish()[0], 1)
+    memory = {name: [crowd.memory] for name, crowd in gathered.items()}
+    report.add(Row("5,000 idle clients, memory for each", "kB", False, memory))
+    report.add(Row("A publish reaches 5,000 clients", "ms", False, times))
+    imports = plan.interleave(
+        {"simpleio": "simpleio", "floor: requests": "requests"}, _import, 3, warm_up=False
+    )
     report.add(Row("import", "ms", False, imports))
     if sys.platform == "linux":
         report.add(Row("An idle client's wake-ups in 5 s", "count", False, {"simpleio": [_wake_ups(plan)]}))
-
-
-def _crowd(kind: type[crowds.Line], count: int) -> tuple[float, float]:
-    with crowds.gather(kind, count) as crowd:
-        return crowd.memory, median(crowd.publish()[0] for _ in range(3))
 
 
 def _import(module: str, count: int) -> float:

@@ -1,33 +1,56 @@
-"""One client and one server: simpleio, python-socketio and paho-mqtt, with 100-byte strings."""
+"""One client and one server: simpleio, python-socketio and paho-mqtt, with small dicts and callbacks."""
 
 from contextlib import ExitStack
+from functools import partial
 
 from .. import scenarios
+from ..bodies import SMALL
 from ..contenders import floor, ours
 from ..contenders.interface import Pair
 from ..report import Report, Row
 from ..trials import Plan, Unavailable
 
 BURST = 20_000
+WIDE = 5000  # the burst of the other suites
 SINGLES = 300  # messages in a run that times them one by one
+POLLING, WEBSOCKET = "python-socketio, polling", "python-socketio, WebSocket"
+BETTER = {"up": POLLING, "down": WEBSOCKET}  # python-socketio's transport for a burst of small messages
 
 
 def run(plan: Plan, report: Report) -> None:
     with ExitStack() as stack:
         pairs = start_all(stack, report)
-        for way, scenario in scenarios.RATES.items():
-            rates = plan.interleave(pairs, scenario, BURST)
-            report.add(Row(f"Confirmed messages, {way}", "per second", True, rates))
+        report.add(Row("Up, send", "per second", True, plan.interleave(pairs, scenarios.rate_up, BURST)))
 
-        requests = {name: pair.request for name, pair in pairs.items()}
+        own, peers = pairs["simpleio"], {name: pair for name, pair in pairs.items() if name != "simpleio"}
+        calls = {"send": own, "send_many": stack.enter_context(ours.start(many=True))}
+        rates = plan.interleave(calls | peers, scenarios.rate_down, BURST)
+        report.add_each(calls, "Down, {}", "per second", True, rates)
+
+        hosts = {"uvicorn": stack.enter_context(ours.start(asgi=True)), "gthread": own}
+        requests = {name: pair.request for name, pair in (hosts | peers).items()}
         requests["floor: bare requests"] = stack.enter_context(floor.start())
         times = plan.interleave(requests, scenarios.round_trip, SINGLES)
-        report.add(Row("Request and reply, median", "ms", False, times))
+        report.add_each(hosts, "Request and reply, on {}", "ms", False, times)
 
-        latencies = plan.interleave(pairs, scenarios.latency_down, SINGLES)
-        for statistic in scenarios.Latency._fields:
-            samples = {name: [getattr(each, statistic) for each in runs] for name, runs in latencies.items()}
-            report.add(Row(f"Server to client, one message, {statistic}", "ms", False, samples))
+        latencies = plan.interleave(pairs, scenarios.latency_down, SINGLES // 2)
+        medians = {name: [each.median for each in runs] for name, runs in latencies.items()}
+        report.add(Row("One message down", "ms", False, medians))
+
+        for way, scenario in scenarios.RATES.items():
+            rates = plan.interleave(pairs, partial(scenario, body="x" * 1_000_000), 40)
+            report.add(Row(f"1 MB bodies, {way}", "per second", True, rates))
+        for way in scenarios.RATES:
+            trial = partial(_in_threads, own, way == "up")
+            rates = plan.interleave({"simpleio": 16, "one thread": 1}, trial, BURST)
+            report.add(Row(f"16 sending threads, {way}", "per second", True, rates))
+
+
+def _in_threads(pair: Pair, up: bool, threads: int, count: int) -> float:
+    sender, receiver = (pair.client, pair.server) if up else (pair.server, pair.client)
+    seconds = sender.burst_in_threads(SMALL, count, threads)
+    receiver.check_in_any_order(SMALL, count)
+    return count / seconds
 
 
 def start_all(stack: ExitStack, report: Report) -> dict[str, Pair]:
@@ -46,9 +69,13 @@ def start_socketio(stack: ExitStack, report: Report) -> dict[str, Pair]:
 
     report.note("python-socketio's client does not keep order, so order is checked on its server alone.")
     return {
-        "python-socketio, polling": stack.enter_context(socket_io.start("polling")),
-        "python-socketio, WebSocket": stack.enter_context(socket_io.start("websocket")),
+        POLLING: stack.enter_context(socket_io.start("polling")),
+        WEBSOCKET: stack.enter_context(socket_io.start("websocket")),
     }
+
+
+def better(peers: dict[str, Pair], way: str) -> dict[str, Pair]:
+    return {BETTER[way]: peers[BETTER[way]]}
 
 
 def _start_mqtt(stack: ExitStack, report: Report) -> dict[str, Pair]:

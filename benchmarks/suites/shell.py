@@ -14,7 +14,7 @@ from ..bodies import TEXT, numbered
 from ..contenders import ours
 from ..contenders.remote import RemoteEnd
 from ..processes import HOST, free_port, gunicorn, program, wait_listening
-from ..report import Report, Row
+from ..report import Report, Row, tenfold
 from ..trials import PATIENCE, CheckFailed, Plan
 from .wrangler import calling, echoing
 
@@ -30,9 +30,8 @@ def run(plan: Plan, report: Report) -> None:
             "send --outbox": partial(_send, server, [url, "--outbox", f"{folder}/outbox.db"]),
             "listen": partial(_listen, server, url),
         }
-        report.add_each(
-            commands, "lines", "per second", True, plan.interleave(commands, lambda call, n: call(n), 100_000)
-        )
+        for name, command in commands.items():
+            report.add(tenfold(plan, f"{name}: lines", command, 10_000))
         address = (HOST, free_port())
         with program([*COMMAND, "relay", url, "--event=echo", f"--listen={address[1]}"]) as relay:
             wait_listening(relay, address[1])
@@ -40,8 +39,10 @@ def run(plan: Plan, report: Report) -> None:
                 "relay, fireAndForget": partial(fire_and_forget, address, TEXT),
                 "relay, oneShotCommand": partial(one_shot_command, address, TEXT),
             }
-            report.add_each(calls, "one at a time", "per second", True, plan.interleave(calls, calling, 1000))
-            rates = plan.interleave({"simpleio": address}, partial(echoing, greeted=True), 20_000)
+            report.add_each(
+                calls, "{}: one at a time", "per second", True, plan.interleave(calls, calling, 300)
+            )
+            rates = plan.interleave({"simpleio": address}, partial(echoing, greeted=True), 10_000)
             report.add(Row("relay, appConnect: echoed by the server", "per second", True, rates))
 
 

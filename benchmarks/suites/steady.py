@@ -9,7 +9,7 @@ from ..distance import far_away
 from ..report import Report, Row
 from ..trials import Plan
 
-COUNT = 150
+COUNT = 100
 STARTS = {
     "simpleio": ours.start,
     "simpleio on uvicorn": partial(ours.start, asgi=True),

@@ -13,16 +13,14 @@ from simpleio.wrangler import SSEParser, app_connect, fire_and_forget, one_shot_
 
 from ..bodies import TEXT, numbered
 from ..contenders import one_shot
-from ..report import Report, Row
+from ..report import Report, Row, tenfold
 from ..trials import CheckFailed, Plan
 
 CHUNK = 1 << 16
 THREE_FIELDS = 'id: {n}\nevent: update\ndata: {{"n": {n}, "text": "' + "x" * 40 + '"}}\n\n'
 STREAMS = {
-    "three fields": (THREE_FIELDS, 100_000),
-    "CRLF": (THREE_FIELDS.replace("\n", "\r\n"), 100_000),
-    "non-ASCII": (THREE_FIELDS.replace("xxxx", "é漢😀"), 100_000),
-    "five data lines": ("event: update\n" + "data: a line of event {n}\n" * 5 + "\n", 50_000),
+    "three fields": (THREE_FIELDS, 50_000),
+    "non-ASCII": (THREE_FIELDS.replace("xxxx", "é漢😀"), 50_000),
     "8 MiB events": ("data: {n}" + "x" * (8 << 20) + "\n\n", 10),
 }
 
@@ -88,5 +86,4 @@ def run(plan: Plan, report: Report) -> None:
             "fire_and_forget()": partial(fire_and_forget, address, "ping"),
         }
         report.add(Row("One-shot commands", "per second", True, plan.interleave(calls, calling, 1500)))
-        rates = plan.interleave({"simpleio": address}, echoing, 20_000)
-        report.add(Row("appConnect events, echoed", "per second", True, rates))
+        report.add(tenfold(plan, "appConnect events, echoed", partial(echoing, address), 5000))
