@@ -8,6 +8,7 @@ is stored once. The store frees a body when no entry has its key.
 """
 
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from operator import attrgetter
 
 import msgspec
@@ -24,6 +25,9 @@ _states = msgspec.msgpack.Decoder(State).decode
 _entries = msgspec.msgpack.Decoder(list[Entry]).decode
 _seq = attrgetter("seq")
 _expires = attrgetter("expires")
+
+#: An expiry as exact text. The entries of one append share theirs, and `repr` takes 0.5 µs each time.
+expiry_text = lru_cache(maxsize=8)(repr)
 
 
 def unpack(packed: list[bytes]) -> list[Entry]:
@@ -97,6 +101,8 @@ class BufferedTransaction(ABC):
         return list(filter(None, [self.changed.get(seq, self.stored.get(seq)) for seq in seqs]))
 
     def scan(self, status: int, after: int, limit: int) -> list[Entry]:
+        if not self.changed:
+            return self._untouched(self.fetch_status(status, after, limit))
         later = [seq for seq in self.changed if seq > after]
         stale = sum(seq in self.stored and self.stored[seq].status == status for seq in later)
         found = self._untouched(self.fetch_status(status, after, limit + stale))

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ...protocol.ids import new_token
 from ..core.records import Entry
 from ..core.transaction import Damaged
-from .buffered import BufferedTransaction, pack, unpack
+from .buffered import BufferedTransaction, expiry_text, pack, unpack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
 from .postgres_connections import Json, Rows, Run
 from .postgres_news import payload_of
@@ -122,7 +122,7 @@ def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
     added += [new for _, new in rewritten]
     change.dropped = [old.seq for old in deleted] + [old.seq for old, _ in rewritten]
     change.entries = [
-        (new.seq, new.status, repr(new.expires), new.body_key or None, pack(new)) for new in added
+        (new.seq, new.status, expiry_text(new.expires), new.body_key or None, pack(new)) for new in added
     ]
     change.body_keys = [new.body_key for new in added if new.body_key]
     change.notes = [(key_of(key), value) for key, value in transaction.changed_notes.items()]

@@ -96,11 +96,13 @@ def _rows(result: pq.abc.PGresult) -> Rows:
         error = Refused(f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code))
         error.code = code
         raise error
-    loaders, value = [_LOADERS[result.ftype(at)] for at in range(result.nfields)], result.get_value
-    return [
-        tuple([None if (data := value(row, at)) is None else load(data) for at, load in enumerate(loaders)])
-        for row in range(result.ntuples)
-    ]
+    columns = [_column(result, at) for at in range(result.nfields)]
+    return list(zip(*columns, strict=True)) if columns else [()] * result.ntuples
+
+
+def _column(result: pq.abc.PGresult, at: int) -> list[Any]:
+    load, value = _LOADERS[result.ftype(at)], result.get_value
+    return [None if (data := value(row, at)) is None else load(data) for row in range(result.ntuples)]
 
 
 class Connection:

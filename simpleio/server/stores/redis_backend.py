@@ -12,7 +12,7 @@ from ...protocol.ids import TOKEN_LENGTH, new_token
 from ..core.records import Entry
 from ..core.transaction import Damaged, decode
 from . import redis_scripts as scripts
-from .buffered import BufferedTransaction, pack
+from .buffered import BufferedTransaction, expiry_text, pack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
 from .redis_connections import Command, Refused, Run, script
 
@@ -53,7 +53,7 @@ class Plan(Struct):
 
 
 def _field(seq: int) -> str:
-    return f"e{seq:012d}"  # so that entries which expire together do so in order
+    return "e" + str(seq).zfill(12)  # so that entries which expire together do so in order
 
 
 def _snapshot(value: bytes) -> Snapshot:
@@ -141,13 +141,9 @@ class _Commit:
             change.online = repr(state.online_until)
         self._set(change, "state", after.version + (after.saved or b""))
         added, rewritten, deleted = transaction.entry_changes()
-        for entry in added:
-            self._put(change, None, entry)
-        for old, entry in rewritten:
-            self._put(change, old, entry)
-        for old in deleted:
-            change.dropped.append(_field(old.seq))
-            _refer(change, old, -1)
+        self._put(change, added + [entry for _, entry in rewritten])
+        change.dropped = [_field(old.seq) for old in deleted]
+        _refer(change, deleted + [old for old, _ in rewritten], -1)
         for key, value in transaction.changed_notes.items():
             if value is None:
                 change.dropped_notes.append(f"n{key}")
@@ -166,24 +162,22 @@ class _Commit:
         change.length += len(value)
         self._values.append(value)
 
-    def _put(self, change: Change, old: Entry | None, entry: Entry) -> None:
-        field = _field(entry.seq)
-        self._set(change, field, pack(entry))
-        if old is None or old.status != entry.status:
+    def _put(self, change: Change, entries: list[Entry]) -> None:
+        for entry in entries:
+            field = _field(entry.seq)
+            self._set(change, field, pack(entry))
             change.order += (str(entry.status * scripts.STATUS_STEP + entry.seq), field)
-        if old is None or old.expires != entry.expires:
-            change.expiry += (repr(entry.expires), field)
-        if old is None or old.body_key != entry.body_key:
-            _refer(change, entry, 1)
-            _refer(change, old, -1)
+            change.expiry += (expiry_text(entry.expires), field)
+        _refer(change, entries, 1)
 
     def command(self) -> Command:
         return script(scripts.COMMIT, self._keys, _json(self._plan), b"".join(self._values), *self._bodies)
 
 
-def _refer(change: Change, entry: Entry | None, count: int) -> None:
-    if entry is not None and entry.body_key:
-        change.references[entry.body_key] = change.references.get(entry.body_key, 0) + count
+def _refer(change: Change, entries: list[Entry], count: int) -> None:
+    for key in [entry.body_key for entry in entries if entry.body_key]:
+        if total := change.references.pop(key, 0) + count:
+            change.references[key] = total
 
 
 class RedisBackend:

@@ -38,10 +38,10 @@ def _transact(user: str, action: Callable[[Transaction], T], connection: Connect
     return action(transaction), transaction.save()
 
 
-def _transact_some(
+def _run_some(
     users: Sequence[str], action: Callable[[Transaction], T], connection: Connection
-) -> tuple[list[T | Damaged], bool]:
-    """The results for the first of these users. Nothing is written until their actions have all run."""
+) -> tuple[list[T | Damaged], list[SqliteTransaction]]:
+    """The results for the first of these users, and the transactions to save."""
     results: list[T | Damaged] = []
     transactions, changes = [], 0
     for user in users:
@@ -55,6 +55,14 @@ def _transact_some(
         changes += len(transaction.changed)
         if changes >= ENTRIES_A_COMMIT:
             break
+    return results, transactions
+
+
+def _transact_some(
+    users: Sequence[str], action: Callable[[Transaction], T], connection: Connection
+) -> tuple[list[T | Damaged], bool]:
+    """The results for the first of these users. Nothing is written until their actions have all run."""
+    results, transactions = _run_some(users, action, connection)
     grown = [transaction.save() for transaction in transactions]
     return results, any(grown)
 
@@ -175,11 +183,8 @@ class ReadOnlyStore(SqliteStore):
 
     def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         results: list[T | Damaged] = []
-        for user in users:
-            try:
-                results.append(self.update(user, action))
-            except Damaged as error:
-                results.append(error)
+        while some := users[len(results) : len(results) + USERS_A_COMMIT]:
+            results += self._reader.look(partial(_run_some, some, action))[0]
         return results
 
 
