@@ -11,6 +11,7 @@ import pytest
 import redis
 import trustme
 from support import PATIENCE, Seen, eventually, free_port, watch
+from test_store_contract import Listener
 
 import simpleio
 from simpleio.server import stores
@@ -32,7 +33,7 @@ def admin(stack, store):
 @pytest.fixture
 def open_store(stack, store):
     """Each call gives another process's handle on the same data."""
-    return lambda: stack.enter_context(contextlib.closing(stores.opener(store)(None)))
+    return lambda: stack.enter_context(contextlib.closing(stores.opener(store)(Listener())))
 
 
 def add(transaction, body=b"1", origin="here"):

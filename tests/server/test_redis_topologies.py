@@ -11,6 +11,7 @@ import pytest
 import redis
 import trustme
 from support import PATIENCE, Seen, eventually, free_port
+from test_store_contract import Listener
 
 import simpleio
 from simpleio.server import stores
@@ -159,7 +160,7 @@ def unless_failing(function, *arguments):
 
 
 def open_store(stack, url):
-    return stack.enter_context(contextlib.closing(stores.opener(url)(None)))
+    return stack.enter_context(contextlib.closing(stores.opener(url)(Listener())))
 
 
 def count_up(transaction):
