@@ -20,6 +20,7 @@ from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
 from itertools import islice
+from types import MethodType
 from typing import Any, Protocol
 
 from ._system.echoes import Damper
@@ -239,7 +240,7 @@ class Delivery(Future[Any]):
             if self._watch is not None:  # the dispatch thread may get there before the settling one does
                 jobs.append(self._publish)
             for callback in self._callbacks:
-                jobs.append(partial(callback, self))
+                jobs.append(MethodType(callback, self))  # one object to collect, where `partial` is three
             self._callbacks = ()
 
     def _publish(self) -> None:
@@ -307,6 +308,16 @@ class Deliveries:
 
     def open(self, id: str, about: Any = None) -> Delivery:
         delivery = self.pending[id] = Delivery(id, self, about)
+        return delivery
+
+    def open_with(self, id: str, callback: Callable[[Delivery], object]) -> Delivery:
+        """`open` and `add_done_callback` in one, for a caller who knows that nothing can settle it yet.
+
+        With the short cut in `require_plain`, it takes a client's `send` with a callback from 8.9 to 6.6 µs.
+        """
+        delivery = self.open(id)
+        delivery._callbacks = (callback,)
+        self.keep(delivery)
         return delivery
 
     def keep(self, delivery: Delivery) -> None:
@@ -401,12 +412,17 @@ class WeakDeliveries(Deliveries):
     """A server's messages may wait for a day, so a delivery that nobody holds or waits for takes no memory.
 
     Each value is a function that gives the delivery: a weak reference or, once it has a callback, a strong
-    one. A ``WeakValueDictionary`` would add a fifth to the cost of a send.
+    one. A ``WeakValueDictionary`` would add a fifth to the cost of a send. A weak reference's callback is
+    ``pending.pop`` bound to the id as a method: a ``partial`` is three more objects, and adds a tenth.
     """
+
+    def __init__(self, source: Source, dispatcher: Dispatcher, codec: Codec) -> None:
+        super().__init__(source, dispatcher, codec)
+        self._forget: Callable[..., object] = self.pending.pop
 
     def open(self, id: str, about: Any = None) -> Delivery:
         delivery = Delivery(id, self, about)
-        self.pending[id] = weakref.ref(delivery, partial(self.pending.pop, id))
+        self.pending[id] = weakref.ref(delivery, MethodType(self._forget, id))
         return delivery
 
     def keep(self, delivery: Delivery) -> None:

@@ -10,6 +10,7 @@ import inspect
 import signal
 import traceback
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import blinker
@@ -21,6 +22,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def require_plain(function: object) -> None:
+    # Every `send` with a callback comes here, and `inspect` is slow to say the same.
+    inner = function.__func__ if type(function) is MethodType else function
+    if type(inner) is FunctionType:
+        if not (inner.__code__.co_flags & inspect.CO_COROUTINE or inner.__dict__):  # it may be marked async
+            return
+    elif type(inner) is BuiltinFunctionType:
+        return
     if not callable(function):
         raise TypeError(f"expected a function, not {type(function).__name__}")
     if inspect.iscoroutinefunction(function):

@@ -93,6 +93,16 @@ def test_it_is_a_future(client):
     assert client.stats()["confirmed"] == 2001
 
 
+def test_an_async_callback_is_refused_in_any_form(client):
+    class Listener:
+        async def heard(self, delivery): ...
+
+    for callback in Listener.heard, Listener().heard, partial(Listener.heard, None), 5:
+        with pytest.raises(TypeError):
+            client.send(callback=callback)
+    assert client.stats()["pending"] == 0
+
+
 def test_callbacks_run_in_order_even_if_added_late(client):
     seen = Seen()
     deliveries = [client.send(n, callback=seen.add) for n in range(100)]

@@ -175,9 +175,8 @@ class Client:
         data = self._encode(body)
         carried = None if headers is None else checked(headers)
         if (watcher := observer.current) is None:
-            delivery = self._in_use().send(data, event, ttl, carried)
-        else:
-            delivery = watcher.send("client", event, carried, partial(self._in_use().send, data, event, ttl))
+            return self._in_use().send(data, event, ttl, carried, callback)
+        delivery = watcher.send("client", event, carried, partial(self._in_use().send, data, event, ttl))
         if callback is not None:
             delivery.add_done_callback(callback)
         return delivery

@@ -415,15 +415,23 @@ class Runtime:
     # Sending
 
     def send(
-        self, body: bytes, event: str | None, ttl: float | None, headers: dict[str, str] | None = None
+        self,
+        body: bytes,
+        event: str | None,
+        ttl: float | None,
+        headers: dict[str, str] | None = None,
+        callback: Callable[[Delivery], object] | None = None,
     ) -> Delivery:
         """`send_many` for one message. The usual case has a short path, because programs call it in loops."""
         is_usual = ttl is None and self._outbox is None and requesting.get() is None
         if is_usual:
             with self.lock:
                 if not self._core.lifecycle.closed and self._fits(1, len(body)):
-                    return self._queue(body, event, math.inf, clock.now(), headers)
-        return self.send_many([body], len(body), event, ttl, headers)[0]
+                    return self._queue(body, event, math.inf, clock.now(), headers, callback)
+        delivery = self.send_many([body], len(body), event, ttl, headers)[0]
+        if callback is not None:
+            delivery.add_done_callback(callback)
+        return delivery
 
     def send_many(
         self,
@@ -450,11 +458,17 @@ class Runtime:
         return deliveries
 
     def _queue(
-        self, body: bytes, event: str | None, deadline: float, now: float, headers: dict[str, str] | None
+        self,
+        body: bytes,
+        event: str | None,
+        deadline: float,
+        now: float,
+        headers: dict[str, str] | None,
+        callback: Callable[[Delivery], object] | None = None,
     ) -> Delivery:
-        sender = self._core.sender
+        sender, table = self._core.sender, self._deliveries
         item = sender.number(body, event, deadline, headers)
-        delivery = self._deliveries.open(item.id)
+        delivery = table.open(item.id) if callback is None else table.open_with(item.id, callback)
         if sender.add(item, now) and self._poller is not None:
             self._poller.kick()
         return delivery
