@@ -139,6 +139,23 @@ class _Adapter(HTTPAdapter):
         super().__init__(pool_connections=1, pool_maxsize=1)
         self._line = line
         self._pool: Any = None
+        self._target: tuple[str | None, str] = (None, "")  # the last URL, and how a request line spells it
+
+    # In a profile, requests' own versions of these two took a tenth of each small request.
+
+    def request_url(self, request: requests.PreparedRequest, proxies: Any) -> str:
+        if request.url != self._target[0]:  # the proxies never change
+            self._target = request.url, super().request_url(request, proxies)
+        return self._target[1]
+
+    def build_response(self, req: requests.PreparedRequest, resp: Any) -> requests.Response:
+        """Only what `Transport` reads, unless a hook of the user's will see it."""
+        if req.hooks["response"]:
+            return super().build_response(req, resp)
+        response = requests.Response()
+        response.status_code, response.headers = resp.status, resp.headers
+        response.raw, response.request = resp, req
+        return response
 
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         if self._pool is None:
@@ -171,7 +188,7 @@ class _Adapter(HTTPAdapter):
                 def request(self, *args: Any, **kwargs: Any) -> None:
                     """Gather head and body, and write them in pieces: see `PIECE`.
 
-                    A small request is then one packet, so the server wakes once.
+                    A small request is then one packet, so the server wakes once. A large one is not copied.
                     """
                     if self.sock is None:
                         self.connect()  # a proxy's tunnel is set up through `send` too
@@ -181,11 +198,13 @@ class _Adapter(HTTPAdapter):
                         super().request(*args, **kwargs)
                     finally:
                         self._parts = None
-                    data = b"".join(parts)
+                    if sum(map(len, parts)) <= PIECE:
+                        parts = [b"".join(parts)]
                     # TLS's broken pipe. urllib3 passes over the plain one too, to read an early 413.
                     with contextlib.suppress(ssl.SSLEOFError):
-                        for start in range(0, len(data), PIECE):
-                            self.send(data[start : start + PIECE])
+                        for part in parts:
+                            for start in range(0, len(part), PIECE):
+                                super().send(memoryview(part)[start : start + PIECE])
 
             pool.ConnectionCls = Connection
             self._pool = pool

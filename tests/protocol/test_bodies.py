@@ -19,6 +19,7 @@ import pytest
 
 import simpleio
 from simpleio.protocol.bodies import Codec
+from simpleio.protocol.limits import MAX_DEPTH
 from simpleio.testing import pair
 
 encode = Codec(1 << 20).encode
@@ -182,3 +183,13 @@ def test_a_reject_logs_no_traceback(caplog):
         assert isinstance(client.send().exception(5), simpleio.RemoteError)
     assert "no such host" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}])
+def test_nesting_around_long_text_is_measured_exactly(wrap):
+    codec, body = Codec(1 << 20), "x" * 100_000
+    for _ in range(MAX_DEPTH):
+        body = wrap(body)
+    assert codec.decode(msgspec.Raw(codec.encode(body))) == body
+    with pytest.raises(simpleio.MessageTooLarge):
+        codec.decode(msgspec.Raw(json.dumps(wrap(body)).encode()))
