@@ -25,7 +25,7 @@ class Waiter(Protocol):
 
 
 class ThreadWaiter:
-    """Its lock is free while there is news. An ``Event`` would do, but makes an empty request 4 µs dearer."""
+    """Its lock is free while there is news. An ``Event`` would do, but costs each poll 2.5 µs more."""
 
     __slots__ = ("_news", "_released")
 
