@@ -135,8 +135,11 @@ class _Hooks:
 
 
 def _is_pool_worker() -> bool:
-    process = sys.modules.get("multiprocessing.process")
-    return process is not None and bool(process.current_process().daemon)
+    if (process := sys.modules.get("multiprocessing.process")) is None:
+        return False
+    current = process.current_process()
+    # While a worker that was not forked imports the main module, it has its name but is not yet a daemon.
+    return bool(current.daemon) or "PoolWorker-" in current.name
 
 
 # Exits

@@ -163,19 +163,20 @@ if __name__ == "__main__":
     assert end(start(code)) == (0, "", "") and sorted(got) == list(range(40))
 
 
-def test_a_pool_ends_a_worker_whose_main_thread_never_sees_the_signal(start, got):
-    code = """
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_pool_ends_a_worker_whose_main_thread_never_sees_the_signal(start, got, method):
+    code = f"""
 client = new_client()
 def work():
     client.send(1)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    ready.set()
+    open("ready", "w").close()
     time.sleep(60)
-context = multiprocessing.get_context("fork")
-ready = context.Event()
-with context.Pool(1) as pool:
-    pool.apply_async(work)
-    ready.wait()
+if __name__ == "__main__":
+    with multiprocessing.get_context("{method}").Pool(1) as pool:
+        pool.apply_async(work)
+        while not os.path.exists("ready"):
+            time.sleep(0.01)
 """
     assert end(start(code)) == (0, "", "") and got == [1]
 
