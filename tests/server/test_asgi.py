@@ -170,8 +170,10 @@ def test_an_await_inside_a_handler_has_a_limit(host, new_server, new_client, mon
 
 @pytest.mark.parametrize("name", ["send", "send_many", "publish"])
 def test_async_twins_have_the_same_signature(name):
+    """But for ``transaction``, which is a blocking connection."""
     plain, twin = (inspect.signature(getattr(simpleio.Server, each)) for each in (name, f"a{name}"))
-    assert plain == twin
+    shared = [each for each in plain.parameters.values() if each.name != "transaction"]
+    assert plain.replace(parameters=shared) == twin
 
 
 def test_fastapi_middleware_and_cookies_reach_authenticate(host, new_server, new_client):
