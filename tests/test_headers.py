@@ -141,3 +141,17 @@ def test_a_plain_server_is_not_given_a_message_with_headers(scripted):
         assert isinstance(refused.exception(5), simpleio.ProtocolError)
         assert not refused.sent
         assert arrived.get(timeout=5) == {"type": "user", "id": traced.id, "body": 2}
+
+
+def test_a_client_that_cannot_take_a_published_message_is_told_that_it_missed_one():
+    with pair(user="u", protocol="simpleio") as (server, client):
+        seen, missed = echo(client), queue.Queue()
+        client.signals.missed.connect(lambda _: missed.put(True))
+        server.join("u", "news")
+        server.send("u", 0, headers=TRACE).result(5)
+        assert missed.empty()
+        server.publish("news", 1, headers=TENANT)
+        assert missed.get(timeout=5)
+        server.send("u", 2).result(5)
+        assert [seen.get(timeout=5).body for _ in range(2)] == [0, 2]
+        assert missed.empty()

@@ -8,7 +8,7 @@ It goes out with an ``attempt`` above 1, and our client then says when it starts
 ``max_attempts`` such starts and no answer is given up.
 
 A client that cannot take a message's headers is not given it. We refuse it in that client's name, so another
-client of the user may still succeed.
+client of the user may still succeed, and tell it ``missed``.
 """
 
 from datetime import datetime, timezone
@@ -107,6 +107,7 @@ class Poll:
         entries = selection.entries
         if not asked.stream and entries and position.seq <= client.handed and self._hold and not repeats:
             return Found(worth_waiting=True, only_repeats=True)  # its acks are probably on their way
+        lost = client.lost
         if not self._takes_headers:
             entries = _refuse_those_with_headers(box, client, entries)
             selection.unfinished |= len(entries) < len(selection.entries)
@@ -116,7 +117,6 @@ class Poll:
         if selection.fatal is not None and not selection.entries:
             found.unfinished = _give_up(box, client, selection.fatal)
             found.pause = 0 if found.unfinished else ROLL_CALL_PAUSE
-        lost = client.lost
         box.remove_expired(selection.expired)
         if asked.stream:
             found.missed = position.missed or client.lost > lost
@@ -191,6 +191,7 @@ def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry
     refused = [entry for entry in entries if entry.headers and are_essential(entry.headers)]
     if not refused:
         return entries
+    client.lost = max(client.lost, refused[-1].seq)
     answers.answer(box, client, [(entry, Ack(entry.id, error=NO_HEADERS)) for entry in refused])
     answers.settle_refusals(box)
     return [entry for entry in entries if not are_essential(entry.headers)]
