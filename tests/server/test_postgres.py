@@ -90,7 +90,15 @@ def test_an_empty_schema_is_used_and_a_foreign_or_newer_one_refused(handle, stor
 
 
 @pytest.mark.parametrize(
-    "rest", ["u:se@cret@127.0.0.1/d", "u:secret/x@127.0.0.1/d", "u:secret@127.0.0.1/d?no=1", "/d?schema=a;b"]
+    "rest",
+    [
+        "u:se@cret@127.0.0.1/d",
+        "u:secret/x@127.0.0.1/d",
+        "u:secret@127.0.0.1/d?no=1",
+        "/d?schema=a;b",
+        "127.0.0.1/d&password=secret",
+        "127.0.0.1?user=u&password=se@cret",
+    ],
 )
 def test_a_bad_url_is_refused_without_its_password(rest):
     with pytest.raises(ValueError, match="schema=") as caught:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 import trustme
+from programs import need
 from support import PATIENCE, Seen, eventually, free_port, watch
 from test_store_contract import Listener
 
@@ -399,3 +400,14 @@ def test_a_demoted_primary_is_named_and_sends_work_again_once_it_is_promoted(new
         server.send("c")
     admin.replicaof("NO", "ONE")
     assert stored(server, "after").id
+
+
+def test_a_redis_that_quotes_a_login_that_it_does_not_know_shows_no_password(programs):
+    """Before version 6 there is no HELLO, and its arguments include the password."""
+    port = free_port()
+    options = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--rename-command", "HELLO", ""]
+    programs.serving(programs.start(need("redis-server"), *options), port)
+    opened = stores.opener(f"redis://:hunter2@127.0.0.1:{port}?protocol=3")(Listener())
+    with contextlib.closing(opened), pytest.raises(simpleio.StoreError, match="HELLO") as caught:
+        opened.update("c", add)
+    assert "hunter2" not in str(caught.value)

@@ -315,6 +315,7 @@ def test_what_is_down_or_is_no_cluster_is_named(stack, redis_server):
         "redis+cluster://:hunter2@127.0.0.1:port",
         "redis+cluster://me:12?hunter2@127.0.0.1",
         "redis+cluster://me:hunter2",
+        "redis+sentinel://127.0.0.1/shop&sentinel_password=hunter2",
         "redis+cluster://:hunter2@127.0.0.1?colour=red",
     ],
 )

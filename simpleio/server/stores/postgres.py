@@ -92,7 +92,9 @@ def _name_of(settings: dict[str, Any], schema: Schema) -> str:
 
 
 def _is_misread(settings: dict[str, Any]) -> bool:
-    """Whether an unescaped ``@`` or ``/`` has put part of a password where errors would show it."""
+    """Whether an unescaped ``@`` or ``/``, or a missing ``?``, has put a password where errors show it."""
+    if any("password=" in settings.get(part, "") for part in ("user", "host", "dbname")):
+        return True
     has_stray_at = "@" in settings.get("host", "").lstrip("@") + settings.get("dbname", "")
     return has_stray_at or not re.fullmatch(r"[\d,]*", settings.get("port", ""))
 

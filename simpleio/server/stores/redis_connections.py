@@ -50,6 +50,11 @@ class NotSent(StoreError):
     """There was no connection, so nothing ran."""
 
 
+def describe(error: Exception) -> str:
+    """Redis quotes the arguments of a command that it does not know, and a login's include the password."""
+    return f"Redis: {str(error).partition(', with args beginning with')[0]}"
+
+
 def script(which: Script, keys: Sequence[str], *arguments: object) -> Command:
     return (which, len(keys), *keys, *arguments)
 
@@ -120,7 +125,7 @@ def _refusal(error: redis.ResponseError) -> Refused:
         redirected.address, redirected.once = error.node_addr, not isinstance(error, MovedError)
         return redirected
     kind = ReadOnly if "read only" in str(error) else Refused
-    return kind(f"Redis: {str(error).partition(' script: ')[0]}")
+    return kind(describe(error).partition(" script: ")[0])
 
 
 def raise_refusal(answer: Any) -> Any:
@@ -178,7 +183,7 @@ class Connections:
                 self._borrowers += 1
             yield
         except redis.RedisError as error:
-            raise StoreError(f"Redis: {error}") from None
+            raise StoreError(describe(error)) from None
         finally:
             with self._lock:
                 self._borrowers -= 1
@@ -217,7 +222,7 @@ class Connections:
         try:
             return self._pool.get_connection()
         except redis.RedisError as error:
-            raise NotSent(f"Redis: {error}") from None
+            raise NotSent(describe(error)) from None
 
     def _give_back(self, connection: Any) -> None:
         with self._lock:
@@ -239,7 +244,7 @@ class Connections:
             self._check_at = {}
             raise
         except redis.RedisError as error:
-            raise NotSent(f"Redis: {error}") from None
+            raise NotSent(describe(error)) from None
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
         """Runs until `close`. ``hear`` gets each message, and None whenever some may have been lost."""

@@ -17,6 +17,7 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from ...errors import StoreError
+from .redis_connections import describe
 from .redis_url import Address, Location
 
 PATIENCE = 1.0  # seconds to wait for one sentinel or node, before asking the next
@@ -78,7 +79,7 @@ def _ask_cluster(location: Location, addresses: list[Address]) -> Primaries:
             startup_nodes=nodes, require_full_coverage=False, **_client_options(location)
         )
     except (redis.RedisError, RedisClusterException) as error:
-        raise StoreError(f"Redis: {error}") from None
+        raise StoreError(describe(error)) from None
     with client:
         primaries: Primaries = [None] * REDIS_CLUSTER_HASH_SLOTS
         for slot, (primary, *_) in client.nodes_manager.slots_cache.items():

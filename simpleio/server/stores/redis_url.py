@@ -61,6 +61,8 @@ def _read(scheme: str, topology: str, rest: str) -> Location:
     login, at, hosts = authority.rpartition("@")
     if "#" in rest or "@" in path or (not at and "@" in query.partition("=")[0]):
         raise ValueError("a part of the password would be taken for the address")
+    if "password=" in hosts + path:
+        raise ValueError("the options do not start with a question mark")
     name = f"{scheme}+{topology}" if topology else scheme
     location = Location(
         f"{name}://{hosts}{slash}{path}", topology, scheme, login + at, dict(parse_qsl(query))
