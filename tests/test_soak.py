@@ -1,31 +1,55 @@
 """A short soak, and proof that its checker can fail."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from soak.checker import check
 from soak.run import soak
+from soak.stores import STORES
 
 
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
-def test_a_short_soak(tmp_path, store):
-    broken, counts = soak(tmp_path, store, messages=8000, faults=200, seconds=5, seed=1)
-    assert not broken and counts["handled"] > 7000 and counts["worker killed"] and counts["fork"]
+@pytest.fixture(scope="module")
+def soaks(tmp_path_factory):
+    """They run side by side, because each spends most of its time waiting for a lease or a ttl."""
+    load = {"messages": 4000, "faults": 200, "seconds": 4, "seed": 1}
+    with ThreadPoolExecutor(len(STORES)) as pool:
+        yield {store: pool.submit(soak, tmp_path_factory.mktemp(store), store, **load) for store in STORES}
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_short_soak(soaks, store):
+    broken, counts = soaks[store].result()
+    assert not broken and counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"]
 
 
 def test_the_soak_notices_a_server_that_does_not_deduplicate(tmp_path):
-    broken, _ = soak(tmp_path, "sqlite", messages=12_000, faults=300, seconds=3, seed=1, sabotage=True)
+    broken, _ = soak(tmp_path, "sqlite", messages=12_000, faults=400, seconds=2, seed=1, sabotage=True)
     assert any("repeated" in each for each in broken)
 
 
-def handled(number, pid=2):
-    return ["handled", "u", "server", number, f"id{number}", pid, 0]
+def handled(number, pid=2, at=0):
+    return ["handled", "u", "server", number, f"id{number}", pid, at]
+
+
+def down(kind, *fields, to="u", pid=1, at=0):
+    return [kind, "server", to, *fields, pid, at]
 
 
 SENT = [[kind, "u", "server", 1, 3, 1, 0] for kind in ("offered", "sent")]
 SETTLED = [["settled", "u", "server", n, -n, 1, 0] for n in (1, 2)]
 GOOD = [*SENT, handled(1), handled(2), *SETTLED]
 GROWING = [["sample", 1, {"threads": n, "descriptors": 0, "memory": 0}, 0, 0] for n in range(40)]
+LATE = [[*each[:-1], 50] for each in SETTLED]
+RAN = [*SENT, handled(1, at=9), handled(2, at=9), *LATE]
+PAUSED, RESTORED = ["paused", 2, 10, 0, 17], ["restored", 5, 10, 0, 11]
+FATAL = [*GOOD[:-1], ["fatal", "u", "server", 2, 0, 0], ["settled", "u", "server", 2, "RemoteError", 1, 0]]
+DEATHS = [each for pid in range(3, 7) for each in (["killed", pid - 1, 0, 0], handled(2, pid))]
+PUSHED = [down("offered", 1, 2, at=6), down("sent", 1, 2, at=6)]
+POSTED = [down("offered", 1, 2, at=6), down("posted", 1, 2, at=6)]
+ARRIVED = [*PUSHED, down("handled", 1, "id", at=7), down("settled", 1, -1, at=8)]
+TTL, TWIN = down("has a ttl", 1, 2, 20, at=6), ["also receives", "u", "u/twin", 0, 0]
+NAMED = [["replies name their message", 0, 0], *ARRIVED[:-1]]
 
 
 @pytest.mark.parametrize(
@@ -35,11 +59,38 @@ GROWING = [["sample", 1, {"threads": n, "descriptors": 0, "memory": 0}, 0, 0] fo
         ([*GOOD, ["killed", 2, 0, 0], handled(2, pid=3)], None),
         ([*GOOD, handled(2, pid=3)], "repeated"),
         ([*GOOD, handled(3)], "never sent"),
-        ([*SENT, handled(1), *SETTLED], "lost"),
+        ([*SENT, handled(1), ["killed", 1, 0, 0]], "lost"),
         ([*SENT, handled(2), handled(1, pid=3), *SETTLED], "out of order"),
         (GOOD[:-1], "never settled"),
         ([*GOOD[:-1], ["settled", "u", "server", 2, None, 1, 0]], "with None"),
         (GOOD + GROWING, "threads grew"),
+        ([*SENT, handled(1), handled(2, at=1), *SETTLED], "had not run"),
+        ([*NAMED, down("settled", 1, "server u 1", at=8)], None),
+        ([*NAMED, down("settled", 1, "server v 1", at=8)], "with 'server v 1'"),
+        ([*GOOD, ["stopped", 2, 0, 0], handled(2, pid=3)], None),
+        ([*GOOD, ["stopped", 2, 0, 0], handled(1, pid=3)], "repeated"),
+        ([*RAN, PAUSED, handled(1, 3, at=15), handled(2, 3, at=15)], None),
+        ([*GOOD, PAUSED, handled(2, 3, at=15)], "repeated"),
+        ([*SENT, PAUSED, handled(1, 3, 15), handled(2, 3, 15), handled(1, 2, 18), *LATE], None),
+        ([*SENT, PAUSED, *(handled(n, *by) for by in [(3, 15), (2, 18)] for n in (1, 2)), *LATE], "repeated"),
+        ([*RAN, RESTORED, handled(1, at=12), handled(2, at=12)], None),
+        ([*GOOD, RESTORED, handled(2, at=12)], "repeated"),
+        ([*ARRIVED, RESTORED, down("handled", 1, "id", at=12)], "repeated"),
+        ([*FATAL, *DEATHS[:-2]], None),
+        ([*FATAL, *DEATHS], "killed 5"),
+        ([*GOOD, ["fatal", "u", "server", 2, 0, 0]], "with -2"),
+        ([*PUSHED, TTL, RESTORED, down("settled", 1, "Expired", at=26)], None),
+        ([*PUSHED, TTL, RESTORED, down("settled", 1, "Expired", at=12)], "with 'Expired'"),
+        ([*PUSHED, TTL, RESTORED, down("settled", 1, -1, at=12)], "had not run"),
+        ([*POSTED, RESTORED], None),
+        ([*POSTED, ["restored", 1, 2, 0, 3]], "lost"),
+        ([*POSTED, ["restored", 7, 8, 0, 9]], "lost"),
+        ([*ARRIVED, TWIN, down("handled", 1, "id", to="u/twin", at=9)], None),
+        ([*ARRIVED, TWIN], "u/twin: 1 were lost"),
+        ([*ARRIVED, TWIN, TTL], "u/twin: 1 were lost"),
+        ([*ARRIVED, TWIN, TTL, ["missed", "u/twin", 0, 30]], None),
+        ([*ARRIVED, ["revoked", "u", 5, 0, 9]], None),
+        ([*ARRIVED, ["revoked", "u", 1, 0, 9]], "revoked"),
     ],
 )
 def test_the_checker(events, finding):

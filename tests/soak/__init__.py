@@ -1,1 +1,1 @@
-"""Twenty clients and four workers under every kind of fault. ``python -m soak``, in ``tests/``, runs it."""
+"""Clients and workers under every kind of fault. ``python -m soak``, in ``tests/``, runs it."""

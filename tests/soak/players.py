@@ -1,6 +1,7 @@
 """The programs under test. Each appends what it does to one log, a JSON array a line.
 
-A message's body is ``[sender, number]``. Its handler answers ``-number``, or raises if 97 divides that.
+A message's body is ``[sender, number]``. Its handler answers with the sender, the receiver and the number,
+or raises if 97 divides the number. A client's name is its user's, and then anything after ``/`` or ``.``.
 """
 
 import json
@@ -8,10 +9,13 @@ import logging
 import multiprocessing
 import os
 import random
+import shutil
 import signal
+import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 
 import simpleio
@@ -24,11 +28,17 @@ def log(*fields):
 
 
 def handle(receiver, message):
-    sender, number = message.body
+    sender, number, *fatal = message.body
+    if number % 1009 == 5 and message.attempt == 1:
+        log("put off")
+        raise simpleio.Retry(0.02)
     log("handled", sender, receiver, number, message.id)
+    if fatal:
+        log("killed", os.getpid())
+        os.kill(os.getpid(), signal.SIGKILL)
     if number % 500 == 250:
         time.sleep(1.2 if number % 10_000 == 250 else 0.02)
-    return -number if number % 97 else 1 / 0
+    return f"{sender} {receiver.partition('/')[0]} {number}" if number % 97 else 1 / 0
 
 
 def settled(logged, sender, receiver, number, delivery):
@@ -37,40 +47,60 @@ def settled(logged, sender, receiver, number, delivery):
     logged.release()
 
 
+def offer(sender, receiver, send_many, numbers, logged):
+    """Gives the deliveries. Each releases ``logged`` once its outcome is in the log."""
+    log("offered", sender, receiver, numbers.start, numbers.stop)
+    try:
+        deliveries = send_many([[sender, n] for n in numbers])
+    except simpleio.StoreError:
+        return []
+    log("sent", sender, receiver, numbers.start, numbers.stop)
+    for n, delivery in zip(numbers, deliveries, strict=True):
+        delivery.add_done_callback(partial(settled, logged, sender, receiver, n))
+    return deliveries
+
+
 def produce(sender, receiver, send_many, count, seconds, seed):
     """Send ``count`` messages in random batches, evenly over the time, and wait for them."""
     chance, start, number, sent = random.Random(f"{seed} {sender} {receiver}"), time.monotonic(), 0, 0
     logged = threading.Semaphore(0)
     while number < count:
         numbers = range(number, min(count, number + chance.choice([1, 1, 5, 40, 200])))
-        log("offered", sender, receiver, numbers.start, numbers.stop)
-        try:
-            deliveries = send_many([[sender, n] for n in numbers])
-        except simpleio.StoreError:
-            deliveries = []
-        else:
-            log("sent", sender, receiver, numbers.start, numbers.stop)
-        for n, delivery in zip(numbers, deliveries, strict=False):
-            delivery.add_done_callback(partial(settled, logged, sender, receiver, n))
-        sent, number = sent + len(deliveries), numbers.stop
+        sent, number = sent + len(offer(sender, receiver, send_many, numbers, logged)), numbers.stop
         time.sleep(max(0, start + seconds * number / count - time.monotonic()))
     for _ in range(sent):
         logged.acquire()
 
 
-def new_server():
+def authenticate(request):
+    user = request.headers["User"]
+    return None if os.path.exists(f"revoked-{user}") else user
+
+
+def new_server(**options):
     logging.getLogger("simpleio").setLevel(logging.CRITICAL)
-    return simpleio.Server(
-        os.environ["STORE"], authenticate=lambda request: request.headers["User"], max_held=24
-    )
+    return simpleio.Server(os.environ["STORE"], authenticate=authenticate, **options)
 
 
-def site():
-    server = new_server()
+def new_client(user, **options):
+    logging.getLogger("simpleio").setLevel(logging.CRITICAL)
+    return simpleio.Client(**options, headers={"User": user}, backoff=simpleio.Backoff(0.01, 0.5))
+
+
+def site(max_held=24):
+    server = new_server(max_held=max_held)
     server.on()(partial(handle, "server"))
     if os.environ.get("SABOTAGE"):
         simpleio.server.core.deduplication.Numbered.sort = lambda self, box, peer: ([], self._envelopes)
     return server
+
+
+def asgi_worker(descriptor):
+    import uvicorn  # the other players start sooner without it
+
+    config = uvicorn.Config(site(None).asgi, lifespan="off", log_level="critical")
+    log("started")
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 
 def in_threads(jobs):
@@ -80,33 +110,103 @@ def in_threads(jobs):
     return lambda: any(thread.is_alive() for thread in threads)
 
 
-def pusher(users, **load):
+def pusher(users, ttl, **load):
+    """While the store may yet be restored, messages have a ``ttl``: only that settles the lost ones."""
     server = new_server()
-    busy = in_threads(
-        partial(produce, "server", user, partial(server.send_many, user), **load) for user in users
-    )
+
+    def send_many(user, bodies):
+        if not os.path.exists("restore-ahead"):
+            return server.send_many(user, bodies)
+        log("has a ttl", "server", user, bodies[0][1], bodies[-1][1] + 1, ttl)
+        return server.send_many(user, bodies, ttl=ttl)
+
+    for user in users:
+        server.join(user, "all")
+    log("started")
+    jobs = [partial(produce, "server", user, partial(send_many, user), **load) for user in users]
+    finish(in_threads([*jobs, partial(publish, server, users, load["seconds"])]))
+
+
+def publish(server, users, seconds):
+    for number in range(int(seconds * 4)):
+        for user in users:
+            log("offered", "channel", user, number, number + 1)
+        with suppress(simpleio.StoreError):
+            for user in {*users} - {*server.publish("all", ["channel", number])}:
+                log("posted", "channel", user, number, number + 1)
+        time.sleep(0.2)
+
+
+def greeter(users):
+    """Leaves two messages for each of the users, who are away, and waits for the replies."""
+    server, logged, sent = new_server(), threading.Semaphore(0), 0
+    for user in users:
+        send_many, number = partial(server.send_many, user), 0
+        while not offer("server", user, send_many, range(number, number + 2), logged):
+            number += 2  # the store failed, and may have kept them
+            time.sleep(0.1)
+        sent += 2
+    log("started")
+    for _ in range(sent):
+        logged.acquire()
+    finish(lambda: False)
+
+
+def finish(busy):
     while busy():
         time.sleep(0.1)
     log("finished")
-    signal.pause()
+    while True:
+        signal.pause()
+
+
+def killer(uri):
+    """Sends a message that kills its worker, between harmless ones."""
+    client = new_client("killer", uri=uri).connect()
+    log("fatal", "killer", "server", 2)
+
+    def send_many(bodies):
+        return client.send_many([[*body, "fatal"] if body[1] == 2 else body for body in bodies])
+
+    produce("killer", "server", send_many, 5, 0, 0)
+    finish(lambda: False)
+
+
+def cloner(uri, name):
+    """Copies an outbox with messages in it, and sends new ones from the original and then from the copy."""
+    client = new_client(name, uri=uri, outbox=f"{name}.db")
+    log("offered", name, "server", 0, 30)
+    client.send_many([[name, number] for number in range(30)])
+    log("posted", name, "server", 0, 30)
+    client.close(0)
+    shutil.copy(f"{name}.db", f"{name}-copy.db")
+    for file in (name, f"{name}-copy"):
+        client = new_client(name, uri=uri, outbox=f"{file}.db").connect()
+        produce(f"{name}.{file}", "server", client.send_many, 30, 0, 0)
+        client.close()
+    log("finished")
 
 
 def device(clients, run, **load):
     """SIGUSR1 asks for a fork."""
-    logging.getLogger("simpleio").setLevel(logging.CRITICAL)
     forks, children, parent = [], [], os.getpid()
     signal.signal(signal.SIGUSR1, lambda *_: forks.append(None))
     made = {}
-    for user, options in clients.items():
-        made[user] = simpleio.Client(**options, headers={"User": user}, backoff=simpleio.Backoff(0.01, 0.5))
-        made[user].on()(
-            lambda m, user=user: handle(user if os.getpid() == parent else f"{user}/{os.getpid()}", m)
-        )
-        made[user].connect()
+
+    def named(name):
+        return name if os.getpid() == parent else f"{name}/{os.getpid()}"
+
+    for name, options in clients.items():
+        made[name] = client = new_client(name.partition("/")[0], **options)
+        client.on()(lambda message, name=name: handle(named(name), message))
+        client.signals.missed.connect(lambda *_, name=name, **__: log("missed", named(name)), client, False)
+        client.connect()
     for client in made.values():
         client.wait_connected()
     busy = in_threads(
-        partial(produce, f"{user}.{run}", "server", c.send_many, **load) for user, c in made.items()
+        partial(produce, f"{user}.{run}", "server", c.send_many, **load)
+        for user, c in made.items()
+        if "/" not in user
     )
     log("started")
     while busy() or children or any(client.stats()["pending"] for client in made.values()):
@@ -116,9 +216,7 @@ def device(clients, run, **load):
             children[-1].start()
         children = [each for each in children if each.is_alive()]
         time.sleep(0.05)
-    log("finished")
-    while True:
-        signal.pause()
+    finish(lambda: False)
 
 
 def child(clients):

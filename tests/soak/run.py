@@ -1,9 +1,10 @@
-"""Starts the players, and does things to them. All of it is on loopback, and ends by itself."""
+"""Starts the players, and keeps time for the faults. All of it is on loopback, and ends by itself."""
 
 import json
 import os
 import random
-import signal
+import shutil
+import socket
 import sys
 import time
 from collections import Counter
@@ -16,12 +17,13 @@ from programs import Programs
 from simpleio.testing import FaultyLink
 
 from .checker import check
+from .faults import MORTAL, Faults
+from .stores import STORES
 
-DEVICES, EACH, MORTAL = 5, 4, 2  # the first MORTAL devices have outboxes, and are killed
+DEVICES, EACH = 5, 4
 MODES = [{}, {"protocol": "simpleio"}, {"overlap": False}, {"protocol": "simpleio"}]
 DRAIN = 90  # seconds after the last fault, by which everything must be through
 THREADS = 40
-KILL_EVERY = 4  # seconds
 
 
 class Soak:
@@ -30,31 +32,72 @@ class Soak:
         self.log = stack.enter_context((folder / "log").open("a", buffering=1))
         self.unread = stack.enter_context((folder / "log").open("rb"))
         self.chance, self.faults, self.states = random.Random(seed), Counter(), set()
-        self.redis = self.programs.redis("--appendfsync", "always") if store == "redis" else None
+        self.folder, self.store, self.node = folder, STORES[store](self.programs), shutil.which("node")
         self.env = {
-            "STORE": self.redis.url if self.redis else "sqlite:///store.db",
+            "STORE": self.store.url,
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent.parent), *sys.path]),
             "SABOTAGE": "1" if sabotage else "",
         }
-        options = (f"--threads={THREADS}", "--preload", "--log-level=critical")
-        self.master = self.programs.gunicorn("soak.players:site()", *options, workers=4, env=self.env)
+        self.note("replies name their message")
+        self.stories, self.crowd = [], [f"c{n}" for n in range(min(1000, messages // 200))]
+        self.start_workers(stack)
         self.links = [
-            stack.enter_context(FaultyLink(self.master.url, late_copies=0.02, seed=seed + n))
-            for n in range(DEVICES * EACH)
+            stack.enter_context(FaultyLink(self.url, late_copies=0.02, seed=seed + n))
+            for n in range(DEVICES * EACH + 1)
         ]
-        self.load = {"count": messages // (2 * len(self.links)), "seconds": seconds, "seed": seed}
+        users = [f"u{n}" for n in range(DEVICES * EACH + bool(self.node))]
+        self.load = {"count": messages // (2 * len(users)) + 1, "seconds": seconds, "seed": seed}
         self.started, self.runs = time.monotonic(), Counter()
         self.devices = [self.start_device(number) for number in range(DEVICES)]
-        self.await_state(self.devices, "started")
-        self.pusher = self.start("pusher", users=[f"u{n}" for n in range(len(self.links))], **self.load)
+        self.await_state([*self.devices, *self.asgi], "started")
+        self.guests = [self.start_node(self.links[-1].url, users[-1:], **self.load)] if self.node else []
+        if "store restored" in self.store.faults:
+            (folder / "restore-ahead").touch()
+        self.pusher = self.start("pusher", users=users, ttl=max(5, seconds / 3), **self.load)
+        self.await_state([self.pusher], "started")
         self.started = time.monotonic()
+
+    def start_workers(self, stack):
+        """Two WSGI and two ASGI workers accept from one socket, so each client meets both kinds."""
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port, self.descriptor = listener.getsockname()[1], listener.fileno()
+        self.url = f"http://127.0.0.1:{port}/"
+        options = (
+            f"--threads={THREADS}",
+            "--preload",
+            "--log-level=critical",
+            f"--bind=fd://{self.descriptor}",
+        )
+        self.master = self.programs.gunicorn(
+            "soak.players:site()", *options, workers=2, port=port, env=self.env, pass_fds=[self.descriptor]
+        )
+        self.asgi = [self.start_asgi() for _ in range(2)]
+
+    def start_asgi(self):
+        return self.start("asgi_worker", [self.descriptor], descriptor=self.descriptor)
+
+    def start_node(self, url, users, **load):
+        script = Path(__file__).with_name("players.mjs")
+        return self.programs.start(self.node, script, json.dumps({"url": url, "users": users, **load}))
+
+    def workers(self):
+        """The ids of those that are alive. An ASGI worker that has ended is replaced."""
+        self.asgi = [worker if worker.poll() is None else self.start_asgi() for worker in self.asgi]
+        return [worker.pid for worker in [*psutil.Process(self.master.pid).children(), *self.asgi]]
 
     def note(self, *fields):
         self.log.write(json.dumps([*fields, 0, time.time()]) + "\n")
 
-    def start(self, role, **arguments):
+    def start(self, role, descriptors=(), **arguments):
         return self.programs.start(
-            sys.executable, "-m", "soak.players", role, json.dumps(arguments), env=self.env
+            sys.executable,
+            "-m",
+            "soak.players",
+            role,
+            json.dumps(arguments),
+            env=self.env,
+            pass_fds=descriptors,
         )
 
     def start_device(self, number):
@@ -64,6 +107,10 @@ class Soak:
             clients[f"u{n}"] = {"uri": self.links[n].url, **mode}
             if "protocol" in mode:
                 self.note("has no replies", f"u{n}")
+        if number >= MORTAL:
+            user, twin = f"u{number * EACH}", f"u{number * EACH}/twin"
+            clients[twin] = {"uri": self.links[number * EACH + 1].url, "stream": False}
+            self.note("also receives", user, twin)
         self.runs[number] += 1
         left = max(0.01, 1 - (time.monotonic() - self.started) / self.load["seconds"])
         load = {
@@ -73,88 +120,76 @@ class Soak:
         }
         return self.start("device", clients=clients, run=self.runs[number], **load)
 
-    def await_state(self, processes, state):
-        deadline = time.monotonic() + DRAIN
-        while any((process.pid, state) not in self.states for process in processes):
+    def reached(self, processes, state):
+        for line in self.unread:
+            if not line.endswith(b"\n"):
+                self.unread.seek(-len(line), os.SEEK_CUR)
+                break
+            if line.startswith((b'["started"', b'["finished"')):
+                kind, pid, _ = json.loads(line)
+                self.states.add((pid, kind))
+        return all((process.pid, state) in self.states for process in processes)
+
+    def await_state(self, processes, state, patience=DRAIN):
+        return self.wait(lambda: self.reached(processes, state), patience)
+
+    def wait(self, condition, patience):
+        deadline = time.monotonic() + patience
+        while not condition():
             if time.monotonic() > deadline:
                 return False
-            for line in self.unread:
-                if not line.endswith(b"\n"):
-                    self.unread.seek(-len(line), os.SEEK_CUR)
-                    break
-                if line.startswith((b'["started"', b'["finished"')):
-                    kind, pid, _ = json.loads(line)
-                    self.states.add((pid, kind))
+            self.advance()
             time.sleep(0.1)
         return True
 
+    def advance(self):
+        """A fault that takes time is a generator, which yields the seconds until its next step."""
+        if any(worker.poll() is not None for worker in self.asgi):
+            self.workers()
+        for entry in [entry for entry in self.stories if entry[0] <= time.monotonic()]:
+            self.stories.remove(entry)
+            self.begin(entry[1])
+
+    def begin(self, story):
+        if (delay := next(story or iter(()), None)) is not None:
+            self.stories.append((time.monotonic() + delay, story))
+
     def sample(self):
-        workers = [worker.pid for worker in psutil.Process(self.master.pid).children()]
+        workers = self.workers()
         for pid in [self.pusher.pid, *(device.pid for device in self.devices), *workers]:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 sizes = {"threads": process.num_threads(), "descriptors": process.num_fds()}
-                if pid in workers:  # gunicorn's pool fills as it pleases
+                if pid in workers:  # their pools fill as they please
                     sizes["threads"] = max(0, sizes["threads"] - THREADS)
                 self.note("sample", pid, {**sizes, "memory": process.memory_info().rss})
 
-    def disturb_a_link(self):
-        link, kind = (
-            self.chance.choice(self.links),
-            self.chance.choices(["cut", "stall", "refuse"], [8, 1, 1])[0],
-        )
-        getattr(link, kind)()
-        self.faults[kind] += 1
-        return link
-
-    def disturb_a_process(self, turn):
-        kinds = ["worker killed", "fork", "device killed", "Redis killed" if self.redis else "worker killed"]
-        kind = kinds[turn % len(kinds)]
-        self.faults[kind] += 1
-        if kind == "worker killed":
-            victim = self.chance.choice(psutil.Process(self.master.pid).children())
-            self.note("killed", victim.pid)
-            victim.kill()
-        elif kind == "fork":
-            for device in self.devices[MORTAL:]:
-                device.send_signal(signal.SIGUSR1)
-        elif kind == "device killed":
-            number = self.chance.randrange(MORTAL)
-            self.note("killed", self.devices[number].pid)
-            self.programs.kill(self.devices[number])
-            self.devices[number] = self.start_device(number)
-        else:
-            self.programs.kill(self.redis)
-            self.redis = self.programs.redis("--appendfsync", "always", port=self.redis.port)
-
-    def play(self, faults):
-        seconds, mend, turns, samples = self.load["seconds"], {}, 0, 0
+    def play(self, faults, drain):
+        seconds, samples, mischief = self.load["seconds"], 0, Faults(self)
+        self.begin(mischief.in_turn(seconds))
         for number in range(faults):
             time.sleep(max(0, self.started + seconds * number / faults - time.monotonic()))
-            now = time.monotonic() - self.started
-            mend.setdefault(self.disturb_a_link(), now + self.chance.uniform(0, 0.5))
-            for link in [link for link, at in mend.items() if at <= now]:
-                link.restore()
-                del mend[link]
-            if now > (turns + 0.5) * min(KILL_EVERY, seconds / 4):
-                self.disturb_a_process(turns)
-                turns += 1
-            if now > samples:
+            self.begin(mischief.link())
+            self.advance()
+            if time.monotonic() - self.started > samples:
                 self.sample()
                 samples += 1
-        for link in self.links:
-            link.restore()
-        return self.await_state([self.pusher, *self.devices], "finished")
+
+        def through():
+            return not self.stories and self.reached([self.pusher, *self.devices, *self.guests], "finished")
+
+        return self.wait(through, drain)
 
 
 def soak(folder, store, messages, faults, seconds, seed, sabotage=False):
-    """Gives the broken promises, and counts."""
+    """Gives the broken promises, and counts. A sabotaged run cannot drain, so it is judged at once."""
     with ExitStack() as stack:
         run = Soak(stack, folder, store, messages, seconds, seed, sabotage)
-        drained = run.play(faults)
+        drained = run.play(faults, 0 if sabotage else DRAIN)
         run.faults["late copy"] = sum(link.copies for link in run.links)
-        deadline = time.monotonic() + 30
-        while True:  # a message that is confirmed on arrival may still be in an inbox
+        run.faults["seconds"] = round(time.monotonic() - run.started)
+        deadline = time.monotonic() + (30 if drained else 0)
+        while True:  # a message that is confirmed on arrival, or by another client, may still be on its way
             lines = (folder / "log").read_bytes().split(b"\n")[:-1]
             broken, counts = check(lines)
             if not broken or not all("lost" in each for each in broken) or time.monotonic() > deadline:

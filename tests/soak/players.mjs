@@ -1,0 +1,46 @@
+// The JavaScript clients under test, which log as players.py does. Usage: node players.mjs JSON
+import { openSync, writeSync } from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Client, Reject, Retry } from "../../simpleio/simpleio.js";
+
+const { url, users, count, seconds, leave } = JSON.parse(process.argv[2]);
+const file = openSync("log", "a");
+const log = (...fields) => writeSync(file, JSON.stringify([...fields, process.pid, (Date.now() + 1) / 1000]) + "\n");
+
+async function play(user) {
+  const client = new Client(url, { headers: { User: user } });
+  let served;
+  const allServed = new Promise(resolve => (served = resolve));
+  client.on(({ id, attempt, body: [sender, number] }) => {
+    if (number % 1009 === 5 && attempt === 1) {
+      log("put off");
+      throw new Retry(0.02);
+    }
+    log("handled", sender, user, number, id);
+    if (number % 2) served();
+    if (number % 97 === 0) throw new Reject("a multiple of 97");
+    return `${sender} ${user} ${number}`;
+  });
+  const deliveries = [];
+  const start = performance.now();
+  for (let number = 0; number < count; ) {
+    const stop = Math.min(count, number + 20);
+    log("offered", user, "server", number, stop);
+    log("sent", user, "server", number, stop);
+    for (; number < stop; number++) {
+      const sent = number;
+      const outcome = client.send([user, sent]).catch(error => error.name);
+      deliveries.push(outcome.then(result => void log("settled", user, "server", sent, result)));
+    }
+    await sleep(Math.max(0, start + (1000 * seconds * number) / count - performance.now()));
+  }
+  await Promise.all(deliveries);
+  if (leave) {
+    await allServed;
+    await client.close({ timeout: 90 });
+  }
+}
+
+setInterval(() => {}, 60_000);
+await Promise.all(users.map(play));
+log("finished");
