@@ -1,0 +1,22 @@
+"""The tutorial's site. Run ``flask run`` in this folder."""
+
+from flask import Flask
+
+import simpleio
+
+users = simpleio.server.bearer_tokens({"page-token": "alice", "agent-token": "agent"})
+server = simpleio.Server("sqlite:///tutorial.db", authenticate=users)
+
+app = Flask(__name__)
+app.add_url_rule("/messages", view_func=simpleio.flask.view(server))
+
+
+@server.on("shout")
+def shout(message):
+    server.send("agent", message.body, event="work")
+    return "queued"
+
+
+@server.on("done")
+def done(message):
+    server.send("alice", message.body, event="news")

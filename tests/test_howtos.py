@@ -1,0 +1,113 @@
+"""The tutorial and the how-tos, run as their readers would. FastAPI's is in test_examples.py."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from browser.conftest import chromium, new_tab  # noqa: F401
+from support import PATIENCE, eventually, free_port
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+PAGE = {"Authorization": "Bearer page-token"}
+
+
+@pytest.fixture
+def copy(programs):
+    ignore = shutil.ignore_patterns("*.db*")
+    return lambda name: shutil.copytree(EXAMPLES / name, programs.folder, dirs_exist_ok=True, ignore=ignore)
+
+
+def test_the_tutorial(programs, copy, new_tab):  # noqa: F811
+    copy("tutorial")
+    port = free_port()
+    url = programs.serving(programs.start(sys.executable, "-m", "flask", "run", "-p", port), port).url
+    tab = new_tab(url + "static/index.html")
+    eventually(lambda: tab.js("document.querySelector('form').onsubmit !== null"))
+    tab.type("input", "hello\n")
+    eventually(lambda: tab.texts("pre") == ["queued\n"])
+    agent = programs.piped(sys.executable, "agent.py", url + "messages")
+    assert agent.stdout.readline() == "working on hello\n"
+    eventually(lambda: tab.texts("pre") == ["queued\nHELLO\n"])
+    push = programs.start(
+        sys.executable, "-m", "simpleio", "push", "sqlite:///tutorial.db", "alice", "bye", "--event=news"
+    )
+    assert push.wait(PATIENCE) == 0
+    eventually(lambda: tab.texts("pre") == ["queued\nHELLO\nbye\n"])
+
+
+def test_uwsgi(programs, copy, new_client):
+    copy("tutorial")
+    url = programs.uwsgi("app:app", "--ini", "uwsgi.ini").url + "messages"
+    programs.start(sys.executable, "agent.py", url)
+    page = new_client(url, headers=PAGE).connect()
+    assert page.send("hello", "shout").result(PATIENCE) == "queued"
+    assert page.receive(PATIENCE).body == "HELLO"
+
+
+def test_the_testing_example(programs, copy):
+    copy("tutorial")
+    command = [sys.executable, "-m", "pytest", "-q", "test_app.py"]
+    tests = programs.piped(*command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""})
+    out, _ = tests.communicate(timeout=3 * PATIENCE)
+    assert tests.returncode == 0, out
+
+
+def test_a_reloader_loses_nothing(programs, copy, new_client, new_server):
+    source = copy("tutorial") / "app.py"
+    port = free_port()
+    site = programs.piped(sys.executable, "-m", "flask", "run", "--reload", "-p", port)
+    restarts = (line for line in site.stderr if "Restarting with" in line)
+    next(restarts)
+    page = new_client(programs.serving(site, port).url + "messages", headers=PAGE).connect()
+    assert page.send("before", "shout").result(PATIENCE) == "queued"
+    source.write_text(source.read_text().replace('"queued"', '"edited"'))
+    next(restarts)
+    assert page.send("during", "shout").result(PATIENCE) == "edited"
+    mailbox = new_server(f"sqlite:///{programs.folder}/tutorial.db").mailbox("agent")
+    assert [message.body for message in mailbox.peek()] == ["before", "during"]
+
+
+def test_a_fleet(programs, copy, new_server):
+    copy("fleet")
+    programs.write("tokens.json", '{"secret": "till-7"}')
+    port = free_port()
+    hub = programs.piped(sys.executable, "-m", "simpleio", "serve", "hub:server", "--port", port)
+    command = [sys.executable, "agent.py", programs.serving(hub, port).url]
+    server = new_server(f"sqlite:///{programs.folder}/fleet.db")
+
+    def next_report(start):
+        return next(line for line in hub.stdout if line.startswith(f"till-7 {start}"))
+
+    agent = programs.start(*command, env={"TOKEN": "secret"})
+    started = next_report("started")
+    job = server.send("till-7", 0.5, event="backup")
+    next_report("backing up")
+    programs.kill(agent)
+    programs.start(*command, env={"TOKEN": "secret"})
+    assert next_report("started") == started
+    assert job.result(PATIENCE) == "done at attempt 2"
+    assert server.send("till-7", event="restart").result(PATIENCE) == "restarting"
+    assert next_report("started") == started
+
+
+def test_django_with_celery(programs, copy, postgres_server, redis_server, new_client):
+    copy("django_celery")
+    env = {
+        "DJANGO_SETTINGS_MODULE": "shop.settings",
+        "DATABASE_URL": postgres_server.url,
+        "BROKER_URL": redis_server.url,
+        "TOKEN": "secret",
+    }
+
+    def start(*command):
+        return programs.start(sys.executable, "-m", *command, env=env)
+
+    start("celery", "-A", "shop.tasks", "worker", "--concurrency=1", "--without-mingle", "--without-gossip")
+    assert start("django", "migrate", "--run-syncdb").wait(3 * PATIENCE) == 0
+    port = free_port()
+    url = programs.serving(start("django", "runserver", "--noreload", port), port).url
+    client = new_client(url + "messages", headers={"Authorization": "Bearer secret"}).connect()
+    assert client.send("tea", "order").result(PATIENCE) == "accepted"
+    message = client.receive(3 * PATIENCE)
+    assert (message.event, message.body) == ("shipped", "tea")
