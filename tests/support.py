@@ -24,6 +24,14 @@ on_every_store_and_driver = pytest.mark.parametrize(
     [("memory", "wsgi"), ("sqlite", "wsgi"), ("redis", "wsgi"), ("memory", "asgi")],
     indirect=True,
 )
+on_every_store_and_mode = pytest.mark.parametrize(
+    ("store", "mode"),
+    [
+        *[(store, "overlap") for store in ("memory", "sqlite", "redis", "postgres")],
+        *[("memory", mode) for mode in ("no-streams", "one-at-a-time")],
+    ],
+    indirect=True,
+)
 on_shared_stores = pytest.mark.parametrize("store", ["sqlite", "redis", "postgres"], indirect=True)
 
 
@@ -46,7 +54,15 @@ def our_threads():
 
 
 def free_port():
+    """A port that refuses connections, and that the system gives to nobody else for the next minute.
+
+    One that was merely closed may go to another test's server at once. The end that closes a connection
+    first keeps its port in TIME_WAIT, where only a server that names it (with SO_REUSEADDR) can have it.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as caller:
+            listener.accept()[0].close()
+            caller.recv(1)
         return listener.getsockname()[1]
 
 

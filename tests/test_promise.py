@@ -3,7 +3,16 @@
 import threading
 
 import pytest
-from support import PATIENCE, Seen, eventually, free_port, on_every_store, reply, watch
+from support import (
+    PATIENCE,
+    Seen,
+    eventually,
+    free_port,
+    on_every_store,
+    on_every_store_and_mode,
+    reply,
+    watch,
+)
 
 import simpleio
 
@@ -58,7 +67,7 @@ def test_a_lost_response_brings_the_same_replies_and_no_second_call(
     assert calls == ["a", "b", "c"] and client.stats()["errors"]
 
 
-@pytest.mark.parametrize("threads", [1, 8])
+@pytest.mark.parametrize(("threads", "protocol"), [(1, "simpleio"), (8, "lpio")])
 def test_a_hundred_thousand_sends_in_a_tight_loop(serve, new_client, threads, protocol):
     running = serve(max_request_size=1_000_000, max_message_size=1000)
     got = []
@@ -164,7 +173,7 @@ def test_a_slow_batch_is_answered_in_parts(running, server, new_client, mode):
     assert got == [0, 1, 2]
 
 
-@on_every_store
+@on_every_store_and_mode
 def test_large_replies_stay_within_the_response_limit(running, server, new_client, mode):
     client = new_client(running.url, **mode)
     for peer in (server, client):

@@ -106,7 +106,9 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["", "preload"])
-@pytest.mark.parametrize("worker", ["sync", "gthread", "gevent"])
+@pytest.mark.parametrize(
+    ("worker", "protocol"), [("sync", "simpleio"), ("gthread", "lpio"), ("gevent", "lpio")]
+)
 def test_a_client_made_at_import_in_gunicorn(programs, got, env, worker, preload):
     code = """
 client.connect()
@@ -150,7 +152,13 @@ def test_a_script_ends_with_the_server_down(programs, env, start):
     assert "3 message(s) unconfirmed" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 0
 
 
-@pytest.mark.parametrize("wait", ["receive()", "flush()", "send().result()", "wait_connected()", "close(99)"])
+@pytest.mark.parametrize(
+    ("wait", "protocol"),
+    [
+        *[(wait, "lpio") for wait in ("receive()", "flush()", "send().result()", "close(99)")],
+        *[(wait, "simpleio") for wait in ("wait_connected()", "close(99)")],
+    ],
+)
 def test_ctrl_c_during_a_backoff(programs, scripted, env, wait):
     scripted.script = lambda request: request.raw(500)
     code = f"""

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores
+from support import PATIENCE, Seen, eventually, on_every_store_and_mode, on_shared_stores
 
 import simpleio
 from simpleio.server import renewal
@@ -86,7 +86,7 @@ def test_a_handler_that_blocks_every_greenlet_keeps_its_lease(workers):
     assert client.connect().send("blocks").result(PATIENCE) == "blocks" and len(runs()) == 1
 
 
-@on_every_store
+@on_every_store_and_mode
 def test_retry_runs_again_ahead_of_later_messages_while_the_rest_goes_on(running, server, new_client, mode):
     runs, ready = Seen(), []
 

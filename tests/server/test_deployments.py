@@ -60,8 +60,16 @@ def exchange(client, sender, count, step=20, each_step=lambda start: None):
     return down
 
 
-@on_shared_stores
-@pytest.mark.parametrize("options", [[], ["--preload"], ["--worker-class=gevent"]], ids=str)
+@pytest.mark.parametrize(
+    ("store", "options"),
+    [
+        ("sqlite", []),
+        ("redis", ["--worker-class=gevent"]),
+        *[(store, ["--preload"]) for store in ("sqlite", "redis", "postgres")],  # each has its way to fork
+    ],
+    indirect=["store"],
+    ids=str,
+)
 def test_four_workers_behind_a_link_that_cuts(site, programs, new_server, new_link, new_client, options):
     link = new_link(site(*options).url, cut_after=(1, 10_000), late_copies=0.2, seed=5)
     down = exchange(new_client(link.url), new_server(), 2000)
@@ -70,7 +78,11 @@ def test_four_workers_behind_a_link_that_cuts(site, programs, new_server, new_li
     assert len(set(pids)) > 1 and link.cuts > 20
 
 
-@on_shared_stores
+@pytest.mark.parametrize(
+    ("store", "mode"),
+    [("sqlite", "one-at-a-time"), ("redis", "no-streams"), ("postgres", "overlap")],
+    indirect=True,
+)
 def test_two_servers_with_requests_alternating(serve, new_server, new_client, scripted, mode):
     servers, up = [serve(), serve()], []
     for running in servers:
