@@ -1,5 +1,6 @@
 """What a forked child lets go of, and life under uWSGI, which forks without Python's hooks."""
 
+import json
 import shutil
 import socket
 import subprocess
@@ -184,8 +185,15 @@ def test_uwsgi_with_threads_off_names_the_option(uwsgi):
 
 def test_what_is_queued_goes_out_when_uwsgi_stops(uwsgi, got):
     slow = "client = simpleio.Client(os.environ['URL'], multiplex=simpleio.Multiplexer(60)).connect()"
-    site = uwsgi(slow, "--enable-threads", "--master", "--die-on-term")
+    stats = free_port()
+    site = uwsgi(slow, "--enable-threads", "--master", "--die-on-term", f"--stats=127.0.0.1:{stats}")
     assert requests.get(site.url, timeout=PATIENCE).ok
+
+    def status():
+        with socket.create_connection(("127.0.0.1", stats), PATIENCE) as line, line.makefile() as answer:
+            return json.load(answer)["workers"][0]["status"]
+
+    eventually(lambda: status() == "idle")  # uWSGI runs no exit functions in a worker that is still busy
     site.terminate()
     site.wait(PATIENCE)
     assert got == [1]
