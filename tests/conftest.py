@@ -1,6 +1,8 @@
+import compileall
 import contextlib
 import io
 import os
+import py_compile
 import secrets
 import shutil
 import signal
@@ -25,6 +27,14 @@ if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
 RELEASED = "3a768a6"
 NO_HISTORY = "this copy has no history"
 MODES = {"overlap": {}, "no-streams": {"stream": False}, "one-at-a-time": {"overlap": False}}
+LONGEST = (
+    "test_the_soak_notices",
+    "test_a_short_soak",
+    "test_through_kills",
+    "test_ten_thousand",
+    "test_twenty_thousand",
+    "test_a_thousand_apps",
+)
 
 
 @pytest.fixture
@@ -143,6 +153,21 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     return {"PYTHONPATH": str(folder)}
+
+
+def pytest_sessionstart(session):
+    """Where Python writes no bytecode, each of the many programs that tests start would compile us anew."""
+    if sys.dont_write_bytecode and not hasattr(session.config, "workerinput"):
+        checked = py_compile.PycInvalidationMode.CHECKED_HASH
+        compileall.compile_dir(Path(simpleio.__file__).parent, quiet=2, invalidation_mode=checked)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Start the longest tests early, one in each batch that a worker gets, so that none ends a run alone."""
+    batch = config.getoption("maxschedchunk", None) or 1
+    for place, item in enumerate([item for item in items if item.name.startswith(LONGEST)]):
+        items.remove(item)
+        items.insert(place * batch, item)
 
 
 @pytest.hookimpl(wrapper=True)
