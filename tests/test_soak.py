@@ -9,18 +9,14 @@ from soak.run import soak
 from soak.stores import STORES
 
 
-@pytest.fixture(scope="module")
-def soaks(tmp_path_factory):
-    """They run side by side, because each spends most of its time waiting for a lease or a ttl."""
+def test_a_short_soak(tmp_path_factory):
+    """The stores go side by side, because each soak spends most of its time waiting for a lease or a ttl."""
     load = {"messages": 4000, "faults": 200, "seconds": 4, "seed": 1}
     with ThreadPoolExecutor(len(STORES)) as pool:
-        yield {store: pool.submit(soak, tmp_path_factory.mktemp(store), store, **load) for store in STORES}
-
-
-@pytest.mark.parametrize("store", STORES)
-def test_a_short_soak(soaks, store):
-    broken, counts = soaks[store].result()
-    assert not broken and counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"]
+        soaks = {store: pool.submit(soak, tmp_path_factory.mktemp(store), store, **load) for store in STORES}
+    for store, future in soaks.items():
+        broken, counts = future.result()
+        assert not broken and counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"], store
 
 
 def test_the_soak_notices_a_server_that_does_not_deduplicate(tmp_path):
