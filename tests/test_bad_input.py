@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 import requests
-from fuzzing import ask, echoing_server, parse_events, read_response
+from fuzzing import ask, ask_asgi, echoing_server, in_pieces, parse_events, read_events, read_response
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import PATIENCE, eventually
@@ -37,17 +37,31 @@ def mostly(*likely):
 
 ids = mostly("s.1", "s.2", "s.0", "s.²", "s.٣", "s." + "9" * 16, "x", 1, 1.5)
 events = mostly("e", None, "\ud800")
+times = mostly(0, -1, 0.5, 1e308, -1e308, 2**63)
 letters = st.fixed_dictionaries(
     {"type": mostly("user", "ack"), "id": ids},
-    optional={"body": anything, "error": events, "event": events, "data": anything, "date": scalars},
+    optional={
+        "body": anything,
+        "error": events,
+        "event": events,
+        "data": anything,
+        "date": scalars,
+        "headers": mostly({"a": "b"}, {}, {"\ud800": ""}),
+        "ttl": times,
+        "expires": times,
+        "attempt": mostly(1, 2, 0, 2**63),
+        "published": mostly(True, False),
+        "outcome": mostly("passed", "expired", "started", ""),
+    },
 )
 additions = {
     "stream": mostly("s"),
+    "run": mostly("r", "s"),
     "session": mostly("SESSION"),
     "floor": mostly(0, 1, 2, 2**53),
     "cursor": mostly("s.1", "s.0"),
     "window": mostly(0, 1),
-    **{flag: mostly(True, False) for flag in ("poll", "receive", "bye", "overlap", "missed")},
+    **{flag: mostly(True, False) for flag in ("poll", "receive", "bye", "overlap", "missed", "chosen")},
 }
 documents = st.fixed_dictionaries(
     {"client": mostly("c", "c", 1, 1e308, -0.0), "messages": st.lists(letters, max_size=3)},
@@ -56,6 +70,10 @@ documents = st.fixed_dictionaries(
         "delivered": st.lists(ids, max_size=2),
         "confirmed": mostly(0, 5),
         "pause": mostly(1),
+        "retry": times,
+        "clock": times,
+        "offers": mostly([], ["stream"]),
+        "login": events,
     },
 )
 
@@ -106,6 +124,38 @@ VALUES = ["GET", "client=1", "client=1e999", "client=%ff", "wait=" + "9" * 400, 
 )
 def test_any_environ(fuzzed, environ):
     ask(fuzzed, b'{"client": 1}', **environ)
+
+
+HEADERS = "accept content-length content-encoding content-type cookie origin prefer simpleio-additions"
+header_values = (
+    st.sampled_from([*VALUES, "text/event-stream", "gzip", "wait=1"]).map(str.encode) | st.binary()
+)
+
+
+@fuzz
+@given(
+    spoilt() | st.just(b'{"client": "c", "stream": "s", "run": "r", "window": 1}'),
+    st.integers(1, 200),
+    st.sampled_from(["POST", "POST", "POST", "GET", "PUT"]),
+    st.just(b"") | header_values,
+    st.dictionaries(st.sampled_from(HEADERS.encode().split()), header_values, max_size=2),
+)
+def test_any_asgi_request(fuzzed, body, size, method, query, headers):
+    ask_asgi(fuzzed, in_pieces(body, size), method, query, {b"accept": b"text/event-stream", **headers})
+    assert ask_asgi(fuzzed, [b'{"client": "bystander", "poll": false}']) == 200
+
+
+@fuzz
+@given(
+    st.lists(
+        spoilt().map(b"data: %s\n\n".__mod__)
+        | st.sampled_from([b"data:", b"event: x", b":", b"\n", b"\r", b"\xc3", b"\xa9", b"\xef\xbb\xbf"]),
+        max_size=5,
+    ),
+    st.integers(1, 9),
+)
+def test_any_streamed_response(parts, size):
+    read_events(b"".join(parts), size)
 
 
 @fuzz
