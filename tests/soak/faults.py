@@ -133,4 +133,4 @@ class Faults:
         soak.guests.append(greeter := soak.start("greeter", users=soak.crowd))
         while greeter.poll() is None and not soak.reached([greeter], "started"):
             yield 0.2
-        soak.guests.append(soak.start_node(soak.url, soak.crowd, count=2, seconds=0, leave=True))
+        soak.visiting.append(soak.start_node(soak.url, soak.crowd, count=2, seconds=0, leave=True))

@@ -40,6 +40,7 @@ class Soak:
         }
         self.note("replies name their message")
         self.stories, self.crowd = [], [f"c{n}" for n in range(min(1000, messages // 200))]
+        self.visiting = []
         self.start_workers(stack)
         self.links = [
             stack.enter_context(FaultyLink(self.url, late_copies=0.02, seed=seed + n))
@@ -155,6 +156,8 @@ class Soak:
             self.stories.append((time.monotonic() + delay, story))
 
     def sample(self):
+        if not self.reached(self.visiting, "finished"):  # a crowd's open connections are no leak
+            return
         workers = self.workers()
         for pid in [self.pusher.pid, *(device.pid for device in self.devices), *workers]:
             with suppress(psutil.Error):
@@ -176,7 +179,9 @@ class Soak:
                 samples += 1
 
         def through():
-            return not self.stories and self.reached([self.pusher, *self.devices, *self.guests], "finished")
+            return not self.stories and self.reached(
+                [self.pusher, *self.devices, *self.guests, *self.visiting], "finished"
+            )
 
         return self.wait(through, drain)
 
