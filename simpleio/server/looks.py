@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ..errors import Closed
 from .core.mailbox import Mailbox
 from .core.transaction import Damaged
 
@@ -49,7 +50,7 @@ class Looks:
 
 
 def _finish(group: Group, work: "asyncio.Future[list[Any]]") -> None:
-    failure = work.exception()
+    failure = Closed("the server is closed") if work.cancelled() else work.exception()
     for at, (_, future) in enumerate(group.values()):
         if future.cancelled():
             continue
