@@ -36,7 +36,7 @@ async def _hop(port: int, delay: float, tls: ssl.SSLContext | None) -> int:
 
 
 @contextmanager
-def far_away(round_trip: float) -> Iterator[tuple[Route, str]]:
+def far_away(round_trip: float, encrypted: bool = True) -> Iterator[tuple[Route, str]]:
     """Gives a route, and the file of the authority to trust."""
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert(HOST).configure_cert(tls)
@@ -45,9 +45,10 @@ def far_away(round_trip: float) -> Iterator[tuple[Route, str]]:
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
     async def hops(url: str) -> str:
-        return (
-            f"https://{HOST}:{await _hop(await _hop(urlsplit(url).port or 80, 0, tls), round_trip / 2, None)}"
-        )
+        port, scheme = urlsplit(url).port or 80, "http"
+        if encrypted:
+            port, scheme = await _hop(port, 0, tls), "https"
+        return f"{scheme}://{HOST}:{await _hop(port, round_trip / 2, None)}"
 
     async def stop() -> None:
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
