@@ -91,7 +91,10 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
     box.replace(changes)
     if targeted := [entry for _, entry in changes if entry.status == REFUSED and entry.client]:
         fail(box, [(entry, entry.error or "") for entry in targeted])  # no other client could succeed
-    if client.floor < last:
+    # A wide gap with as many unsettled messages is a backlog that this client has passed: spare the read.
+    gap = last - client.floor - len(answers)
+    is_backlog = gap > STEP and box.state.counts[WAITING] + box.state.counts[PASSED] > gap / 2
+    if client.floor < last and not is_backlog:
         _raise_floor(box, client, len(answers) + 8)
 
 
