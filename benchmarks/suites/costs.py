@@ -91,12 +91,16 @@ def _send_and_ack(caller: Caller, count: int) -> tuple[float, float]:
 
 
 def _idle_share(server: simpleio.Server, members: int, seconds: float) -> float:
-    """Each member has a hundred messages, of which one has expired."""
+    """Each member has a hundred messages, of which one has expired and been removed."""
     for member in range(members):
         server.join(member, "room")
     for n in range(100):
         server.publish("room", TEXT, ttl=60 if n else 1)
-    time.sleep(seconds * 0.75)
+    deadline = time.monotonic() + PATIENCE / 2
+    while server.stats()["expired"] < members:  # removing those is work, and idleness starts after it
+        if time.monotonic() > deadline:
+            raise CheckFailed("the expired messages were not removed")
+        time.sleep(0.1)
     before = time.process_time()
     time.sleep(seconds)
     return 100 * (time.process_time() - before) / seconds

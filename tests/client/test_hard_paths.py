@@ -203,8 +203,8 @@ def test_a_refused_empty_request_clears_a_suspect():
 # Caches
 
 
-def test_a_proxy_that_caches_every_get(scripted, running, server, new_client):
-    cache = {}
+def test_a_proxy_that_caches_every_get(scripted, serve, new_client):
+    running, cache = serve(hold=0.2), {}
 
     def proxy(request):
         if request.method == "POST" or request.path not in cache:
@@ -216,9 +216,11 @@ def test_a_proxy_that_caches_every_get(scripted, running, server, new_client):
         request.raw(200, cache[request.path])
 
     scripted.script = proxy
-    client = new_client(scripted.url, protocol="simpleio").connect()
+    client = new_client(scripted.url, protocol="simpleio", stream=False).connect()
     for n in range(3):
-        server.send(client.id, n)
+        # With nothing to confirm, a poll is a GET. Until then it is a POST, which could take the message.
+        eventually(lambda n=n: sum(request.method == "GET" for request in list(scripted.requests)) > n)
+        running.server.send(client.id, n)
         assert client.receive(PATIENCE).body == n
     polls = [request.path for request in list(scripted.requests) if request.method == "GET"]
     assert len(set(polls)) == len(polls) > 1

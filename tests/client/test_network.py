@@ -168,10 +168,12 @@ def test_other_redirects_fail_and_name_the_target(scripted, new_client, status, 
 def test_gzip_and_the_limit_after_inflating(scripted, new_client):
     client = new_client(scripted.url, max_response_size=100_000)
     seen = watch(client, "error", "connected")
+    answers = [json.dumps({"messages": [], "padding": " " * size}).encode() for size in (50_000_000, 99_000)]
+    answers = [gzip.compress(answer, 1) for answer in answers]
     client.connect()
-    for size in (50_000_000, 99_000):
-        data = gzip.compress(json.dumps({"messages": [], "padding": " " * size}).encode(), 1)
+    for count, data in enumerate(answers, 1):
         scripted.next().raw(200, data, {"Content-Encoding": "gzip"})
+        seen.wait(count)  # the simpleio protocol may have two requests open, whose outcomes would race
     error, connected = seen.wait(2)
     assert "larger than 100000" in str(error) and connected == "connected"
 
