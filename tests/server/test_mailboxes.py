@@ -351,3 +351,17 @@ def test_a_refusal_by_the_one_client_that_a_message_is_for_waits_for_no_other(al
     phone.ack(for_both, for_phone, error="no")
     assert isinstance(for_phone.exception(1), simpleio.RemoteError)
     assert not for_both.done()
+
+
+@pytest.mark.parametrize(("started", "attempts"), [(0, [3, 2, 1]), (1, [2, 3, 2])])
+def test_a_crash_among_suspects_makes_no_more_of_them(alice, started, attempts):
+    server, device = alice()
+    suspects = server.send_many("alice", [1, 2])
+    device("agent").fetch()
+    server.send("alice", 3)
+    second = device("agent")
+    assert second.fetch() == [1, 2, 3]
+    second.ack(suspects[started], error="not yet", outcome="started")
+    third = device("agent")
+    third.fetch()
+    assert [message.get("attempt", 1) for message in third.held] == attempts

@@ -8,13 +8,14 @@ forgotten, and would run its messages again. A live client answers by asking for
 """
 
 import math
+from itertools import islice
 
 from ...errors import TransportError
 from ...protocol.ids import new_token
 from ...protocol.messages import Request
 from . import answers, deduplication
-from .mailbox import Mailbox
-from .records import PASSED, WAITING, Client, Session
+from .mailbox import Mailbox, awaits
+from .records import DELIVERABLE, PASSED, WAITING, Client, Session
 
 REMEMBER = 7 * 86_400.0  # seconds for which an absent client's session is kept, unless the ttl is longer
 MAX_ABSENT = 1024  # clients with no request open that one user keeps
@@ -117,7 +118,20 @@ def _take_over(box: Mailbox, client: Client, run: str) -> None:
     box.wake()
     client.displaced = (*(each for each in client.displaced if each != run), client.run)[-MAX_RUNS:]
     client.run, client.poll, client.poll_until = run, "", 0.0
-    client.handed_before, client.started = client.handed, 0
+    if not _ended_among_suspects(box, client):
+        client.handed_before = client.handed
+    client.started = 0
+
+
+def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
+    """Whether the last run had yet to start one of its suspects, and so ran nothing that came after them.
+
+    Those would otherwise become suspects too, and with each crash the line would fall further behind.
+    """
+    if not 0 < client.started < client.handed_before:
+        return False
+    later = islice(box.walk(DELIVERABLE, client.started, 8), 8)
+    return any(entry.seq <= client.handed_before and awaits(client, entry) for entry in later)
 
 
 def dismiss(box: Mailbox, request: Request, client: Client, session: Session) -> None:
