@@ -264,6 +264,7 @@ class _Driver:
         if anonymous and request.extra.session is None:  # a request in a session never makes a user
             await self._blocking(partial(runtime.anonymous_users.admit, self._user))
         self._wire = wire
+        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         writes = self._writes()
         if request.envelopes:
@@ -382,12 +383,15 @@ class _Driver:
                     await asyncio.sleep(seconds)
                 return None
             case Handle():
-                self._handling = Handling(runtime, self._user, exchange, step, self._wire.has_acks)
+                self._handling = Handling(
+                    runtime, self._user, exchange, step, self._wire.has_acks, self._asked
+                )
                 return await self._handling.run_async(partial(self._on_thread, runtime.pools.handlers))
             case Isolate():
                 self._isolated = runtime.isolation.acquire(blocking=False)
                 return self._isolated
             case Record(action, later):
+                self._asked = time.monotonic()
                 try:
                     return await self._blocking(
                         partial(runtime.renewal.record, exchange.token, action, later)

@@ -11,11 +11,14 @@ from ..handlers import Unfinished
 from ..protocol.messages import Ack, Envelope, ack_weight
 from ..signals import exit_signals
 from .core.exchange import Exchange
+from .core.leases import GRACE, LEASE
 from .core.polls import date
 from .core.steps import Handle, Handled
 from .runtime import Runtime
 
 #: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
+TAKEN_OVER_AFTER = LEASE + GRACE
+
 OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
 
 
@@ -25,7 +28,9 @@ class Handling:
     The driver raises that once the batch is on record: even then, what ran must not run again.
     """
 
-    def __init__(self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool, asked: float
+    ) -> None:
         self._runtime = runtime
         self._step = step
         self._lease = runtime.renewal.begin(exchange.token, user, step.renew)
@@ -33,7 +38,8 @@ class Handling:
         self._until = time.monotonic() + step.seconds
         self._skew = step.now - time.time()  # the wall clock, so that time spent suspended counts
         self._room = step.room
-        self._over = False
+        # ``asked`` is when the lease was asked for. A worker that was paused since then may have lost it.
+        self._over = time.monotonic() - asked > TAKEN_OVER_AFTER
         self._handled = Handled([])
         self.stop: BaseException | None = None
 

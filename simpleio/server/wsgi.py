@@ -165,6 +165,7 @@ class _Driver:
         if anonymous and request.extra.session is None:  # a request in a session never makes a user
             runtime.anonymous_users.admit(self._user)
         self._wire = wire
+        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         self._max_held = 0
         if self._exchange.hold:
@@ -230,12 +231,15 @@ class _Driver:
             case Gather():
                 return time.sleep(max(0, step.seconds(time.monotonic() - self._started)))
             case Handle():
-                self._handling = Handling(runtime, self._user, exchange, step, self._wire.has_acks)
+                self._handling = Handling(
+                    runtime, self._user, exchange, step, self._wire.has_acks, self._asked
+                )
                 return self._handling.run()
             case Isolate():
                 self._isolated = runtime.isolation.acquire(blocking=False)
                 return self._isolated
             case Record(action, later):
+                self._asked = time.monotonic()
                 try:
                     return runtime.renewal.record(exchange.token, action, later)
                 finally:

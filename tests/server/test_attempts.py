@@ -166,3 +166,20 @@ def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
         runs.wait(1)
         eventually(lambda: requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"])
     assert runs == ["x"]
+
+
+def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, server, monkeypatch):
+    monkeypatch.setattr("simpleio.server.handling.TAKEN_OVER_AFTER", 1)
+    runs, pauses, runtime = [], [1.1], server._runtimes.get()
+    transact = runtime.transact_for
+
+    def pausing(*arguments):
+        result = transact(*arguments)
+        time.sleep(pauses.pop() if pauses else 0)
+        return result
+
+    monkeypatch.setattr(runtime, "transact_for", pausing)
+    server.on()(runs.append)
+    body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
+    assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] == runs == []
+    assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] and len(runs) == 1
