@@ -17,6 +17,8 @@ def new_client(**options):
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 """
+# Python misses a signal that comes just before the main thread blocks, as ours can, until that thread wakes.
+WAKE_UP = "signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 2)"
 GEVENT = "import gevent.monkey; gevent.monkey.patch_all()"
 
 
@@ -40,7 +42,8 @@ def end(process):
 @pytest.mark.parametrize("first", ["", GEVENT], ids=["threads", "gevent"])
 @pytest.mark.parametrize("wait", ["time.sleep(60)", "client.receive()"])
 def test_sigterm_flushes_and_then_kills(start, got, wait, first):
-    process = start(f"client = new_client(); client.send_many(range(40)); print(); {wait}", first=first)
+    code = f"{WAKE_UP}; client = new_client(); client.send_many(range(40)); print(); {wait}"
+    process = start(code, first=first)
     process.stdout.readline()
     process.terminate()
     assert end(process) == (-signal.SIGTERM, "", "") and got == list(range(40))
