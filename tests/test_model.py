@@ -1,5 +1,6 @@
 """One client and one server keep the promise over a bad link, and while closing."""
 
+import itertools
 import math
 
 import pytest
@@ -63,6 +64,19 @@ class Conversation(Network):
             item = self.sender.number(b"%d" % len(self.sent_up), None, float("inf"))
             self.sender.add(item, self.now)
             self.sent_up.append(item.id)
+
+    @precondition(lambda self: self.core.phase is Phase.RUNNING)
+    @rule(count=st.integers(2, 4))
+    def a_steady_flow_begins_from_afar(self, count):
+        """Copies need a round trip that has been timed, and then messages while a batch is in flight."""
+        self.client_sends(1)
+        self.lanes_run()
+        self.time_passes(0.05)
+        self.all_goes_well()
+        for _ in range(count):
+            self.client_sends(1)
+            self.lanes_run()
+            self.time_passes(0.02)
 
     @precondition(lambda self: self.sender.pending)
     @rule(pick=picks)
@@ -213,3 +227,24 @@ def test_a_response_that_is_lost_during_close(mode, heals):
     assert model.got_up == [0] and model.core.phase is Phase.CLOSED
     assert (Phase.GOODBYE in phases) is heals
     assert set(model.replies_up if heals else model.given_up) == {f"{model.stream}.1"}
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("answered", [set(), {0}, {1}, {2}])
+def test_copies_run_each_message_once_whichever_arrives_first(order, answered):
+    model = Conversation()
+    model.start(("lpio", True))
+    model.all_goes_well()
+    model.a_steady_flow_begins_from_afar(3)
+    sends = [each for each in model.requests if each[0].items]
+    assert [len(attempt.items) for attempt, *_ in sends] == [1, 2, 3]
+    for place in order:
+        model.a_request_arrives(model.requests.index(sends[place]))
+        model.the_server_works(-1, 9)
+        if place in answered:
+            model.a_response_arrives(-1)
+        else:
+            model.responses.pop()
+            model.fail(sends[place][0], simpleio.TransportError("cut"))
+    assert model.got_up == [0, 1, 2, 3]
+    model.teardown()

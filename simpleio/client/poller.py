@@ -6,7 +6,7 @@ moved closer. Waking every lane at every change would cost a thread switch for e
 
 import threading
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from .._system.threads import spawn
@@ -14,8 +14,9 @@ from ..errors import Error, ProtocolError
 from ..protocol.messages import Response
 from ..protocol.wire import Wire
 from . import clock
-from .core.attempts import Attempt, Lane, Outcome
-from .core.protocol import NOW, ClientProtocol
+from .core.attempts import COPY_LANES, Attempt, Lane, Outcome
+from .core.protocol import ClientProtocol
+from .core.timetable import NEVER, NOW
 from .transport import Silence, Transport, Unreachable
 
 
@@ -37,6 +38,8 @@ class _Worker:
 
 class Poller:
     """One run of a client, from `connect` to `disconnect`: a thread and a connection for each lane.
+
+    Few clients ever send a copy, so those lanes start only when they are first needed.
 
     Its methods are called with ``lock`` held, and so are ``expire``, ``began`` and ``ended``. ``after``
     follows ``ended``, without it. ``recover`` gets what a thread has raised, on that thread.
@@ -61,15 +64,29 @@ class Poller:
         self._began = began
         self._ended = ended
         self._after = after
+        self._connect = connect
+        self._recover = recover
         self._stopped = False
-        self._workers = {lane: _Worker(lock, connect()) for lane in Lane}
-        self.threads = [spawn(lane.value, partial(self._run, lane), recover) for lane in Lane]
+        self._workers: dict[Lane, _Worker] = {}
+        self._unstarted = list(COPY_LANES)
+        self.threads: list[threading.Thread] = []
+        for lane in (Lane.POLL, Lane.SEND, Lane.ACK):
+            self._start(lane)
+
+    def _start(self, lane: Lane) -> None:
+        worker = _Worker(self._lock, self._connect())
+        self.threads.append(spawn(lane.value, partial(self._run, lane, worker), self._recover))
+        self._workers[lane] = worker
 
     def kick(self) -> None:
         """The core's state has changed: wake the lanes that now have something to do sooner."""
         for lane, worker in self._workers.items():
             if worker.asleep_until != NOW and self._due(lane) < worker.asleep_until:
                 worker.wake()
+        if self._unstarted and not self._stopped and self._due(self._unstarted[0]) != NEVER:
+            with suppress(RuntimeError):  # no thread can be started, as at exit; a copy is never needed
+                self._start(self._unstarted[0])
+                del self._unstarted[0]
 
     def abort(self, lane: Lane) -> None:
         if (attempt := self._core.flying.get(lane)) is not None:
@@ -86,8 +103,7 @@ class Poller:
         at = self._core.ready_at(lane)
         return min(at, self._core.abort_at()) if lane is Lane.ACK else at  # the least busy lane keeps watch
 
-    def _run(self, lane: Lane) -> None:
-        worker = self._workers[lane]
+    def _run(self, lane: Lane, worker: _Worker) -> None:
         try:
             while (attempt := self._next(lane, worker)) is not None:
                 report = self._perform(attempt, worker.transport)

@@ -21,7 +21,8 @@ from ..errors import Closed, Error, Retry, StoreError
 from ..protocol.messages import NO_BODY, Ack, Envelope, Message
 from . import clock
 from .config import Config
-from .core.protocol import NOW, ClientProtocol
+from .core.protocol import ClientProtocol
+from .core.timetable import NOW
 from .keeper import Keeper
 
 TURN = 0.01  # seconds for which handlers run before callbacks get a turn

@@ -22,7 +22,9 @@ STARTED = "started"  # its handler is about to run, so a death from now on count
 DEFERRED = "deferred"  # that run has ended in good order, with no answer
 EXPIRED = "expired"  # between server processes only: the store has given the message up
 
-OFFERS = ("outcomes",)  # what our server can do, besides sessions
+OUTCOMES = "outcomes"
+COPIES = "copies"
+OFFERS = (OUTCOMES, COPIES)  # what our server can do, besides sessions
 HEADERS = "headers"  # offered too, where the wire format has a place for them
 STREAMS = "stream"  # offered too, where a poll can be answered with a stream of responses
 

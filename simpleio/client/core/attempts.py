@@ -16,8 +16,18 @@ class Lane(Enum):
     POLL = "poll"
     SEND = "send"
     ACK = "ack"
+    COPY_1 = "copy-1"
+    COPY_2 = "copy-2"
+    COPY_3 = "copy-3"
+    COPY_4 = "copy-4"
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and lanes are looked up at every event
+
+    def __init__(self, value: str) -> None:
+        self.copies = value.startswith("copy")  # see `copies`
+
+
+COPY_LANES = tuple(lane for lane in Lane if lane.copies)
 
 
 class Attempt(Struct, eq=False, frozen=True):

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from ...protocol.messages import HEADERS, STREAMS, Envelope, ResponseAdditions
+from ...protocol.messages import COPIES, HEADERS, OUTCOMES, STREAMS, Envelope, ResponseAdditions
 from .queues import Outgoing
 
 
@@ -77,6 +77,8 @@ class Offer(Struct, frozen=True):
     streams: bool = False
     #: It gives a message's headers to the handler. None until we know.
     headers: bool | None = None
+    #: It runs the new messages of a batch that begins with some which it has run.
+    copies: bool = False
 
     def after(self, answer: ResponseAdditions, has_acks: bool, now: float) -> "Offer":
         """A server that makes offers leaves its clock out when it has not just read it."""
@@ -85,7 +87,11 @@ class Offer(Struct, frozen=True):
             ahead = answer.clock - now
         offers = answer.offers
         return Offer(
-            has_acks and "outcomes" in offers, ahead, STREAMS in offers, has_acks and HEADERS in offers
+            remarks=has_acks and OUTCOMES in offers,
+            clock_ahead=ahead,
+            streams=STREAMS in offers,
+            headers=has_acks and HEADERS in offers,
+            copies=has_acks and COPIES in offers,
         )
 
     def envelopes(self, items: list[Outgoing]) -> list[Envelope]:

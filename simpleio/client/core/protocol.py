@@ -3,7 +3,8 @@
 Any request or response can be lost, late or repeated, so nothing is forgotten on the strength of having been
 sent. Invariant: each unsettled message and each unconfirmed ack is in exactly one place: in its queue, in an
 attempt that is in flight or, for a message, waiting for a late ack. However an attempt ends, what it did not
-settle goes back. Otherwise a message would be stranded, with its sender waiting for ever.
+settle goes back. Otherwise a message would be stranded, with its sender waiting for ever. A copy is no such
+place: see `copies`.
 
 A driver does this, under one lock if it has threads:
 
@@ -20,38 +21,28 @@ A driver does this, under one lock if it has threads:
 Every call may change the times, so the driver then asks for them again.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 from ...errors import Error, ProtocolError, Retry
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
-from . import peers
+from . import peers, timetable
 from .answers import Journal
 from .attempts import Attempt, Lane, Outcome
 from .backoff import Backoff
 from .batches import Batch, Batcher, Refusal
-from .event_streams import EventStream, StreamTrust
+from .copies import Copies
+from .event_streams import EventStream
 from .handling import Handling
 from .inbox import Inbox
-from .pace import Pace
 from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
+from .polling import Polling
 from .queues import Outgoing, Queues
 from .retry import MAX_RETRY_AFTER, RetryState
+from .send_pause import SendPause
 from .sender import Sender
-
-NEVER = math.inf
-NOW = -math.inf
-GREETING = 0.5  # seconds that a server gets to answer a request which asked not to be held
-LINGER = 0.002  # seconds that a poll waits for quick handlers, so that their acks ride with it
-GATHER = 1.0  # seconds that acks which nobody waits for may wait for others, beside a stream
-FULL = 1.0  # seconds that a poll waits for room in the inbox
-SETTLE = 0.02  # seconds that a poll's acks get to arrive before more acks abort it
-SETTLE_EACH = 5e-5  # seconds more for each of those acks
-MANY_ACKS = 500  # with more, a request asks not to be held, so that their places in the window come free
-HELD = 0.01  # seconds after which our server's answer to a poll counts as held
-RESEND = 0.1  # seconds before messages that our server left unconfirmed go again, unless it names a pause
+from .timetable import GREETING, MANY_ACKS, NEVER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,16 +90,11 @@ class ClientProtocol:
         # Where to arrive is to be confirmed, we ask for no message until somebody is there to take it.
         self.has_taker = settings.has_acks
         self._handlers_suspended = False
-        self._pace = Pace(settings.poll_timeout)
-        self._stream_trust = StreamTrust()
-        self._events: EventStream | None = None  # while the poll in flight is one that asked for a stream
+        self.polling = Polling(settings.poll_timeout)
+        self.send_pause = SendPause()
+        self.copies = Copies()
         patience = min(settings.ack_timeout, settings.poll_timeout)
         self._batcher = Batcher(self.queues, patience, consecutive=not settings.has_acks)
-        self._pauses = 0  # answers in a row which said that our last batch is still running
-        self._poll_nudged = False  # another request has gone out that may end the latest poll
-        self._polled = NOW  # when the last poll ended
-        self._poll_paused = NOW
-        self._send_paused = NOW
 
     @property
     def phase(self) -> Phase:
@@ -129,8 +115,7 @@ class ClientProtocol:
     def hurry(self) -> None:
         """Drop every delay that is ours to drop."""
         self.retry.retry_now()
-        self._pace.reset()
-        self._poll_paused = self._polled = NOW
+        self.polling.hurry()
 
     # Receiving
 
@@ -243,131 +228,24 @@ class ClientProtocol:
         unfinished = self.sender.floor < patience.target or acks_stuck
         return self.started and unfinished and patience.lasts(self.sender.confirmed, failing, now)
 
-    # When to act
+    # When to act: see `timetable`
 
     def ready_at(self, lane: Lane) -> float:
         """When ``lane`` should begin its next request."""
-        if lane in self.flying or self.lifecycle.closed:
-            return NEVER
-        if self.lifecycle.goodbye_due:
-            carrier = Lane.SEND if self.peer.overlapping else Lane.POLL
-            return NOW if lane is carrier else NEVER
-        at = self._overlapped_at(lane) if self.peer.overlapping else self._alone_at(lane)
-        return max(at, self.retry.retry_at)
-
-    def _alone_at(self, lane: Lane) -> float:
-        if lane is not Lane.POLL or self.flying:
-            return NEVER
-        return min(self._poll_at(), self._messages_at(), max(self._acks_at(), self._linger_until()))
-
-    def _overlapped_at(self, lane: Lane) -> float:
-        if lane is Lane.POLL:
-            return max(self._poll_at(), self._linger_until())
-        if lane is Lane.SEND:
-            return self._messages_at()
-        if self._events is not None:
-            return self._acks_beside_stream_at()
-        if Lane.POLL in self.flying:
-            return min(self._acks_at(), self._nudge_at())
-        poll_takes_acks = not self._acks_awaited and self._poll_at() <= self._polled + LINGER
-        return NEVER if poll_takes_acks else self._acks_at()
+        return timetable.ready_at(self, lane)
 
     def abort_at(self) -> float:
         """When the held poll should make way for another request."""
-        poll = self.flying.get(Lane.POLL)
-        if poll is None:
-            return NEVER
-        request, peer = poll.request, self.peer
-        if poll.items or request.extra.bye:
-            return NEVER
-        if self.lifecycle.goodbye_due:
-            return NOW
-        if request.probe:  # what waits to be sent waits for its answer
-            return NEVER
-        if self._holds_up_acks(request) or self._window_has_opened(request) or self._is_outdated(request):
-            return NOW
-        if self._events is not None:
-            return self._events.late_at
-        answer_is_coming = peer.honours_wait and not request.wait
-        if peer.overlapping or answer_is_coming:
-            return NEVER
-        if not peer.greeted:
-            return max(self.sender.ready_at(), poll.started + GREETING)
-        settled = poll.started + SETTLE + SETTLE_EACH * len(request.acks)
-        if poll.crowded:  # the same acks would lead the next batch, so only messages gain by it
-            return max(self._messages_at(), settled)
-        return min(self._messages_at(), max(self._acks_at(), settled))
+        return timetable.abort_at(self)
 
     @property
-    def _acks_awaited(self) -> bool:
+    def acks_awaited(self) -> bool:
         """Whether closing, a rewind, a suspect or a handler waits for our acks to be confirmed."""
         return self.inbox.awaited or self.handling.rewinding or not self.lifecycle.takes_messages
 
     @property
-    def _asks_for_messages(self) -> bool:
+    def asks_for_messages(self) -> bool:
         return self.has_taker and self.lifecycle.takes_messages and not self.handling.rewinding
-
-    def _is_outdated(self, poll: Request) -> bool:
-        """It has a cursor that a rewind gives up, or is held in a stream that we have left."""
-        left_behind = poll.extra.stream != self.sender.streams.current and bool(poll.wait)
-        return left_behind or self.handling.rewound
-
-    def _holds_up_acks(self, poll: Request) -> bool:
-        """Its acks count as confirmed only when it is answered, and that may take the whole hold."""
-        if not (poll.acks and self._acks_awaited):
-            return False
-        return bool(poll.wait) or self.peer.holds_every_request
-
-    def _window_has_opened(self, poll: Request) -> bool:
-        """It is held and asked for no messages, but now we want some."""
-        if not poll.wait or poll.extra.window != 0:
-            return False
-        return self.inbox.roomy and self._asks_for_messages
-
-    def _messages_at(self) -> float:
-        if self.offer.headers is None and self.sender.needing_headers:
-            return NEVER  # the server might run them without their headers
-        if self.peer.greeted and self.lifecycle.sends_messages:
-            return max(self.sender.ready_at(), self._send_paused)
-        return NEVER
-
-    def _acks_at(self) -> float:
-        if not self.queues.acks:
-            return NEVER
-        return NOW if self.inbox.ack_on_arrival or self._acks_awaited else self.queues.due
-
-    def _acks_beside_stream_at(self) -> float:
-        """No poll is coming that they could ride with, so each request for them is an extra one."""
-        at, queues = self._acks_at(), self.queues
-        if at == NEVER or self._acks_awaited:
-            return at
-        window_is_filling = not self.inbox.roomy or len(queues.acks) > MANY_ACKS
-        if queues.acks_can_wait and self.phase is Phase.RUNNING and not window_is_filling:
-            return max(at, queues.acks_since + GATHER)
-        if self.inbox.unhandled:  # making the request now would take the interpreter from the next handler
-            return max(at, queues.acks_since + LINGER)
-        return at
-
-    def _poll_at(self) -> float:
-        if self.handling.rewound:
-            return NOW
-        at = max(self._pace.next_poll, self._poll_paused)
-        releases_another = self.peer.holds_every_request and bool(self.flying)
-        if self.inbox.roomy or releases_another:
-            return at
-        return max(at, self._polled + FULL)
-
-    def _linger_until(self) -> float:
-        acks_are_coming = self.inbox.unhandled > 0 and not self.inbox.ack_on_arrival
-        return self._polled + LINGER if acks_are_coming else NOW
-
-    def _nudge_at(self) -> float:
-        """When to send a second request, only so that the first is answered and shows us connected."""
-        if not (self.peer.holds_every_request and self.retry.doubtful):
-            return NEVER
-        if self._poll_nudged or len(self.flying) > 1:
-            return NEVER
-        return self.flying[Lane.POLL].started + GREETING
 
     # Requests
 
@@ -386,22 +264,21 @@ class ClientProtocol:
         """Make the request that `ready_at` says is due."""
         self._catch_up(lane, now)
         batch = self._take_batch(lane, now)
-        if lane is Lane.POLL:
-            self._poll_nudged = False
-        elif not self.peer.honours_wait:
-            self._pace.reset()  # this request may release the poll, and need the next to release it
-            self._poll_nudged = True
+        if lane is not Lane.POLL and not self.peer.honours_wait:
+            self.polling.nudge()
+        if batch.items:
+            self.copies.departed(now)
         envelopes = self.offer.envelopes(batch.items)
         extra = self._additions(lane, batch)
         may_stream = bool(extra.window) and self._may_stream(now)  # only a poll has a window
-        wait = self._pace.hold(now) if self._may_be_held(lane, batch, may_stream) else 0
+        wait = self.polling.pace.hold(now) if self._may_be_held(lane, batch, may_stream) else 0
         request = Request(self._client, envelopes, batch.acks, extra, wait, probe=batch.probe)
         request.accepts_stream = may_stream and wait > 0
         attempt = self.flying[lane] = Attempt(
             lane, request, batch.items, batch.size, now, self.retry.round, self._timeout(batch), batch.crowded
         )
-        if request.accepts_stream:
-            self._events = EventStream(attempt)
+        if lane is Lane.POLL:
+            self.polling.begin(attempt)
         return attempt
 
     def _catch_up(self, lane: Lane, now: float) -> None:
@@ -422,19 +299,21 @@ class ClientProtocol:
             self._set_peer(offered=True, session=None)
 
     def _take_batch(self, lane: Lane, now: float) -> Batch:
+        if lane.copies:
+            return Batch(self.sender.copy(), [], self.sender.size)
         leaving = self.lifecycle.goodbye_due
         if self.peer.overlapping:
             carries_messages = lane is Lane.SEND
             # Acks that are awaited stay out of the poll, whose answer may be long in coming.
-            carries_acks = not self._acks_awaited if lane is Lane.POLL else lane is Lane.ACK
+            carries_acks = not self.acks_awaited if lane is Lane.POLL else lane is Lane.ACK
         else:
             carries_messages = carries_acks = True
         batch = self._batcher.take(
             self.sender,
             now,
-            messages=carries_messages and self._messages_at() <= now,
-            acks=carries_acks and self._acks_at() <= now,
-            just_one=self._pauses > 0,  # one is enough to ask whether the last batch has finished
+            messages=carries_messages and timetable.messages_at(self) <= now,
+            acks=carries_acks and timetable.acks_at(self) <= now,
+            just_one=self.send_pause.server_is_busy,  # one is enough to ask whether it has finished
         )
         return Batch([], [], 0) if leaving and batch.probe else batch
 
@@ -452,7 +331,7 @@ class ClientProtocol:
             extra.poll = lane is Lane.POLL
             if extra.poll:
                 extra.cursor = self.inbox.cursor
-                extra.window = self.inbox.room(len(batch.acks)) if self._asks_for_messages else 0
+                extra.window = self.inbox.room(len(batch.acks)) if self.asks_for_messages else 0
         if not self.has_taker:
             extra.window = 0
         return extra
@@ -460,7 +339,7 @@ class ClientProtocol:
     def _may_stream(self, now: float) -> bool:
         agreed = self._settings.stream and self.offer.streams
         in_overlapping_session = self.peer.overlapping and self.peer.session is not None
-        return agreed and in_overlapping_session and self._stream_trust.allows(now)
+        return agreed and in_overlapping_session and self.polling.streams.allows(now)
 
     def _may_be_held(self, lane: Lane, batch: Batch, may_stream: bool) -> bool:
         if self.peer.reads_additions and lane is not Lane.POLL:
@@ -469,7 +348,7 @@ class ClientProtocol:
         if may_stream:  # its first event confirms the acks at once, however many they are
             return not (tests_the_way or self.lifecycle.goodbye_due)
         more_is_waiting = batch.crowded or len(batch.acks) > MANY_ACKS
-        has_awaited_acks = bool(batch.acks) and self._acks_awaited
+        has_awaited_acks = bool(batch.acks) and self.acks_awaited
         return not any((tests_the_way, more_is_waiting, has_awaited_acks, self.lifecycle.goodbye_due))
 
     def _timeout(self, batch: Batch) -> float:
@@ -485,12 +364,23 @@ class ClientProtocol:
         takes_messages = self._settings.receive and self.lifecycle.takes_messages
         if not self._end(attempt, now):
             return Outcome()
-        self._stream_trust.request_succeeded(attempt.started)
+        if attempt.lane.copies:
+            return self._copy_answered(attempt, response.acks, now)
+        if attempt.items:
+            self.copies.batch_answered(attempt, now)
+        self.polling.streams.request_succeeded(attempt.started)
         outcome, arrived = self._take_in(attempt, response, takes_messages, now)
         if attempt.lane is Lane.POLL:
             self.inbox.poll_answered()
-            self._pace_polls(attempt, response, arrived, now)
+            self.polling.answered(attempt, response, arrived, now)
         return outcome
+
+    def _copy_answered(self, copy: Attempt, acks: list[Ack], now: float) -> Outcome:
+        confirmed = self.sender.confirm(acks)
+        self.copies.ended(not self.sender.unsettled(copy.items), now)
+        if confirmed:  # the batch may have found the server busy with this copy
+            self.send_pause.end()
+        return Outcome(confirmed)
 
     def streamed(self, attempt: Attempt, event: Response, now: float) -> Outcome:
         """One event of the attempt's stream has come. The attempt stays in flight, unless that is bad."""
@@ -502,7 +392,7 @@ class ClientProtocol:
         outcome, arrived = self._take_in(attempt, event, takes_messages, now)
         if events.opened_at is None:
             attempt.forget_acks()
-            self._stream_trust.stream_opened()
+            self.polling.streams.stream_opened()
         events.count(event, arrived, now)
         return outcome
 
@@ -514,12 +404,11 @@ class ClientProtocol:
             return self.failed(attempt, ProtocolError("the response ended before its first event"), now)
         self._end(attempt, now)
         self.inbox.poll_answered()
-        self._pause_polls(events.pause, now)
-        self._pace.answered(attempt.started, now, events.arrived > 0 or now - events.opened_at > HELD)
+        self.polling.stream_ended(attempt, events, now)
         return Outcome()
 
     def _events_of(self, attempt: Attempt) -> EventStream | None:
-        return self._events if self.flying.get(Lane.POLL) is attempt else None
+        return self.polling.events if self.flying.get(Lane.POLL) is attempt else None
 
     def _take_in(
         self, attempt: Attempt, response: Response, takes_messages: bool, now: float
@@ -577,44 +466,25 @@ class ClientProtocol:
         if self.sender.streams.replaying and request.extra.stream == self.sender.streams.current:
             self.sender.streams.told(request.extra.floor)
         if left_over and answer.retry:
-            self._pauses = 0
+            self.send_pause.end()
             self.sender.hold_back(unconfirmed[0], now + min(answer.retry, MAX_RETRY_AFTER))
         elif confirmed:
-            self._pauses = 0
+            self.send_pause.end()
         elif left_over:
-            self._pause_sending(response, now)
+            self.send_pause.begin(answer, now)
         return confirmed
-
-    def _pause_sending(self, response: Response, now: float) -> None:
-        """The server took our messages and confirmed none, so sending them again at once would spin."""
-        asked = min(response.extra.pause, MAX_RETRY_AFTER)
-        usual = 0 if response.extra.session is None else RESEND
-        self._send_paused = now + (asked or usual) * min(1 + self._pauses, 4)
-        if asked:
-            self._pauses += 1
-
-    def _pause_polls(self, pause: float, now: float) -> None:
-        self._poll_paused = now + min(pause, MAX_RETRY_AFTER) if pause else NOW
-
-    def _pace_polls(self, poll: Attempt, response: Response, arrived: int, now: float) -> None:
-        self._pause_polls(response.extra.pause, now)
-        # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
-        held = response.extra.session is not None and now - poll.started > HELD
-        carried_acks = (
-            response.extra.session is not None and bool(poll.request.acks) and not poll.request.wait
-        )
-        had_cause_to_end = any((arrived, poll.items, held, carried_acks, self._poll_nudged))
-        self._pace.answered(poll.started, now, had_cause_to_end)
 
     def failed(self, attempt: Attempt, error: Error, now: float, *, left: bool = True) -> Outcome:
         """``left`` is false if it is certain that no byte reached the server."""
         events = self._events_of(attempt)
         if not self._end(attempt, now):
             return Outcome()
+        if attempt.lane.copies:
+            return self._copy_answered(attempt, [], now)
         if events is None:
-            self._stream_trust.request_failed()
+            self.polling.streams.request_failed()
         elif events.opened_at is None and left:
-            self._stream_trust.stream_failed(now, error)
+            self.polling.streams.stream_failed(now, error)
         self.retry.note(error)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
@@ -623,7 +493,7 @@ class ClientProtocol:
             if left:
                 self._batcher.size.unanswered(attempt.size, now - attempt.started)
             if attempt.is_idle_poll:
-                self._pace.cut(now - attempt.started, now)
+                self.polling.pace.cut(now - attempt.started, now)
         self.sender.put_back(attempt.items, left=left)
         self.queues.put_back([], attempt.request.acks)
         return Outcome(error=error)
@@ -636,7 +506,7 @@ class ClientProtocol:
 
     def timed_out(self, attempt: Attempt, error: Error, now: float) -> Outcome:
         """Silence. An ack that is merely overdue is no failure: the handler may be slow."""
-        if attempt.timeout >= self._settings.poll_timeout:
+        if attempt.timeout >= self._settings.poll_timeout or attempt.lane.copies:
             return self.failed(attempt, error, now)
         if self.flying.get(attempt.lane) is attempt:
             self._batcher.size.unanswered(attempt.size, now - attempt.started)
@@ -646,8 +516,8 @@ class ClientProtocol:
     def abort(self, attempt: Attempt, now: float, *, overdue: bool = False) -> None:
         """Give a request up, with no backoff."""
         if (events := self._events_of(attempt)) is not None and now >= events.late_at:
-            self._stream_trust.stream_failed(now)
-        if self._end(attempt, now):
+            self.polling.streams.stream_failed(now)
+        if self._end(attempt, now) and not attempt.lane.copies:
             if not self.peer.greeted and now >= attempt.started + GREETING:
                 self.peer = replace(self.peer, greeted=True)  # it holds even a greeting, so wait no longer
             self.sender.put_back(attempt.items, overdue=overdue)
@@ -659,7 +529,7 @@ class ClientProtocol:
             return False
         del self.flying[attempt.lane]
         if attempt.lane is Lane.POLL:
-            self._polled, self._events = now, None
+            self.polling.end(now)
         if attempt.request.extra.bye:  # answered or not, it is said only once
             self.lifecycle.move(Event.END)
         return True

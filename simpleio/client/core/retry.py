@@ -1,6 +1,6 @@
 """Whether the server is reachable, and when it may next be tried.
 
-A client has up to three requests open, and one outage fails them all. Counting each would triple the backoff
+A client has several requests open, and one outage fails them all. Counting each would multiply the backoff
 and declare a disconnection too soon. Invariant: requests that began in the same round fail as one, and
 nothing but time ends a wait that the server asked for with ``Retry-After``.
 """

@@ -31,13 +31,12 @@ class Sender:
         self.needing_headers: set[str] = set()  # those of them that must not go without their headers
         self.size = 0  # the weight of what is pending
         self.confirmed = 0  # so far
+        self._copied = 0  # the last message that a copy took, which left it in the queue
         self._queues = queues
         self._ack_timeout = ack_timeout
         self._deadlines: Deadlines[str] = Deadlines(self.pending)
         self._awaiting: list[tuple[float, int, list[Outgoing]]] = []  # a heap, by when to send again
-        self._held_back: tuple[str, float] | None = (
-            None  # a message whose handler said `Retry`, and until when
-        )
+        self._held_back: tuple[str, float] | None = None  # whose handler said `Retry`, and until when
 
     @property
     def next_expiry(self) -> float:
@@ -74,7 +73,7 @@ class Sender:
         return Outgoing(id, seq, Raw(body), event, weight(id, body, event), deadline, headers)
 
     def add(self, item: Outgoing, now: float) -> bool:
-        """Queue the message that `number` has just made. Returns whether the queue was empty."""
+        """Queue the message that `number` has just made. Returns whether a request may now be due sooner."""
         first = self._queues.put_message(item, now)  # before `pending`, so that Ctrl-C strands nothing
         self.pending[item.id] = item
         if item.headers is not None:
@@ -84,7 +83,7 @@ class Sender:
         self.size += item.size
         if item.deadline != math.inf:
             self._deadlines.add(item.id, item.deadline)
-        return first
+        return first or item.seq == self._copied + 1
 
     def continue_from(self, seq: int) -> None:
         """Give the next message this number, which an outbox has chosen."""
@@ -139,6 +138,19 @@ class Sender:
         for item in items:
             item.sends += 1
         return items, size
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether the newest message is yet to leave for the first time."""
+        return bool(self.pending) and not next(reversed(self.pending.values())).sends
+
+    def copy(self) -> list[Outgoing]:
+        """Every unsettled message, for a request that leaves them where they are."""
+        items = list(self.pending.values())
+        for item in items:
+            item.sends += 1
+        self._copied = self.next_seq - 1
+        return items
 
     def patience(self, item: Outgoing) -> float:
         """How long to wait for this message's ack: longer each time."""

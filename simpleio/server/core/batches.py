@@ -32,6 +32,11 @@ class Progress(Struct):
     pause: float = 0
     retry: float = 0
 
+    @property
+    def weight(self) -> int:
+        """Of the acks that the response is to carry."""
+        return sum(map(ack_weight, self.recorded + self.acks))
+
 
 class Batch:
     """The methods that take a `Mailbox` are parts of transactions."""
@@ -73,7 +78,7 @@ class Batch:
             leases.take(session, self._token, len(envelopes), box.now)
             seconds = SLICE if self._deduplication.partial else math.inf
             room = box.rules.response_budget if self._request.has_ids else math.inf
-            room -= sum(map(ack_weight, progress.acks))
+            room -= progress.weight
             progress.next = Handle(envelopes, tries.runs, box.now, self.renew, seconds, room)
 
     def renew(self, box: Mailbox) -> bool:
@@ -113,7 +118,7 @@ class Batch:
                 self._add(box, session, progress, [Ack(envelope.id, error=why)])
 
     def _has_time(self, box: Mailbox, progress: Progress) -> bool:
-        if self._request.has_ids and sum(map(ack_weight, progress.acks)) > box.rules.response_budget:
+        if self._request.has_ids and progress.weight > box.rules.response_budget:
             return False
         if not self._deduplication.partial:
             return True
@@ -122,7 +127,7 @@ class Batch:
     def _add(self, box: Mailbox, session: Session, progress: Progress, acks: list[Ack]) -> None:
         if acks:
             progress.acks = progress.acks + acks
-            self._deduplication.record(box.transaction, session, progress.acks, len(acks))
+            self._deduplication.record(box.transaction, session, progress.recorded + progress.acks, len(acks))
             leases.note_answers(session, len(acks))
 
     def _leased(self, box: Mailbox) -> Session | None:

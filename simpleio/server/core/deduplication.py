@@ -1,7 +1,7 @@
 """Tells a client's new messages from those that have run, and keeps the acks that a retry will ask for.
 
 There is a class for each kind of peer. `sort` gives the acks that are on record and the envelopes to run.
-`record` gets all the acks that this request has earned, of which the last ``new`` are not yet on record.
+`record` gets all the acks of this request's response so far, of which the last ``new`` are not yet on record.
 """
 
 from ...errors import ProtocolError
@@ -13,10 +13,14 @@ from .records import Remembered, Session
 from .transaction import Transaction, decode, load_acks, save_acks
 
 TAKEN = "a client with a copy of this outbox has settled the message, so its outcome is unknown here"
+CARRIED = 64_000  # bytes of recorded acks; a request that has more only collects them
 
 
 class Numbered:
-    """Our client's batch starts at its oldest unconfirmed message, so only the last one's replies matter."""
+    """Our client's batch starts at its oldest unconfirmed message, so only the last one's replies matter.
+
+    A batch may begin with messages that have run. Their replies are carried over into its own record.
+    """
 
     partial = True  # the client sends the rest again at once
 
@@ -39,11 +43,13 @@ class Numbered:
         # An outbox may hold what its own earlier run settled. But if the sender itself asks, then a copy of
         # its outbox has taken the outcome, and a plain ack could report a success that never was.
         unknown = session.settled if self._is_senders else 0
-        return [
+        recorded = [
             replies.get(each.id) or Ack(each.id, error=TAKEN if seq <= unknown else None)
             for seq, each in zip(self._seqs, self._envelopes, strict=True)
             if seq <= session.done
-        ], []
+        ]
+        goes_on = sum(map(ack_weight, recorded)) <= CARRIED
+        return recorded, self._envelopes[len(recorded) :] if goes_on else []
 
     def record(self, transaction: Transaction, session: Session, acks: list[Ack], new: int) -> None:
         session.done = max(session.done, self._seqs[len(acks) - 1])

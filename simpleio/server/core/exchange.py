@@ -19,7 +19,7 @@ from functools import partial
 from msgspec import Struct
 
 from ...protocol.limits import OVERHEAD, WINDOW, WINDOW_BYTES
-from ...protocol.messages import HEADERS, OFFERS, STREAMS, Request, Response, ResponseAdditions, ack_weight
+from ...protocol.messages import HEADERS, OFFERS, STREAMS, Request, Response, ResponseAdditions
 from . import answers, sessions
 from .batches import Batch, Progress
 from .mailbox import Mailbox
@@ -201,8 +201,7 @@ class Exchange:
 
     def _look(self, before: Turn, repeats: bool, box: Mailbox) -> Turn:
         progress = before.progress
-        acks = progress.recorded + progress.acks
-        full = bool(acks) and sum(map(ack_weight, acks)) > self._rules.response_budget
+        full = progress.weight > self._rules.response_budget
         cursor = before.found.cursor or self.request.extra.cursor
         found = self._poll.look(box, cursor, before.arrived, 0 if full else before.credit, repeats)
         return Turn(box.now, before.arrived, before.session, progress, found, before.credit)
