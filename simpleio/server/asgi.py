@@ -374,8 +374,8 @@ class _Driver:
                 if self._listener is None:
                     await self._before_wait()
                 return await self._waiter.wait(self._started + until)
-            case Transact(action, only_looks=True):
-                return await self._host().looks.transact(runtime, self._user, action)
+            case Transact(action, light=True):
+                return await self._host().groups.transact(runtime, self._user, action)
             case Transact(action):
                 return await self._blocking(partial(runtime.transact_for, exchange, self._user, action))
             case Gather():

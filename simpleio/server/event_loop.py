@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from .._system.loops import bridge_to
 from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
 from .core.steps import Woke
-from .looks import Looks
+from .groups import Groups
 from .outflows import Outflow, Outflows
 from .waiters import Waiters
 
@@ -120,7 +120,7 @@ class Host:
     def __init__(self, waiters: Waiters) -> None:
         self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
         self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
-        self.looks = Looks()
+        self.groups = Groups()
         self._waiters = waiters
         self._uvicorn = _find_uvicorn()
         self.outflows = Outflows(self._uvicorn)

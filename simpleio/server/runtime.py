@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from .. import observer
 from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
-from ..errors import Closed, StoreError
+from ..errors import Closed, Error, StoreError, TransportError
 from ..handlers import Handlers
 from ..protocol.bodies import Codec
 from ..protocol.ids import new_token
@@ -156,13 +156,12 @@ class Runtime:
         try:
             result = self.store.update(user, run)
         except StoreError as error:
-            if latest is not None:  # these did run, whether or not that was recorded
-                self.sending.settle([ack for ack in latest.effects.outcomes if ack.error is None])
+            if latest is not None:
+                self._settle_successes(latest.effects)
             self._failed(user, error)
             raise
         if self.store_error is not None:
-            self.store_error = None
-            log.info("The store works again")
+            self._store_works()
         assert latest is not None
         self._apply(user, latest.effects)
         return result
@@ -182,21 +181,35 @@ class Runtime:
             else:
                 self._apply(user, outcome[1])
                 results.append(outcome[0])
+        if self.store_error is not None and users:
+            self._store_works()
         return results
 
-    def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> list[T | Damaged]:
-        """Likewise on a shared store, with an action for each user."""
+    def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> list[T | Error]:
+        """Likewise on a shared store, with an action for each user. A request's refusal is its result."""
         if len(actions) == 1:
             return [self.transact(user, action) for user, action in actions.items()]
+        latest: dict[str, Effects] = {}
 
-        def own_action(box: Mailbox) -> T:
-            return actions[cast("BufferedTransaction", box.transaction).user](box)
+        def own_action(box: Mailbox) -> T | Error:
+            user = cast("BufferedTransaction", box.transaction).user
+            latest[user] = box.effects
+            try:
+                return actions[user](box)
+            except TransportError as refusal:
+                return refusal
 
         try:
             return self.transact_each(list(actions), own_action)
         except StoreError as error:
+            for effects in latest.values():
+                self._settle_successes(effects)
             self._store_failed(error)
             raise
+
+    def _settle_successes(self, effects: Effects) -> None:
+        """Their transaction has failed, but these messages did run, whether or not that was recorded."""
+        self.sending.settle([ack for ack in effects.outcomes if ack.error is None])
 
     def _apply(self, user: str, effects: Effects) -> None:
         if effects.outcomes:
@@ -240,6 +253,10 @@ class Runtime:
         if signal.receivers:
             with self._presence:
                 self._dispatcher.submit(partial(signal.emit, self.owner, user=user))
+
+    def _store_works(self) -> None:
+        self.store_error = None
+        log.info("The store works again")
 
     def _store_failed(self, error: StoreError) -> None:
         earlier, self.store_error = self.store_error, error  # first, for a logging handler may send

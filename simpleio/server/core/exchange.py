@@ -30,6 +30,7 @@ from .steps import Authenticate, Gather, Handled, Isolate, Record, Steps, Transa
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
 GATHER = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
+FEW_ACKS = 20
 RETRY_PAUSE = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
 
 
@@ -85,11 +86,18 @@ class Exchange:
             return 0
         return longest if request.wait is None else min(request.wait, longest)
 
+    @property
+    def _is_light(self) -> bool:
+        request = self.request
+        if request.envelopes or request.extra.bye or len(request.acks) > FEW_ACKS:
+            return False
+        return not any(ack.body or ack.error is not None for ack in request.acks)
+
     def steps(self, held: bool = True) -> Steps[None]:
         """``held`` says that the driver is already listening for news of the mailbox, and so can `Wait`."""
         if self._streams and not held:
             self._streams, self._poll = False, Poll(self.request, self.token, self.hold, False)
-        turn: Turn = yield Transact(partial(self._arrive, held, False))
+        turn: Turn = yield Transact(partial(self._arrive, held, False), self._is_light)
         if turn.progress.needs_isolation and (yield Isolate()):
             turn = yield Transact(partial(self._arrive, held, True))
         while turn.progress.next is not None:

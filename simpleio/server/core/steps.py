@@ -15,11 +15,11 @@ T = TypeVar("T")
 class Transact(Struct):
     """Run ``action`` in a transaction on the user's mailbox. Send back its result.
 
-    ``only_looks`` says that it takes no acks or messages, and so may succeed or fail with other users' looks.
+    ``light`` says that it takes no messages and few acks, and so may succeed or fail with other users' ones.
     """
 
     action: Callable[[Mailbox], Any]
-    only_looks: bool = False
+    light: bool = False
 
 
 class Handle(Struct):

@@ -24,6 +24,7 @@ from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from .buffered import BufferedTransaction
 from .contract import T
+from .queries import Fetch, Postponed, Query, Reads
 
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
@@ -86,8 +87,11 @@ class Backend(Protocol[B]):
     def lock(self, user: str, token: str) -> Snapshot | None:
         """Keep others from changing this user for a short while. None if another has the lock."""
 
-    def begin(self, user: str, seen: Snapshot, now: float) -> B:
-        """Makes no trip. The transaction's fetches raise `Conflict` once ``seen`` is out of date."""
+    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> B:
+        """Makes no trip. The transaction reads through ``fetch``."""
+
+    def fetch(self, queries: Sequence[Query]) -> list[Any]:
+        """See `FetchAll`. The answer is a `Conflict` where the query's version is out of date."""
 
     def commit(self, attempts: Sequence[Attempt[B]]) -> list[Verdict]:
         """Commit each whose version and time are right, unless another has the lock. Release its own."""
@@ -152,6 +156,7 @@ class Optimistic(Generic[B]):
         self._backend = backend
         self._clock_of = (lambda user: clock) if isinstance(clock, Clock) else clock
         self._cache = Cache()
+        self._fetch_now = Reads(backend.fetch).now
         self._lock = threading.RLock()
         self._turns: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
 
@@ -197,17 +202,23 @@ class Optimistic(Generic[B]):
     def _run_and_commit(
         self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]
     ) -> tuple[Attempt[B], Verdict]:
-        attempt = self._run(user, seen, lock, action)
+        attempt = self._run(user, seen, lock, action, self._fetch_now)
         if isinstance(attempt.error, Conflict):
             return attempt, Verdict(False, attempt.error.current)
         return attempt, self._commit([attempt])[0]
 
-    def _run(self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]) -> Attempt[B]:
+    def _run(
+        self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
+    ) -> Attempt[B]:
         attempt: Attempt[B] = Attempt(user, seen, self._clock_of(user).now(), lock)
         try:
-            transaction = self._backend.begin(user, seen, attempt.now)
+            transaction = self._backend.begin(user, seen, attempt.now, fetch)
             attempt.result = action(transaction)
             attempt.transaction = transaction
+        except (Postponed, Conflict) as error:
+            attempt.error = error.with_traceback(
+                None
+            )  # which would tie the frames and the attempt in a cycle
         except Exception as error:
             if isinstance(error, StoreError) and not isinstance(error, Damaged):
                 raise
@@ -240,21 +251,37 @@ class Optimistic(Generic[B]):
         self, users: list[str], action: Callable[[Transaction], T], results: dict[str, T | Damaged]
     ) -> None:
         """Adds the results of those that commit. It reads first, since of many states some are stale."""
+        reads = Reads(self._backend.fetch)
+        left = list(zip(users, self._backend.read(users), strict=True))
+        while left:
+            left = self._run_together(left, action, reads.together, results)
+            reads.gather()
+
+    def _run_together(
+        self,
+        users: list[tuple[str, Snapshot]],
+        action: Callable[[Transaction], T],
+        fetch: Fetch,
+        results: dict[str, T | Damaged],
+    ) -> list[tuple[str, Snapshot]]:
+        """Returns those whose action was `Postponed`."""
         attempts: list[Attempt[B]] = []
-        entries = 0
-        for user, seen in zip(users, self._backend.read(users), strict=True):
-            attempt = self._run(user, seen, "", action)
-            if isinstance(attempt.error, Conflict):
-                continue
-            attempts.append(attempt)
+        postponed, entries = [], 0
+        for user, seen in users:
+            attempt = self._run(user, seen, "", action, fetch)
+            if isinstance(attempt.error, Postponed):
+                postponed.append((user, seen))
+            elif not isinstance(attempt.error, Conflict):
+                attempts.append(attempt)
             if attempt.transaction is not None:
                 entries += len(attempt.transaction.changed)
-            age = self._clock_of(attempts[0].user).now() - attempts[0].now
+            age = self._clock_of(attempts[0].user).now() - attempts[0].now if attempts else 0
             if entries >= ENTRIES_A_COMMIT or age > TOLERANCE / 4:
                 self._commit_together(attempts, results)
                 attempts, entries = [], 0
         if attempts:
             self._commit_together(attempts, results)
+        return postponed
 
     def _commit_together(self, attempts: list[Attempt[B]], results: dict[str, T | Damaged]) -> None:
         for attempt, verdict in zip(attempts, self._commit(attempts), strict=True):

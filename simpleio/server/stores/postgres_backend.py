@@ -19,6 +19,7 @@ from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
 from .postgres_connections import Json, Rows, Run
 from .postgres_news import payload_of
 from .postgres_schema import Schema, key_of
+from .queries import Fetch, Query
 
 _encode = msgspec.json.Encoder().encode
 
@@ -58,9 +59,10 @@ def _snapshot(version: bytes | None, state: bytes | None) -> Snapshot:
 
 
 class PostgresTransaction(BufferedTransaction):
-    def __init__(self, user: str, seen: Snapshot, now: float, run: Run, schema: Schema) -> None:
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, run: Run, schema: Schema) -> None:
         super().__init__(user, now, seen.saved)
         self._version = seen.version
+        self._answer = fetch
         self._run = run
         self._schema = schema
         self._counts = self.state.counts.copy()  # of the entries in the table
@@ -74,13 +76,7 @@ class PostgresTransaction(BufferedTransaction):
         return [(made, sent) for _, made, sent in rows]
 
     def _fetch(self, what: str, details: Sequence[object]) -> list[Any]:
-        statement = f"SELECT * FROM {self._schema}.fetch($1, $2, $3, $4)"
-        *found, (state, version) = self._run(
-            statement, key_of(self.user), self._version, what, _json(details)
-        )
-        if (version or b"") != self._version:
-            raise Conflict(_snapshot(version, state))
-        return [row[0] for row in found]
+        return list(self._answer(Query(self.user, self._version, what, tuple(details), self.state.size)))
 
     def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
         found = self._fetch(what, details) if any(self._counts) else []
@@ -167,10 +163,23 @@ class PostgresBackend:
         found = self._timed("lock($1, $2, $3)", key_of(user), user.encode(), token)
         return _snapshot(*found[0]) if found else None
 
-    def begin(self, user: str, seen: Snapshot, now: float) -> PostgresTransaction:
-        transaction = PostgresTransaction(user, seen, now, self._run, self._schema)
+    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> PostgresTransaction:
+        transaction = PostgresTransaction(user, seen, now, fetch, self._run, self._schema)
         transaction.behind = user in self._behind
         return transaction
+
+    def fetch(self, queries: Sequence[Query]) -> list[Any]:
+        wanted = _json([(key_of(each.user), each.version, each.what, each.details) for each in queries])
+        answers: list[Any] = []
+        found = []
+        for value, version in self._run(f"SELECT * FROM {self._schema}.fetch($1)", wanted):
+            if version is None:
+                found.append(value)
+            else:
+                is_current = version == queries[len(answers)].version
+                answers.append(found if is_current else Conflict(_snapshot(version, value)))
+                found = []
+        return answers
 
     def commit(self, attempts: Sequence[Attempt[PostgresTransaction]]) -> list[Verdict]:
         plans = list(map(_plan, attempts))

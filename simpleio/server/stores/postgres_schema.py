@@ -94,40 +94,48 @@ BEGIN
     RETURNING {schema}.clock(), m.version, m.state;
 END $$;
 
--- The values that were asked for, and a last row with the version. It has the state too if `seen` is stale.
+-- For each query, the values that were asked for, and then a row with the version. That has the state too
+-- if the query's version is stale.
 -- The function is stable, so that all of it sees one moment of the database.
-CREATE FUNCTION {schema}.fetch(who bytea, seen bytea, what text, details jsonb)
+CREATE FUNCTION {schema}.fetch(queries jsonb)
 RETURNS TABLE (found_value bytea, current_version bytea) STABLE {plpgsql} AS $$
 DECLARE
-    box record;
+    box record; one_query jsonb; who bytea; seen bytea; what text; details jsonb;
 BEGIN
-    SELECT version, state INTO box FROM {schema}.mailboxes WHERE owner = who;
-    IF coalesce(box.version, '') <> seen THEN
-        RETURN QUERY SELECT box.state, box.version;
-        RETURN;
-    ELSIF what = 'entries' THEN
-        RETURN QUERY SELECT entry, NULL::bytea FROM jsonb_array_elements(details) AS wanted, LATERAL (
-            SELECT entry FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint LIMIT 1
-        ) AS one;
-    ELSIF what = 'status' THEN
-        RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-        WHERE owner = who AND status <> -1 AND status <= (details->0)::int
-        AND (status, seq) > ((details->0)::int, (details->1)::bigint)
-        ORDER BY status, seq LIMIT (details->2)::bigint;
-    ELSIF what = 'expiring' THEN
-        RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-        WHERE owner = who AND expires <> 'NaN' AND expires <= (details->>0)::float8
-        ORDER BY expires, seq LIMIT (details->1)::bigint;
-    ELSIF what = 'bodies' THEN
-        RETURN QUERY SELECT (SELECT body FROM {schema}.bodies WHERE key = wanted), NULL::bytea
-        FROM jsonb_array_elements_text(details) AS wanted;
-    ELSE
-        RETURN QUERY
-        SELECT (SELECT value FROM {schema}.notes WHERE owner = who AND key = decode(wanted, 'base64')),
-            NULL::bytea
-        FROM jsonb_array_elements_text(details) AS wanted;
-    END IF;
-    RETURN QUERY SELECT NULL::bytea, seen;
+    FOR place IN 0 .. jsonb_array_length(queries) - 1 LOOP
+        one_query := queries->place;
+        who := decode(one_query->>0, 'base64');
+        seen := decode(one_query->>1, 'base64');
+        what := one_query->>2;
+        details := one_query->3;
+        SELECT version, state INTO box FROM {schema}.mailboxes WHERE owner = who;
+        IF coalesce(box.version, '') <> seen THEN
+            RETURN QUERY SELECT box.state, coalesce(box.version, '');
+            CONTINUE;
+        ELSIF what = 'entries' THEN
+            RETURN QUERY SELECT entry, NULL::bytea FROM jsonb_array_elements(details) AS wanted, LATERAL (
+                SELECT entry FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint LIMIT 1
+            ) AS one;
+        ELSIF what = 'status' THEN
+            RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
+            WHERE owner = who AND status <> -1 AND status <= (details->0)::int
+            AND (status, seq) > ((details->0)::int, (details->1)::bigint)
+            ORDER BY status, seq LIMIT (details->2)::bigint;
+        ELSIF what = 'expiring' THEN
+            RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
+            WHERE owner = who AND expires <> 'NaN' AND expires <= (details->>0)::float8
+            ORDER BY expires, seq LIMIT (details->1)::bigint;
+        ELSIF what = 'bodies' THEN
+            RETURN QUERY SELECT (SELECT body FROM {schema}.bodies WHERE key = wanted), NULL::bytea
+            FROM jsonb_array_elements_text(details) AS wanted;
+        ELSE
+            RETURN QUERY
+            SELECT (SELECT value FROM {schema}.notes WHERE owner = who AND key = decode(wanted, 'base64')),
+                NULL::bytea
+            FROM jsonb_array_elements_text(details) AS wanted;
+        END IF;
+        RETURN QUERY SELECT NULL::bytea, seen;
+    END LOOP;
 END $$;
 
 -- `attempts` is a list of `PlannedAttempt`, by owner, and `new_bodies` has bodies by key. Gives for each

@@ -14,6 +14,7 @@ from ..core.transaction import Damaged, decode
 from . import redis_scripts as scripts
 from .buffered import BufferedTransaction, expiry_text, pack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
+from .queries import Fetch, Query
 from .redis_connections import Command, Refused, Run, script
 
 _json = msgspec.json.Encoder().encode
@@ -63,23 +64,13 @@ def _snapshot(value: bytes) -> Snapshot:
 
 
 class RedisTransaction(BufferedTransaction):
-    def __init__(self, user: str, seen: Snapshot, now: float, run: Run) -> None:
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
         super().__init__(user, now, seen.saved)
         self._version = seen.version
-        self._run = run
+        self._answer = fetch
 
     def _fetch(self, what: str, *details: object) -> Any:
-        tag = scripts.tag_of(self.user)
-        keys = [*scripts.user_keys(tag, self.user), scripts.key(tag, "bodies")]
-        try:
-            is_current, found = self._run([script(scripts.FETCH, keys, self._version, what, *details)])[0]
-        except Refused as error:
-            if "WRONGTYPE" in str(error):
-                raise Damaged("a user's data in the store is damaged: a key has the wrong type") from None
-            raise
-        if not is_current:
-            raise Conflict(_snapshot(found))
-        return found
+        return self._answer(Query(self.user, self._version, what, details, self.state.size))
 
     def _fetch_entries(self, what: str, *details: object) -> list[Entry]:
         if self.saved is None:
@@ -180,6 +171,12 @@ def _refer(change: Change, entries: list[Entry], count: int) -> None:
             change.references[key] = total
 
 
+def _fetch_command(query: Query) -> Command:
+    tag = scripts.tag_of(query.user)
+    keys = [*scripts.user_keys(tag, query.user), scripts.key(tag, "bodies")]
+    return script(scripts.FETCH, keys, query.version, query.what, *query.details)
+
+
 class RedisBackend:
     """``clocks`` has one for each tag, and an origin's channel is ``channels`` followed by that origin.
 
@@ -216,8 +213,19 @@ class RedisBackend:
         found = self._timed([(tag, script(scripts.LOCK, scripts.user_keys(tag, user), token))])
         return _snapshot(found[0]) if found else None
 
-    def begin(self, user: str, seen: Snapshot, now: float) -> RedisTransaction:
-        return RedisTransaction(user, seen, now, self._run)
+    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> RedisTransaction:
+        return RedisTransaction(user, seen, now, fetch)
+
+    def fetch(self, queries: Sequence[Query]) -> list[Any]:
+        try:
+            answers = self._run(list(map(_fetch_command, queries)))
+        except Refused as error:
+            if "WRONGTYPE" not in str(error):
+                raise
+            if len(queries) > 1:
+                return [self.fetch([query])[0] for query in queries]
+            return [Damaged("a user's data in the store is damaged: a key has the wrong type")]
+        return [found if is_current else Conflict(_snapshot(found)) for is_current, found in answers]
 
     def commit(self, attempts: Sequence[Attempt[RedisTransaction]]) -> list[Verdict]:
         commands, hoped = [], list[Snapshot]()

@@ -16,6 +16,7 @@ from ..core.transaction import Damaged
 from . import redis_scripts as scripts
 from . import version1
 from .optimistic import ABSENT, Attempt, Clock, Snapshot
+from .queries import Reads
 from .redis_backend import RedisBackend, RedisTransaction
 from .redis_connections import Run, script
 from .redis_scripts import Script
@@ -100,7 +101,7 @@ def _migrate_user(run: Run, backend: RedisBackend, clock: Clock, tag: int, user:
     names = ("unconverted", f"user:{user}", f"lock:{user}", f"version1:{user}", f"mailbox:{user}", "schedule")
     keys = [scripts.key(tag, name) for name in names]
     if found := run([script(_SET_ASIDE, keys, user, UNCONVERTED)])[0]:
-        transaction = backend.begin(user, ABSENT, clock.now())
+        transaction = backend.begin(user, ABSENT, clock.now(), Reads(backend.fetch).now)
         if _convert(transaction, dict(zip(found[::2], found[1::2], strict=True))):
             mark = Snapshot(UNCONVERTED, b"")
             attempt = Attempt(user, mark, clock.now(), new_token(), transaction)  # with a lock's tolerance

@@ -1,6 +1,8 @@
-"""Lets the streams that wake together look at their mailboxes together, on a shared store.
+"""Lets the light transactions that are asked for together share a commit, on a shared store.
 
-A publish wakes thousands. Alone, each would take a hop to a thread and a commit of its own.
+A publish wakes thousands of streams, and their acks follow. So does a crowd that returns after an outage.
+Alone, each would take a hop to a thread and a commit of its own. Invariant: a request's own refusal, or its
+user's damaged data, fails only that request.
 """
 
 import asyncio
@@ -8,9 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Closed
+from ..errors import Closed, Error
 from .core.mailbox import Mailbox
-from .core.transaction import Damaged
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -21,7 +22,7 @@ Action = Callable[[Mailbox], Any]
 Group = dict[str, tuple[Action, "asyncio.Future[Any]"]]  # by user
 
 
-class Looks:
+class Groups:
     """Those of one event loop. None waits for others: a group is what one turn of the loop has brought."""
 
     def __init__(self) -> None:
@@ -56,7 +57,7 @@ def _finish(group: Group, work: "asyncio.Future[list[Any]]") -> None:
             continue
         if failure is not None:
             future.set_exception(failure)
-        elif isinstance(result := work.result()[at], Damaged):
+        elif isinstance(result := work.result()[at], Error):
             future.set_exception(result)
         else:
             future.set_result(result)

@@ -1,0 +1,74 @@
+"""Requests that come together share transactions, and each still gets only its own messages and refusals."""
+
+import asyncio
+import json
+
+import pytest
+from support import PATIENCE, Seen, eventually, on_shared_stores
+
+import simpleio
+
+
+@on_shared_stores
+@pytest.mark.parametrize("driver", ["asgi"], indirect=True)
+def test_a_publish_reaches_each_client_once_and_in_order(serve, new_client):
+    users = ["alice", "alice", "bob", "carol", "dave"]
+    running = serve(authenticate=simpleio.server.bearer_tokens({user: user for user in users}))
+    server, inboxes = running.server, [Seen() for _ in users]
+    for user, inbox in zip(users, inboxes, strict=True):
+        client = new_client(running.url, headers={"Authorization": f"Bearer {user}"})
+        client.on()(inbox.body)
+        client.connect().wait_connected(PATIENCE)
+        server.join(user, "all")
+    eventually(lambda: server.stats()["held"] == len(users))
+    for number in range(20):
+        for user in set(users):
+            server.send(user, user)
+        assert server.publish("all", number) == []
+    for user, inbox in zip(users, inboxes, strict=True):
+        assert inbox.wait(40) == [body for number in range(20) for body in (user, number)]
+
+
+async def post(server, user, **fields):
+    """One request, straight to the ASGI application, so that those of one `gather` share a turn."""
+    body, sent = json.dumps({"stream": "s", "run": "s", **fields}).encode(), []
+    headers = {"content-type": "application/json", "prefer": "wait=0", "x-user": user}
+    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    async def send(event):
+        sent.append(event)
+
+    await server.asgi(
+        {"type": "http", "method": "POST", "query_string": b"", "headers": pairs}, receive, send
+    )
+    return sent[0]["status"], json.loads(sent[1]["body"])
+
+
+@on_shared_stores
+def test_a_refusal_in_a_group_is_for_its_own_request(new_server):
+    async def authenticate(request):
+        return request.headers["X-User"]
+
+    server, users = new_server(authenticate=authenticate), ["alice", "bob", "carol"]
+
+    async def scenario():
+        greetings = await asyncio.gather(*[post(server, user, client="c") for user in users])
+        sessions = {user: answer["session"] for user, (_, answer) in zip(users, greetings, strict=True)}
+        newer = {"client": "c", "stream": "t", "run": "t"}
+        await post(server, "bob", **newer, session=(await post(server, "bob", **newer))[1]["session"])
+        deliveries = [server.send(user, user * 500) for user in users]  # large enough to be kept apart
+
+        def all_post(messages):
+            asks = [post(server, u, client="c", session=sessions[u], messages=messages[u]) for u in users]
+            return asyncio.gather(*asks)
+
+        polls = await all_post(dict.fromkeys(users))
+        assert [status for status, _ in polls] == [200, 409, 200]
+        assert [polls[at][1]["messages"][0]["body"] for at in (0, 2)] == ["alice" * 500, "carol" * 500]
+        await all_post({u: [{"type": "ack", "id": d.id}] for u, d in zip(users, deliveries, strict=True)})
+        return [delivery.done() for delivery in deliveries]
+
+    assert asyncio.run(scenario()) == [True, False, True]
