@@ -26,6 +26,7 @@ from typing import Any, Protocol
 from ._system.echoes import Damper
 from ._system.process import Birthplace
 from ._system.threads import Dispatcher, in_handler, patience
+from ._system.turnstile import Turnstile
 from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .observer import Follower
 from .protocol.bodies import Codec
@@ -132,14 +133,18 @@ class Delivery(Future[Any]):
         if _wakes_a_loop(fn):
             self._add_waker(fn)
             return
-        with self._table.lock:
-            if self._outcome == PENDING:
+        table = self._table
+        table.turnstile.enter()
+        with table.lock:
+            if is_pending := self._outcome == PENDING:
                 self._callbacks += (fn,)
-                self._table.keep(self)
-                return
+                table.keep(self)
+        table.turnstile.leave()
+        if is_pending:
+            return
         if not self.done():
             self._publish()
-        self._table.dispatcher.submit(partial(fn, self))
+        table.dispatcher.submit(partial(fn, self))
 
     def __await__(self) -> Generator[Any, None, Any]:
         """``await delivery`` is `result` for async code. Cancelling the wait does not cancel the message."""
@@ -300,6 +305,7 @@ class Deliveries:
         self.source = source
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
+        self.turnstile = Turnstile()  # before the locks that sending takes
         self.birthplace = Birthplace()
         self.pending: dict[str, Any] = {}  # by id; only this class and its subclass know the values
         self.followers: OrderedDict[str, Follower] = OrderedDict()  # by id: these outlive their deliveries

@@ -28,6 +28,10 @@ UWSGI_FORK_OPTIONS = "--lazy-apps or --py-call-uwsgi-fork-hooks"
 #: Called when a child ends that was forked on one of our threads, and so has no main thread to run `atexit`.
 last_words: list[Callable[[], None]] = []
 
+#: How many forks lie behind this process, as far as Python made them. A loop that runs users' code compares
+#: it after each call, to learn that the code has forked: `os.getpid` would add a tenth to a small message.
+generation = 0
+
 _greenlets: set[Any] = set()
 _forker: list[Any] = []  # the greenlet that is ending the inherited ones
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -93,6 +97,11 @@ def _end_inherited_greenlets() -> None:
             finally:
                 way_back.stop()
                 _forker.clear()
+
+
+def _count_fork() -> None:
+    global generation
+    generation += 1
 
 
 def around_fork(**hooks: Callable[[], object]) -> None:
@@ -208,6 +217,7 @@ def warn_if_threads_are_unsafe() -> None:
         log.error(problem)
 
 
+around_fork(after_in_child=_count_fork)
 around_fork(before=_defer_sigterm, after_in_parent=_resume_sigterm, after_in_child=_restore_sigterm)
 around_fork(after_in_child=_drop_inherited_sockets)  # before greenlets end, and shut sockets down as they go
 around_fork(after_in_child=_end_inherited_greenlets)

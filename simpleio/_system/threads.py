@@ -174,6 +174,7 @@ class Dispatcher:
 
     def _run(self) -> None:
         handling.set(os.getpid())
+        generation = forks.generation
         while self._jobs or self._wait():  # only this thread takes jobs, so that needs no lock
             try:
                 self._jobs.popleft()()
@@ -181,7 +182,7 @@ class Dispatcher:
                 if forked_in_handler():
                     raise
                 report("A callback failed", error, self._damper)
-            if not in_handler():  # the job forked, and this is the child
+            if forks.generation != generation:  # the job forked, and this is the child
                 return
 
     def _wait(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import Raw
 
 from .. import observer, options
+from .._system import forks
 from .._system.process import Birthplace
 from .._system.threads import Dispatcher, forked_in_handler, log, report
 from ..errors import Closed, Error, Retry, StoreError
@@ -102,7 +103,7 @@ class Reception:
     def _take_turn(self) -> None:
         core, handling, keeper = self._core, self._core.handling, self._keeper
         run, owner, acknowledge = self._handlers.run, self._handlers.owner(), self._acknowledge
-        replies = not core.inbox.ack_on_arrival
+        replies, generation = not core.inbox.ack_on_arrival, forks.generation
         with self._lock:
             now = clock.now()
             until = now + TURN
@@ -118,7 +119,7 @@ class Reception:
                     raise
                 report("A handler failed", error)
                 result = Ack(envelope.id, error="the handler failed")
-            if not self._birthplace.here:  # the handler forked, and this is the child
+            if forks.generation != generation:  # the handler forked, and this is the child
                 return
             if handling.answered and isinstance(result, Retry):
                 log.warning(

@@ -68,6 +68,7 @@ class Runtime:
         self._dispatcher = Dispatcher()
         self._afterwards = Afterwards()
         self._deliveries = Deliveries(self, self._dispatcher, config.codec)
+        self._turnstile = self._deliveries.turnstile
         self._reception = Reception(
             self._core, config, self.lock, self._dispatcher, self._keeper, self._progressed, self._wait_for
         )
@@ -425,9 +426,13 @@ class Runtime:
         """`send_many` for one message. The usual case has a short path, because programs call it in loops."""
         is_usual = ttl is None and self._outbox is None and requesting.get() is None
         if is_usual:
-            with self.lock:
-                if not self._core.lifecycle.closed and self._fits(1, len(body)):
-                    return self._queue(body, event, math.inf, clock.now(), headers, callback)
+            self._turnstile.enter()
+            try:
+                with self.lock:
+                    if not self._core.lifecycle.closed and self._fits(1, len(body)):
+                        return self._queue(body, event, math.inf, clock.now(), headers, callback)
+            finally:
+                self._turnstile.leave()
         delivery = self.send_many([body], len(body), event, ttl, headers)[0]
         if callback is not None:
             delivery.add_done_callback(callback)

@@ -73,6 +73,9 @@ class Sending:
         runtime, deliveries, token = self._runtime, self.deliveries, sent.token
         early: list[Ack] = []
         made = []
+        is_quick = not runtime.store.shared  # other senders share commits, so they must not take turns
+        if is_quick:
+            deliveries.turnstile.enter()
         self._early[token] = user, early
         try:
             first = runtime.transact(user, sent.append_to)
@@ -88,6 +91,9 @@ class Sending:
         except BaseException:
             self._early.pop(token, None)
             raise
+        finally:
+            if is_quick:
+                deliveries.turnstile.leave()
         if early:
             deliveries.confirm(early)
         self._await_outcomes(deadline)
