@@ -17,6 +17,8 @@ import pytest
 import redis
 from support import PATIENCE, eventually, free_port
 
+POSTGRES_USER = "nobody" if os.getuid() == 0 else None  # it refuses root
+
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log nginx.log;
 events {{}}
@@ -124,20 +126,29 @@ class Programs:
         command = [sys.executable, "-m", "waitress", f"--listen=127.0.0.1:{port}"]
         return self.serving(self.start(*command, *options, app, **more), port)
 
-    def postgres(self):
-        """With stock limits. The process has a ``url``. It refuses root, so `nobody` runs it for root."""
-        initdb, port = need("initdb"), free_port()
-        data = self._cleanup.enter_context(tempfile.TemporaryDirectory())  # `folder` is closed to others
-        owner = {"cwd": data}
-        if os.getuid() == 0:
-            shutil.chown(data, "nobody")
-            owner["user"] = "nobody"
-        setup = [initdb, "-D", data, "--username=test", "--auth=trust", "--encoding=UTF8", "--no-sync"]
-        subprocess.run(setup, check=True, stdout=subprocess.DEVNULL, env={"LC_ALL": "C"}, **owner)
-        command = [need("postgres"), "-D", data, "-h", "127.0.0.1", "-p", port, "-k", data, "-F"]
-        process = self.serving(self.start(*command, **owner), port)
-        self._cleanup.callback(process.wait, PATIENCE)
-        self._cleanup.callback(process.send_signal, signal.SIGQUIT)  # its children leave the process group
+    def _postgres_files(self, *command):
+        """A new folder, which ``command`` fills. `folder` is closed to PostgreSQL's user."""
+        data = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        if POSTGRES_USER:
+            shutil.chown(data, POSTGRES_USER)
+        options = {"cwd": data, "user": POSTGRES_USER, "stdout": subprocess.DEVNULL, "env": {"LC_ALL": "C"}}
+        subprocess.run([*command, "-D", data, "--no-sync"], check=True, **options)
+        return data
+
+    def postgres_copy(self, process):
+        return self._postgres_files(need("pg_basebackup"), "--checkpoint=fast", "--dbname", process.url)
+
+    def stop_postgres(self, process):
+        process.send_signal(signal.SIGQUIT)  # its children leave the process group
+        process.wait(PATIENCE)
+
+    def postgres(self, data=None, port=None):
+        """With stock limits. The process has a ``url``."""
+        data = data or self._postgres_files(need("initdb"), "-Utest", "--auth=trust", "--encoding=UTF8")
+        port = port or free_port()
+        command = [need("postgres"), "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        process = self.serving(self.start(*command, cwd=data, user=POSTGRES_USER), port)
+        self._cleanup.callback(self.stop_postgres, process)
         ready = [need("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "test", "-d", "postgres"]
         eventually(lambda: subprocess.run(ready, check=False).returncode == 0)
         process.url = f"postgresql://test@127.0.0.1:{port}/postgres"

@@ -10,8 +10,9 @@ MORTAL = 2  # this many devices have outboxes, and are killed
 TURN = 3  # seconds between two faults of a process or the store, at most
 PAUSE, REVOCATION = 7, 3  # seconds
 LONG = 12  # seconds. A shorter soak leaves out the faults that would outlast it.
-SLOW = {"fatal message", "worker paused"}
-ONCE = ["store restored", "crowd", "fatal message"]
+SLOW = {"fatal message", "fatal message down", "worker paused", "failover"}
+SETBACKS = ["store restored", "failover"]
+ONCE = [*SETBACKS, "crowd", "fatal message", "fatal message down"]
 AGAIN = [
     "worker killed",
     "worker paused",
@@ -44,7 +45,7 @@ class Faults:
     def in_turn(self, seconds):
         """Each kind comes at least once."""
         soak = self.soak
-        left_out = {"store restored", "store interrupted"} - {*soak.store.faults}
+        left_out = {*SETBACKS, "store interrupted"} - {*soak.store.faults}
         left_out |= (SLOW if seconds < LONG else set()) | (set() if soak.node else {"crowd"})
         once, again = ([kind for kind in kinds if kind not in left_out] for kinds in (ONCE, AGAIN))
         turns = max(len(once + again), int(seconds / TURN) - 2)
@@ -52,9 +53,10 @@ class Faults:
             yield max(0, soak.started + min(TURN, seconds / (turns + 2)) * turn - time.monotonic())
             soak.faults[kind] += 1
             story = getattr(self, kind.replace(" ", "_"))()
-            if kind == "store restored":  # the crowd's messages have no ttl
+            if kind in SETBACKS:  # the crowd's messages have no ttl
                 yield from story
             else:
+                (soak.folder / "restore-ahead").unlink(missing_ok=True)
                 soak.begin(story)
 
     def signal(self, pid, number):
@@ -101,13 +103,18 @@ class Faults:
         self.soak.store.interrupt()
 
     def store_restored(self):
+        return self.set_back(self.soak.store.restored())
+
+    def failover(self):
+        return self.set_back(self.soak.store.failover())
+
+    def set_back(self, steps):
         copied = time.time()
-        self.soak.store.copy()
+        next(steps)
         yield min(2, self.soak.load["seconds"] / 10)
         start = time.time()
-        self.soak.store.restore()
+        next(steps, None)
         self.note("restored", copied, start)
-        (self.soak.folder / "restore-ahead").unlink()
 
     def login_revoked(self):
         user = self.chance.choice([f"u{n}" for n in range(len(self.soak.links)) if f"u{n}" not in self.busy])
@@ -121,15 +128,28 @@ class Faults:
 
     def outbox_cloned(self):
         soak = self.soak
-        name = f"clone{soak.faults['outbox cloned']}"
-        soak.guests.append(soak.start("cloner", uri=self.chance.choice(soak.links).url, name=name))
+        count, uri = soak.faults["outbox cloned"], self.chance.choice(soak.links).url
+        soak.guests.append(soak.start("cloner", uri=uri, name=f"clone{count}", together=count % 2 == 0))
 
     def fatal_message(self):
         self.soak.guests.append(self.soak.start("killer", uri=self.soak.url))
 
-    def crowd(self):
-        """Users for whom messages are waiting all come at once."""
+    def fatal_message_down(self):
+        """Its client is started again each time that it dies."""
         soak = self.soak
+        soak.guests.append(sender := soak.start("killer_of_a_client"))
+        victim = None
+        while not soak.reached([sender], "finished"):
+            if victim is None or victim.poll() is not None:
+                victim = soak.start("victim", uri=soak.url)
+            yield 0.2
+
+    def crowd(self):
+        """Known clients, for whom messages are waiting, all return at once."""
+        soak = self.soak
+        soak.visiting.append(soak.start_node(soak.url, soak.crowd, count=0, seconds=0, leave=True))
+        while not soak.reached(soak.visiting, "finished"):
+            yield 0.2
         soak.guests.append(greeter := soak.start("greeter", users=soak.crowd))
         while greeter.poll() is None and not soak.reached([greeter], "started"):
             yield 0.2

@@ -8,7 +8,7 @@ const file = openSync("log", "a");
 const log = (...fields) => writeSync(file, JSON.stringify([...fields, process.pid, (Date.now() + 1) / 1000]) + "\n");
 
 async function play(user) {
-  const client = new Client(url, { headers: { User: user } });
+  const client = new Client(url, { headers: { User: user }, clientId: leave ? "visitor" : undefined });
   let served;
   const allServed = new Promise(resolve => (served = resolve));
   client.on(({ id, attempt, body: [sender, number] }) => {
@@ -36,7 +36,8 @@ async function play(user) {
   }
   await Promise.all(deliveries);
   if (leave) {
-    await allServed;
+    client.connect();
+    await (count ? allServed : new Promise(resolve => client.addEventListener("connected", resolve)));
     await client.close({ timeout: 90 });
   }
 }

@@ -15,6 +15,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -160,30 +161,48 @@ def finish(busy):
         signal.pause()
 
 
-def killer(uri):
-    """Sends a message that kills its worker, between harmless ones."""
-    client = new_client("killer", uri=uri).connect()
-    log("fatal", "killer", "server", 2)
+def send_a_fatal_one(sender, receiver, send_many):
+    """It goes between harmless ones."""
+    log("fatal", sender, receiver, 2)
 
-    def send_many(bodies):
-        return client.send_many([[*body, "fatal"] if body[1] == 2 else body for body in bodies])
+    def marked(bodies):
+        return send_many([[*body, "fatal"] if body[1] == 2 else body for body in bodies])
 
-    produce("killer", "server", send_many, 5, 0, 0)
+    produce(sender, receiver, marked, 5, 0, 0)
     finish(lambda: False)
 
 
-def cloner(uri, name):
-    """Copies an outbox with messages in it, and sends new ones from the original and then from the copy."""
+def killer(uri):
+    send_a_fatal_one("killer", "server", new_client("killer", uri=uri).connect().send_many)
+
+
+def killer_of_a_client():
+    send_a_fatal_one("server", "victim", partial(new_server().send_many, "victim"))
+
+
+def victim(uri):
+    client = new_client("victim", uri=uri, client_id="victim")
+    client.on()(partial(handle, "victim"))
+    client.connect()
+    finish(lambda: False)
+
+
+def cloner(uri, name, together):
+    """Copies an outbox with messages in it, and sends new ones from both, in turn or ``together``."""
     client = new_client(name, uri=uri, outbox=f"{name}.db")
     log("offered", name, "server", 0, 30)
     client.send_many([[name, number] for number in range(30)])
     log("posted", name, "server", 0, 30)
     client.close(0)
     shutil.copy(f"{name}.db", f"{name}-copy.db")
-    for file in (name, f"{name}-copy"):
+
+    def use(file):
         client = new_client(name, uri=uri, outbox=f"{file}.db").connect()
         produce(f"{name}.{file}", "server", client.send_many, 30, 0, 0)
         client.close()
+
+    with ThreadPoolExecutor(2 if together else 1) as pool:
+        list(pool.map(use, [name, f"{name}-copy"]))
     log("finished")
 
 
