@@ -219,7 +219,9 @@ def test_tasks_of_a_celery_prefork_worker_need_not_flush(programs, running, got,
     with celery.Celery(broker=broker, set_as_current=False) as app:
         for n in range(5):
             app.send_task("work", [n])
-    eventually((programs.folder / "done-4").exists)
+        eventually((programs.folder / "done-4").exists)
+        # Celery hangs if a cold shutdown interrupts it while it reads a task's result.
+        eventually(lambda: list((app.control.inspect(limit=1).active() or {}).values()) == [[]])
     worker.send_signal(how)
     worker.wait(PATIENCE)
     assert got == expected
