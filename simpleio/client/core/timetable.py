@@ -40,7 +40,7 @@ def ready_at(core: "ClientProtocol", lane: Lane) -> float:
 def _alone_at(core: "ClientProtocol", lane: Lane) -> float:
     if lane is not Lane.POLL or core.flying:
         return NEVER
-    return min(_poll_at(core), messages_at(core), max(acks_at(core), _linger_until(core)))
+    return min(messages_at(core), max(min(_poll_at(core), acks_at(core)), _linger_until(core)))
 
 
 def _overlapped_at(core: "ClientProtocol", lane: Lane) -> float:
@@ -90,6 +90,8 @@ def abort_at(core: "ClientProtocol") -> float:
     if not peer.greeted:
         return max(core.sender.ready_at(), poll.started + GREETING)
     settled = poll.started + SETTLE + SETTLE_EACH * len(request.acks)
+    if core.acks_awaited and not request.acks:
+        settled = NOW
     if poll.crowded:  # the same acks would lead the next batch, so only messages gain by it
         return max(messages_at(core), settled)
     return min(messages_at(core), max(acks_at(core), settled))
