@@ -21,7 +21,7 @@ from .browsers import Browsers
 from .core.steps import Authenticate as Check
 from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .event_loop import Host, LoopWaiter, Pool
-from .handling import Handling
+from .handling import HandlerSteps
 from .outflows import WATCH_FROM, Outflow
 from .runtime import Runtime
 
@@ -206,8 +206,6 @@ class _Driver:
         self._started = time.monotonic()
         self._waiter: LoopWaiter | None = None
         self._listener: asyncio.Task[None] | None = None  # for a hang-up
-        self._handling: Handling | None = None
-        self._isolated = False
         self._written = 0
         self._outflow: Outflow | None = None
 
@@ -264,8 +262,8 @@ class _Driver:
         if anonymous and request.extra.session is None:  # a request in a session never makes a user
             await self._blocking(partial(runtime.anonymous_users.admit, self._user))
         self._wire = wire
-        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
+        self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
         writes = self._writes()
         if request.envelopes:
             return await asyncio.shield(_detach(self._first(writes)))
@@ -348,8 +346,7 @@ class _Driver:
         return True
 
     def _leave(self) -> None:
-        if self._isolated:
-            self._runtime.isolation.release()
+        self._handler_steps.close()
         if self._listener is not None:
             self._listener.cancel()
         if self._outflow is not None:
@@ -383,22 +380,12 @@ class _Driver:
                     await asyncio.sleep(seconds)
                 return None
             case Handle():
-                self._handling = Handling(
-                    runtime, self._user, exchange, step, self._wire.has_acks, self._asked
-                )
-                return await self._handling.run_async(partial(self._on_thread, runtime.pools.handlers))
+                on_thread = partial(self._on_thread, runtime.pools.handlers)
+                return await self._handler_steps.begin(step).run_async(on_thread)
             case Isolate():
-                self._isolated = runtime.isolation.acquire(blocking=False)
-                return self._isolated
-            case Record(action, later):
-                self._asked = time.monotonic()
-                try:
-                    return await self._blocking(
-                        partial(runtime.renewal.record, exchange.token, action, later)
-                    )
-                finally:
-                    if self._handling is not None and self._handling.stop is not None:
-                        raise self._handling.stop
+                return self._handler_steps.isolate()
+            case Record():
+                return await self._handler_steps.record_async(step, self._blocking)
         return await self._still_valid()
 
     async def _before_wait(self) -> None:

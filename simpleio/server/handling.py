@@ -1,8 +1,13 @@
-"""Runs one batch's handlers, for either driver, and stops where the exchange has said to."""
+"""Runs a request's handlers, for either driver, and stops where the exchange has said to.
+
+Invariant: what has run is recorded before anything ends the request, even a signal that stops the worker.
+Otherwise the client would send those messages again, and they would run twice.
+"""
 
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from itertools import islice
 
 from .._system.threads import running_handlers
@@ -13,20 +18,67 @@ from ..signals import exit_signals
 from .core.exchange import Exchange
 from .core.leases import GRACE, LEASE
 from .core.polls import date
-from .core.steps import Handle, Handled
+from .core.steps import Handle, Handled, Record
 from .runtime import Runtime
 
-#: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
 TAKEN_OVER_AFTER = LEASE + GRACE
 
+#: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
 OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
 
 
-class Handling:
-    """Making one starts the renewal of its lease. ``stop`` is whatever ended the worker in mid-batch.
+class HandlerSteps:
+    """One request's `Handle`, `Isolate` and `Record`. Make it before the request's first transaction."""
 
-    The driver raises that once the batch is on record: even then, what ran must not run again.
-    """
+    __slots__ = ("_asked", "_exchange", "_handling", "_isolated", "_replies", "_runtime", "_user")
+
+    def __init__(self, runtime: Runtime, user: str, exchange: Exchange, replies: bool) -> None:
+        self._runtime = runtime
+        self._user = user
+        self._exchange = exchange
+        self._replies = replies
+        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
+        self._handling: Handling | None = None
+        self._isolated = False
+
+    def begin(self, step: Handle) -> "Handling":
+        self._handling = Handling(self._runtime, self._user, self._exchange, step, self._replies, self._asked)
+        return self._handling
+
+    def isolate(self) -> bool:
+        self._isolated = self._runtime.isolation.acquire(blocking=False)
+        return self._isolated
+
+    def record(self, step: Record) -> object:
+        try:
+            return self._commit(step)
+        finally:
+            self._raise_stop()
+
+    async def record_async(
+        self, step: Record, blocking: Callable[[Callable[[], object]], Awaitable[object]]
+    ) -> object:
+        """``blocking`` runs a job where it may block. What stopped the batch is raised in this task."""
+        try:
+            return await blocking(partial(self._commit, step))
+        finally:
+            self._raise_stop()
+
+    def close(self) -> None:
+        if self._isolated:
+            self._runtime.isolation.release()
+
+    def _commit(self, step: Record) -> object:
+        self._asked = time.monotonic()
+        return self._runtime.renewal.record(self._exchange.token, step.action, step.later)
+
+    def _raise_stop(self) -> None:
+        if self._handling is not None and self._handling.stop is not None:
+            raise self._handling.stop
+
+
+class Handling:
+    """One batch. Making it starts the renewal of its lease. ``stop`` is what ended the worker meanwhile."""
 
     def __init__(
         self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool, asked: float

@@ -13,7 +13,7 @@ from ..protocol.wire import Wire
 from . import hosts, http
 from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, Reload, login_failure
 from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
-from .handling import Handling
+from .handling import HandlerSteps
 from .runtime import Runtime
 from .waiters import ThreadWaiter
 
@@ -128,8 +128,6 @@ class _Driver:
         self._login = Login(runtime.rules.max_id_length)
         self._started = time.monotonic()
         self._waiter: ThreadWaiter | None = None
-        self._handling: Handling | None = None
-        self._isolated = False
         self._waited = False
 
     # The login
@@ -165,8 +163,8 @@ class _Driver:
         if anonymous and request.extra.session is None:  # a request in a session never makes a user
             runtime.anonymous_users.admit(self._user)
         self._wire = wire
-        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
+        self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
         self._max_held = 0
         if self._exchange.hold:
             self._max_held = hosts.max_held(self._site.environ, max_held, runtime.waiters.elsewhere)
@@ -212,8 +210,7 @@ class _Driver:
             if not streaming:  # or else the client's next request is told
                 raise
         finally:
-            if self._isolated:
-                runtime.isolation.release()
+            self._handler_steps.close()
             if self._waiter is not None:
                 runtime.waiters.leave(self._user, exchange.key, waiter)
 
@@ -231,20 +228,11 @@ class _Driver:
             case Gather():
                 return time.sleep(max(0, step.seconds(time.monotonic() - self._started)))
             case Handle():
-                self._handling = Handling(
-                    runtime, self._user, exchange, step, self._wire.has_acks, self._asked
-                )
-                return self._handling.run()
+                return self._handler_steps.begin(step).run()
             case Isolate():
-                self._isolated = runtime.isolation.acquire(blocking=False)
-                return self._isolated
-            case Record(action, later):
-                self._asked = time.monotonic()
-                try:
-                    return runtime.renewal.record(exchange.token, action, later)
-                finally:
-                    if self._handling is not None and self._handling.stop is not None:
-                        raise self._handling.stop
+                return self._handler_steps.isolate()
+            case Record():
+                return self._handler_steps.record(step)
         return self._still_valid()
 
     def _before_wait(self) -> None:
