@@ -412,3 +412,26 @@ def test_a_redis_that_quotes_a_login_that_it_does_not_know_shows_no_password(pro
     with contextlib.closing(opened), pytest.raises(simpleio.StoreError, match="HELLO") as caught:
         opened.update("c", add)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("prelude", ["", "from gevent import monkey; monkey.patch_all()"])
+def test_a_forked_child_does_not_keep_its_dead_parents_connections(programs, store, admin, prelude):
+    script = f"""
+        {prelude}
+        import os, sys, simpleio
+        server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
+        delivery = server.send("first")
+        sys.stdin.readline()
+        if os.fork():
+            server.send("still works")
+            os._exit(0)
+        sys.stdin.readline()
+        print(server.send("from the child").id)
+    """
+    parent = programs.python(script, store)
+    eventually(admin.pubsub_channels)
+    print(file=parent.stdin, flush=True)
+    assert parent.wait(PATIENCE) == 0
+    eventually(lambda: len(admin.client_list()) == 1, 5)
+    print(file=parent.stdin, flush=True)
+    assert parent.stdout.readline()

@@ -19,6 +19,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
 from redis.retry import Retry
 
+from ..._system.forks import keep_from_children
 from ...errors import StoreError
 from .redis_scripts import Script
 
@@ -172,6 +173,7 @@ class Connections:
         self.closed = threading.Event()
 
     def _connected(self, connection: Any) -> None:
+        keep_from_children(connection._sock)  # redis-py has no public way to its socket
         connection.on_connect()
         self._check_at[connection] = 0.0
 
