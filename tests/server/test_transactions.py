@@ -221,6 +221,15 @@ def test_limits_are_checked_at_staging_and_the_move_never_refuses(serve, new_cli
     assert seen.wait(5) == [0, 1, 2, 3, 4]
 
 
+def test_a_connection_that_gives_text_as_bytes(alice, database):
+    """psycopg does so with SQL_ASCII, which is the encoding of a database that was made in the C locale."""
+    server, seen = alice
+    with psycopg.connect(database, client_encoding="SQL_ASCII") as connection:
+        server.send("alice", "é", transaction=connection)
+        assert server.first_time(simpleio.Message("s.1", None, None, user="é"), connection)
+    assert seen.wait(1) == ["é"]
+
+
 def test_a_wrong_connection_is_refused_and_stays_usable(new_server, cluster, connection):
     server, message = new_server(), simpleio.Message("s.1", None, None)
     with psycopg.connect(cluster) as elsewhere:

@@ -11,6 +11,7 @@ Statements for the caller's connection have ``%s`` for their values. Those for o
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -23,8 +24,9 @@ from .postgres_schema import Schema, key_of
 HANDLED_KEPT = 30 * 86_400  # seconds
 
 # A copy of a database has its name and its tables, but not its server's moment of starting.
-_IDENTITY = """SELECT pg_catalog.current_database()::text,
-extract(epoch FROM pg_catalog.pg_postmaster_start_time())::text"""
+# Neither is given as text, which a caller's connection may decode in another way than ours, or not at all.
+_IDENTITY = """SELECT pg_catalog.convert_to(pg_catalog.current_database(), 'UTF8'),
+(extract(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::bigint"""
 
 # A transaction that is too old to have a status has long ended. If it left rows, they are moved.
 # One that is newer than the snapshot has not, and after a failover it would be an error to ask about it.
@@ -37,16 +39,21 @@ def _json(value: Sequence[object]) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def _identity_in(rows: Sequence[Sequence[Any]]) -> tuple[str, int]:
+    [(name, started)] = rows
+    return bytes(name).decode(), started
+
+
 class PostgresStage:
     def __init__(self, run: Run, schema: Schema) -> None:
         self._run = run
         self._schema = schema
-        self._identity: tuple[str, ...] = ()
+        self._identity = ("", 0)
 
     def require_same_database(self, execute: Execute) -> None:
-        theirs = tuple(execute(_IDENTITY, ())[0])
+        theirs = _identity_in(execute(_IDENTITY, ()))
         if theirs != self._identity:  # the server may have restarted
-            self._identity = ours = self._run(_IDENTITY)[0]
+            self._identity = ours = _identity_in(self._run(_IDENTITY))
             if theirs != ours:
                 place = f"{theirs[0]!r}" if theirs[0] != ours[0] else "one of that name on another server"
                 raise ValueError(f"the connection must be to the store's database {ours[0]!r}, not {place}")
