@@ -109,7 +109,7 @@ class Client:
         self._encode = codec.encode
         self._runtimes = Runtimes(config, outbox, client_id)
         self._runtime = self._runtimes.current
-        config.multiplex._serve(self._runtime)
+        config.multiplex._serve(self._runtimes.sending)
         self.signals.message.on_new_receiver(self._handler_added)
 
     def __del__(self) -> None:
@@ -119,7 +119,7 @@ class Client:
     def _in_use(self) -> Runtime:
         """This process's runtime, which starts now if the parent was running at the fork."""
         runtime = self._runtime()
-        if runtime.dormant:
+        if runtime.monitor.dormant:
             runtime.wake()
         return runtime
 
@@ -174,9 +174,10 @@ class Client:
             require_plain(callback)
         data = self._encode(body)
         carried = None if headers is None else checked(headers)
+        sending = self._in_use().sending
         if (watcher := observer.current) is None:
-            return self._in_use().send(data, event, ttl, carried, callback)
-        delivery = watcher.send("client", event, carried, partial(self._in_use().send, data, event, ttl))
+            return sending.send(data, event, ttl, carried, callback)
+        delivery = watcher.send("client", event, carried, partial(sending.send, data, event, ttl))
         if callback is not None:
             delivery.add_done_callback(callback)
         return delivery
@@ -196,7 +197,7 @@ class Client:
         if len(encoded) > self._config.max_pending or size > self._config.max_pending_bytes:
             raise QueueFull("these messages can never fit together: see max_pending and max_pending_bytes")
         carried = None if headers is None else checked(headers)
-        send = partial(self._in_use().send_many, encoded, size, event, ttl)
+        send = partial(self._in_use().sending.send_many, encoded, size, event, ttl)
         watcher = observer.current
         return send(carried) if watcher is None else watcher.send("client", event, carried, send)
 
@@ -243,7 +244,7 @@ class Client:
 
         Returns False on timeout, or if a message was given up meanwhile.
         """
-        return self._runtime().flush(timeout)
+        return self._runtime().sending.flush(timeout)
 
     def open(self) -> None:
         """Replace the idle request now, or end a backoff delay. It does not block."""

@@ -14,7 +14,7 @@ class MultiplexerSignals:
 
 
 class Holder(Protocol):
-    """Whoever has the items: a client's runtime, or `_Standalone`."""
+    """Whoever has the items: a client's `Sending`, or `_Standalone`."""
 
     def queued(self) -> list[Any]: ...
 
@@ -59,7 +59,7 @@ class Multiplexer:
     def __init__(self, duration: float = 0) -> None:
         self.signals = MultiplexerSignals()
         self._standalone = _Standalone()
-        self._runtime: Callable[[], Holder] | None = None
+        self._client: Callable[[], Holder] | None = None
         self.duration = duration
 
     @property
@@ -77,7 +77,7 @@ class Multiplexer:
 
         Raises ``TypeError`` once a client has this multiplexer: only ``client.send`` can number a message.
         """
-        if self._runtime is not None:
+        if self._client is not None:
             raise TypeError("this multiplexer belongs to a client: call client.send(body) to add a message")
         return self._standalone.add(item)
 
@@ -94,13 +94,13 @@ class Multiplexer:
         return self._holder().cancel_queued()
 
     def _holder(self) -> Holder:
-        return self._standalone if self._runtime is None else self._runtime()
+        return self._standalone if self._client is None else self._client()
 
     # For the client
 
     def _in_use(self) -> bool:
-        return self._runtime is not None or bool(self.get())
+        return self._client is not None or bool(self.get())
 
-    def _serve(self, runtime: Callable[[], Holder]) -> None:
-        """From now on show the queues of ``runtime()``, which is another one after a fork."""
-        self._runtime = runtime
+    def _serve(self, client: Callable[[], Holder]) -> None:
+        """From now on show the queues of ``client()``, which is another one after a fork."""
+        self._client = client

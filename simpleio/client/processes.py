@@ -21,6 +21,7 @@ from ..delivery import Delivery
 from . import clock, exits
 from .config import Config
 from .runtime import Runtime
+from .sending import Sending
 
 log = logging.getLogger("simpleio")
 
@@ -64,19 +65,22 @@ class Runtimes:
     def _after_fork(self, parent: Runtime) -> Runtime:
         runtime = Runtime(self._config, self._config.wire.client_id(None), chosen=False)
         if self._outbox is not None:
-            runtime.forbid(
+            runtime.monitor.forbid(
                 f"the outbox {self._outbox} belongs to the process that this one was forked from: "
                 "make a client after the fork, with an outbox of its own"
             )
         elif parent.closed:
-            runtime.forbid()
+            runtime.monitor.forbid()
         elif parent.meant_to_run:
-            runtime.start_on_first_use()
+            runtime.monitor.start_on_first_use()
         return runtime
 
     def _catch_sigterm(self, runtime: Runtime) -> None:
         if self._config.flush_on_sigterm and not runtime.closed:
             exits.catch_sigterm()
+
+    def sending(self) -> Sending:
+        return self.current().sending
 
     def connect(self) -> None:
         runtime = self.current()

@@ -1,0 +1,106 @@
+"""The lock that the parts of a runtime share, and the threads that wait on it.
+
+Two kinds of thread wait for the core to change: the lanes of the poller, and callers such as `flush`.
+
+Invariant: the core is changed only under the lock, and whoever changes it calls `progressed`, or a lane
+would sleep through its turn. The lock is never held for I/O or for users' code, logging handlers included,
+because those may call `send`.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._system.threads import patience
+from ..errors import Closed, Timeout
+from . import clock
+from .core.protocol import ClientProtocol
+from .poller import Poller
+
+T = TypeVar("T")
+
+CLOSED = "the client is closed: make a new one"
+
+
+class Monitor:
+    """A part of the runtime. Its methods need the lock once a runtime is in use, except for `explain`."""
+
+    def __init__(self, core: ClientProtocol, lock: "threading.RLock", changed: threading.Condition) -> None:
+        self.lock = lock
+        self.changed = changed
+        self.poller: Poller | None = None  # from `connect` to `disconnect`
+        self.dormant = False  # it is meant to run, and starts when it is first used
+        self._core = core
+        self._why_closed = CLOSED
+
+    # The lanes
+
+    def start_on_first_use(self) -> None:
+        self.dormant = True
+
+    def start(self, new_poller: Callable[[], Poller]) -> bool:
+        """Start the lanes. Returns False if they were running."""
+        self.dormant = False
+        if self.poller is not None:
+            return False
+        self.poller = new_poller()
+        return True
+
+    def restart(self, new_poller: Callable[[], Poller], delay: float) -> None:
+        """Replace the stopped lanes after ``delay``, unless the client is disconnected meanwhile."""
+        stopped = self.poller
+        self.changed.notify_all()
+        if not self.changed.wait_for(lambda: self.poller is not stopped, delay):
+            self.poller = new_poller()
+
+    def stop(self) -> list[threading.Thread]:
+        """Stop the lanes, and return their threads."""
+        self.dormant = False
+        poller, self.poller = self.poller, None
+        if poller is None:
+            return []
+        poller.stop()
+        return poller.threads
+
+    @property
+    def on_a_lane(self) -> bool:
+        """Whether the caller is one of the running lanes."""
+        return self.poller is not None and threading.current_thread() in self.poller.threads
+
+    # Waiting
+
+    def progressed(self) -> None:
+        """Let the lanes and the waiting callers see a change."""
+        if self.poller is not None:
+            self.poller.kick()
+        self.changed.notify_all()
+
+    def wait_for(self, find: Callable[[], T | None], timeout: float | None, what: str) -> T:
+        """Wait until ``find`` returns something true, and return that. Raises ``Timeout`` or ``Closed``."""
+        limit = patience(timeout)
+        deadline = math.inf if limit is None else clock.now() + limit
+        while not (found := find()):
+            self.require_open()
+            if clock.now() >= deadline:
+                why, cause = self.explain()
+                raise Timeout(f"{what} in time: {why}") from cause
+            clock.sleep_until(self.changed, deadline)
+        return found
+
+    def explain(self) -> tuple[str, BaseException | None]:
+        """Why a wait is taking so long, and the last failure."""
+        if self.dormant:
+            return "forked: starts on first use", None
+        if self.poller is None:
+            return ("closed" if self._core.lifecycle.closed else "not running: call connect()"), None
+        return self._core.retry.explain()
+
+    def require_open(self) -> None:
+        if self._core.lifecycle.closed:
+            raise Closed(self._why_closed)
+
+    def forbid(self, why: str = CLOSED) -> None:
+        """Close a runtime that has never been used."""
+        self._why_closed = why
+        self._core.give_up()
