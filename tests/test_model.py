@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
-from model import WINDOW, Network, number, picks
+from model import RULES, WINDOW, Network, number, picks
 
 import simpleio
 from simpleio.client.core.attempts import Lane
@@ -247,4 +247,31 @@ def test_copies_run_each_message_once_whichever_arrives_first(order, answered):
             model.responses.pop()
             model.fail(sends[place][0], simpleio.TransportError("cut"))
     assert model.got_up == [0, 1, 2, 3]
+    model.teardown()
+
+
+def test_a_copy_that_is_told_to_wait_holds_every_request_back():
+    model = Conversation()
+    model.start(("lpio", True))
+    model.all_goes_well()
+    model.a_steady_flow_begins_from_afar(2)
+    model.fail(model.core.flying[Lane.COPY_1], simpleio.TransportError("slow down", 429, 30))
+    model.fail(model.core.flying[Lane.SEND], simpleio.TransportError("cut"))
+    assert min(map(model.core.ready_at, Lane)) >= model.now + 30
+
+
+def test_lost_answers_do_not_let_the_recorded_replies_outgrow_a_response():
+    model = Conversation()
+    model.start(("lpio", True))
+    model.all_goes_well()
+    for _ in range(40):
+        model.client_sends(1)
+        model.lanes_run()
+        model.a_request_arrives(-1)
+        model.the_server_works(-1, 9)
+        attempt, response = model.responses.pop()
+        assert len(response) < RULES.response_budget
+        model.fail(attempt, simpleio.TransportError("cut"))
+        model.core.hurry()
+    assert 1 < len(model.got_up) < 20
     model.teardown()

@@ -74,9 +74,8 @@ class Poller:
             self._start(lane)
 
     def _start(self, lane: Lane) -> None:
-        worker = _Worker(self._lock, self._connect())
+        worker = self._workers[lane] = _Worker(self._lock, self._connect())  # first, so that `stop` finds it
         self.threads.append(spawn(lane.value, partial(self._run, lane, worker), self._recover))
-        self._workers[lane] = worker
 
     def kick(self) -> None:
         """The core's state has changed: wake the lanes that now have something to do sooner."""
@@ -85,8 +84,7 @@ class Poller:
                 worker.wake()
         if self._unstarted and not self._stopped and self._due(self._unstarted[0]) != NEVER:
             with suppress(RuntimeError):  # no thread can be started, as at exit; a copy is never needed
-                self._start(self._unstarted[0])
-                del self._unstarted[0]
+                self._start(self._unstarted.pop(0))
 
     def abort(self, lane: Lane) -> None:
         if (attempt := self._core.flying.get(lane)) is not None:

@@ -1,8 +1,9 @@
 """Lets the light transactions that are asked for together share a commit, on a shared store.
 
 A publish wakes thousands of streams, and their acks follow. So does a crowd that returns after an outage.
-Alone, each would take a hop to a thread and a commit of its own. Invariant: a request's own refusal, or its
-user's damaged data, fails only that request.
+Alone, each would take a hop to a thread and a commit of its own. Invariant: one user's trouble, be it a
+refusal, a lock, damaged data or a node that is down, keeps no other waiting. Whoever the group cannot serve
+at once goes on alone.
 """
 
 import asyncio
@@ -10,13 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Closed, Error
+from ..errors import Closed
 from .core.mailbox import Mailbox
 
 if TYPE_CHECKING:
     from .runtime import Runtime
 
 USERS_A_GROUP = 250
+_ALONE = object()
 
 Action = Callable[[Mailbox], Any]
 Group = dict[str, tuple[Action, "asyncio.Future[Any]"]]  # by user
@@ -36,28 +38,35 @@ class Groups:
             self._groups.append({})
         future = loop.create_future()
         self._groups[-1][user] = action, future
-        return await future
+        if (result := await future) is _ALONE:
+            return await runtime.pools.store(partial(runtime.transact, user, action))
+        return result
 
     def _start(self, runtime: "Runtime") -> None:
         groups, self._groups = self._groups, []
         for group in groups:
+            if len(group) == 1:  # a transaction of its own takes a trip less
+                _answer(group, {})
+                continue
             actions = {user: action for user, (action, _) in group.items()}
             try:
                 work = runtime.pools.store(partial(runtime.transact_together, actions))
             except RuntimeError as error:  # no thread could be started
-                work = asyncio.get_running_loop().create_future()
-                work.set_exception(error)
-            work.add_done_callback(partial(_finish, group))
+                _answer(group, dict.fromkeys(group, error))
+            else:
+                work.add_done_callback(partial(_finish, group))
 
 
-def _finish(group: Group, work: "asyncio.Future[list[Any]]") -> None:
+def _finish(group: Group, work: "asyncio.Future[dict[str, Any]]") -> None:
     failure = Closed("the server is closed") if work.cancelled() else work.exception()
-    for at, (_, future) in enumerate(group.values()):
+    _answer(group, work.result() if failure is None else dict.fromkeys(group, failure))
+
+
+def _answer(group: Group, results: dict[str, Any]) -> None:
+    for user, (_, future) in group.items():
         if future.cancelled():
             continue
-        if failure is not None:
-            future.set_exception(failure)
-        elif isinstance(result := work.result()[at], Error):
+        if isinstance(result := results.get(user, _ALONE), BaseException):
             future.set_exception(result)
         else:
             future.set_result(result)

@@ -160,10 +160,8 @@ class Runtime:
                 self._settle_successes(latest.effects)
             self._failed(user, error)
             raise
-        if self.store_error is not None:
-            self._store_works()
         assert latest is not None
-        self._apply(user, latest.effects)
+        self._committed(user, latest.effects)
         return result
 
     def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
@@ -179,39 +177,40 @@ class Runtime:
                 self._failed(user, outcome)
                 results.append(outcome)
             else:
-                self._apply(user, outcome[1])
+                self._committed(user, outcome[1])
                 results.append(outcome[0])
-        if self.store_error is not None and users:
-            self._store_works()
         return results
 
-    def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> list[T | Error]:
-        """Likewise on a shared store, with an action for each user. A request's refusal is its result."""
-        if len(actions) == 1:
-            return [self.transact(user, action) for user, action in actions.items()]
+    def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> dict[str, T | Error]:
+        """`Store.try_each` on a shared store, with an action for each user. A refusal is a result too."""
         latest: dict[str, Effects] = {}
 
-        def own_action(box: Mailbox) -> T | Error:
-            user = cast("BufferedTransaction", box.transaction).user
+        def run(transaction: Transaction) -> T | Error:
+            user = cast("BufferedTransaction", transaction).user
+            box = Mailbox(transaction, self.rules, self.origin)
             latest[user] = box.effects
             try:
                 return actions[user](box)
             except TransportError as refusal:
                 return refusal
 
-        try:
-            return self.transact_each(list(actions), own_action)
-        except StoreError as error:
-            for effects in latest.values():
-                self._settle_successes(effects)
-            self._store_failed(error)
-            raise
+        results: dict[str, T | Error] = {**self.store.try_each(list(actions), run)}
+        for user, result in results.items():
+            if isinstance(result, StoreError):
+                self._settle_successes(latest.get(user, Effects()))
+                self._failed(user, result)
+            else:
+                self._committed(user, latest[user])
+        return results
 
     def _settle_successes(self, effects: Effects) -> None:
         """Their transaction has failed, but these messages did run, whether or not that was recorded."""
         self.sending.settle([ack for ack in effects.outcomes if ack.error is None])
 
-    def _apply(self, user: str, effects: Effects) -> None:
+    def _committed(self, user: str, effects: Effects) -> None:
+        if self.store_error is not None:
+            self.store_error = None
+            log.info("The store works again")
         if effects.outcomes:
             self.sending.settle(effects.outcomes)
         if effects.woken:
@@ -253,10 +252,6 @@ class Runtime:
         if signal.receivers:
             with self._presence:
                 self._dispatcher.submit(partial(signal.emit, self.owner, user=user))
-
-    def _store_works(self) -> None:
-        self.store_error = None
-        log.info("The store works again")
 
     def _store_failed(self, error: StoreError) -> None:
         earlier, self.store_error = self.store_error, error  # first, for a logging handler may send

@@ -4,9 +4,11 @@ import asyncio
 import json
 
 import pytest
-from support import PATIENCE, Seen, eventually, on_shared_stores
+import redis
+from support import PATIENCE, Seen, eventually, on_shared_stores, watch
 
 import simpleio
+from simpleio.server.stores.redis_scripts import tag_of, user_keys
 
 
 @on_shared_stores
@@ -72,3 +74,23 @@ def test_a_refusal_in_a_group_is_for_its_own_request(new_server):
         return [delivery.done() for delivery in deliveries]
 
     assert asyncio.run(scenario()) == [True, False, True]
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_a_locked_user_keeps_nobody_in_the_group_waiting(new_server, store):
+    async def authenticate(request):
+        return request.headers["X-User"]
+
+    server, lock = new_server(authenticate=authenticate), user_keys(tag_of("bob"), "bob")[-1]
+    came = watch(server, "connected")
+
+    async def scenario(database):
+        database.set(lock, "a worker that was killed")
+        bob, alice = (asyncio.create_task(post(server, user, client="c")) for user in ("bob", "alice"))
+        assert (await alice)[0] == 200 and not bob.done()
+        database.delete(lock)
+        assert (await bob)[0] == 200
+
+    with redis.Redis.from_url(store) as database:
+        asyncio.run(scenario(database))
+    assert came.wait(2) == ["alice", "bob"]

@@ -480,6 +480,7 @@ class ClientProtocol:
         if not self._end(attempt, now):
             return Outcome()
         if attempt.lane.copies:
+            self.retry.obey(error, now)
             return self._copy_answered(attempt, [], now)
         if events is None:
             self.polling.streams.request_failed()

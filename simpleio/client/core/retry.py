@@ -66,11 +66,15 @@ class RetryState:
         self.failures = 0
         self.retry_now()
 
-    def fail(self, error: Error, round: int, now: float) -> None:
-        self.last_error = error
+    def obey(self, error: Error, now: float) -> None:
+        """Wait for as long as its ``Retry-After`` asks, if it has one."""
         if isinstance(error, TransportError) and error.retry_after:
             wait = min(self._spread.retry_after(error.retry_after), MAX_RETRY_AFTER)
             self._told_to_wait = max(self._told_to_wait, now + wait)
+
+    def fail(self, error: Error, round: int, now: float) -> None:
+        self.last_error = error
+        self.obey(error, now)
         if round == self.round or self.failures == 0:
             self.round += 1
             self.delay(now)

@@ -17,6 +17,7 @@ from .steps import Handle, Handled
 
 SLICE = 1.0  # seconds of handling after which a batch is answered as far as it got
 SUSPECTS_A_REQUEST = 200  # each is a commit that repeats the replies of those before it
+CARRIED = 64_000  # bytes of recorded acks, at most, in a response that also has new ones
 BUSY_PAUSE = 0.25  # seconds that a client is told to wait while its batch cannot start
 
 
@@ -51,7 +52,13 @@ class Batch:
         """``isolated`` says that this request is the one in its process that may run a suspect."""
         recorded, todo = self._deduplication.sort(box.transaction, session)
         progress = Progress(recorded, todo, [], box.now)
-        if todo and not leases.is_free(session, box.now, self._running):
+        if (
+            recorded
+            and self._deduplication.partial
+            and progress.weight > min(CARRIED, box.rules.response_budget)
+        ):
+            progress.todo = []  # or with each answer that is lost, the next would be larger
+        elif todo and not leases.is_free(session, box.now, self._running):
             progress.pause = BUSY_PAUSE
         elif todo and session.suspects and not isolated:
             progress.needs_isolation, progress.pause = True, BUSY_PAUSE

@@ -13,7 +13,6 @@ from .records import Remembered, Session
 from .transaction import Transaction, decode, load_acks, save_acks
 
 TAKEN = "a client with a copy of this outbox has settled the message, so its outcome is unknown here"
-CARRIED = 64_000  # bytes of recorded acks; a request that has more only collects them
 
 
 class Numbered:
@@ -48,8 +47,7 @@ class Numbered:
             for seq, each in zip(self._seqs, self._envelopes, strict=True)
             if seq <= session.done
         ]
-        goes_on = sum(map(ack_weight, recorded)) <= CARRIED
-        return recorded, self._envelopes[len(recorded) :] if goes_on else []
+        return recorded, self._envelopes[len(recorded) :]
 
     def record(self, transaction: Transaction, session: Session, acks: list[Ack], new: int) -> None:
         session.done = max(session.done, self._seqs[len(acks) - 1])

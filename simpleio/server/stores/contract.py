@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from ...errors import StoreError
 from ..core.mailbox import Sent
 from ..core.transaction import Damaged, Transaction
 
@@ -34,6 +35,13 @@ class Store(Protocol):
 
     def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         """Likewise for each of these distinct users, in few commits. None keeps others waiting long."""
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        """Like `update_each`, but it waits for no single user, and raises no StoreError.
+
+        An error stands for a commit that failed or whose fate is unknown. A user who is left out has
+        certainly not been committed, and may be given to `update`.
+        """
 
     def listen(self) -> None:
         """The listener has begun to wait for something. This is called often, so it is cheap."""

@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
+from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
 from ..core.records import WAITING, Entry, State
 from ..core.transaction import Damaged, Transaction
@@ -149,6 +150,9 @@ class MemoryStore:
 
     def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         return [self.update(user, action) for user in users]
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return {user: self.update(user, action) for user in users}
 
     def listen(self) -> None:
         """There are no other processes."""

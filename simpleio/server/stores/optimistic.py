@@ -9,6 +9,7 @@ after a restore. An action's ``now`` is a guess at the store's clock, and is che
 Only an answer that says "not committed" leads to another run. A lost answer is an error for the caller.
 """
 
+import contextlib
 import math
 import random
 import threading
@@ -17,7 +18,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from ...errors import StoreError
 from ...protocol.ids import new_token
@@ -146,7 +147,7 @@ def _weight(user: str, snapshot: Snapshot) -> int:
 
 
 class Optimistic(Generic[B]):
-    """`Store.update` and `Store.update_each`, on a backend. ``name`` starts its errors.
+    """A store's `update`, `update_each` and `try_each`, on a backend. ``name`` starts its errors.
 
     If the store's users are on several machines, ``clock`` is a function that gives each user's clock.
     """
@@ -232,7 +233,7 @@ class Optimistic(Generic[B]):
         return verdicts
 
     def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        results: dict[str, T | Damaged] = {}
+        results: dict[str, T | StoreError] = {}
         ordered = sorted(users, key=self._backend.group)
         for start in range(0, len(ordered), USERS_A_COMMIT):
             left = ordered[start : start + USERS_A_COMMIT]
@@ -245,10 +246,16 @@ class Optimistic(Generic[B]):
                     results[user] = self.update(user, action)
                 except Damaged as error:
                     results[user] = error
-        return [results[user] for user in users]
+        return cast("list[T | Damaged]", [results[user] for user in users])  # any other error was raised
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        results: dict[str, T | StoreError] = {}
+        with contextlib.suppress(StoreError):
+            self._update_together(sorted(users, key=self._backend.group), action, results)
+        return results
 
     def _update_together(
-        self, users: list[str], action: Callable[[Transaction], T], results: dict[str, T | Damaged]
+        self, users: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
     ) -> None:
         """Adds the results of those that commit. It reads first, since of many states some are stale."""
         reads = Reads(self._backend.fetch)
@@ -262,7 +269,7 @@ class Optimistic(Generic[B]):
         users: list[tuple[str, Snapshot]],
         action: Callable[[Transaction], T],
         fetch: Fetch,
-        results: dict[str, T | Damaged],
+        results: dict[str, T | StoreError],
     ) -> list[tuple[str, Snapshot]]:
         """Returns those whose action was `Postponed`."""
         attempts: list[Attempt[B]] = []
@@ -283,8 +290,13 @@ class Optimistic(Generic[B]):
             self._commit_together(attempts, results)
         return postponed
 
-    def _commit_together(self, attempts: list[Attempt[B]], results: dict[str, T | Damaged]) -> None:
-        for attempt, verdict in zip(attempts, self._commit(attempts), strict=True):
+    def _commit_together(self, attempts: list[Attempt[B]], results: dict[str, T | StoreError]) -> None:
+        try:
+            verdicts = self._commit(attempts)
+        except StoreError as error:
+            results.update((attempt.user, error) for attempt in attempts)
+            raise
+        for attempt, verdict in zip(attempts, verdicts, strict=True):
             if not verdict.committed:
                 continue
             if attempt.error is None:

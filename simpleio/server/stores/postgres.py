@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..._system.access import Access
+from ...errors import StoreError
 from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from .contract import Listener, Opener, T
@@ -43,6 +44,9 @@ class PostgresStore:
 
     def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         return self._transactions.update_each(users, action)
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return self._transactions.try_each(users, action)
 
     def listen(self) -> None:
         self._watcher.wake()

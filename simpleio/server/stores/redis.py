@@ -105,6 +105,9 @@ class RedisStore:
     def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         return self._transactions.update_each(users, action)
 
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return self._transactions.try_each(users, action)
+
     def listen(self) -> None:
         if self._thread is None:
             with self._lock:

@@ -132,8 +132,18 @@ class SqliteStore:
         while some := users[len(results) : len(results) + USERS_A_COMMIT]:
             if results:
                 time.sleep(0.001)  # another process gets its turn at the file only while nobody holds it
-            results += self._writer.write(partial(_transact_some, some, action), grows=_has_grown)[0]
+            results += self._update_some(some, action)
         return results
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        some = users[:USERS_A_COMMIT]
+        try:
+            return dict(zip(some, self._update_some(some, action), strict=False))
+        except StoreError as error:
+            return dict.fromkeys(some, error)
+
+    def _update_some(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return list(self._writer.write(partial(_transact_some, users, action), grows=_has_grown)[0])
 
     def listen(self) -> None:
         self._watcher.wake()
