@@ -26,6 +26,10 @@ def checked(headers: Mapping[str, str]) -> dict[str, str] | None:
         options.text("a header's name", name, MAX_HEADER_NAME)
         if not isinstance(value, str):
             raise TypeError(f"the header {name!r} must be a string, not {type(value).__name__}")
+        if len(value) > MAX_HEADERS_SIZE:  # before it is copied and encoded
+            raise ValueError(
+                f"a header has {len(value)} characters, and the limit is {MAX_HEADERS_SIZE} bytes"
+            )
         copy[str.__str__(name)] = str.__str__(value)  # plain text, also from a subclass such as an enum
     if (size := wire_size(copy)) > MAX_HEADERS_SIZE:
         raise ValueError(f"the headers have {size} bytes as JSON, and the limit is {MAX_HEADERS_SIZE}")

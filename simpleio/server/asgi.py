@@ -6,6 +6,7 @@ own, so that a framework which cancels ours cannot come between a handler and th
 
 import asyncio
 import inspect
+import io
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -95,15 +96,16 @@ class Site:
         self._receive = receive
 
     async def read(self, limit: int) -> bytes:
-        chunks, size = [], 0
+        body = io.BytesIO()  # joining a list takes 80 bytes for each chunk, however small
         while True:
             event = await self._receive()
             if event["type"] != "http.request":
                 raise ProtocolError("the body could not be read to its end")
-            chunks.append(event.get("body", b""))
-            http.check_size(size := size + len(chunks[-1]), limit)
+            chunk = event.get("body", b"")
+            http.check_size(body.tell() + len(chunk), limit)
+            body.write(chunk)
             if not event.get("more_body"):
-                return b"".join(chunks)
+                return body.getvalue()
 
     async def hang_up(self) -> None:
         """Return when the client has gone."""

@@ -65,12 +65,14 @@ class Staging:
         caller, sending, sent.staged = caller_of(connection), self._runtime.sending, True
         if not sent.bodies:
             return []
+        if self._stage is not None and self._full(self._stage, caller, [user], sent):
+            raise QueueFull(NO_ROOM)  # before any delivery is made: the batch may be of any size
         made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
         try:
             if self._stage is None:
                 self._after_commit(caller, sent, partial(self._append, user, sent))
-            elif self._put(self._stage, caller, [user], sent):
-                raise QueueFull(NO_ROOM)
+            else:
+                self._put(self._stage, caller, [user], sent)
         except BaseException:
             sending.deliveries.fail([(each.id, False, Error("not sent")) for each in made], told=True)
             raise
@@ -78,10 +80,14 @@ class Staging:
 
     def publish(self, channel: str, sent: Sent, connection: object) -> list[str]:
         caller = caller_of(connection)
-        if self._stage is not None:
-            return self._put(self._stage, caller, sorted(self._runtime.store.members(channel)), sent)
-        self._after_commit(caller, sent, partial(self._publish, channel, sent))
-        return []
+        if self._stage is None:
+            self._after_commit(caller, sent, partial(self._publish, channel, sent))
+            return []
+        members = sorted(self._runtime.store.members(channel))
+        full = self._full(self._stage, caller, members, sent)
+        if users := sorted(set(members) - set(full)):
+            self._put(self._stage, caller, users, sent)
+        return full
 
     def first_time(self, message: Message, connection: object) -> bool:
         if self._stage is None:
@@ -101,18 +107,19 @@ class Staging:
 
     # With a stage
 
-    def _put(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
-        """Returns the users who are left out, because their mailbox is full or damaged."""
+    def _full(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
+        """The users whose mailbox is full or damaged. Raises ValueError for another database's connection."""
         _require_database(stage, caller)
         full = self._without_room(stage, caller, users, sent)
         if full:  # a row that was moved meanwhile has been counted twice
             self._move(full)
             full = self._without_room(stage, caller, full, sent)
-        if users := sorted(set(users) - set(full)):
-            self._open[sent.token] = Staged(stage.put(caller.execute, users, sent), users, _ids(sent))
-            self._latest = time.monotonic()
-            self._watcher.set(self._latest + FIRST_LOOK)
         return full
+
+    def _put(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> None:
+        self._open[sent.token] = Staged(stage.put(caller.execute, users, sent), users, _ids(sent))
+        self._latest = time.monotonic()
+        self._watcher.set(self._latest + FIRST_LOOK)
 
     def _without_room(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
         totals, count, size = stage.totals(caller.execute, users), len(sent.bodies), sent.size()
