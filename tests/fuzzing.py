@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import io
 import json
+import sqlite3
 
 import simpleio
 from simpleio.client.events import event_bodies
+from simpleio.protocol import ids
 from simpleio.protocol.bodies import Codec
 from simpleio.protocol.formats import WIRES
 from simpleio.protocol.messages import Ack, Envelope, Request, RequestAdditions
@@ -19,8 +21,8 @@ def echoing_server():
     return server
 
 
-def ask(server, body, **environ):
-    """Gives the status, which is never a 5xx, and the answer, which is JSON."""
+def ask(server, body, damaged=False, **environ):
+    """Gives the status, which is a 5xx only if the store is ``damaged``, and the answer, which is JSON."""
     environ = {
         "REQUEST_METHOD": "POST",
         "CONTENT_TYPE": "application/json",
@@ -30,7 +32,10 @@ def ask(server, body, **environ):
     }
     statuses = []
     answer = json.loads(b"".join(server(environ, lambda line, headers: statuses.append(int(line[:3])))))
-    assert statuses[0] == 200 or (400 <= statuses[0] < 500 and answer["error"])
+    if damaged and statuses[0] == 503:
+        assert "damaged" in answer["error"]
+    else:
+        assert statuses[0] == 200 or (400 <= statuses[0] < 500 and answer["error"])
     return statuses[0], answer
 
 
@@ -57,6 +62,90 @@ def ask_asgi(server, chunks, method="POST", query=b"", headers=()):
     answers = [json.loads(body) for body in bodies]
     assert answers and (status == 200 or (400 <= status < 500 and answers[0]["error"]))
     return status
+
+
+class Run:
+    """One run of a client, which makes a request when it is told to."""
+
+    def __init__(self, server, client="c", run="r", damaged=False):
+        self._server, self._damaged = server, damaged
+        self.fields = {"client": client, "stream": run, "run": run, "chosen": True}
+        self.fields["session"] = self.post(poll=False).get("session")
+        self.post(poll=False)
+
+    def post(self, *messages, **fields):
+        body = json.dumps({**self.fields, "messages": messages, **fields}).encode()
+        return ask(self._server, body, self._damaged, HTTP_PREFER="wait=0")[1]
+
+
+def splice(data, at, cut, new):
+    at %= len(data) + 1
+    return data[:at] + new + data[at + cut :]
+
+
+def read_id(id):
+    """The three parsers agree."""
+    token, number = ids.split(id)
+    assert ids.sequence(id, token) == number and ids.numbers([id]) | {0} == {number, 0}
+
+
+def converse(store, moves):
+    """Acks of real messages and changed copies of real cursors never keep a later message from its client."""
+    with contextlib.closing(simpleio.Server(store, authenticate=lambda request: "user")) as server:
+        server.on()(lambda message: dict(message.headers))
+        runs, cursor = [Run(server, "a"), Run(server, "b")], "s.1"
+        sent = server.send_many("user", range(3))
+        for number, (who, move, *details) in enumerate(moves):
+            run = runs[who]
+            if move == "send":
+                sent.append(server.send("user", client=details[0]))
+            elif move == "restart":
+                runs[who] = Run(server, run.fields["client"], f"r{number}")
+            elif move == "ack":
+                which, change, fields = details
+                run.post({"type": "ack", "id": splice(sent[which % len(sent)].id, *change), **fields})
+            elif move == "poll":
+                cursor = run.post(cursor=splice(cursor, *details[0]), **details[1]).get("cursor", cursor)
+            else:
+                run.post({"type": "user", "id": f"{run.fields['stream']}.{number + 1}", **details[0]})
+        for delivery in sent:
+            with contextlib.suppress(simpleio.Error, TimeoutError):
+                delivery.result(0)
+        server.mailbox("user").peek(), server.mailbox("user").failed()
+        later, run = server.send("user", "later"), Run(server, "a", "last")
+        assert later.id in [message["id"] for message in run.post()["messages"]]
+
+
+RECORDS = [("mailboxes", "state"), ("entries", "entry"), ("notes", "value")]
+
+
+def read_damaged(path, table, column, row, change):
+    """Whatever becomes of one stored record, its user gets at worst a StoreError, and others go on."""
+
+    def open_server():
+        server = simpleio.Server(f"sqlite:///{path}", authenticate=simpleio.server.anonymous)
+        server.on()(lambda message: "reply")
+        return contextlib.closing(server)
+
+    up = {"type": "user", "id": "r.1"}
+    with open_server() as server:
+        run = Run(server)
+        sent = server.send_many("c", [0, 1, "x" * 2000], "event", headers={"a": "b"})
+        acks = [{"type": "ack", "id": each.id, "error": "no"} for each in sent]
+        run.post(up, acks[0], {**acks[1], "outcome": "passed"})
+        cursor = run.post()["cursor"]
+    with contextlib.closing(sqlite3.connect(path)) as file, file:
+        records = file.execute(f"SELECT {column} FROM {table} ORDER BY 1").fetchall()
+        [record] = records[row % len(records)]
+        file.execute(f"UPDATE {table} SET {column} = ? WHERE {column} = ?", [splice(record, *change), record])
+    with open_server() as server:
+        run, mailbox = Run(server, damaged=True), server.mailbox("c")
+        run.post(up), run.post(), run.post(acks[2], cursor=cursor)
+        for use in (mailbox.status, mailbox.peek, mailbox.retry, lambda: server.send("c"), mailbox.drop):
+            with contextlib.suppress(simpleio.StoreError, simpleio.QueueFull):
+                use()
+        run.post(bye=True)
+        assert Run(server, "bystander").post(up)["messages"][0]["body"] == "reply"
 
 
 def read_response(data):

@@ -12,7 +12,19 @@ import time
 import psutil
 import pytest
 import requests
-from fuzzing import ask, ask_asgi, echoing_server, in_pieces, parse_events, read_events, read_response
+from fuzzing import (
+    RECORDS,
+    ask,
+    ask_asgi,
+    converse,
+    echoing_server,
+    in_pieces,
+    parse_events,
+    read_damaged,
+    read_events,
+    read_id,
+    read_response,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import PATIENCE, eventually
@@ -173,6 +185,49 @@ def test_any_response(data):
 )
 def test_any_event_stream(parts):
     parse_events(b"".join(parts))
+
+
+id_parts = st.sampled_from([".", "~", "_", "0", "1", "9" * 15, "²", "٣", "\0", "\ud800"]) | st.text(
+    max_size=2
+)
+changes = st.just((0, 0, "")) | st.tuples(st.integers(-3, 30), st.integers(0, 12), id_parts)
+outcomes = st.fixed_dictionaries(
+    {},
+    optional={
+        "outcome": mostly("passed", "started", "deferred", "expired", ""),
+        "error": events,
+        "body": anything,
+        "data": anything,
+    },
+)
+moves = st.one_of(
+    st.tuples(st.integers(0, 1), st.just(move), *details)
+    for move, *details in [
+        ("send", st.sampled_from([None, "a", "b"])),
+        ("restart",),
+        ("ack", st.integers(0, 5), changes, outcomes),
+        ("poll", changes, st.fixed_dictionaries({}, optional={"window": mostly(0, 1), "bye": mostly(True)})),
+        ("up", st.fixed_dictionaries({"headers": st.dictionaries(id_parts, id_parts) | anything})),
+    ]
+)
+
+
+@fuzz
+@given(st.lists(id_parts).map("".join))
+def test_any_id(id):
+    read_id(id)
+
+
+@settings(fuzz, max_examples=100)
+@given(st.lists(moves, min_size=4, max_size=12))
+def test_any_cursors_outcomes_and_headers_in_a_real_session(moves):
+    converse("memory://", moves)
+
+
+@settings(fuzz, max_examples=30)
+@given(st.sampled_from(RECORDS), st.integers(0, 2), st.integers(1, 40))
+def test_any_stored_record_that_is_cut_short(tmp_path_factory, place, row, length):
+    read_damaged(tmp_path_factory.mktemp("cut") / "store.db", *place, row, (length, 10_000, b""))
 
 
 CAPPED = """
