@@ -14,6 +14,7 @@ const MAX_QUEUE = 100_000; // unconfirmed messages
 const MAX_QUEUE_BYTES = 64 << 20;
 const BATCH = { least: 1000, first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
 const KEEPALIVE_BYTES = 48_000; // a closing page has 64 kB for all its requests, and others may need some
+const FILTER = { statuses: [403, 406], strikes: 3, inARow: 3 }; // see ContentFilter
 const WINDOW = 2000; // messages that are received and not yet confirmed
 const WINDOW_BYTES = 16 << 20;
 const TIMEOUT = 10; // of silence, in a request that is not held
@@ -135,6 +136,12 @@ function checkHeaders(headers) {
 const needsHeaders = ({ json }) =>
   json.includes('"headers":') && Object.keys(JSON.parse(json).headers ?? {}).some(name => !TRACING.includes(name));
 
+/** Whether it has anything that the application wrote: a message, a reply or an error. @param {Encoded} item */
+function hasBody({ json }) {
+  const { type, body, error, outcome } = JSON.parse(json);
+  return type === "user" || (!outcome && (body ?? error) != null);
+}
+
 /** @param {string} id @param {string} text @param {any} [data] */
 function refusal(id, text, data) {
   return encode({ type: "ack", id, error: text.slice(0, 4096).replace(LONE_SURROGATES, "?") }, "data", data);
@@ -234,6 +241,39 @@ class Clock {
   }
 }
 
+/**
+ * Tells a body that a firewall refuses, which would hold up all later ones, from an expired login, which must
+ * fail nothing. Both get a 403. So a probe, an empty request, follows each refusal, and the refusal counts only
+ * if the probe passes. A body is given up when it has been refused three times alone, with no empty request
+ * refused meanwhile. After three in a row the filter is taken to refuse everything, until a body passes.
+ */
+class ContentFilter {
+  /** @type {WeakMap<Encoded, number>} */ #strikes = new WeakMap();
+  #givenUp = 0;
+
+  /** Whether the batch's content may be why it got this status. @param {Encoded[]} batch @param {any} status */
+  suspects(batch, status) {
+    return FILTER.statuses.includes(status) && this.#givenUp < FILTER.inARow && batch.some(hasBody);
+  }
+
+  /** Counts a refusal of a lone item. Returns whether to give the item up. @param {Encoded} item */
+  strike(item) {
+    const strikes = (this.#strikes.get(item) ?? 0) + 1;
+    this.#strikes.set(item, strikes);
+    if (strikes < FILTER.strikes) return false;
+    this.#givenUp++;
+    return true;
+  }
+
+  /** Takes the status of any request. @param {Encoded[]} batch @param {number} status */
+  note(batch, status) {
+    if (FILTER.statuses.includes(status) && !batch.some(hasBody)) this.#strikes = new WeakMap();
+    if (status !== 200) return;
+    if (this.#givenUp && batch.some(hasBody)) this.#givenUp = 0;
+    for (const item of batch) this.#strikes.delete(item);
+  }
+}
+
 /** Reads a stored value, or with `value` writes it (null removes). Null if storage is absent, denied or full.
  * @param {"localStorage" | "sessionStorage"} area @param {string} key @param {any} [value] */
 function stored(area, key, value) {
@@ -314,6 +354,7 @@ export class Client extends EventTarget {
   #queueBytes = 0;
   #nextNumber = 1;
   #batchBytes = BATCH.first;
+  #filter = new ContentFilter();
 
   /** @type {Map<string | null, Handler>} */ #handlers = new Map();
   /** Received and not answered, oldest first. @type {Map<string, Incoming>} */ #inbox = new Map();
@@ -384,7 +425,8 @@ export class Client extends EventTarget {
 
   /**
    * Queues a message, and connects if need be. The promise gives the handler's reply, and need not be awaited.
-   * It rejects with RemoteError, Expired, Closed, QueueFull, MessageTooLarge, or TypeError for a bad argument.
+   * It rejects with RemoteError, Expired, Closed, QueueFull, MessageTooLarge, TransportError if a content filter
+   * refuses the message, or TypeError for a bad argument.
    * @param {any} [body]
    * @param {{event?: string | null, ttl?: number | null, headers?: Record<string, string>}} [options]
    * @returns {Promise<any>}
@@ -567,6 +609,7 @@ export class Client extends EventTarget {
       const upload = Math.max(1, sizeOf(items) / Math.max(this.#batchBytes, BATCH.first));
       allow(timeout ?? (stream ? FIRST_EVENT : wait + TIMEOUT * upload));
       const response = await fetch(this.#url, { ...this.#build(fields, items, { wait, stream }), signal });
+      this.#filter.note(items, response.status);
       if (response.status !== 200) throw await failureOf(response);
       for await (const text of textsOf(response, () => allow(timeout ?? wait + TIMEOUT))) {
         signal.throwIfAborted();
@@ -640,7 +683,7 @@ export class Client extends EventTarget {
     this.#changed();
   }
 
-  /** Sends a batch, and sizes the next by how it went. Gives false if its only item can never pass.
+  /** Sends a batch, and sizes the next by how it went. Gives the refusal, if its only item can never pass.
    * @param {Encoded[]} batch @param {(answer: Answer) => void} onAnswer */
   async #post(batch, onAnswer) {
     const began = monotonic();
@@ -649,16 +692,29 @@ export class Client extends EventTarget {
       const hasTimeToSpare = sizeOf(batch) > this.#batchBytes / 2 && monotonic() - began < TIMEOUT / 4;
       if (hasTimeToSpare) this.#batchBytes = Math.min(this.#batchBytes * 2, BATCH.most);
     } catch (error) {
-      const { status } = /** @type {TransportError} */ (error);
-      if (status === 413 && batch.length === 1) return false;
-      if (status === 413 && batch.length > 1) {
-        this.#batchBytes = sizeOf(batch) / 2;
-        return true;
+      const failure = /** @type {TransportError} */ (error);
+      const { status } = failure;
+      if (status === 413 && batch.length) {
+        if (batch.length === 1) return failure;
+      } else if (this.#filter.suspects(batch, status)) {
+        if (!(await this.#probe(failure))) return null;
+        if (batch.length === 1 && this.#filter.strike(batch[0])) return failure;
+      } else {
+        if (status === null && batch.length > 1) this.#batchBytes = Math.max(sizeOf(batch) / 4, BATCH.least);
+        throw failure;
       }
-      if (status === null && batch.length > 1) this.#batchBytes = Math.max(sizeOf(batch) / 4, BATCH.least);
-      throw error;
+      this.#batchBytes = sizeOf(batch) / 2;
     }
-    return true;
+    return null;
+  }
+
+  /** Whether an empty request passes, soon after `refused`. Throws if it fails. @param {TransportError} refused */
+  async #probe(refused) {
+    let passed = false;
+    await this.#pause(Math.max(refused.retryAfter, 0.05));
+    if (this.#phase === "hidden" || this.#phase === "closed") return false;
+    await this.#request({}, [], { onAnswer: () => (passed = true) });
+    return passed;
   }
 
   async #sendBatch() {
@@ -667,14 +723,19 @@ export class Client extends EventTarget {
     for (const { id } of unsendable) this.#settle(id, new TransportError("the server cannot take a message's headers"));
     if (unsendable.length) return;
     let pause = 0;
-    const fits = await this.#post(batch, answer => {
+    const refused = await this.#post(batch, answer => {
       const acks = answer.messages.filter(each => each.type === "ack");
       for (const { id, error, data, body } of acks) {
         this.#settle(id, error == null ? null : new RemoteError(error, data), body);
       }
       pause = answer.retry || (acks.length ? 0 : answer.pause || 0.1);
     });
-    if (!fits) this.#settle(batch[0].id, new MessageTooLarge("HTTP 413: too large for the server or a proxy"));
+    if (refused?.status === 413) {
+      this.#settle(batch[0].id, new MessageTooLarge("HTTP 413: too large for the server or a proxy"));
+    } else if (refused) {
+      const text = `the message was refused for its content: ${refused.message}`;
+      this.#settle(batch[0].id, new TransportError(text, refused.status));
+    }
     const [waiting] = this.#queue.keys(); // the pause is this message's, and ends if it expires
     if (pause) await this.#until(() => !this.#queue.has(waiting), pause);
   }
@@ -694,12 +755,13 @@ export class Client extends EventTarget {
   /** With no acks, the request still opens a session or reads the server's clock. */
   async #sendAcks() {
     const batch = this.#session ? batchOf(this.#acks, this.#batchBytes) : [];
-    const fits = await this.#post(batch, () => batch.forEach(ack => this.#acks.delete(ack)));
-    if (!fits) {
+    const refused = await this.#post(batch, () => batch.forEach(ack => this.#acks.delete(ack)));
+    if (refused) {
       this.#acks.delete(batch[0]);
-      const short = refusal(batch[0].id, "the handler ran, but its reply is too large for the server or a proxy");
-      if (short.json === batch[0].json) await this.#pause(IDLE_POLL);
+      const fault = refused.status === 413 ? "is too large for the server or a proxy" : "was refused for its content";
+      const short = refusal(batch[0].id, `the handler ran, but its reply ${fault}`);
       this.#acks = new Set([short, ...this.#acks]);
+      if (refused.status === 413 && short.json === batch[0].json) await this.#pause(IDLE_POLL);
     }
   }
 

@@ -95,6 +95,61 @@ const scenarios = {
     assert.match((await outcome(await push("large")))[1], /too large/);
   },
 
+  async filteredMessages() {
+    const bodies = Array.from({ length: 40 }, (_, number) => (number % 10 ? number : "DROP TABLE"));
+    const results = await Promise.allSettled(bodies.map(body => client.send(body, { event: "echo" })));
+    const expected = bodies.map(body => (body === "DROP TABLE" ? `TransportError ${options.status}` : body));
+    assert.deepEqual(results.map(({ value, reason }) => value ?? `${reason.name} ${reason.status}`), expected);
+    assert.match(results[0].reason.message, /refused for its content/);
+  },
+
+  async filteredReplies() {
+    client.on(({ body }) => {
+      if (body === "error") throw new Reject("DROP TABLE");
+      return body === "reply" ? "DROP TABLE" : body;
+    });
+    const keys = await Promise.all([1, "reply", "error", 2].map(body => push("any", body)));
+    const excuse = ["RemoteError", "the handler ran, but its reply was refused for its content", null];
+    assert.deepEqual(await Promise.all(keys.map(outcome)), [null, excuse, excuse, null]);
+  },
+
+  async filteredInARow() {
+    const sent = [1, 2, 3, 4].map(() => client.send("DROP TABLE", { event: "echo" }).catch(error => error.name));
+    for (let outages = 0; outages < 4; ) outages += (await nextError()).message.startsWith("HTTP 403") ? 1 : 0;
+    await client.close({ timeout: 0 });
+    assert.deepEqual(await Promise.all(sent), ["TransportError", "TransportError", "TransportError", "Closed"]);
+  },
+
+  async expiredLogin() {
+    let delivery;
+    client.on(() => {
+      delivery = client.send("expire", { event: "echo" });
+      return "expire";
+    });
+    const key = await push("any");
+    await until(() => delivery);
+    assert.equal(await delivery, "expire");
+    assert.equal(await outcome(key), null);
+  },
+
+  async headers() {
+    const headers = { tenant: "é😀", traceparent: "00-1" };
+    assert.deepEqual(await client.send(1, { event: "headers", headers }), headers);
+    assert.deepEqual(await client.send(1, { event: "headers" }), {});
+    const tooMany = Object.fromEntries(Array.from({ length: 65 }, (_, number) => [`h${number}`, ""]));
+    for (const bad of [{ n: 1 }, { "": "a" }, ["a"], new Headers(), { a: "x".repeat(2 ** 14) }, tooMany]) {
+      await assert.rejects(client.send(1, { event: "headers", headers: bad }), TypeError);
+    }
+    client.on(message => message.headers);
+    await outcome(await push("any"));
+  },
+
+  async headersNotOffered() {
+    const send = headers => client.send(1, { event: "echo", headers }).catch(error => error.name);
+    const results = await Promise.all([send({ tenant: "a" }), send({ traceparent: "00-1" }), send()]);
+    assert.deepEqual(results, ["TransportError", 1, 1]);
+  },
+
   async passing() {
     const got = [];
     const note = ({ body }) => void got.push(body);

@@ -1,5 +1,6 @@
 """The JavaScript client, in Node, against a real server. Its half of each test is in scenarios.mjs."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -203,6 +204,65 @@ def test_a_413_fails_only_what_cannot_pass_alone(site):
 
     site.proxy = limit
     node("tooLargeForAProxy", site.url)
+
+
+def firewall(refuses, status=403):
+    """A proxy that answers ``status`` if ``refuses(body)``."""
+
+    def proxy(application, environ, start):
+        body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        if refuses(body):
+            start(f"{status} Refused", [])
+            return [b""]
+        return application({**environ, "wsgi.input": io.BytesIO(body)}, start)
+
+    return proxy
+
+
+@pytest.mark.parametrize(
+    ("scenario", "status"),
+    [
+        ("filteredMessages", 403),
+        ("filteredMessages", 406),
+        ("filteredReplies", 403),
+        ("filteredInARow", 403),
+    ],
+)
+def test_a_content_filter_fails_only_what_it_refuses(site, scenario, status):
+    site.proxy = firewall(lambda body: b"DROP TABLE" in body, status)
+    node(scenario, site.url, status=status)
+
+
+def test_an_expired_login_fails_no_message_and_no_reply(site):
+    tries = {"user": 0, "ack": 0}
+
+    def is_expired(body):
+        """From the first try of the message or the reply, until each has had five."""
+        for each in json.loads(body)["messages"]:
+            if each.get("body") == "expire":
+                tries[each["type"]] += 1
+        return any(tries.values()) and min(tries.values()) < 5
+
+    site.proxy = firewall(is_expired)
+    node("expiredLogin", site.url)
+    assert min(tries.values()) >= 5
+    assert site.deliveries[0].result(10) == "expire"
+
+
+def test_headers_travel_both_ways(site):
+    site.server.on("headers")(lambda message: dict(message.headers))
+    delivery = site.server.send("ann", 1, event="any", headers={"tenant": "é😀"})
+    node("headers", site.url)
+    assert delivery.result(10) == {"tenant": "é😀"}
+    assert site.deliveries[0].result(10) == {}
+
+
+def test_a_message_never_runs_without_its_headers(site):
+    def hide_the_offer(application, environ, start):
+        return (part.replace(b'"headers"', b'"unknown"') for part in application(environ, start))
+
+    site.proxy = hide_the_offer
+    node("headersNotOffered", site.url)
 
 
 def test_a_wiped_store_is_reported_as_missed(site):
