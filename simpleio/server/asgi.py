@@ -6,7 +6,6 @@ own, so that a framework which cancels ours cannot come between a handler and th
 
 import asyncio
 import inspect
-import io
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -96,16 +95,16 @@ class Site:
         self._receive = receive
 
     async def read(self, limit: int) -> bytes:
-        body = io.BytesIO()  # joining a list takes 80 bytes for each chunk, however small
+        body = bytearray()  # joining a list would take 80 bytes for each chunk, however small
         while True:
             event = await self._receive()
             if event["type"] != "http.request":
                 raise ProtocolError("the body could not be read to its end")
-            chunk = event.get("body", b"")
-            http.check_size(body.tell() + len(chunk), limit)
-            body.write(chunk)
+            chunk: bytes = event.get("body", b"")
+            http.check_size(len(body) + len(chunk), limit)
             if not event.get("more_body"):
-                return body.getvalue()
+                return b"".join((body, chunk)) if body else chunk
+            body += chunk
 
     async def hang_up(self) -> None:
         """Return when the client has gone."""
