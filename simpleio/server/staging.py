@@ -13,6 +13,7 @@ import contextlib
 import hashlib
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -59,6 +60,7 @@ class Staging:
         self._open: dict[str, Staged] = {}  # by token
         self._latest = 0.0  # when the last was added
         self._rest_until = self._prune_at = 0.0
+        self._moving = threading.RLock()  # or the watcher and the sweep would each load the same large rows
         self._watcher = Alarm("commits", self._watch)
 
     def send(self, user: str, sent: Sent, connection: object) -> list[Delivery]:
@@ -161,11 +163,14 @@ class Staging:
                     committed.update(call.users)
                 else:
                     self._rolled_back(call.ids)
-        self._move(sorted(committed))
+        with self._moving:
+            self._move(sorted(committed))
 
     def sweep(self) -> None:
         if self._stage is not None:
-            self._move(self._stage.users(SWEEP_STEP))
+            users = self._stage.users(SWEEP_STEP)
+            with self._moving:
+                self._move(users)
             if time.monotonic() >= self._prune_at:
                 self._prune_at = time.monotonic() + PRUNE_PAUSE
                 self._stage.prune()
