@@ -7,6 +7,10 @@ import pytest
 from support import PATIENCE, Seen, eventually, user, watch
 
 import simpleio
+from simpleio.client.core.handling import Handling
+from simpleio.client.core.inbox import Inbox
+from simpleio.client.core.queues import Queues
+from simpleio.protocol.messages import NO_BODY, Envelope, Response, ResponseAdditions
 
 
 def test_a_passed_message_waits_for_its_handler(running, server, new_client, mode, caplog):
@@ -105,6 +109,22 @@ def test_a_retry_ends_with_the_ttl_in_both_directions(running, server, new_clien
     behind = [client.send("next"), server.send(client.id, "next")]
     assert [each.result(PATIENCE) for each in behind] == ["done", "done"]
     assert all(isinstance(each.exception(PATIENCE), simpleio.Expired) for each in busy)
+
+
+@pytest.mark.parametrize("after", [3600, 50_000, 1_000_000])
+def test_with_no_ttl_a_retry_ends_a_day_after_the_first(after):
+    queues, first = Queues(), 500.0
+    inbox = Inbox(queues, ack_on_arrival=False)
+    inbox.accept(Response([Envelope(id, NO_BODY) for id in ("busy", "next")], [], ResponseAdditions()), 0, 0)
+    handling, now = Handling(inbox), first
+    while (envelope := handling.take(now, None, remarks=True)) is not None:
+        assert envelope.id == "busy" and not queues.acks and now < first + 86_400
+        handling.finish(simpleio.Retry(after), now)
+        now = handling.ready_at()
+    [ack] = queues.acks
+    assert now == first + 86_400 and (ack.id, ack.outcome) == ("busy", None)
+    assert ack.error == "the handler still asked to retry after 86400 s"
+    assert handling.take(now, None, remarks=True).id == "next"
 
 
 DEVICE = """

@@ -6,22 +6,9 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, Seen, eventually
+from support import PATIENCE, eventually
 
 import simpleio
-
-
-@pytest.fixture
-def got(server):
-    got = Seen()
-    server.on()(got.body)
-    return got
-
-
-@pytest.fixture
-def run(running, new_client, tmp_path):
-    """Each call is another run of a program."""
-    return lambda url=running.url, **options: new_client(url, outbox=tmp_path / "outbox.db", **options)
 
 
 def test_what_close_leaves_goes_out_on_the_next_run(run, got, any_mode, caplog):

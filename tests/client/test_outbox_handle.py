@@ -6,11 +6,6 @@ from support import PATIENCE, Seen
 import simpleio
 
 
-@pytest.fixture
-def run(running, new_client, tmp_path):
-    return lambda **options: new_client(running.url, outbox=tmp_path / "outbox.db", **options)
-
-
 def test_there_is_none_without_an_outbox(running, new_client):
     assert new_client(running.url).outbox is None
 

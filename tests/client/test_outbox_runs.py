@@ -1,5 +1,6 @@
 """What one run of a client hands to the next through its outbox: streams, acks and failures."""
 
+import contextlib
 import shutil
 import sqlite3
 
@@ -10,12 +11,8 @@ import simpleio
 
 
 @pytest.fixture
-def run(running, new_client, tmp_path):
-    return lambda name="outbox.db", **options: new_client(running.url, outbox=tmp_path / name, **options)
-
-
-@pytest.fixture
 def got(server):
+    """Whole messages, for the sake of their ids."""
     got = Seen()
     server.on()(got.add)
     return got
@@ -71,6 +68,26 @@ def test_the_latest_failures_are_kept(run, server, limit):
     client.close()
     kept = [(each.event, each.error, each.body[0]) for each in client.outbox.failed(10)]
     assert kept == [("e", "no b", "b"), ("e", "no c", "c")]
+
+
+def test_failures_are_kept_for_seven_days(run, server, tmp_path):
+    @server.on()
+    def refuse(message):
+        raise simpleio.Reject("no")
+
+    def in_the_file(query, *values):
+        with contextlib.closing(sqlite3.connect(tmp_path / "outbox.db")) as file, file:
+            return file.execute(query, values).fetchall()
+
+    with run() as client:
+        old, recent = client.send_many(["old", "recent"])
+        assert old.exception(PATIENCE) and recent.exception(PATIENCE)
+    for delivery, days in [(old, 7.01), (recent, 6.99)]:
+        in_the_file("UPDATE failures SET time = time - ? WHERE id = ?", days * 86_400, delivery.id)
+    assert [each.id for each in client.outbox.failed()] == [recent.id] and client.outbox.status().failed == 1
+    assert client.outbox.retry(old.id) == 0
+    run().close()
+    assert in_the_file("SELECT id FROM failures") == [(recent.id,)]
 
 
 def test_a_released_outbox_survives_a_kill_in_mid_migration(programs, released, run, got, tmp_path):
