@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from .. import options
+from .._system import forks
 from ..errors import Closed, ProtocolError, RemoteError, TransportError
 from ..protocol.sse import SSEvent, encode_event
 from .connection import ERROR, SUCCESS
@@ -43,7 +44,10 @@ def one_shot_command(target: Target, lines: str, timeout: float = 60) -> str:
 
 
 def app_connect(target: Target, lines: str) -> SSE:
-    """Open a two-way stream. A refusal arrives as a ``replyError`` event. Raises ``TransportError``."""
+    """Open a two-way stream. A refusal arrives as a ``replyError`` event. Raises ``TransportError``.
+
+    The stream belongs to this process. In a forked child it raises ``Closed``.
+    """
     return _open(target, APP_CONNECT, lines, CONNECT_TIMEOUT)
 
 
@@ -67,7 +71,9 @@ def _text_of(event: SSEvent) -> str:
 def _open(target: Target, envelope: str, lines: str, timeout: float) -> SSE:
     first = encode_event(lines, envelope)
     deadline = time.monotonic() + timeout
-    sse = SSE(_connect(target, timeout), write_timeout=timeout)
+    near = _connect(target, timeout)
+    forks.keep_from_children(near)  # or the wrangler would not see this process die
+    sse = SSE(near, write_timeout=timeout)
     try:
         sse._write(first, deadline=deadline)
     except Closed as error:  # a refusal may be waiting to be read, and it says more
@@ -80,6 +86,7 @@ def _open(target: Target, envelope: str, lines: str, timeout: float) -> SSE:
 def _connect(target: Target, timeout: float) -> socket.socket:
     if isinstance(target, ClientWrangler):
         near, far = socket.socketpair()
+        forks.keep_from_children(far)
         target.new_client(far)
         return near
     try:

@@ -51,6 +51,44 @@ time.sleep(60)
     assert stack.enter_context(ClientWrangler()).listen(address).address == address
 
 
+@pytest.mark.parametrize("kind", ["tcp", "unix"])
+def test_an_apps_child_does_not_keep_its_stream_to_the_wrangler(programs, stack, kind):
+    wrangler, left = stack.enter_context(ClientWrangler()), Seen()
+    wrangler.signals.app_connect.connect(lambda _, sse, **__: sse.send_event("welcome"))
+    wrangler.signals.disconnect.connect(lambda _, sse: left.add(sse))
+    address = wrangler.listen(("127.0.0.1", 0) if kind == "tcp" else programs.folder / "socket").address
+    code = f"""
+sse = simpleio.wrangler.app_connect({address!r}, "app")
+sse.receive(20)
+start_child()
+time.sleep(60)
+"""
+    kill_the_parent_only(programs.python(PRELUDE + code))
+    left.wait(1)
+
+
+@pytest.mark.parametrize("target", ["wrangler", "wrangler.listen(('127.0.0.1', 0)).address"])
+def test_a_child_cannot_use_or_end_its_parents_stream_to_the_wrangler(programs, target):
+    code = f"""
+wrangler = simpleio.wrangler.ClientWrangler()
+@wrangler.signals.app_connect.connect
+def echo(_, sse, **__):
+    sse.signals.event.connect(lambda _, event: sse.send_event(event.data))
+sse = simpleio.wrangler.app_connect({target}, "app")
+def use():
+    try:
+        sse.send_event("child")
+    except simpleio.Closed:
+        print("closed")
+    sse.close()
+child = multiprocessing.get_context("fork").Process(target=use)
+child.start(), child.join()
+sse.send_event("parent")
+print(sse.receive(20).data)
+"""
+    assert programs.run(PRELUDE + code) == ("closed\nparent\n", "")
+
+
 def test_a_handlers_child_keeps_neither_the_servers_port_nor_its_connections(
     programs, stack, serve, new_client
 ):
@@ -107,13 +145,6 @@ def application(environ, start_response):
     start_response("200 OK", [])
     return [b""]
 """
-
-
-@pytest.fixture
-def got(server):
-    got = Seen()
-    server.on()(got.body)
-    return got
 
 
 @pytest.fixture
