@@ -37,9 +37,8 @@ def view(server: Server, *, stream: bool = False) -> Callable[..., flask.Respons
         site = Site(flask.request.environ, flask.request, current.read, current.reloaded, streams=stream)
         site.before_wait = current.before_wait
         status, headers, body = server._respond(site)
-        response = flask.Response(
-            body if isinstance(body, bytes) else flask.stream_with_context(body), status, headers
-        )
+        content = body if isinstance(body, bytes) else flask.stream_with_context(body)
+        response = flask.Response(content, status, headers)
         current.finish(response)
         return response
 

@@ -14,6 +14,7 @@ from .errors import Error
 from .protocol.bodies import Codec
 
 DROPPED = "it was dropped by an operator"
+KEEP_FAILED = 7 * 86_400.0  # seconds for which a failed message is kept
 
 _codec = Codec(sys.maxsize)  # what is stored has passed its sender's limit
 

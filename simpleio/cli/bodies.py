@@ -15,9 +15,11 @@ from ..protocol.limits import MAX_MESSAGE
 from .console import say
 
 Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argument or a file
+Batch = list[tuple[int, Delivery]]  # likewise
 
 MAX_FILE = 32 * MAX_MESSAGE  # characters of JSON, whose indentation is not sent
 NOT_UTF8 = "it is not UTF-8 text: save it as UTF-8"
+TOO_LONG = f"it is longer than the limit of {MAX_MESSAGE} bytes"
 
 
 class NotJson(ValueError):
@@ -50,7 +52,7 @@ def read_file(options: argparse.Namespace) -> None:
     except UnicodeError:
         raise ValueError(f"{options.file}: {NOT_UTF8}") from None
     if len(options.body) > longest:
-        raise ValueError(f"{options.file}: it is longer than the limit of {MAX_MESSAGE} bytes")
+        raise ValueError(f"{options.file}: {TOO_LONG}")
 
 
 def _explain(error: Exception, number: int, text: str) -> str:
@@ -64,10 +66,10 @@ def _explain(error: Exception, number: int, text: str) -> str:
 
 def send_all(
     options: argparse.Namespace, send_many: Callable[[list[Any]], list[Delivery]]
-) -> Iterator[list[tuple[int, Delivery]]]:
+) -> Iterator[Batch]:
     """Send what has come so far as one batch, again and again. A bad line raises, after those before it."""
 
-    def send(lines: Lines) -> Iterator[list[tuple[int, Delivery]]]:
+    def send(lines: Lines) -> Iterator[Batch]:
         try:
             deliveries = send_many([parse(text, options.json) for _, text in lines])
         except (ValueError, Error) as error:
@@ -94,6 +96,6 @@ def _read() -> Iterator[Lines]:
         yield [line for line in enumerate(lines, number) if line[1].strip()]
         number += len(lines)
         if len(rest) > MAX_MESSAGE:
-            raise ValueError(f"line {number}: it is longer than the limit of {MAX_MESSAGE} bytes")
+            raise ValueError(f"line {number}: {TOO_LONG}")
     lines = (rest + decoder.decode(b"", True)).split("\n")
     yield [line for line in enumerate(lines, number) if line[1].strip()]

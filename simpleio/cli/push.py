@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
+from functools import partial
 from typing import Any
 
-from .. import Delivery, QueueFull, Server, StoreError
+from .. import QueueFull, Server, StoreError
 from ..options import message as check_message
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
-from ..server.stores.sqlite import locate
 from . import arguments, bodies
 from .console import DONE, UNCONFIRMED, say, write
 
@@ -33,19 +33,20 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from .targets import file_of  # only now, so that other commands start without SQLite
+
     check_message(options.event, None)
     user, stored = check_name("USER", options.user, MAX_ID), 0
     arguments.require_shared(options.store)
     bodies.read_file(options)
-    location = options.store.strip().removeprefix("sqlite://")
-    if location != options.store.strip() and not (path := locate(location)[0]).exists():
+    path = file_of(options.store) if "://" in options.store else None
+    if path is not None and not path.exists():
         say(f"{path} does not exist yet, so no server is using it")
     with contextlib.closing(Server(options.store, authenticate=lambda request: None)) as server:
         replies = _Replies(options)
+        send_many = partial(server.send_many, user, event=options.event, ttl=options.ttl)
         try:
-            for batch in bodies.send_all(
-                options, lambda many: server.send_many(user, many, options.event, options.ttl)
-            ):
+            for batch in bodies.send_all(options, send_many):
                 stored += len(batch)
                 if options.wait:
                     replies.wait_for(batch)
@@ -64,7 +65,7 @@ class _Replies:
         self._options = options
         self.failed = 0
 
-    def wait_for(self, batch: list[tuple[int, Delivery]]) -> None:
+    def wait_for(self, batch: bodies.Batch) -> None:
         """Print each reply as it comes, in order. Raises TimeoutError when one takes too long."""
         for number, delivery in batch:
             place = bodies.where(number, self._options)

@@ -85,9 +85,8 @@ class _Relay:
             raise Reject(str(error)) from None
 
     def _text(self, body: Any) -> str:
-        return (
-            body if isinstance(body, str) and not self._options.json else msgspec.json.encode(body).decode()
-        )
+        is_text = isinstance(body, str) and not self._options.json
+        return body if is_text else msgspec.json.encode(body).decode()
 
     def _ask(
         self, _: object, lines: str, send_success: Callable[..., None], send_error: Callable[..., None]

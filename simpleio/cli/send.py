@@ -8,16 +8,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from .. import Client, Delivery
+from .. import Client
 from .._system.threads import join, spawn
 from ..options import message as check_message
 from . import arguments, bodies
+from .bodies import Batch
 from .console import DONE, UNCONFIRMED, say, write
-
-Batch = list[tuple[int, Delivery]]
 
 SLICE, SLICES = 100, 1000  # how far the input may run ahead of the replies that are printed
 
@@ -64,10 +64,9 @@ class _Job:
         self.cause = ""
 
     def _read(self) -> None:
+        send_many = partial(self._client.send_many, event=self._options.event)
         try:
-            for batch in bodies.send_all(
-                self._options, lambda many: self._client.send_many(many, self._options.event)
-            ):
+            for batch in bodies.send_all(self._options, send_many):
                 self._read_to = batch[-1][0]
                 for start in range(0, len(batch), SLICE):
                     self._batches.put(batch[start : start + SLICE])

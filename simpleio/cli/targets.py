@@ -18,7 +18,7 @@ from . import arguments
 def opened(target: str, access: Access, ttl: float | None) -> Iterator[Visitor | Queue]:
     """Gives a `Visitor` for a store, and the handle for an outbox."""
     arguments.require_shared(target)
-    path = _file(target)
+    path = file_of(target)
     if path is None or application_of(path) != OUTBOX.application_id:
         url = target if "://" in target else f"sqlite:///{path}"
         with contextlib.closing(Visitor(url, access, ttl)) as visitor:
@@ -30,7 +30,8 @@ def opened(target: str, access: Access, ttl: float | None) -> Iterator[Visitor |
             yield OutboxHandle(path, owner)
 
 
-def _file(target: str) -> Path | None:
+def file_of(target: str) -> Path | None:
+    """The SQLite file that a path or a URL names. None for any other kind of store."""
     scheme, separator, rest = target.strip().partition("://")
     if not separator:
         return Path(target).expanduser().resolve()

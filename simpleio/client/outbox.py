@@ -22,12 +22,12 @@ from ..errors import Closed, StoreError
 from ..protocol.ids import new_token, split
 from ..protocol.messages import NO_BODY, Ack
 from ..protocol.wire import Wire
+from ..queues import KEEP_FAILED
 from .core.streams import Leftover
 from .outbox_format import FORMAT
 
 T = TypeVar("T")
 
-KEEP_FAILED = 7 * 86_400.0
 LOCK_WAIT = 1.0  # seconds for the process before us to finish closing
 
 
@@ -135,8 +135,7 @@ class Outbox:
         as_json = msgspec.json.encode(headers).decode() if headers else None
 
         def insert(connection: sqlite3.Connection) -> int:
-            if self.closed:
-                raise Closed("the client is closed")
+            self._require_open()
             stream, first, offset = self.stream, self._next, self._offsets[self.stream]
             self._next += len(bodies)
             rows = [
@@ -165,8 +164,7 @@ class Outbox:
         """The one with this id, or all. Returns how many."""
 
         def erase(connection: sqlite3.Connection) -> int:
-            if self.closed:
-                raise Closed("the client is closed")
+            self._require_open()
             self._trim_failures(connection)  # those that are too old to be seen do not count
             return connection.execute("DELETE FROM failures WHERE id = coalesce(?, id)", (id,)).rowcount
 
@@ -219,9 +217,13 @@ class Outbox:
 
     def _trim_failures(self, connection: sqlite3.Connection) -> None:
         last, size = _last_failure(connection)
-        limits = last - self._max_failed, size - self._max_failed_bytes, time.time() - KEEP_FAILED
+        limits = last - self._max_failed, size - self._max_failed_bytes, kept_since()
         kept = connection.execute(_FIRST_TO_KEEP, limits).fetchall()
         connection.execute("DELETE FROM failures WHERE number < ?", kept[0] if kept else (last + 1,))
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise Closed("the client is closed")
 
     def _close_if_finished(self) -> None:
         if self.closed:  # whatever crossed the last update has opened the file again
@@ -237,6 +239,11 @@ _ERASE = "DELETE FROM messages WHERE position = ?"
 _FIRST_TO_KEEP = """
     SELECT number FROM failures WHERE number > ? AND bytes_before >= ? AND time > ? ORDER BY number LIMIT 1
 """
+
+
+def kept_since() -> float:
+    """The Unix time before which a failure is too old to keep."""
+    return time.time() - KEEP_FAILED
 
 
 def _last_failure(connection: sqlite3.Connection) -> tuple[int, int]:

@@ -18,8 +18,8 @@ from typing import Any, Protocol
 from .._system.access import Access
 from .._system.database import Database
 from ..protocol.formats import WIRES
-from ..queues import Queue, QueuedMessage, QueueStatus, readable
-from .outbox import KEEP_FAILED, Failure, InUse, Outbox
+from ..queues import KEEP_FAILED, Queue, QueuedMessage, QueueStatus, readable
+from .outbox import Failure, InUse, Outbox, kept_since
 from .outbox_format import FORMAT
 
 STEP = 200  # failures that one commit retries, at most
@@ -67,16 +67,17 @@ class OutboxHandle(Queue):
         return _look(self._path, query, *values)
 
     def status(self) -> QueueStatus:
-        [(waiting, size, queued, failed)] = self._read(_STATUS, _kept_since())
+        [(waiting, size, queued, failed)] = self._read(_STATUS, kept_since())
         oldest = None if queued is None else max(0.0, time.time() - queued)
         return QueueStatus(waiting, int(size), oldest, failed)
 
     def _list(self, limit: int, *, failed: bool) -> list[QueuedMessage]:
         limit = min(limit, sys.maxsize)
+        if failed:
+            rows = self._read(_FAILED, KEEP_FAILED, kept_since(), limit)
+        else:
+            rows = self._read(_WAITING, limit)
         found = []
-        rows = (
-            self._read(_FAILED, KEEP_FAILED, _kept_since(), limit) if failed else self._read(_WAITING, limit)
-        )
         for id, event, body, headers, at, expires, error in rows:
             until = None if expires == math.inf else expires
             found.append(QueuedMessage(id, event, readable(body), _headers(headers), at, until, error))
@@ -86,12 +87,11 @@ class OutboxHandle(Queue):
         assert self._owner is not None
         count = 0
         with self._changing:
-            for chosen in _steps(self._read(_FAILED_IDS, _kept_since(), id)):
+            for chosen in _steps(self._read(_FAILED_IDS, kept_since(), id)):
+                rows = self._read(_FAILURES, min(chosen), max(chosen))
                 failures = [
                     Failure(number, its_id, event, _headers(headers) or None, body)
-                    for number, its_id, event, headers, body in self._read(
-                        _FAILURES, min(chosen), max(chosen)
-                    )
+                    for number, its_id, event, headers, body in rows
                     if chosen.get(number) == its_id
                 ]
                 for _, alike in groupby(failures, lambda failure: (failure.event, failure.headers)):
@@ -134,10 +134,6 @@ class Caretaker:
 def _look(path: Path, query: str, *values: object) -> list[Any]:
     with contextlib.closing(Database(path, FORMAT, access=Access.LOOK)) as database:
         return database.read(query, *values)
-
-
-def _kept_since() -> float:
-    return time.time() - KEEP_FAILED
 
 
 def _headers(stored: str | bytes | None) -> dict[str, str]:

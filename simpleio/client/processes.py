@@ -8,7 +8,6 @@ and a short script would lose what it had sent.
 """
 
 import _thread
-import logging
 import os
 import sys
 import warnings
@@ -16,14 +15,12 @@ import weakref
 from functools import partial
 
 from .._system.process import PerProcess
-from .._system.threads import spawn
+from .._system.threads import log, spawn
 from ..delivery import Delivery
 from . import clock, exits
 from .config import Config
 from .runtime import Runtime
 from .sending import Sending
-
-log = logging.getLogger("simpleio")
 
 DROPPED_FLUSH = 60.0  # seconds that a dropped client gets, in the background, for what it was given
 EXIT_FLUSH = 30.0  # seconds that an exit waits at most, while messages keep being confirmed

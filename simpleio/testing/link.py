@@ -61,9 +61,8 @@ class FaultyLink:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("url must be a full URL whose scheme is http:// or https://")
         if cut_after is not None:
-            options.count(
-                "cut_after's high", cut_after[1], least=options.count("cut_after's low", cut_after[0])
-            )
+            low = options.count("cut_after's low", cut_after[0])
+            options.count("cut_after's high", cut_after[1], least=low)
         if not 0 <= late_copies <= 1:
             raise ValueError(f"late_copies must be from 0 to 1, not {late_copies}")
         self.upload_rate = None if upload_rate is None else options.count("upload_rate", upload_rate)

@@ -40,7 +40,9 @@ class Pipe:
 
     def write(self, data: bytes, deadline: float) -> None:
         """Needs ``writing``. Raises ``OSError``, which at the deadline is a ``TimeoutError``."""
-        rest, events = memoryview(data), selectors.EVENT_WRITE | (selectors.EVENT_READ * self.discarding)
+        rest, events = memoryview(data), selectors.EVENT_WRITE
+        if self.discarding:
+            events |= selectors.EVENT_READ
         while rest:
             try:
                 rest = rest[self._socket.send(rest) :]
