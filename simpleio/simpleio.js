@@ -13,7 +13,7 @@ const TRACING = ["traceparent", "tracestate", "baggage"]; // headers that a serv
 const MAX_QUEUE = 100_000; // unconfirmed messages
 const MAX_QUEUE_BYTES = 64 << 20;
 const BATCH = { least: 1000, first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
-const KEEPALIVE_BYTES = 48_000; // a closing page has 64 kB for all its requests, and others may need some
+const KEEPALIVE_BYTES = 48_000; // a closing page has 64 KiB for all its requests, and the site may need some
 const FILTER = { statuses: [403, 406], strikes: 3, inARow: 3 }; // see ContentFilter
 const WINDOW = 2000; // messages that are received and not yet confirmed
 const WINDOW_BYTES = 16 << 20;
@@ -90,6 +90,7 @@ export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
  */
 
 const inBrowser = typeof document !== "undefined";
+let keepaliveBytes = 0; // in the unfinished goodbyes of all this page's clients
 const utf8 = new TextEncoder();
 const monotonic = () => performance.now() / 1000;
 const token = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), n => n.toString(36)).join("-");
@@ -341,13 +342,14 @@ export class Client extends EventTarget {
   /** @type {string | undefined} */ #cursor;
   /** Whose messages those numbered below `below` are. @type {{name?: string, below: number}} */
   #login = { below: 0 };
-  /** @type {HeaderList | undefined} */ #lastHeaders;
+  /** @type {Headers | undefined} */ #lastHeaders;
   #serverTakesHeaders = false;
   /** @type {Promise<void> | undefined} */ #closing;
   /** @type {Set<() => void>} */ #waiters = new Set();
   /** @type {Set<AbortController>} */ #requests = new Set();
   /** @type {BroadcastChannel | undefined} */ #tabs;
   #listeners = new AbortController();
+  #isAway = false; // from `pagehide` until the page returns, whatever the phase
   #wakeups = 0; // counts the reasons to cut a backoff short
 
   /** Unconfirmed messages by id, oldest first. @type {Map<string, Outgoing>} */ #queue = new Map();
@@ -381,6 +383,7 @@ export class Client extends EventTarget {
     super();
     this.#url = new URL(url, inBrowser ? document.baseURI : undefined);
     if (!/^https?:$/.test(this.#url.protocol)) throw new TypeError("url must be http:// or https://");
+    if (this.#url.username || this.#url.password) throw new TypeError("fetch takes no login in a url: use headers");
     if (options.clientId !== undefined) checkName("clientId", options.clientId);
     this.#options = { ...options };
     this.#id = options.clientId ?? token();
@@ -414,7 +417,7 @@ export class Client extends EventTarget {
   connect() {
     if (this.#closing) throw new Closed("the client is closed");
     if (this.#phase !== "new") return;
-    this.#phase = "running";
+    this.#phase = this.#isAway ? "hidden" : "running";
     const needsRequest = () => !this.#session || this.#acks.size > 0 || this.#clock.doubt > 0;
     const isReady = () => Boolean(this.#session) && !this.#clock.doubt;
     this.#repeat(needsRequest, () => this.#sendAcks());
@@ -472,6 +475,7 @@ export class Client extends EventTarget {
     }
     this.#stop("the client was closed");
     if (!this.#session) return;
+    if (this.#isAway) return this.#sendLastRequest({ bye: true });
     const acks = batchOf(this.#acks, this.#batchBytes);
     await this.#request({ bye: true }, acks, { timeout: 2 }).catch(error => this.#emit("error", error));
   }
@@ -526,7 +530,7 @@ export class Client extends EventTarget {
   /** Runs `step` whenever there is work, and backs off when it fails.
    * @param {() => boolean} hasWork @param {(failures: number) => Promise<void>} step */
   async #repeat(hasWork, step, whileDraining = true) {
-    const mayRun = () => (this.#phase === "draining" ? whileDraining : this.#phase !== "hidden");
+    const mayRun = () => !this.#isAway && (whileDraining || this.#phase !== "draining");
     for (let failures = 0; ; ) {
       await this.#until(() => mayRun() && hasWork());
       if (this.#phase === "closed") return;
@@ -599,16 +603,18 @@ export class Client extends EventTarget {
     const { signal } = control;
     this.#requests.add(control);
     try {
+      signal.throwIfAborted();
       allow(timeout ?? TIMEOUT);
       const { headers } = this.#options;
       const aborted = new Promise(resolve => signal.addEventListener("abort", resolve));
       const fresh = await Promise.race([typeof headers === "function" ? headers() : headers, aborted]);
       signal.throwIfAborted();
-      this.#lastHeaders = /** @type {HeaderList | undefined} */ (fresh);
+      this.#lastHeaders = new Headers(/** @type {HeaderList | undefined} */ (fresh));
       const [session, doubt] = [this.#session, this.#clock.doubt];
       const upload = Math.max(1, sizeOf(items) / Math.max(this.#batchBytes, BATCH.first));
       allow(timeout ?? (stream ? FIRST_EVENT : wait + TIMEOUT * upload));
       const response = await fetch(this.#url, { ...this.#build(fields, items, { wait, stream }), signal });
+      if (inBrowser) this.#hideLast();
       this.#filter.note(items, response.status);
       if (response.status !== 200) throw await failureOf(response);
       for await (const text of textsOf(response, () => allow(timeout ?? wait + TIMEOUT))) {
@@ -915,6 +921,7 @@ export class Client extends EventTarget {
 
   /** @param {Encoded} ack */
   #answer(ack) {
+    this.#inbox.delete(ack.id); // it comes again if the page was in the back/forward cache in mid-handler
     this.#acks.add(ack);
     this.#answerBytes += ack.size - (this.#answers.get(ack.id)?.size ?? 0);
     this.#answers.set(ack.id, ack);
@@ -932,7 +939,7 @@ export class Client extends EventTarget {
   // keeps its place, whatever other tabs confirm meanwhile. The tab's next page finds the id, the owed acks and
   // the unconfirmed messages in sessionStorage. They are there only between two pages, so a duplicated tab
   // copies nothing. The server would keep a closed tab's place for ever, so the id is also noted in localStorage,
-  // and whoever removes that note owns the id: the next page, or a later tab that says a final goodbye for it.
+  // and whoever changes that note owns the id: the next page, or a later tab that says a final goodbye for it.
 
   get #pageKey() { return `simpleio page ${this.#url} ${this.#options.clientId ?? ""}`; }
   get #leftPrefix() { return `simpleio left ${this.#url} `; }
@@ -949,8 +956,10 @@ export class Client extends EventTarget {
       this.#hasNews = true;
       this.#changed();
     };
-    const show = (/** @type {PageTransitionEvent} */ event) => {
-      if (this.#phase !== "hidden" && !event.persisted) return;
+    const show = (/** @type {Event} */ { type }) => {
+      const isLeaving = type === "visibilitychange" && document.hidden;
+      if (!this.#isAway || isLeaving) return;
+      this.#isAway = false;
       this.#run = token();
       this.#session = this.#cursor = undefined;
       this.#inbox.clear();
@@ -966,8 +975,13 @@ export class Client extends EventTarget {
     };
     addEventListener("online", reconnect, { signal });
     addEventListener("offline", reconnect, { signal });
-    addEventListener("pagehide", () => this.#hide(), { signal });
-    addEventListener("pageshow", show, { signal });
+    // The tab's other pages may have used our next numbers, so we must be back before any listener can send.
+    for (const type of ["resume", "visibilitychange", "pageshow"]) {
+      addEventListener(type, show, { signal, capture: true });
+    }
+    // An ordinary request that began now could arrive after the goodbye, and undo it.
+    addEventListener("pagehide", () => (this.#isAway = true), { signal, capture: true });
+    this.#hideLast();
     this.addEventListener("connected", () => this.#dismissClosedTabs().catch(() => {}), { signal });
     this.#listenToTabs();
     this.#resume();
@@ -982,21 +996,35 @@ export class Client extends EventTarget {
     };
   }
 
-  #hide() {
+  /** Goes behind the page's own `pagehide` listeners, so that the goodbye carries what they send.
+   * It must not be called during that event, or `#hide` would miss it. */
+  #hideLast() {
+    removeEventListener("pagehide", this.#hide);
+    addEventListener("pagehide", this.#hide, { signal: this.#listeners.signal });
+  }
+
+  #hide = () => {
     const isStaying = !this.#closing;
     if (isStaying) this.#save();
-    if (this.#phase === "new") return;
-    if (this.#session) {
-      const items = batchOf([...this.#acks, ...(this.#clock.doubt ? [] : this.#queue.values())], KEEPALIVE_BYTES);
-      const fields = isStaying ? { bye: true, chosen: true } : { bye: true };
-      const request = this.#build(fields, sizeOf(items) > KEEPALIVE_BYTES ? [] : items);
-      fetch(this.#url, { ...request, keepalive: true }).catch(() => {});
-    }
+    if (this.#session) this.#sendLastRequest(isStaying ? { bye: true, chosen: true } : { bye: true });
     if (!isStaying) return this.#stop("the page was closed");
-    this.#phase = "hidden";
+    if (this.#phase !== "new") this.#phase = "hidden";
     this.#tabs?.close(); // a message to a page in the back/forward cache would evict it
     this.#tabs = undefined;
     this.#disconnect();
+  };
+
+  /** Sends a request that outlives the page, with the acks and messages that fit. @param {object} fields */
+  #sendLastRequest(fields) {
+    const room = KEEPALIVE_BYTES - keepaliveBytes;
+    const batch = batchOf([...this.#acks, ...(this.#clock.doubt ? [] : this.#queue.values())], room);
+    const sendable = batch.filter(item => this.#serverTakesHeaders || !needsHeaders(item));
+    const items = sizeOf(sendable) > room ? [] : sendable;
+    keepaliveBytes += sizeOf(items);
+    fetch(this.#url, { ...this.#build(fields, items), keepalive: true })
+      .then(response => response.arrayBuffer()) // a request counts until its response has ended
+      .catch(() => {})
+      .finally(() => (keepaliveBytes -= sizeOf(items)));
   }
 
   #save() {
@@ -1037,7 +1065,7 @@ export class Client extends EventTarget {
     for (const id of this.#queue.keys()) if (!kept.has(id)) this.#settle(id, leftBehind());
     [this.#id, this.#stream, this.#nextNumber] = [page.id, page.stream, page.next];
     this.#login = { name: page.login, below: page.next };
-    for (const ack of page.acks) this.#acks.add(ack);
+    this.#acks = new Set(page.acks);
     const away = Math.max(0, Date.now() - page.at) / 1000;
     for (const { ttl, ...encoded } of kept.values()) {
       if (!this.#queue.has(encoded.id)) this.#enqueue(encoded, (ttl ?? Infinity) - away);
@@ -1049,12 +1077,17 @@ export class Client extends EventTarget {
     for (const note of Object.keys(localStorage).filter(key => key.startsWith(this.#leftPrefix))) {
       const leftAt = stored("localStorage", note);
       if (leftAt === null || Date.now() - leftAt < RETURN_WITHIN * 1000) continue;
-      stored("localStorage", note, null);
+      stored("localStorage", note, 0); // its page cannot resume now, and if we fail a later tab tries again
       const fields = { client: note.slice(this.#leftPrefix.length), stream: token(), run: token(), floor: 1 };
-      const ask = (/** @type {object} */ more) =>
-        fetch(this.#url, this.#build({ ...fields, chosen: false, cursor: undefined, ...more }, []));
-      const { session } = await (await ask({ session: undefined })).json();
+      const ask = async (/** @type {object} */ more) => {
+        const request = this.#build({ ...fields, chosen: false, cursor: undefined, ...more }, []);
+        const response = await fetch(this.#url, { ...request, signal: AbortSignal.timeout(TIMEOUT * 1000) });
+        if (response.status !== 200) throw await failureOf(response);
+        return parseAnswer(await response.text(), response);
+      };
+      const { session } = await ask({ session: undefined });
       await ask({ session, bye: true });
+      stored("localStorage", note, null);
     }
   }
 }

@@ -16,13 +16,30 @@ window.got = JSON.parse(sessionStorage.got ?? "[]");
 window.statuses = [];
 window.client = new Client("/messages");
 client.on("n", async ({ body }) => {
-  if (body === window.stuckAt) await new Promise(() => (window.stuck = true));
+  if (body === window.stuckAt) await new Promise(resolve => (window.stuck = { resolve }));
   got.push(body);
   sessionStorage.got = JSON.stringify(got);
 });
 client.addEventListener("error", ({ error }) => statuses.push(error.status));
+client.addEventListener("missed", () => (window.missed = true));
+addEventListener("pageshow", ({ persisted }) => (window.restored = persisted));
+addEventListener("pagehide", () => {
+  if (window.lastWords) window.sent = client.send(lastWords, { event: "up" });
+});
 client.connect();
 </script>"""
+
+WATCH_THE_NEXT_RUN = """addEventListener("pageshow", () => {
+  const { fetch } = window;
+  window.fetch = (url, request) => {
+    if (JSON.parse(request.body).cursor) window.hasCursor = true;
+    return fetch(url, request);
+  };
+})"""
+
+LET_TEN_MINUTES_PASS = """Object.keys(localStorage)
+  .filter(key => key.startsWith("simpleio left"))
+  .map(key => (localStorage[key] -= 600_000)).length"""
 
 ASK_ANOTHER_ORIGIN = """import(arguments[0]).then(({ Client }) => {
   const client = new Client(arguments[1], { credentials: "include" });
@@ -53,10 +70,17 @@ def new_site(stack, new_server):
             server.disconnect(flask.session.pop("user"))
             return "out"
 
+        @app.before_request
+        def refuse():
+            if site.refused_client and site.refused_client.encode() in flask.request.get_data():
+                site.refusals.add(site.refused_client)
+                flask.abort(503)
+
         site = make_server("127.0.0.1", 0, app, threaded=True)
         threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
         stack.callback(site.shutdown)
         site.server, site.url, site.got = server, f"http://127.0.0.1:{site.port}/", Seen()
+        site.refused_client, site.refusals = None, Seen()
         server.on("up")(lambda message: site.got.body(message) or message.user)
         return site
 
@@ -139,12 +163,135 @@ def test_ten_tabs_leave_room_for_an_ordinary_page(new_site, new_tab, host):
     assert tabs[-1].js("client.send(1, { event: 'up' })") == "alice"
 
 
-def test_a_closed_tab_says_goodbye(new_site, new_tab):
+def places(site):
+    """The ids of the clients for which the server keeps messages."""
+    return {client.id for client in site.server.mailbox("alice").status().clients}
+
+
+def go_back(tab):
+    tab.driver.back()
+    eventually(lambda: tab.js("window.restored !== undefined"))
+    assert tab.js("restored"), tab.js("performance.getEntriesByType('navigation')[0].toJSON()")
+    return connected(tab)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "insecure.test"], ids=["web locks", "plain http"])
+def test_a_page_returns_from_the_back_forward_cache(new_site, new_tab, host):
+    site = new_site(offline_after=400)
+    url = site.url.replace("127.0.0.1", host)
+    tab = connected(new_tab(url + "login"))
+    site.server.send("alice", 0, "n").result(PATIENCE)
+    id = tab.js("client.id")
+    tab.js("window.lastWords = 'leaving'")
+    tab.driver.get(url + "plain")
+    assert site.got.wait(1) == ["leaving"]
+    site.server.send("alice", 1, "n")
+    assert has(go_back(tab), [0, 1])
+    assert tab.js("sent") == "alice" and site.got == ["leaving"]
+    assert places(site) == {id} and not tab.js("window.missed")
+
+
+def test_a_handler_that_goes_on_after_the_cache_does_not_run_again(new_site, new_tab):
+    site = new_site()
+    tab = connected(new_tab(site.url + "login"))
+    tab.js("window.stuckAt = 0")
+    site.server.send("alice", 0, "n")
+    eventually(lambda: tab.js("window.stuck"))
+    tab.js(WATCH_THE_NEXT_RUN)
+    tab.driver.get(site.url + "plain")
+    go_back(tab)
+    # A request with a cursor shows that the message has come again.
+    eventually(lambda: tab.js("client.send(0, { event: 'up' }).then(() => window.hasCursor)"))
+    tab.js("window.stuckAt = null, stuck.resolve()")
+    site.server.send("alice", 1, "n").result(PATIENCE)
+    assert tab.js("got") == [0, 1]
+
+
+@pytest.mark.parametrize("event", ["resume", "visibilitychange"])
+def test_a_returning_page_does_not_reuse_the_next_pages_ids(new_site, new_tab, event):
+    site = new_site()
+    tab = connected(new_tab(site.url + "login"))
+    send_on_return = """document.addEventListener(arguments[0], ({ type }) => {
+      if (type === "resume" || !document.hidden) window.sent = client.send("first page", { event: "up" });
+    })"""
+    tab.js(send_on_return, event)
+    tab.driver.get(site.url + "?second")
+    connected(tab).js("client.send('second page', { event: 'up' })")
+    assert go_back(tab).js("sent") == "alice"
+    assert site.got == ["second page", "first page"]
+
+
+def test_a_closed_tab_says_goodbye_with_its_last_message(new_site, new_tab):
     site = new_site(offline_after=400)
     tab = connected(new_tab(site.url + "login"))
     assert site.server.online() == ["alice"]
+    id = tab.js("client.id")
+    tab.js("window.lastWords = 'last words'")
     tab.driver.close()
     eventually(lambda: site.server.online() == [])
+    assert site.got.wait(1) == ["last words"]
+    assert places(site) == {id}  # it may have been a reload
+
+
+@pytest.mark.parametrize("last_words", [None, "last words"])
+def test_a_page_that_closes_its_client_as_it_leaves_gives_up_its_place(new_site, new_tab, last_words):
+    site = new_site(offline_after=400)
+    tab = connected(new_tab(site.url + "login"))
+    tab.js("addEventListener('pagehide', () => client.close()), window.lastWords = arguments[0]", last_words)
+    tab.js("client.send('first words', { event: 'up' })")
+    site.server.send("alice", 0, "n").result(PATIENCE)
+    tab.driver.close()
+    eventually(lambda: site.server.online() == [])
+    if last_words:
+        assert site.got.wait(2) == ["first words", last_words]
+    else:
+        assert places(site) == set()
+
+
+def test_the_clients_of_a_closed_tab_share_the_keepalive_quota(new_site, new_tab):
+    site = new_site(offline_after=400)
+    tab = new_tab(site.url + "login?next=/plain")
+    two_clients = """import("/messages?simpleio.js").then(({ Client }) => Promise.all([1, 2].map(async n => {
+      const client = new Client(`/messages?${n}`);
+      addEventListener("pagehide", () => client.send("x".repeat(40_000), { event: "up" }));
+      await client.send(n, { event: "up" });
+    })))"""
+    tab.js(two_clients)
+    tab.driver.close()
+    eventually(lambda: site.server.online() == [])
+    assert site.got.wait(3)[2:] == ["x" * 40_000]
+
+
+def test_a_later_tab_dismisses_a_closed_one_even_after_a_failure(new_site, new_tab):
+    site = new_site(offline_after=400)
+    closed = connected(new_tab(site.url + "login"))
+    id = closed.js("client.id")
+    closed.driver.close()
+    eventually(lambda: site.server.online() == [])
+    plain = new_tab(site.url + "plain")
+    eventually(lambda: plain.js(LET_TEN_MINUTES_PASS))
+
+    site.refused_client = id
+    first = connected(new_tab(site.url))
+    site.refusals.wait(1)
+    site.refused_client = None
+    second = connected(new_tab(site.url))
+    eventually(lambda: places(site) == {first.js("client.id"), second.js("client.id")})
+    eventually(lambda: plain.js("localStorage.length") == 0)
+
+
+def test_a_page_that_returns_after_its_dismissal_is_told_missed(new_site, new_tab):
+    site = new_site(offline_after=400)
+    tab = connected(new_tab(site.url + "login"))
+    id = tab.js("client.id")
+    tab.driver.get(site.url + "plain")
+    eventually(lambda: site.server.online() == [] and tab.js(LET_TEN_MINUTES_PASS))
+    new_tab(site.url)
+    eventually(lambda: id not in places(site))
+    go_back(tab)
+    eventually(lambda: tab.js("window.missed"))
+    assert tab.js("client.id") != id
+    assert tab.js("client.send(1, { event: 'up' })") == "alice"
 
 
 def test_a_page_on_another_origin_works_only_if_listed(new_site, new_tab):

@@ -58,6 +58,7 @@ const scenarios = {
     }
     await assert.rejects(client.send("é".repeat(600_000)), simpleio.MessageTooLarge);
     await assert.rejects(client.send(1, { ttl: -1 }), TypeError);
+    assert.throws(() => new Client(url.replace("//", "//ann:secret@")), TypeError);
     assert.equal(await client.send(undefined, { event: "echo" }), null);
     assert.equal(await client.send("😀", { event: "echo" }), "😀");
     client.send(1, { event: "unknown" }); // nobody reads this failure
