@@ -456,9 +456,8 @@ class WeakDeliveries(Deliveries):
         """Needs the lock. It costs nothing for the older ones."""
         count = 64
         while True:
-            references = list(
-                islice(reversed(self.pending.values()), count)
-            )  # in one step: any thread may drop one
+            # In one step, because any thread may drop one.
+            references = list(islice(reversed(self.pending.values()), count))
             alive = [delivery for reference in references if (delivery := reference()) is not None]
             if len(references) < count or (alive and not is_wanted(alive[-1])):
                 return list(filter(is_wanted, alive))

@@ -42,9 +42,7 @@ def name(kind: str, value: str | int | UUID, longest: int) -> str:
 
 
 def message(event: str | None, ttl: float | None) -> None:
-    is_plain = (
-        type(event) is str and 0 < len(event) <= MAX_EVENT and event.isascii()
-    )  # saves a call in each send
+    is_plain = type(event) is str and 0 < len(event) <= MAX_EVENT and event.isascii()  # saves a send a call
     if event is not None and not is_plain:
         text("event", event, MAX_EVENT)
     if ttl is not None:

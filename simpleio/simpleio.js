@@ -367,6 +367,7 @@ export class Client extends EventTarget {
   #poll = new AbortController();
   #pollWindow = WINDOW;
   #rewinding = false;
+  #rewinds = 0;
   #handling = false;
   #hasNews = false;
   #streamsFrom = Infinity;
@@ -575,6 +576,7 @@ export class Client extends EventTarget {
       run: this.#run,
       session: this.#session,
       cursor: this.#cursor,
+      rewinds: this.#rewinds || undefined,
       floor: oldest ? Number(oldest.split(".")[1]) : this.#nextNumber,
       chosen: this.#options.clientId !== undefined,
       poll: false,
@@ -844,6 +846,7 @@ export class Client extends EventTarget {
     this.#passed.clear();
     this.#cursor = undefined;
     this.#rewinding = false;
+    this.#rewinds++;
     this.#hasNews = true;
   }
 

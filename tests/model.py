@@ -124,7 +124,7 @@ class Network(RuleBasedStateMachine):
             chosen=chosen,
         )
         stream = self.new_token()
-        core = ClientProtocol(settings, id, stream, stream, journal=journal)
+        core = ClientProtocol(settings, id, stream, journal=journal)
         core.start()
         self.cores.append(core)
         return core

@@ -111,6 +111,8 @@ def test_a_slow_consumer_stops_the_producer(serve, new_client, mode):
     running = serve(max_mailbox=30_000)
     server, client = running.server, new_client(running.url, **mode).connect()
     server.on()(lambda message: "heard")
+    with pytest.raises(TimeoutError):
+        client.receive(0)  # or it would be no consumer, and would pass them
     deliveries = server.send_many(client.id, range(30_000))
     with pytest.raises(simpleio.QueueFull):
         server.send(client.id, "one too many")

@@ -1,8 +1,8 @@
 """Keeps threads that send in loops from queueing for a lock.
 
-A thread that waits for a lock is given it while it still lacks the interpreter. The running thread then has to
-wait in its turn, and from then on every message costs a thread switch: 16 senders ran at a third of one's
-speed. A thread that finds another inside sleeps for a moment instead, which lets that one finish.
+A thread that waits for a lock is given it while it still lacks the interpreter. The running thread then has
+to wait in its turn, and from then on every message costs a thread switch: 16 senders would run at a third of
+one's speed. A thread that finds another inside sleeps for a moment instead, which lets that one finish.
 
 This is only a courtesy, and a short one. It excludes nobody, so whatever runs inside still needs its locks.
 """

@@ -8,9 +8,7 @@ import codecs
 from collections.abc import Iterable, Iterator
 
 from ..errors import MessageTooLarge, ProtocolError, TransportError
-from ..protocol.sse import SSEParser
-
-EVENT_STREAM = "text/event-stream"
+from ..protocol.sse import EVENT_STREAM, SSEParser
 
 
 def is_event_stream(content_type: str) -> bool:

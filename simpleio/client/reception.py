@@ -7,8 +7,6 @@ so that they can use the client. No thread waits for a message that may not run 
 
 import contextlib
 import math
-import threading
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,49 +23,64 @@ from .config import Config
 from .core.protocol import ClientProtocol
 from .core.timetable import NOW
 from .keeper import Keeper
+from .monitor import Monitor
 
 TURN = 0.01  # seconds for which handlers run before callbacks get a turn
+UNCLAIMED = 3.0  # seconds from the first message until a client that takes none starts to pass them
 
 
 class Reception:
-    """A part of the runtime. Its public methods need the lock.
-
-    ``wait_for`` waits, under the lock, until its first argument returns true or the timeout raises.
-    """
+    """A part of the runtime. Its public methods need the lock."""
 
     def __init__(
         self,
         core: ClientProtocol,
         config: Config,
-        lock: "threading.RLock",
+        monitor: Monitor,
         dispatcher: Dispatcher,
         keeper: Keeper | None,
-        progressed: Callable[[], None],
-        wait_for: Callable[[Callable[[], bool], float, str], object],
     ) -> None:
         self._core = core
         self._handlers = config.handlers
         self._codec = config.codec
-        self._lock = lock
+        self._lock = monitor.lock
         self._dispatcher = dispatcher
         self._keeper = keeper
-        self._progressed = progressed
-        self._wait_for = wait_for
+        self._progressed = monitor.progressed
+        self._wait_for = monitor.wait_for
         self._birthplace = Birthplace()
         self._scheduled = False
         self._expired = 0  # of the core's count, those that have been seen here
-        self._passed = 0  # likewise
+        self._passed = self._missed = 0  # likewise
+        self._has_received = False  # `receive` has been called
+        self._unclaimed_at = math.inf
+        self._signals = config.signals
         self.alarm = clock.Alarm("retry", self._ring)
 
     def schedule(self) -> None:
         """Have the dispatch thread run handlers, now or when they will have something to do."""
-        if self._scheduled or (at := self._core.handlers_at()) == math.inf or not self._handlers:
+        if self._scheduled or (at := self._core.handlers_at()) == math.inf:
             return
-        if at == NOW or at <= clock.now():
+        if not self._handlers:
+            self._pass_unclaimed()
+        elif at == NOW or at <= clock.now():
             self._scheduled = True
             self._dispatcher.submit(self._take_turn)
         else:
             self.alarm.set(at)
+
+    def _pass_unclaimed(self) -> None:
+        """A program that has no handler may be about to add one, or to call `receive`. It gets a moment."""
+        if self._has_received or not self._core.may_pass_all:
+            return
+        now = clock.now()
+        self._unclaimed_at = min(self._unclaimed_at, now + UNCLAIMED)
+        if now < self._unclaimed_at:
+            self.alarm.set(self._unclaimed_at)
+        else:
+            self._core.pass_all(now)
+            self._cleared_away()
+            self._report_passes()
 
     def _ring(self) -> float:
         with self._lock:
@@ -78,9 +91,10 @@ class Reception:
         """The next message for `receive`, acknowledged."""
         core, handlers = self._core, self._handlers
         while not handlers:
-            now, was_rewinding = clock.now(), core.handling.rewinding
+            self._has_received = True
+            now, was_awaiting = clock.now(), core.acks_awaited
             envelope = core.take_for_receive(now)
-            if core.handling.expired != self._expired or core.handling.rewinding != was_rewinding:
+            if core.handling.expired != self._expired or core.acks_awaited != was_awaiting:
                 self._cleared_away()
             if envelope is None:
                 break
@@ -166,6 +180,9 @@ class Reception:
         count, self._expired = handling.expired - self._expired, handling.expired
         if count and self._core.inbox.ack_on_arrival:  # otherwise their sender is told
             later(partial(log.warning, "%d confirmed message(s) expired before they were handled", count))
+        if handling.missed != self._missed:
+            self._missed = handling.missed
+            later(partial(self._signals.missed.emit, self._handlers.owner()))
         self._progressed()
 
     def _acknowledge(self, message: Message, reply: Any, timeout: float) -> None:

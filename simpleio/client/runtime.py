@@ -57,15 +57,12 @@ class Runtime:
         journal = None if keeper is None else keeper.journal
         settings = replace(config.settings, chosen=chosen)
         stream = new_token() if outbox is None else outbox.stream
-        run = stream  # which tells the server that we sent this stream's messages, and are not replaying them
-        core = self._core = ClientProtocol(settings, str(id), run, stream, config.multiplex.duration, journal)
+        core = self._core = ClientProtocol(settings, str(id), stream, config.multiplex.duration, journal)
         dispatcher = self._dispatcher = Dispatcher()
         afterwards = self._afterwards = Afterwards()
         monitor = self.monitor = Monitor(core, self.lock, changed)
         self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, keeper)
-        self._reception = Reception(
-            core, config, self.lock, dispatcher, keeper, monitor.progressed, monitor.wait_for
-        )
+        self._reception = Reception(core, config, monitor, dispatcher, keeper)
         self._status = Status(core.retry, config, dispatcher, afterwards)
         self._outbox = outbox
         self._birthplace = Birthplace()

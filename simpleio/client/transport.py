@@ -28,10 +28,11 @@ from .._system import forks
 from .._system.process import Birthplace
 from ..errors import Error, ProtocolError, TransportError
 from ..protocol.bodies import require_shallow
+from ..protocol.sse import EVENT_STREAM
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .core.idle_trust import IdleTrust
 from .endpoint import Endpoint, displayed
-from .events import EVENT_STREAM, event_bodies, is_event_stream
+from .events import event_bodies, is_event_stream
 
 MAX_REDIRECTS = 5
 PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going

@@ -15,6 +15,7 @@ Count = Annotated[int, Meta(ge=0, le=MAX_SEQUENCE)]
 BOUNDED = Meta(max_length=MAX_COUNT)
 
 NO_BODY = Raw()
+FORGOTTEN = "the handler did run, but its reply is no longer kept"
 
 # An ack with one of these as its ``outcome`` is no answer: the message stays.
 PASSED = "passed"  # the client has no handler for it
@@ -103,6 +104,7 @@ class RequestAdditions(Struct, kw_only=True, omit_defaults=True):
     floor: Count = 0
     cursor: Cursor | None = None
     window: Count | None = None
+    rewinds: Count = 0
     poll: bool = True
     receive: bool = True
     bye: bool = False

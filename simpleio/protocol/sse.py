@@ -5,6 +5,7 @@ from msgspec import Struct
 from .. import options
 from ..errors import MessageTooLarge
 
+EVENT_STREAM = "text/event-stream"
 MAX_EVENT_SIZE = 64 << 20
 _FIELD_NAME = 16  # bytes that a line may have besides its value
 

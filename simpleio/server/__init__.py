@@ -1,4 +1,4 @@
-"""The WSGI server."""
+"""The server, for WSGI and ASGI."""
 
 from .api import Server
 from .auth import anonymous, bearer_tokens

@@ -244,10 +244,8 @@ class Server:
         """
         options.message(event, ttl)
         runtime, encoded = self._runtime(), self._codec.encode(body)
-        name, sent = (
-            self._name("channel", channel),
-            Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl),
-        )
+        name = self._name("channel", channel)
+        sent = Sent(new_token(), "", [encoded], event, ttl or self._rules.ttl)
         if headers is not None:
             sent.headers = checked(headers)
         publish = partial(_publish, runtime, name, sent, transaction)
@@ -278,10 +276,8 @@ class Server:
 
         If the call is cancelled, the message may still be stored.
         """
-        send, runtime = (
-            partial(self.send, user, body, event, ttl, client=client, headers=headers),
-            self._runtime(),
-        )
+        send = partial(self.send, user, body, event, ttl, client=client, headers=headers)
+        runtime = self._runtime()
         return await runtime.pools.store(send) if runtime.store.shared else send()
 
     async def asend_many(

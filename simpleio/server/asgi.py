@@ -285,11 +285,8 @@ class _Driver:
             while True:
                 step = steps.send(result)
                 if type(step) is Write:
-                    data, more, result = (
-                        wire.encode_response(step.response, exchange.request),
-                        step.more,
-                        None,
-                    )
+                    data = wire.encode_response(step.response, exchange.request)
+                    more, result = step.more, None
                     del step
                     if more and not streaming:
                         streaming = True

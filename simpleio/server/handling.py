@@ -88,10 +88,11 @@ class Handling:
         self._lease = runtime.renewal.begin(exchange.token, user, step.renew)
         self._about = replies, date(int(step.now * 1000)), user, exchange.request.client
         self._until = time.monotonic() + step.seconds
-        self._skew = step.now - time.time()  # the wall clock, so that time spent suspended counts
+        # ``asked`` is when the lease was asked for, which is before ``step.now`` was read.
+        waited = time.monotonic() - asked
+        self._skew = step.now + waited - time.time()  # the wall clock, so that time spent suspended counts
         self._room = step.room
-        # ``asked`` is when the lease was asked for. A worker that was paused since then may have lost it.
-        self._over = time.monotonic() - asked > TAKEN_OVER_AFTER
+        self._over = waited > TAKEN_OVER_AFTER  # a worker that was paused may have lost its lease
         self._handled = Handled([])
         self.stop: BaseException | None = None
 

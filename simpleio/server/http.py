@@ -8,6 +8,7 @@ import msgspec
 from ..errors import Closed, Error, ProtocolError, StoreError, TransportError
 from ..protocol.formats import decode_request
 from ..protocol.messages import Request
+from ..protocol.sse import EVENT_STREAM
 from ..protocol.wire import ADDITIONS_HEADER, Encoded, Wire
 from .core.rules import Rules
 
@@ -52,7 +53,7 @@ def decode(body: bytes | None, query: str, headers: Mapping[str, str], rules: Ru
         raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")
     if wait := _WAIT.search(headers.get("Prefer", "")):
         request.wait = float(wait[1])
-    request.accepts_stream = "text/event-stream" in headers.get("Accept", "")
+    request.accepts_stream = EVENT_STREAM in headers.get("Accept", "")
     return wire, request
 
 
@@ -68,7 +69,7 @@ def reply(status: int, body: bytes) -> Reply:
 def stream_headers() -> Headers:
     """They ask proxies to pass each event on as it comes."""
     return [
-        ("Content-Type", "text/event-stream"),
+        ("Content-Type", EVENT_STREAM),
         ("Cache-Control", "no-store, no-transform"),
         ("X-Accel-Buffering", "no"),
     ]

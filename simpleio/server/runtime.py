@@ -307,9 +307,9 @@ class Runtime:
             self._store_failed(error)
             users = []
         now = time.monotonic()
-        return (
-            now + min(self._tick, now - started + 0.001) if users else now + self._tick
-        )  # others get a turn
+        if not users:
+            return now + self._tick
+        return now + min(self._tick, now - started + 0.001)  # others get a turn of the same length
 
     def close(self) -> None:
         """Release the polls, and give running batches a moment to be recorded."""

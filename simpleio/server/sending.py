@@ -20,8 +20,8 @@ from ..protocol.bodies import Codec
 from ..protocol.deadlines import Deadlines
 from ..protocol.ids import new_tokens
 from ..protocol.messages import Ack
-from .core import aliases
-from .core.mailbox import Mailbox, Sent, hindrance
+from .core import aliases, operations
+from .core.mailbox import TOO_LATE, UNKNOWN, Mailbox, Sent, hindrance
 from .core.records import UNSETTLED
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ class Sending:
             with contextlib.suppress(StoreError):
                 while self._runtime.store_error is None and self._runtime.transact(user, _expire_and_collect):
                     pass
-        why = "no client confirmed it within its ttl; if one had fetched it, the outcome is unknown"
+        why = f"{TOO_LATE}; {UNKNOWN}"
         self.deliveries.fail([(id, True, Expired(why)) for id in ids if id in self.deliveries.pending])
         return soonest
 
@@ -210,8 +210,7 @@ def _expire_and_collect(box: Mailbox) -> bool:
 
 
 def _whereabouts(box: Mailbox, id: str, store: str) -> str:
-    seqs = sorted(aliases.numbers_of(box.transaction, [id]))
-    entry = next((each for each in box.transaction.get(seqs) if each.id == id), None)
+    entry = next(iter(operations.find(box, id)), None)
     if entry is None and aliases.is_alias(id):
         return "it is not in the user's mailbox: has the transaction that it was sent in committed?"
     if entry is None:

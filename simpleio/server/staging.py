@@ -20,6 +20,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from .._system.threads import Alarm, join
 from ..delivery import Delivery
@@ -203,7 +204,12 @@ class Staging:
         caller.at_end(ended)
 
     def _append(self, user: str, sent: Sent) -> None:
-        if not self._runtime.transact(user, sent.append_to):
+        deadline = time.monotonic() + sent.ttl  # its delivery's, so a wait for the store counts
+
+        def append(box: Mailbox) -> int:
+            return box.append(replace(sent, ttl=max(0.0, deadline - time.monotonic())))
+
+        if not self._runtime.transact(user, append):
             raise QueueFull(NO_ROOM)
 
     def _publish(self, channel: str, sent: Sent) -> None:

@@ -23,13 +23,6 @@ GEVENT = "import gevent.monkey; gevent.monkey.patch_all()"
 
 
 @pytest.fixture
-def got(server):
-    got = Seen()
-    server.on()(got.body)
-    return got
-
-
-@pytest.fixture
 def start(programs, running):
     return lambda code, url=running.url, first="": programs.python(first + PRELUDE + code, env={"URL": url})
 

@@ -64,11 +64,13 @@ def test_an_expired_message_never_starts(running, server, new_client, any_mode):
 
 def test_time_spent_suspended_counts_in_both_directions(programs):
     script = """
-        import time
+        import contextlib, time
         slept, real = 0, time.clock_gettime
         time.clock_gettime = lambda clock: real(clock) + slept
         import simpleio, simpleio.testing
         with simpleio.testing.pair() as (server, client):
+            with contextlib.suppress(TimeoutError):
+                client.receive(0)  # so that it keeps what comes
             server.send(client.id, "stale", ttl=60), server.send(client.id, "fresh")
             while client.stats()["inbox"] < 2:
                 time.sleep(0.01)
@@ -235,3 +237,112 @@ def test_closing_tells_the_server_that_a_running_suspect_is_not_to_blame(scripte
     client.close(0.5)
     release.set()
     assert eventually(lambda: told[-1] == "deferred")
+
+
+def test_a_client_that_takes_nothing_lets_a_refusal_settle(serve, new_client):
+    running = serve(authenticate=lambda request: "alice")
+    idle, refuser = new_client(running.url), new_client(running.url)
+    refuser.on("command")(lambda message: 1 / 0)
+    for client in (idle, refuser):
+        client.connect().wait_connected(PATIENCE)
+    kept = running.server.send("alice", "kept", event="other")
+    with pytest.raises(simpleio.RemoteError):
+        running.server.send("alice", event="command").result(PATIENCE)
+    assert idle.receive(PATIENCE).body == "kept" and kept.result(PATIENCE) is None
+
+
+def test_a_client_that_asks_again_for_what_it_passed_is_waited_for(serve, new_client):
+    running = serve(authenticate=lambda request: "alice")
+    late, refuser = new_client(running.url), new_client(running.url)
+    started, refused = threading.Event(), threading.Event()
+    late.on("other")(lambda message: None)
+    refuser.on("command")(lambda message: started.wait(PATIENCE) and 1 / 0)
+    refuser.on("other")(lambda message: "so the refusal has arrived")
+    for client in (late, refuser):
+        client.connect().wait_connected(PATIENCE)
+    command = running.server.send("alice", event="command")
+    running.server.send("alice", event="other", client=late.id).result(PATIENCE)
+    late.on("command")(lambda message: started.set() or (refused.wait(PATIENCE) and "done"))
+    running.server.send("alice", event="other", client=refuser.id).result(PATIENCE)
+    refused.set()
+    assert command.result(PATIENCE) == "done"
+
+
+def test_a_displaced_client_leaves_its_backlog_to_the_newer_one(running, server, new_client):
+    old, new = (new_client(running.url, client_id="device") for _ in range(2))
+    ran, go_on, errors = Seen(), threading.Event(), lambda: old.stats()["errors"]
+    old.on()(lambda message: ran.add(("old", message.body)) or go_on.wait(PATIENCE))
+    new.on()(lambda message: ran.add(("new", message.body)))
+    deliveries = server.send_many("device", range(5))
+    old.connect()
+    ran.wait(1)
+    new.connect()
+    eventually(errors)
+    go_on.set()
+    deliveries[-1].result(PATIENCE)
+    eventually(lambda: not old.stats()["inbox"])
+    assert ran == [("old", 0), *(("new", number) for number in range(5))]
+
+
+def test_a_message_that_may_have_run_does_not_run_again_as_another_user(serve, new_client, new_link):
+    running, user, ran = serve(authenticate=lambda request: request.headers["User"]), ["alice"], Seen()
+    link = new_link(running.url)
+
+    @running.server.on()
+    def handle(message):
+        ran.add((message.user, message.body))
+        if user == ["alice"]:
+            user[0] = "bob"
+            link.cut()
+
+    client = new_client(link.url, auth=lambda request: request.headers.update(User=user[0]) or request)
+    with pytest.raises(simpleio.Closed, match="another user"):
+        client.connect().send("pay").result(PATIENCE)
+    client.send("hello").result(PATIENCE)
+    user[0] = "carol"
+    client.send("sent just after the change").result(PATIENCE)
+    assert ran == [("alice", "pay"), ("bob", "hello"), ("carol", "sent just after the change")]
+
+
+def test_a_published_message_that_expires_in_the_inbox_is_missed(running, server, new_client):
+    client, got = new_client(running.url), Seen()
+    missed = watch(client, "missed")
+    client.on()(lambda message: got.body(message) or time.sleep(0.7))
+    server.join(client.id, "news")
+    server.send(client.id, "slow")
+    client.connect().wait_connected(PATIENCE)
+    server.publish("news", "stale", ttl=0.3)
+    assert missed.wait(1) and got == ["slow"]
+
+
+FATAL = """
+import os, sys, simpleio
+client = simpleio.Client(sys.argv[1], client_id=sys.argv[3] or None, headers={"User": "alice"})
+def handle(message):
+    print(message.body, flush=True)
+    if message.body == "fatal":
+        os._exit(0)
+if sys.argv[2] == "receive":
+    handle(client.connect().receive(10))
+else:
+    import threading
+    passed, done = threading.Event(), threading.Event()
+    client.on("first")(lambda message: passed.set())
+    client.connect().send().result(10)
+    passed.wait(10)
+    client.on()(lambda message: handle(message) or done.set())
+    done.wait(10)
+client.close()
+"""
+
+
+@pytest.mark.parametrize(("how", "id"), [("receive", "device"), ("passes", "device"), ("passes", "")])
+def test_a_fatal_message_is_given_up_however_it_is_taken(serve, programs, how, id):
+    running = serve(authenticate=lambda request: "alice", max_attempts=1)
+    server = running.server
+    server.on()(lambda message: server.send("alice", event="first", client=message.client_id) and None)
+    fatal, _ = server.send_many("alice", ["fatal", "next"])
+    runs = [programs.run(FATAL, running.url, how, id)[0].split() for _ in range(3)]
+    assert runs[0] == ["fatal"] and runs[-1] == ["next"]
+    with pytest.raises(simpleio.RemoteError, match="killed"):
+        fatal.result(PATIENCE)

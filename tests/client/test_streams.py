@@ -8,7 +8,7 @@ import pytest
 from support import PATIENCE, Seen, eventually, user, watch
 
 import simpleio
-from simpleio.client.core import event_streams, protocol
+from simpleio.client.core import event_streams, polling, timetable
 from simpleio.client.core.event_streams import FIRST_PAUSE, StreamTrust
 from simpleio.client.core.pace import RELEARN
 from simpleio.protocol.limits import WINDOW
@@ -273,11 +273,11 @@ def test_json_may_answer_and_may_withdraw_the_offer(scripted, greeted):
 
 
 def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(protocol, "LINGER", PATIENCE)  # so that the poll waits for them all
+    monkeypatch.setattr(timetable, "LINGER", PATIENCE)  # so that the poll waits for them all
     greeted()
     scripted.next().reply(*(user(f"m.{n}") for n in range(1, 1001)), cursor="c.1000", **SESSION)
     poll = scripted.next()
-    assert len(poll.acked) > protocol.MANY_ACKS
+    assert len(poll.acked) > timetable.MANY_ACKS
     Stream(poll).write(event(at=1000)).poll.hang_up()
     assert not set(scripted.next().acked) & set(poll.acked)
 
@@ -286,7 +286,7 @@ def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted,
 def test_acks_of_published_messages_gather_until_there_is_a_cause(
     scripted, acks, greeted, monkeypatch, cause
 ):
-    monkeypatch.setattr(protocol, "GATHER", 0.5 if cause == "time" else 10 * PATIENCE)
+    monkeypatch.setattr(timetable, "GATHER", 0.5 if cause == "time" else 10 * PATIENCE)
     client, got = greeted()
     client.on("ack")(lambda message: message.ack())
     stream = Stream(scripted.next())
@@ -332,7 +332,7 @@ def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greete
 
 
 def test_streams_that_end_at_once_are_paced(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(protocol, "HELD", 1)  # a busy machine must not make them look held
+    monkeypatch.setattr(polling, "HELD", 1)  # a busy machine must not make them look held
     greeted()
     polls = []
     for _ in range(6):

@@ -12,6 +12,7 @@ from support import PATIENCE, Seen, eventually, on_every_store_and_mode, on_shar
 import simpleio
 from simpleio.server import renewal
 from simpleio.server.core import leases
+from simpleio.server.stores.sqlite_tables import SqliteTransaction
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -183,3 +184,16 @@ def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, s
     body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] == runs == []
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] and len(runs) == 1
+
+
+@on_sqlite
+def test_a_message_that_expires_during_a_slow_commit_does_not_start(running, server, new_client, monkeypatch):
+    got, client = Seen(), new_client(running.url)
+    server.on()(got.body)
+    client.connect().send("first").result(PATIENCE)
+    save = SqliteTransaction.save
+    monkeypatch.setattr(SqliteTransaction, "save", lambda self: time.sleep(0.5) or save(self))
+    with pytest.raises(simpleio.Expired):
+        client.send("stale", ttl=0.3).result(PATIENCE)
+    client.send("last").result(PATIENCE)
+    assert got == ["first", "last"]

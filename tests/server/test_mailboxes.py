@@ -365,3 +365,36 @@ def test_a_crash_among_suspects_makes_no_more_of_them(alice, started, attempts):
     third = device("agent")
     third.fetch()
     assert [message.get("attempt", 1) for message in third.held] == attempts
+
+
+def test_a_published_message_that_kills_one_device_is_missed_by_the_other(alice):
+    server, device = alice(max_attempts=1)
+    healthy, dying = device("healthy"), device("dying")
+    server.join("alice", "news")
+    server.publish("news", "fatal")
+    dying.fetch()
+    dying.post(
+        {"type": "ack", "id": dying.held[0]["id"], "error": "not yet", "outcome": "started"}, poll=False
+    )
+    device("dying")
+    assert (healthy.fetch(), healthy.missed) == ([], True)
+
+
+def test_an_id_that_only_sent_for_a_while_is_told_what_it_missed(alice):
+    server, device = alice()
+    device("agent").bye()
+    other, sender = device(), device("agent")
+    sender.post(receive=False, bye=True)
+    other.ack(server.send("alice", 1))
+    again = device("agent")
+    assert (again.fetch(), again.missed) == ([], True)
+
+
+def test_a_message_that_a_copy_of_the_outbox_gave_up_is_no_success(alice):
+    server, device = alice()
+    server.on()(lambda message: None)
+    original = device("agent")
+    messages = [{"type": "user", "id": f"{original.fields['stream']}.{number}"} for number in (1, 2, 3)]
+    original.post(messages[0], messages[2], run="copy", floor=1, bye=True)
+    original.fields["session"] = original.post(session=None)["session"]
+    assert "unknown" in original.post(*messages, floor=1)["messages"][1]["error"]

@@ -74,11 +74,6 @@ def _excuse(log, stream, before, run, previous, last, settled_at):
     on_server = stream[1] == "server"
     if before.id != run.id:
         return None
-    if before.pid != run.pid:
-        if before.pid in log.killed and not (on_server and last.at - before.at > SLICE):
-            return "a kill"
-        if before.pid in log.stopped and last.number == run.number:
-            return "a stop"
     for pid, start, _, end in log.events["paused"]:
         if pid == before.pid and start - SLICE < before.at < end + SLICE and run.at > start:
             if run.pid != pid or before.at < start + 1 < end < run.at:
@@ -89,6 +84,11 @@ def _excuse(log, stream, before, run, previous, last, settled_at):
         remembered = not on_server and before.pid == run.pid
         if before.at < end + SLICE and run.at > start and settled_at > copied and not remembered:
             return "a restore"
+    if before.pid != run.pid:
+        if before.pid in log.killed and not (on_server and last.at - before.at > SLICE):
+            return "a kill"
+        if before.pid in log.stopped and last.number == run.number:
+            return "a stop"
     return None
 
 

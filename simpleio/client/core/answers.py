@@ -10,8 +10,7 @@ forgotten before ids are, so large ones cannot cause a repeat to run.
 from collections import deque
 
 from ...protocol.limits import RECENT_BYTES
-from ...protocol.messages import Ack
-from ...protocol.recent import FORGOTTEN
+from ...protocol.messages import FORGOTTEN, Ack
 
 
 class Answers:

@@ -3,6 +3,7 @@
 - One that has expired is dropped. Its sender has been told so, or is about to be.
 - One that no handler takes is passed, and the server keeps it. When a handler for it appears we *rewind*:
   drop what waits, let the running handler finish and every ack be confirmed, then poll with no cursor.
+  We also rewind when a newer client takes our id, since it is given all that we have not answered.
 - One whose handler raised `Retry` stays at the head until its time comes.
 - A *suspect* is one that an earlier process fetched and never answered, perhaps because it was killed by it.
   The server counts the starts that it hears of, and that neither an answer nor a deferral follows.
@@ -40,7 +41,9 @@ class Handling:
         self.attempt = 1  # of the running one
         self.answered = False  # the running one was acknowledged by its handler
         self.rewinding = False
+        self.rewinds = 0  # so far
         self.expired = 0  # messages dropped so far
+        self.missed = 0  # those of them that were published, so that no sender is told
         self._started: str | None = None  # the suspect whose start the server is told of
         self._retries: dict[str, _Retries] = {}  # the head's, and those of heads that a rewind dropped
 
@@ -71,16 +74,19 @@ class Handling:
         self.running = self._inbox.take()
         return head
 
-    def take_for_receive(self, now: float) -> Envelope | None:
-        """The next message. It is acknowledged as it is handed over, so it cannot be a suspect."""
+    def take_for_receive(self, now: float, remarks: bool) -> Envelope | None:
+        """The next message. Its ack is queued as it is handed over, and may still die with the process."""
         if self.passes.interest is not None:
             self.want(None, now)
         self._clear_away(now, None)
-        if (head := self._inbox.peek()) is None:
+        if (head := self._inbox.peek()) is None or not self._announce(head, now, remarks):
             return None
-        if self._retries or self._started is not None:
-            self._leave(head, now)
+        self._started = None
+        self._retries.pop(head.id, None)
         return self._inbox.take()
+
+    def pass_all(self, now: float) -> None:
+        self._clear_away(now, frozenset())
 
     def _clear_away(self, now: float, interest: Interest) -> bool:
         """Drop or pass what is not to run, from the head on. Returns whether there was any."""
@@ -91,6 +97,8 @@ class Handling:
                 self._leave(head, now)
                 inbox.drop(inbox.take())
                 self.expired += 1
+                if head.published:
+                    self.missed += 1
             elif interest is not None and head.event not in interest:
                 self._pass(inbox.take(), now)
             else:
@@ -113,14 +121,19 @@ class Handling:
             return False
         if retries is not None and now < retries.next_at:
             return False
+        if not self._announce(head, now, remarks):
+            return False
+        self.attempt = head.attempt + (0 if retries is None else retries.count)
+        return True
+
+    def _announce(self, head: Envelope, now: float, remarks: bool) -> bool:
+        """Tell the server of a suspect's start. Returns whether nothing of that is left to wait for."""
+        inbox = self._inbox
         if head.attempt > 1 and remarks and self._started != head.id:
             self._started = head.id
             inbox.owe(Ack(head.id, error=NOT_YET, outcome=STARTED), now)
             inbox.await_acks()
-        if self._started == head.id and inbox.awaited:
-            return False
-        self.attempt = head.attempt + (0 if retries is None else retries.count)
-        return True
+        return not (self._started == head.id and inbox.awaited)
 
     def finish(self, result: Ack | Retry, now: float) -> bool:
         """The running handler has ended. Returns whether there may now be a request to make."""
@@ -175,11 +188,14 @@ class Handling:
     def want(self, interest: Interest, now: float) -> None:
         """Say what the user's code takes. If that includes something that was passed, a rewind begins."""
         if self.passes.widen(interest):
-            self.rewinding = True
-            if self.running is None:
-                self.defer(now)
-            self._inbox.drop_all()
-            self._retries = {id: each for id, each in self._retries.items() if each.until > now}
+            self.rewind(now)
+
+    def rewind(self, now: float) -> None:
+        self.rewinding = True
+        if self.running is None:
+            self.defer(now)
+        self._inbox.drop_all()
+        self._retries = {id: each for id, each in self._retries.items() if each.until > now}
 
     @property
     def rewound(self) -> bool:
@@ -188,4 +204,5 @@ class Handling:
 
     def end_rewind(self) -> None:
         self.rewinding = False
+        self.rewinds += 1
         self._inbox.forget_cursor()

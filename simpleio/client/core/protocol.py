@@ -22,8 +22,9 @@ Every call may change the times, so the driver then asks for them again.
 """
 
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 
-from ...errors import Error, ProtocolError, Retry
+from ...errors import Closed, Error, ProtocolError, Retry, TransportError
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
 from . import peers, timetable
@@ -68,15 +69,14 @@ class ClientProtocol:
         self,
         settings: Settings,
         client: str,
-        run: str,
         stream: str,
         collect: float = 0,
         journal: Journal | None = None,
     ) -> None:
-        """``run`` and ``stream`` are random tokens. With an outbox, ``journal`` gets the acks to keep."""
+        """``stream`` is a random token. With an outbox, ``journal`` gets the acks to keep."""
         self._settings = settings
         self._client = client
-        self._run = run
+        self._login: str | None = None  # stands for the user of the latest session
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
         self.offer = peers.Offer(headers=None if settings.has_acks else False)
@@ -163,8 +163,16 @@ class ClientProtocol:
     def take_for_receive(self, now: float) -> Envelope | None:
         """Once draining has begun an ack might not leave, and then the message would come again."""
         if self.lifecycle.takes_messages or self.inbox.ack_on_arrival:
-            return self.handling.take_for_receive(now)
+            return self.handling.take_for_receive(now, self.offer.remarks)
         return None
+
+    @property
+    def may_pass_all(self) -> bool:
+        return bool(self.inbox.envelopes) and self.offer.remarks and self.accepting
+
+    def pass_all(self, now: float) -> None:
+        """Nobody takes our messages. While we sat on them, another client's refusal would wait for us."""
+        self.handling.pass_all(now)
 
     def received(self, envelope: Envelope, ack: Ack, now: float) -> bool:
         """Like `handled`, for what `take_for_receive` gave."""
@@ -320,7 +328,7 @@ class ClientProtocol:
     def _additions(self, lane: Lane, batch: Batch) -> RequestAdditions:
         extra = RequestAdditions(
             stream=self.sender.streams.current,
-            run=self._run,
+            run=self.sender.streams.fresh,  # so the server can tell our own messages from replayed ones
             chosen=self._settings.chosen,
             receive=self._settings.receive,
             bye=self.lifecycle.goodbye_due,
@@ -330,7 +338,7 @@ class ClientProtocol:
             extra.floor = self.sender.stream_floor
             extra.poll = lane is Lane.POLL
             if extra.poll:
-                extra.cursor = self.inbox.cursor
+                extra.cursor, extra.rewinds = self.inbox.cursor, self.handling.rewinds
                 extra.window = self.inbox.room(len(batch.acks)) if self.asks_for_messages else 0
         if not self.has_taker:
             extra.window = 0
@@ -419,6 +427,8 @@ class ClientProtocol:
         self._identify_peer(attempt.request, response)
         self.offer = self.offer.after(response.extra, self._settings.has_acks, now)
         outcome = Outcome(self._settle(attempt, response, now))
+        if response.extra.login is not None:
+            outcome.refused = self._change_login(response.extra.login)
         arrived = 0
         if takes_messages:
             if self.handling.rewinding:  # they will come again, behind those that were passed
@@ -426,6 +436,15 @@ class ClientProtocol:
             arrived = self.inbox.accept(response, attempt.started, now)
             outcome.missed = response.extra.missed
         return outcome, arrived
+
+    def _change_login(self, login: str) -> list[tuple[Outgoing, Error]]:
+        """Another user's session cannot tell what has run, so what may have run is given up."""
+        earlier, self._login = self._login, login
+        if earlier in (None, login):
+            return []
+        why = "the credentials now name another user, and the message had been sent: outcome unknown"
+        sent = [item for item in self.sender.pending.values() if item.sends]
+        return [(item, Closed(why)) for item in self.sender.remove(sent)]
 
     def _identify_peer(self, request: Request, response: Response) -> None:
         if request.extra.bye:
@@ -458,7 +477,7 @@ class ClientProtocol:
         if left_over and answer.session is None:
             self.sender.await_acks(unconfirmed, attempt.started)
         else:
-            self.sender.put_back(unconfirmed)
+            self.sender.put_back(unconfirmed, left=acted_on or not answer.overlap)
             if confirmed:
                 self.sender.renew_patience(unconfirmed)
         if self.peer.session is not None:
@@ -487,6 +506,9 @@ class ClientProtocol:
         elif events.opened_at is None and left:
             self.polling.streams.stream_failed(now, error)
         self.retry.note(error)
+        is_displaced = isinstance(error, TransportError) and error.status == HTTPStatus.CONFLICT
+        if is_displaced and self.peer.session is not None and not self.inbox.ack_on_arrival:
+            self.handling.rewind(now)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)

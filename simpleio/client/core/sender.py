@@ -162,7 +162,7 @@ class Sender:
             item.overdue = 0
 
     def put_back(self, items: list[Outgoing], *, overdue: bool = False, left: bool = True) -> None:
-        """Queue messages again. ``left`` is false if their request certainly never reached the server."""
+        """Queue messages again. ``left`` is false if their request certainly ran nothing."""
         items = self.unsettled(items)
         for item in items:
             if overdue:

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from ...protocol import messages
 from ...protocol.limits import MAX_ERROR
 from ...protocol.messages import NO_BODY, Ack
+from ...queues import KEEP_FAILED
 from . import aliases
 from .mailbox import STEP, Mailbox, awaits, has_in_hand, is_owed
 from .records import CONFIRMED, DELIVERABLE, FAILED, PASSED, REFUSED, WAITING, Client, Entry
 
 AT_HAND = 2.0  # seconds after its last request for which a client's answer is waited for
-KEEP_FAILED = 7 * 86_400.0
 
 
 def at_hand_until(client: Client) -> float:
@@ -37,13 +37,15 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
     seqs = seqs[bisect_right(seqs, client.floor) : bisect_left(seqs, box.state.next)]
     answers: list[tuple[Entry, Ack]] = []
     remarks: list[tuple[Entry, Entry]] = []
+    has_remarks = any(ack.outcome is not None for ack in acks)
+    passers = {each.passer for each in box.receivers()} if has_remarks else set()
     for entry in box.transaction.get(seqs) if seqs and box.state.size else ():
         ack = by_id.get(entry.alias or f"{entry.token}.{entry.seq}")
         if ack is None or not is_owed(client, entry):
             continue
         if ack.outcome is None or not client.run:
             answers.append((entry, ack))
-        elif (changed := _remark(client, entry, ack.outcome)) != entry:
+        elif (changed := _remark(client, entry, ack.outcome, passers)) != entry:
             remarks.append((entry, changed))
     box.replace(remarks)
     if answers:
@@ -52,15 +54,22 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
         settle_refusals(box)
 
 
-def _remark(client: Client, entry: Entry, outcome: str) -> Entry:
+def _remark(client: Client, entry: Entry, outcome: str, passers: set[int]) -> Entry:
     starts = _without(entry.starts, client.run)
     if outcome == messages.STARTED:
         client.started = entry.seq
         return replace(entry, starts=(*starts, client.run))
-    if outcome == messages.PASSED and client.number not in entry.passed:
+    if outcome == messages.PASSED and client.passer not in entry.passed:
         status = PASSED if entry.status == WAITING else entry.status
-        return replace(entry, starts=starts, status=status, passed=(*entry.passed, client.number))
+        passed = (*passers.intersection(entry.passed), client.passer)
+        return replace(entry, starts=starts, status=status, passed=passed)
     return replace(entry, starts=starts)
+
+
+def undo_passes(box: Mailbox, client: Client, rewinds: int) -> None:
+    """It is about to fetch those messages again, and may run them this time."""
+    box.state.births += 1
+    client.pass_number, client.rewinds = box.state.births, rewinds
 
 
 def _without(runs: tuple[str, ...], run: str) -> tuple[str, ...]:
@@ -107,7 +116,7 @@ def _answered(box: Mailbox, client: Client, entry: Entry, ack: Ack, status: int)
         births=box.state.births if entry.births is None else entry.births,
         starts=_without(entry.starts, client.run),
         error=ack.error if refused else None,
-        data=bytes(ack.data) if refused else b"",
+        data=bytes(ack.data) if refused and len(ack.data) <= box.rules.max_message_size else b"",
     )
 
 

@@ -115,9 +115,7 @@ class Batch:
         if handled.killed:
             leases.note_death(session, 1)
         elif handled.retry_after is not None:
-            ttl = (
-                box.rules.ttl if envelope.expires is None else math.inf
-            )  # its client ends one that has a ttl
+            ttl = box.rules.ttl if envelope.expires is None else math.inf  # its client ends one with a ttl
             if leases.note_retry(tries, box.now, handled.retry_after, ttl):
                 progress.retry = max(tries.retry_at - box.now, 0.001)
             else:

@@ -38,11 +38,8 @@ def locate(box: Mailbox, client: Client, cursor: str | None) -> Position:
     if cursor is None:
         return Position(client.floor, missed=client.lost > client.told)
     head, seq = split(cursor)
-    mailbox, token, told = (
-        head[:TOKEN_LENGTH],
-        head[TOKEN_LENGTH : 2 * TOKEN_LENGTH],
-        head[2 * TOKEN_LENGTH :],
-    )
+    mailbox, rest = head[:TOKEN_LENGTH], head[TOKEN_LENGTH:]
+    token, told = rest[:TOKEN_LENGTH], rest[TOKEN_LENGTH:]
     token = "" if token == _UNKNOWN else token or mailbox  # in format version 1, the two were the same
     if mailbox != box.state.token or (seq > client.floor and cursor in client.misfits):
         return Position(client.floor, missed=True)

@@ -4,11 +4,12 @@ There is a class for each kind of peer. `sort` gives the acks that are on record
 `record` gets all the acks of this request's response so far, of which the last ``new`` are not yet on record.
 """
 
+from itertools import pairwise
+
 from ...errors import ProtocolError
 from ...protocol.ids import sequence
 from ...protocol.limits import RECENT_BYTES, RECENT_IDS
-from ...protocol.messages import Ack, Envelope, Request, ack_weight
-from ...protocol.recent import FORGOTTEN
+from ...protocol.messages import FORGOTTEN, Ack, Envelope, Request, ack_weight
 from .records import Remembered, Session
 from .transaction import Transaction, decode, load_acks, save_acks
 
@@ -50,6 +51,10 @@ class Numbered:
         return recorded, self._envelopes[len(recorded) :]
 
     def record(self, transaction: Transaction, session: Session, acks: list[Ack], new: int) -> None:
+        if not self._is_senders:  # it has given up the messages in any gap, so those never ran
+            for before, seq in pairwise([session.done, *self._seqs[len(acks) - new : len(acks)]]):
+                if seq > before + 1:
+                    session.settled = max(session.settled, seq - 1)
         session.done = max(session.done, self._seqs[len(acks) - 1])
         session.owed = True
         save_acks(

@@ -13,12 +13,13 @@ from operator import attrgetter
 import msgspec
 from msgspec import Struct
 
+from ...protocol.headers import wire_size
 from ...protocol.limits import OVERHEAD
 from ...protocol.messages import EXPIRED, Ack
 from . import aliases
 from .records import CONFIRMED, FAILED, PASSED, UNSETTLED, WAITING, Client, Entry, Uncollected
 from .rules import Rules
-from .transaction import Damaged, Transaction, decode, load_acks, save_acks
+from .transaction import Transaction, damaged, decode, load_acks, save_acks
 
 POLLS = "polls"  # the topic that wakes the polls which a process holds for a user
 OUTCOMES = "outcomes"  # the topic that tells a process of outcomes to collect
@@ -26,6 +27,9 @@ UNCOLLECTED = 600.0  # seconds after which a process that has not collected its 
 MAX_ORIGINS = 256  # processes for which one user's outcomes are kept
 STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
 EXPIRY_SLACK = 3600.0  # seconds, at most, for which expired published messages gather before they are removed
+
+TOO_LATE = "no client confirmed it within its ttl"
+UNKNOWN = "if one had fetched it, the outcome is unknown"
 
 _seq = attrgetter("seq")
 
@@ -75,7 +79,7 @@ def is_owed(client: Client, entry: Entry) -> bool:
 
 def awaits(client: Client, entry: Entry) -> bool:
     """Whether this client has neither answered nor passed this entry."""
-    return is_owed(client, entry) and client.number not in entry.passed
+    return is_owed(client, entry) and client.passer not in entry.passed
 
 
 def has_in_hand(client: Client, entry: Entry) -> bool:
@@ -170,7 +174,7 @@ class Mailbox:
                 break
             after = entries[-1].seq
         if after == 0 and len(entries) != self.state.counts[status]:
-            raise Damaged("a user's data in the store is damaged: messages are missing")
+            raise damaged()
 
     def replace(self, changes: list[tuple[Entry, Entry]]) -> None:
         """Each pair is an entry as it was, and as it is to be."""
@@ -295,7 +299,7 @@ class Mailbox:
     def remove_expired(self, entries: list[Entry]) -> None:
         if entries:
             self.effects.expired += sum(entry.status in UNSETTLED for entry in entries)
-            self.abandon(entries, "no client confirmed it within its ttl")
+            self.abandon(entries, TOO_LATE)
 
     def _expire_after(self, entry: Entry) -> None:
         """Nobody waits for a published message, and to remove many at once costs far less than one by one."""
@@ -318,7 +322,7 @@ class Mailbox:
 def envelope_size(event: str | None, headers: dict[str, str] | None) -> int:
     """At least the bytes that the wire adds to a body. An escaped character can take six."""
     size = 2 * OVERHEAD + (6 * len(event) if event else 0)  # the id, the date and the ttl are ours to add
-    return size + len(msgspec.json.encode(headers)) if headers else size
+    return size + wire_size(headers) if headers else size
 
 
 def hindrance(entry: Entry) -> str | None:
@@ -329,5 +333,5 @@ def hindrance(entry: Entry) -> str | None:
 
 
 def _giving_up(entry: Entry, why: str) -> Ack:
-    cause = hindrance(entry) or "if one had fetched it, the outcome is unknown"
+    cause = hindrance(entry) or UNKNOWN
     return Ack(entry.id, error=f"{why}; {cause}", outcome=EXPIRED)

@@ -69,6 +69,8 @@ class Poll:
 
     def begin(self, box: Mailbox, client: Client, held: bool) -> None:
         box.wake_elsewhere(client)  # so that the older poll is released
+        if self._asked.rewinds > client.rewinds:
+            answers.undo_passes(box, client, self._asked.rewinds)
         client.poll, client.poll_until = self._token, box.now + (self._hold if held else 0)
 
     def end(self, box: Mailbox) -> None:
@@ -198,7 +200,7 @@ def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry
 
 
 def _attempt(box: Mailbox, client: Client, entry: Entry) -> int:
-    fetched_before = entry.seq <= client.handed_before and client.number not in entry.passed
+    fetched_before = entry.seq <= client.handed_before
     if not (fetched_before or entry.starts) and entry.seq <= client.handed_to_others:
         fetched_before = any(has_in_hand(other, entry) for other in box.receivers() if other is not client)
     return 2 + len(entry.starts) if fetched_before or entry.starts else 1
@@ -219,6 +221,7 @@ def _give_up(box: Mailbox, client: Client, entry: Entry) -> bool:
     box.effects.fatal.append(entry.event)
     if entry.origin and entry.status != CONFIRMED:
         answers.fail(box, [(entry, why)])
-    else:
+    else:  # no sender will hear of it, and this client may not be one of those that it killed
+        client.lost = max(client.lost, entry.seq)
         answers.answer(box, client, [(entry, Ack(entry.id, error=why))])
     return True

@@ -7,8 +7,9 @@ not depend on how many messages are stored, or on the order in which they expire
 """
 
 import math
+from typing import Annotated
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from ...protocol.ids import new_token
 
@@ -22,13 +23,15 @@ STATUSES = (WAITING, PASSED, REFUSED, CONFIRMED, FAILED)
 UNSETTLED = (WAITING, PASSED, REFUSED)
 DELIVERABLE = (*UNSETTLED, CONFIRMED)
 
+Counts = Annotated[list[int], Meta(min_length=len(STATUSES), max_length=len(STATUSES))]  # of entries
+
 
 class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     """A message in a mailbox. Clients are named by their `Client.number`."""
 
     seq: int
     token: str  # random for each append, so that an id is never used twice, whatever is restored
-    sent: float
+    sent: Annotated[float, Meta(ge=0, le=1e11)]  # here and below, bounds are there to show damage
     expires: float
     size: int
     origin: str  # the process that holds its delivery; empty if it was published
@@ -37,9 +40,9 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     body_key: str = ""  # where a durable store keeps the body instead: see `Transaction.bodies`
     headers: dict[str, str] | None = None
     client: str = ""  # the one client id that it is for
-    status: int = WAITING
+    status: Annotated[int, Meta(ge=WAITING, le=FAILED)] = WAITING
     answered: tuple[int, ...] = ()  # by these clients, besides those whose floor covers it
-    passed: tuple[int, ...] = ()
+    passed: tuple[int, ...] = ()  # see `Client.passer`
     births: int | None = None  # once it has been answered: later clients than this are not given it
     starts: tuple[str, ...] = ()  # the runs that have said that they start its handler, and no more
     error: str | None = None
@@ -113,6 +116,13 @@ class Client(Struct, array_like=True, omit_defaults=True):
     displaced: tuple[str, ...] = ()  # earlier runs
     misfits: tuple[str, ...] = ()  # the latest cursors of its that did not fit
     handed_token: str = ""  # of the append in the furthest cursor that it was given
+    rewinds: int = 0  # times that this run has asked again for what it had passed
+    pass_number: int = 0  # see `passer`
+
+    @property
+    def passer(self) -> int:
+        """Names it in `Entry.passed`. It gets a new one when it asks again, which undoes all its passes."""
+        return self.pass_number or self.number
 
 
 class Uncollected(Struct, array_like=True):
@@ -126,7 +136,7 @@ class State(Struct, array_like=True):
     token: str = field(default_factory=new_token)  # of this mailbox, for cursors
     next: int = 1
     last_token: str = ""  # of the latest append
-    counts: list[int] = field(default_factory=lambda: [0] * len(STATUSES))  # of entries, by status
+    counts: Counts = field(default_factory=lambda: [0] * len(STATUSES))
     size: int = 0
     expiry: float = math.inf  # when to look for expired messages
     clients: dict[str, Client] = {}

@@ -56,12 +56,21 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
         _take_over(box, client, run_of(request))
     if not extra.receive:
         answers.stop_waiting_for(box, client)
+    elif not client.receives:
+        _resume_receiving(box, client)
     client.receives, client.chosen = extra.receive, extra.chosen
     client.seen, client.live_until = now, now + box.rules.offline_after
     box.tidy_at(client.live_until)
     if not state.online:
         state.online = box.effects.presence = True
     return client, session
+
+
+def _resume_receiving(box: Mailbox, client: Client) -> None:
+    """Nothing was kept for this id while its latest run only sent."""
+    first = next(box.walk(DELIVERABLE, client.floor, 1), None)
+    if (gone := (box.state.next if first is None else first.seq) - 1) > client.floor:
+        client.lost = max(client.lost, gone)
 
 
 def _make_way(box: Mailbox, newcomer: Client | None) -> None:
@@ -121,6 +130,7 @@ def _take_over(box: Mailbox, client: Client, run: str) -> None:
     if not _ended_among_suspects(box, client):
         client.handed_before = client.handed
     client.started = 0
+    answers.undo_passes(box, client, 0)
 
 
 def _ended_among_suspects(box: Mailbox, client: Client) -> bool:

@@ -18,6 +18,10 @@ class Damaged(StoreError):
     """One user's data cannot be read. The rest of the store works."""
 
 
+def damaged(what: object = "messages are missing") -> Damaged:
+    return Damaged(f"a user's data in the store is damaged: {what}")
+
+
 class Transaction(Protocol):
     """Reads see this transaction's own changes. No call costs more for the entries that it leaves alone."""
 
@@ -67,7 +71,7 @@ def decode(decoder: Callable[[bytes], T], data: bytes) -> T:
     try:
         return decoder(data)
     except (msgspec.MsgspecError, ValueError, TypeError, RecursionError) as error:
-        raise Damaged(f"a user's data in the store is damaged: {error}") from None
+        raise damaged(error) from None
 
 
 def load_acks(transaction: Transaction, keys: list[str]) -> list[list[Ack]]:

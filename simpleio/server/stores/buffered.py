@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..core.records import Entry, State
-from ..core.transaction import Damaged, decode
+from ..core.transaction import damaged, decode
 
 INLINE = 1000  # bytes of a body that stay inside its entry
 INLINE_PUBLISHED = 100
@@ -126,7 +126,7 @@ class BufferedTransaction(ABC):
         apart = {**self.new_bodies, **dict(zip(keys, self.fetch_bodies(keys) if keys else (), strict=True))}
         found = [apart[entry.body_key] if entry.body_key else entry.body for entry in entries]
         if None in apart.values():
-            raise Damaged("a user's data in the store is damaged: a message's body is missing")
+            raise damaged("a message's body is missing")
         return found  # type: ignore[return-value]
 
     def notes(self, keys: list[str]) -> list[bytes | None]:

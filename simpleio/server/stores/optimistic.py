@@ -71,6 +71,15 @@ class Attempt(Generic[B]):
     def tolerance(self) -> float:
         return LOCKED_TOLERANCE if self.lock else TOLERANCE
 
+    def new_snapshot(self) -> Snapshot | None:
+        """What committing it makes of the user, under a new version. None if it changes nothing."""
+        if (transaction := self.transaction) is None:
+            return None
+        packed = transaction.packed()
+        if packed == self.seen.saved and not (transaction.changed or transaction.changed_notes):
+            return None
+        return ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+
 
 class Verdict(NamedTuple):
     committed: bool
@@ -217,9 +226,7 @@ class Optimistic(Generic[B]):
             attempt.result = action(transaction)
             attempt.transaction = transaction
         except (Postponed, Conflict) as error:
-            attempt.error = error.with_traceback(
-                None
-            )  # which would tie the frames and the attempt in a cycle
+            attempt.error = error.with_traceback(None)  # which would make a cycle with the attempt
         except Exception as error:
             if isinstance(error, StoreError) and not isinstance(error, Damaged):
                 raise

@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ...protocol.ids import new_token
 from ..core.records import Entry
-from ..core.transaction import Damaged
+from ..core.transaction import damaged
 from .buffered import BufferedTransaction, expiry_text, pack, unpack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
 from .postgres_connections import Json, Rows, Run
@@ -81,7 +80,7 @@ class PostgresTransaction(BufferedTransaction):
     def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
         found = self._fetch(what, details) if any(self._counts) else []
         if len(found) < at_least:
-            raise Damaged("a user's data in the store is damaged: messages are missing")
+            raise damaged()
         return unpack(found)
 
     def fetch(self, seqs: list[int]) -> list[Entry]:
@@ -131,9 +130,8 @@ def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapsh
     wanted = PlannedAttempt(key_of(attempt.user), after.version, attempt.now, attempt.tolerance, attempt.lock)
     if transaction is not None:
         wanted.news = [payload_of(attempt.user, *each) for each in transaction.announcements]
-        packed = transaction.packed()
-        if packed != after.saved or transaction.changed or transaction.changed_notes:
-            after = ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+        if (changed := attempt.new_snapshot()) is not None:
+            after = changed
             wanted.change = _change(transaction, after)
     return wanted, after
 

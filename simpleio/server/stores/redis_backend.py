@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ...protocol.ids import TOKEN_LENGTH, new_token
+from ...protocol.ids import TOKEN_LENGTH
 from ..core.records import Entry
-from ..core.transaction import Damaged, decode
+from ..core.transaction import damaged, decode
 from . import redis_scripts as scripts
 from .buffered import BufferedTransaction, expiry_text, pack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
@@ -76,7 +76,7 @@ class RedisTransaction(BufferedTransaction):
         if self.saved is None:
             return []
         if (found := self._fetch(what, *details)) is None:
-            raise Damaged("a user's data in the store is damaged: messages are missing")
+            raise damaged()
         return decode(_entries, found)
 
     def fetch(self, seqs: list[int]) -> list[Entry]:
@@ -119,9 +119,8 @@ class _Commit:
         if transaction is None:
             return after
         planned.announcements = list(transaction.announcements)
-        packed = transaction.packed()
-        if packed != after.saved or transaction.changed or transaction.changed_notes:
-            after = ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+        if (changed := attempt.new_snapshot()) is not None:
+            after = changed
             planned.change = self._change(transaction, after)
         return after
 
@@ -224,7 +223,7 @@ class RedisBackend:
                 raise
             if len(queries) > 1:
                 return [self.fetch([query])[0] for query in queries]
-            return [Damaged("a user's data in the store is damaged: a key has the wrong type")]
+            return [damaged("a key has the wrong type")]
         return [found if is_current else Conflict(_snapshot(found)) for is_current, found in answers]
 
     def commit(self, attempts: Sequence[Attempt[RedisTransaction]]) -> list[Verdict]:

@@ -10,7 +10,7 @@ import time
 from sqlite3 import Connection
 
 from ..core.records import STATUSES, Entry
-from ..core.transaction import Damaged
+from ..core.transaction import damaged
 from .buffered import BufferedTransaction, pack, unpack
 
 SCHEMA = (
@@ -93,13 +93,13 @@ class SqliteTransaction(BufferedTransaction):
             return []
         found = self._column(_BY_STATUS, self.user, status, after, limit)
         if not found and not self._column(_BY_STATUS, self.user, status, 0, 1):
-            raise Damaged("a user's data in the store is damaged: messages are missing")
+            raise damaged()
         return unpack(found)
 
     def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
         found = self._column(_BY_EXPIRY, self.user, until, limit)
         if until == math.inf and len(found) < min(limit, sum(self._counts)):
-            raise Damaged("a user's data in the store is damaged: messages are missing")
+            raise damaged()
         return unpack(found)
 
     def fetch_bodies(self, keys: list[str]) -> list[bytes | None]:

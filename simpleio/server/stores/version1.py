@@ -16,7 +16,7 @@ from ...protocol.limits import RECENT_IDS
 from ...protocol.messages import Ack
 from ..core import deduplication
 from ..core.records import CONFIRMED, REFUSED, WAITING, Client, Entry, Session, State, Uncollected
-from ..core.transaction import Damaged, decode
+from ..core.transaction import damaged, decode
 from .buffered import INLINE, INLINE_PUBLISHED, BufferedTransaction
 
 Spans = list[tuple[int, int]]  # sorted and half-open
@@ -102,7 +102,7 @@ def convert(
             transaction.new_bodies.clear()
             flushed = new.size
     if sum(new.counts) != old.count:
-        raise Damaged("a user's data in the store is damaged: messages are missing")
+        raise damaged()
     for origin, post in old.posts.items():
         new.uncollected[origin] = Uncollected(post.since, post.count)
         for number in range(post.count):
