@@ -26,7 +26,7 @@ from .keeper import Keeper
 from .monitor import Monitor
 
 TURN = 0.01  # seconds for which handlers run before callbacks get a turn
-UNCLAIMED = 3.0  # seconds from the first message until a client that takes none starts to pass them
+UNCLAIMED_AFTER = 3.0  # seconds from the first message until a client that takes none passes them
 
 
 class Reception:
@@ -62,7 +62,8 @@ class Reception:
         if self._scheduled or (at := self._core.handlers_at()) == math.inf:
             return
         if not self._handlers:
-            self._pass_unclaimed()
+            with contextlib.suppress(RuntimeError):  # no thread can be started, as at exit
+                self._pass_unclaimed()
         elif at == NOW or at <= clock.now():
             self._scheduled = True
             self._dispatcher.submit(self._take_turn)
@@ -74,7 +75,7 @@ class Reception:
         if self._has_received or not self._core.may_pass_all:
             return
         now = clock.now()
-        self._unclaimed_at = min(self._unclaimed_at, now + UNCLAIMED)
+        self._unclaimed_at = min(self._unclaimed_at, now + UNCLAIMED_AFTER)
         if now < self._unclaimed_at:
             self.alarm.set(self._unclaimed_at)
         else:

@@ -19,6 +19,9 @@ FORGOTTEN = "the handler did run, but its reply is no longer kept"
 
 # An ack with one of these as its ``outcome`` is no answer: the message stays.
 PASSED = "passed"  # the client has no handler for it
+UNCLAIMED = (
+    "unclaimed"  # the client takes no messages yet, but may: like a slow one, it holds the sender back
+)
 STARTED = "started"  # its handler is about to run, so a death from now on counts against it
 DEFERRED = "deferred"  # that run has ended in good order, with no answer
 EXPIRED = "expired"  # between server processes only: the store has given the message up

@@ -240,14 +240,16 @@ def test_closing_tells_the_server_that_a_running_suspect_is_not_to_blame(scripte
 
 
 def test_a_client_that_takes_nothing_lets_a_refusal_settle(serve, new_client):
-    running = serve(authenticate=lambda request: "alice")
+    running = serve(authenticate=lambda request: "alice", max_mailbox=2)
     idle, refuser = new_client(running.url), new_client(running.url)
     refuser.on("command")(lambda message: 1 / 0)
     for client in (idle, refuser):
         client.connect().wait_connected(PATIENCE)
-    kept = running.server.send("alice", "kept", event="other")
+    kept = running.server.send("alice", "kept", client=idle.id)
     with pytest.raises(simpleio.RemoteError):
         running.server.send("alice", event="command").result(PATIENCE)
+    with pytest.raises(simpleio.QueueFull):  # only the failed one makes room
+        running.server.send_many("alice", [1, 2])
     assert idle.receive(PATIENCE).body == "kept" and kept.result(PATIENCE) is None
 
 

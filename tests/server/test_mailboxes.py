@@ -398,3 +398,14 @@ def test_a_message_that_a_copy_of_the_outbox_gave_up_is_no_success(alice):
     original.post(messages[0], messages[2], run="copy", floor=1, bye=True)
     original.fields["session"] = original.post(session=None)["session"]
     assert "unknown" in original.post(*messages, floor=1)["messages"][1]["error"]
+
+
+def test_a_run_that_was_displaced_and_returns_keeps_its_passes(alice):
+    server, device = alice()
+    first, refuser = device("agent"), device()
+    command = server.send("alice", "reboot")
+    first.fetch(), first.skip(command)
+    device("agent").bye()
+    assert first.fetch() == []
+    refuser.ack(command, error="no")
+    assert isinstance(command.exception(0), simpleio.RemoteError)

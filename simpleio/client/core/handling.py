@@ -17,7 +17,7 @@ import math
 from msgspec import Struct
 
 from ...errors import Retry
-from ...protocol.messages import DEFERRED, PASSED, STARTED, Ack, Envelope, no_handler
+from ...protocol.messages import DEFERRED, PASSED, STARTED, UNCLAIMED, Ack, Envelope, no_handler
 from .inbox import Inbox
 from .passes import Interest, Passes
 
@@ -86,9 +86,9 @@ class Handling:
         return self._inbox.take()
 
     def pass_all(self, now: float) -> None:
-        self._clear_away(now, frozenset())
+        self._clear_away(now, frozenset(), UNCLAIMED)
 
-    def _clear_away(self, now: float, interest: Interest) -> bool:
+    def _clear_away(self, now: float, interest: Interest, outcome: str = PASSED) -> bool:
         """Drop or pass what is not to run, from the head on. Returns whether there was any."""
         inbox = self._inbox
         before = inbox.unhandled
@@ -100,15 +100,15 @@ class Handling:
                 if head.published:
                     self.missed += 1
             elif interest is not None and head.event not in interest:
-                self._pass(inbox.take(), now)
+                self._pass(inbox.take(), now, outcome)
             else:
                 break
         return inbox.unhandled != before
 
-    def _pass(self, envelope: Envelope, now: float) -> None:
+    def _pass(self, envelope: Envelope, now: float, outcome: str = PASSED) -> None:
         self._leave(envelope, now)
         self._inbox.drop(envelope)
-        self._inbox.owe(Ack(envelope.id, error=no_handler(envelope.event), outcome=PASSED), now)
+        self._inbox.owe(Ack(envelope.id, error=no_handler(envelope.event), outcome=outcome), now)
         self.passes.add(envelope.event)
 
     def _prepare(self, head: Envelope, now: float, remarks: bool) -> bool:

@@ -45,6 +45,8 @@ from .send_pause import SendPause
 from .sender import Sender
 from .timetable import GREETING, MANY_ACKS, NEVER
 
+NO_HEADERS = "the message has headers, which the server cannot take: it needs this version and protocol lpio"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -77,6 +79,7 @@ class ClientProtocol:
         self._settings = settings
         self._client = client
         self._login: str | None = None  # stands for the user of the latest session
+        self.login_changed = False  # and what was sent as the earlier user is yet to be given up
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
         self.offer = peers.Offer(headers=None if settings.has_acks else False)
@@ -259,14 +262,27 @@ class ClientProtocol:
 
     @property
     def has_unsendable(self) -> bool:
-        """Whether messages need their headers, and the server is known not to take any."""
+        """Whether some messages must be given up before any is sent."""
+        return self._lacks_headers or (self.login_changed and not self.messages_flying)
+
+    @property
+    def messages_flying(self) -> bool:
+        return any(attempt.items for attempt in self.flying.values())
+
+    @property
+    def _lacks_headers(self) -> bool:
         return self.offer.headers is False and bool(self.sender.needing_headers)
 
     def refuse_unsendable(self) -> list[tuple[Outgoing, Error]]:
-        why = "the message has headers, which the server cannot take: it needs this version and protocol lpio"
-        return [
-            (item, ProtocolError(why)) for item in self.sender.remove_in_order(self.sender.needing_headers)
-        ]
+        sender = self.sender
+        if self._lacks_headers:
+            return [
+                (item, ProtocolError(NO_HEADERS)) for item in sender.remove_in_order(sender.needing_headers)
+            ]
+        self.login_changed = False  # another user's session cannot tell what has run
+        why = "the credentials now name another user, and the message had been sent: outcome unknown"
+        sent = [item for item in sender.pending.values() if item.sends]
+        return [(item, Closed(why)) for item in sender.remove(sent)]
 
     def begin(self, lane: Lane, now: float) -> Attempt:
         """Make the request that `ready_at` says is due."""
@@ -336,9 +352,10 @@ class ClientProtocol:
         if self.peer.reads_additions:
             extra.session = self.peer.session
             extra.floor = self.sender.stream_floor
+            extra.rewinds = self.handling.rewinds
             extra.poll = lane is Lane.POLL
             if extra.poll:
-                extra.cursor, extra.rewinds = self.inbox.cursor, self.handling.rewinds
+                extra.cursor = self.inbox.cursor
                 extra.window = self.inbox.room(len(batch.acks)) if self.asks_for_messages else 0
         if not self.has_taker:
             extra.window = 0
@@ -427,8 +444,9 @@ class ClientProtocol:
         self._identify_peer(attempt.request, response)
         self.offer = self.offer.after(response.extra, self._settings.has_acks, now)
         outcome = Outcome(self._settle(attempt, response, now))
-        if response.extra.login is not None:
-            outcome.refused = self._change_login(response.extra.login)
+        if (login := response.extra.login) is not None:
+            self.login_changed |= self._login not in (None, login)
+            self._login = login
         arrived = 0
         if takes_messages:
             if self.handling.rewinding:  # they will come again, behind those that were passed
@@ -436,15 +454,6 @@ class ClientProtocol:
             arrived = self.inbox.accept(response, attempt.started, now)
             outcome.missed = response.extra.missed
         return outcome, arrived
-
-    def _change_login(self, login: str) -> list[tuple[Outgoing, Error]]:
-        """Another user's session cannot tell what has run, so what may have run is given up."""
-        earlier, self._login = self._login, login
-        if earlier in (None, login):
-            return []
-        why = "the credentials now name another user, and the message had been sent: outcome unknown"
-        sent = [item for item in self.sender.pending.values() if item.sends]
-        return [(item, Closed(why)) for item in self.sender.remove(sent)]
 
     def _identify_peer(self, request: Request, response: Response) -> None:
         if request.extra.bye:

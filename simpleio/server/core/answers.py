@@ -38,14 +38,14 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
     answers: list[tuple[Entry, Ack]] = []
     remarks: list[tuple[Entry, Entry]] = []
     has_remarks = any(ack.outcome is not None for ack in acks)
-    passers = {each.passer for each in box.receivers()} if has_remarks else set()
+    other_runs = _other_runs(box, client) if has_remarks else set()
     for entry in box.transaction.get(seqs) if seqs and box.state.size else ():
         ack = by_id.get(entry.alias or f"{entry.token}.{entry.seq}")
         if ack is None or not is_owed(client, entry):
             continue
         if ack.outcome is None or not client.run:
             answers.append((entry, ack))
-        elif (changed := _remark(client, entry, ack.outcome, passers)) != entry:
+        elif (changed := _remark(client, entry, ack.outcome, other_runs)) != entry:
             remarks.append((entry, changed))
     box.replace(remarks)
     if answers:
@@ -54,22 +54,21 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
         settle_refusals(box)
 
 
-def _remark(client: Client, entry: Entry, outcome: str, passers: set[int]) -> Entry:
+def _remark(client: Client, entry: Entry, outcome: str, other_runs: set[str]) -> Entry:
     starts = _without(entry.starts, client.run)
     if outcome == messages.STARTED:
         client.started = entry.seq
         return replace(entry, starts=(*starts, client.run))
-    if outcome == messages.PASSED and client.passer not in entry.passed:
-        status = PASSED if entry.status == WAITING else entry.status
-        passed = (*passers.intersection(entry.passed), client.passer)
+    if outcome in (messages.PASSED, messages.UNCLAIMED) and client.passer not in entry.passed:
+        status = PASSED if entry.status == WAITING and outcome == messages.PASSED else entry.status
+        passed = (*(each for each in entry.passed if each.partition(" ")[0] in other_runs), client.passer)
         return replace(entry, starts=starts, status=status, passed=passed)
     return replace(entry, starts=starts)
 
 
-def undo_passes(box: Mailbox, client: Client, rewinds: int) -> None:
-    """It is about to fetch those messages again, and may run them this time."""
-    box.state.births += 1
-    client.pass_number, client.rewinds = box.state.births, rewinds
+def _other_runs(box: Mailbox, client: Client) -> set[str]:
+    """Those whose passes may still count. One that was displaced can come back."""
+    return {run for each in box.receivers() for run in (each.run, *each.displaced)} - {client.run}
 
 
 def _without(runs: tuple[str, ...], run: str) -> tuple[str, ...]:

@@ -102,7 +102,9 @@ class Batch:
         self._add(box, session, progress, handled.acks)
         if handled.retry_after is not None or handled.stopped:
             self._note_unfinished(box, session, progress, handled)
-        elif was_alone and go_on and handled.acks and self._has_time(box, progress):
+        elif not handled.acks:
+            leases.note_no_start(session)
+        elif was_alone and go_on and self._has_time(box, progress):
             self._start_next(box, session, progress)
         return progress
 

@@ -49,6 +49,11 @@ def note_answers(session: Session, count: int) -> None:
     session.tries = None
 
 
+def note_no_start(session: Session) -> None:
+    if session.tries is not None:
+        session.tries.runs -= 1
+
+
 def note_retry(tries: Tries, now: float, after: float, ttl: float) -> bool:
     """False if the message has been retried for its whole ``ttl``."""
     if tries.retry_until == math.inf:

@@ -69,8 +69,6 @@ class Poll:
 
     def begin(self, box: Mailbox, client: Client, held: bool) -> None:
         box.wake_elsewhere(client)  # so that the older poll is released
-        if self._asked.rewinds > client.rewinds:
-            answers.undo_passes(box, client, self._asked.rewinds)
         client.poll, client.poll_until = self._token, box.now + (self._hold if held else 0)
 
     def end(self, box: Mailbox) -> None:

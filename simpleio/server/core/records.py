@@ -42,7 +42,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     client: str = ""  # the one client id that it is for
     status: Annotated[int, Meta(ge=WAITING, le=FAILED)] = WAITING
     answered: tuple[int, ...] = ()  # by these clients, besides those whose floor covers it
-    passed: tuple[int, ...] = ()  # see `Client.passer`
+    passed: tuple[str, ...] = ()  # see `Client.passer`
     births: int | None = None  # once it has been answered: later clients than this are not given it
     starts: tuple[str, ...] = ()  # the runs that have said that they start its handler, and no more
     error: str | None = None
@@ -117,12 +117,11 @@ class Client(Struct, array_like=True, omit_defaults=True):
     misfits: tuple[str, ...] = ()  # the latest cursors of its that did not fit
     handed_token: str = ""  # of the append in the furthest cursor that it was given
     rewinds: int = 0  # times that this run has asked again for what it had passed
-    pass_number: int = 0  # see `passer`
 
     @property
-    def passer(self) -> int:
-        """Names it in `Entry.passed`. It gets a new one when it asks again, which undoes all its passes."""
-        return self.pass_number or self.number
+    def passer(self) -> str:
+        """Names it in `Entry.passed`. A new run or a rewind fetches those again, and may run them."""
+        return f"{self.run} {self.rewinds}"
 
 
 class Uncollected(Struct, array_like=True):

@@ -14,8 +14,8 @@ from ...errors import TransportError
 from ...protocol.ids import new_token
 from ...protocol.messages import Request
 from . import answers, deduplication
-from .mailbox import Mailbox, awaits
-from .records import DELIVERABLE, PASSED, WAITING, Client, Session
+from .mailbox import STEP, Mailbox, awaits
+from .records import DELIVERABLE, PASSED, STATUSES, WAITING, Client, Session
 
 REMEMBER = 7 * 86_400.0  # seconds for which an absent client's session is kept, unless the ttl is longer
 MAX_ABSENT = 1024  # clients with no request open that one user keeps
@@ -59,6 +59,7 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
     elif not client.receives:
         _resume_receiving(box, client)
     client.receives, client.chosen = extra.receive, extra.chosen
+    client.rewinds = max(client.rewinds, extra.rewinds)
     client.seen, client.live_until = now, now + box.rules.offline_after
     box.tidy_at(client.live_until)
     if not state.online:
@@ -68,9 +69,9 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
 
 def _resume_receiving(box: Mailbox, client: Client) -> None:
     """Nothing was kept for this id while its latest run only sent."""
-    first = next(box.walk(DELIVERABLE, client.floor, 1), None)
-    if (gone := (box.state.next if first is None else first.seq) - 1) > client.floor:
-        client.lost = max(client.lost, gone)
+    last = box.state.next - 1
+    if sum(1 for _ in box.walk(STATUSES, client.floor, STEP)) < last - client.floor:
+        client.lost = last
 
 
 def _make_way(box: Mailbox, newcomer: Client | None) -> None:
@@ -129,8 +130,7 @@ def _take_over(box: Mailbox, client: Client, run: str) -> None:
     client.run, client.poll, client.poll_until = run, "", 0.0
     if not _ended_among_suspects(box, client):
         client.handed_before = client.handed
-    client.started = 0
-    answers.undo_passes(box, client, 0)
+    client.started = client.rewinds = 0
 
 
 def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
