@@ -288,12 +288,12 @@ function stored(area, key, value) {
 }
 
 /** Takes one of the browser's few turns to hold a request to `origin`. Gives its release, or null.
- * @param {string} origin @returns {Promise<(() => void) | null>} */
-async function takeTurn(origin) {
+ * @param {string} origin @param {() => void} onLoss @returns {Promise<(() => void) | null>} */
+async function takeTurn(origin, onLoss) {
   if (!inBrowser) return () => {};
   for (let turn = 0; turn < HOLDERS; turn++) {
     const name = `simpleio turn ${turn} ${origin}`;
-    const release = await (navigator.locks ? takeLock(name) : takeLease(name));
+    const release = await (navigator.locks ? takeLock(name) : takeLease(name, onLoss));
     if (release) return release;
   }
   return null;
@@ -308,22 +308,28 @@ function takeLock(name) {
   });
 }
 
-/** Plain http has no Web Locks. Of tabs that write the lease at once, the last wins. @param {string} name */
-async function takeLease(name) {
+/** Plain http has no Web Locks. Of tabs that write the lease at once, the last wins. On a busy machine the others
+ * hear of that late, and then call `onLoss`. @param {string} name @param {() => void} onLoss */
+async function takeLease(name, onLoss) {
   const lease = stored("localStorage", name);
   if (lease && Math.abs(Date.now() - lease.at) < (HOLD + TIMEOUT) * 1000) return null;
   const owner = token();
   const isOurs = () => stored("localStorage", name)?.owner === owner;
+  const check = () => isOurs() || onLoss();
   const release = () => {
     removeEventListener("pagehide", release);
+    removeEventListener("storage", check);
     if (isOurs()) stored("localStorage", name, null);
   };
   stored("localStorage", name, { owner, at: Date.now() });
   addEventListener("pagehide", release);
   await new Promise(resolve => later(() => resolve(null), 0.05));
-  if (isOurs()) return release;
-  release();
-  return null;
+  if (!isOurs()) {
+    release();
+    return null;
+  }
+  addEventListener("storage", check);
+  return release;
 }
 
 /** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
@@ -789,7 +795,7 @@ export class Client extends EventTarget {
     const control = (this.#poll = new AbortController());
     const window = Math.min(this.#room(), this.#pollWindow);
     const mayHold = window > 0 && this.#connected && !failures;
-    const release = mayHold ? await takeTurn(this.#url.origin) : null;
+    const release = mayHold ? await takeTurn(this.#url.origin, () => control.abort()) : null;
     const stream = Boolean(release) && this.#options.stream !== false && monotonic() >= this.#streamsFrom;
     const asked = this.#clock.now;
     let [answers, received, pause] = [0, 0, 0];

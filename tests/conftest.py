@@ -163,7 +163,13 @@ def pytest_sessionstart(session):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Start the longest tests early, one in each batch that a worker gets, so that none ends a run alone."""
+    """Start the longest tests early, one in each batch that a worker gets, so that none ends a run alone.
+
+    Those of the browser go to the middle: beside the soak's many processes, a page can take too long to load.
+    """
+    browser = [item for item in items if item.path.parent.name == "browser"]
+    items[:] = [item for item in items if item.path.parent.name != "browser"]
+    items[len(items) // 2 : len(items) // 2] = browser
     batch = config.getoption("maxschedchunk", None) or 1
     for place, item in enumerate([item for item in items if item.name.startswith(LONGEST)]):
         items.remove(item)

@@ -163,6 +163,20 @@ def test_ten_tabs_leave_room_for_an_ordinary_page(new_site, new_tab, host):
     assert tabs[-1].js("client.send(1, { event: 'up' })") == "alice"
 
 
+def test_a_tab_that_loses_its_turn_late_stops_holding(new_site, new_tab):
+    site = new_site(hold=300, offline_after=400)
+    url = site.url.replace("127.0.0.1", "insecure.test")
+    tab = connected(new_tab(url + "login"))
+    site.server.send("alice", 0, "n").result(PATIENCE)
+    eventually(lambda: site.server.stats()["held"])
+    other = new_tab(url + "plain")
+    for turn in (0, 1):
+        lease = "JSON.stringify({ owner: 'another tab', at: Date.now() })"
+        other.js(f"localStorage.setItem(`simpleio turn {turn} ${{location.origin}}`, {lease})")
+    eventually(lambda: not site.server.stats()["held"])
+    assert site.server.send("alice", 1, "n").result(PATIENCE) is None and tab.js("statuses") == []
+
+
 def places(site):
     """The ids of the clients for which the server keeps messages."""
     return {client.id for client in site.server.mailbox("alice").status().clients}
