@@ -74,6 +74,7 @@ def _exempt(view: V) -> V:
 
 class _AsyncSite(asgi.Site):
     borrows = True
+    lends_to_handlers = True  # the thread on which the async ORM runs
 
     def __init__(self, request: HttpRequest, streams: bool) -> None:
         self.holds = hasattr(request, "scope")  # under WSGI, an async view still takes a thread

@@ -85,7 +85,8 @@ export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
  * @typedef {{resolve: (reply: any) => void, reject: (error: Error) => void}} Promised
  * @typedef {Encoded & {deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
  * @typedef {Record<string, string> | Headers} HeaderList
- * @typedef {{session?: string, cursor?: string, missed?: boolean, pause?: number, retry?: number,
+ * @typedef {{session?: string, cursor?: string, missed?: boolean, rewind?: boolean,
+ *   pause?: number, retry?: number,
  *   clock?: number, login?: string, offers?: string[], messages: any[]}} Answer
  */
 
@@ -374,6 +375,8 @@ export class Client extends EventTarget {
   #pollWindow = WINDOW;
   #rewinding = false;
   #rewinds = 0;
+  /** The latest Retry, which outlasts a rewind. @type {{id: string, due: number, attempt: number} | undefined} */
+  #putOff;
   #handling = false;
   #hasNews = false;
   #streamsFrom = Infinity;
@@ -582,7 +585,7 @@ export class Client extends EventTarget {
       run: this.#run,
       session: this.#session,
       cursor: this.#cursor,
-      rewinds: this.#rewinds || undefined,
+      rewinds: this.#rewinds,
       floor: oldest ? Number(oldest.split(".")[1]) : this.#nextNumber,
       chosen: this.#options.clientId !== undefined,
       poll: false,
@@ -797,13 +800,15 @@ export class Client extends EventTarget {
     const mayHold = window > 0 && this.#connected && !failures;
     const release = mayHold ? await takeTurn(this.#url.origin, () => control.abort()) : null;
     const stream = Boolean(release) && this.#options.stream !== false && monotonic() >= this.#streamsFrom;
-    const asked = this.#clock.now;
+    const [asked, rewinds] = [this.#clock.now, this.#rewinds];
+    const idle = !this.#inbox.size && !this.#acks.size;
     let [answers, received, pause] = [0, 0, 0];
     /** @param {Answer} answer */
     const onAnswer = answer => {
       answers++;
       pause = answer.pause ?? 0;
       if (!window) return;
+      if (answer.rewind && rewinds === this.#rewinds) this.#rewinding = true;
       received += answer.messages.length;
       this.#take(answer, asked);
       if (release && answer.messages.length) this.#tabs?.postMessage("news");
@@ -812,7 +817,7 @@ export class Client extends EventTarget {
     try {
       if (this.#phase === "hidden" || this.#phase === "closed") return;
       // With no room this takes nothing, and only shows the server that we are alive.
-      await this.#request({ poll: window > 0, window }, [], { wait: release ? HOLD : 0, stream, control, onAnswer });
+      await this.#request({ poll: window > 0, window, idle }, [], { wait: release ? HOLD : 0, stream, control, onAnswer });
       this.#pollWindow = Math.min(this.#pollWindow * 2, WINDOW);
     } catch (error) {
       if (!received) this.#pollWindow = Math.ceil(this.#pollWindow / 2); // a poor link may pass a short response
@@ -883,6 +888,11 @@ export class Client extends EventTarget {
       this.#changed();
     };
     const isOver = () => !["running", "flushing"].includes(this.#phase) || this.#inbox.get(id) !== incoming;
+    if (this.#putOff?.id === id) {
+      message.attempt = this.#putOff.attempt;
+      await this.#until(() => isOver() || this.#rewinding, this.#putOff.due - this.#clock.now);
+      if (this.#rewinding) return;
+    }
     for (; ; message.attempt++) {
       if (isSuspect) {
         remark("started");
@@ -898,7 +908,10 @@ export class Client extends EventTarget {
       this.#handling = false;
       if (!(outcome instanceof Retry)) return this.#answer(outcome);
       if (isSuspect) remark("deferred");
-      await this.#until(isOver, Math.min(outcome.after, deadline - this.#clock.now));
+      const due = Math.min(this.#clock.now + outcome.after, deadline);
+      this.#putOff = { id, due, attempt: message.attempt + 1 };
+      await this.#until(() => isOver() || this.#rewinding, due - this.#clock.now);
+      if (this.#rewinding) return;
     }
   }
 

@@ -24,26 +24,34 @@ log = logging.getLogger("simpleio")
 
 HANDLER_WAIT = 30.0
 RETRY = 1.0  # seconds before background work that failed is tried again
-handling: ContextVar[int] = ContextVar("simpleio.handling", default=0)  # the id of the process that is
-
-
-def in_handler() -> bool:
-    return handling.get() == os.getpid()
 
 
 class running_handlers:
-    """Marks this thread or task as one that is running users' handlers, for the length of a ``with``."""
+    """Marks this thread or task as one that is running users' handlers, for the length of a ``with``.
+
+    A task that a handler starts inherits the mark, and loses it when the ``with`` ends.
+    """
+
+    pid = 0  # of the process that is
 
     def __enter__(self) -> None:
-        self._outer = handling.set(os.getpid())
+        self.pid, self._outer = os.getpid(), _mark.set(self)
 
     def __exit__(self, *_: object) -> None:
-        handling.reset(self._outer)
+        self.pid = 0
+        _mark.reset(self._outer)
+
+
+_mark = ContextVar("simpleio.handling", default=running_handlers())  # noqa: B039 (that one is never entered)
+
+
+def in_handler() -> bool:
+    return _mark.get().pid == os.getpid()
 
 
 def forked_in_handler() -> bool:
     """Whether this is a child that users' code forked, on its way back into ours."""
-    return handling.get() not in (0, os.getpid())
+    return _mark.get().pid not in (0, os.getpid())
 
 
 def patience(timeout: float | None) -> float | None:
@@ -173,7 +181,7 @@ class Dispatcher:
             self._wake.notify()
 
     def _run(self) -> None:
-        handling.set(os.getpid())
+        running_handlers().__enter__()  # for good, so that a child forked in a job still knows as it unwinds
         generation = forks.generation
         while self._jobs or self._wait():  # only this thread takes jobs, so that needs no lock
             try:

@@ -27,7 +27,7 @@ WRITE_AFTER = 0.05  # seconds for which changes collect
 class Keeper:
     def __init__(self, outbox: "Outbox", changed: threading.Condition) -> None:
         """``changed`` has the runtime's lock, and is notified after each write."""
-        self.journal = Journal()
+        self.journal = Journal(outbox.login)
         self._outbox = outbox
         self._changed = changed
         self._settled: dict[str, str | None] = {}  # and still in the file; with the error of one to keep
@@ -48,7 +48,9 @@ class Keeper:
 
     def note_acks(self) -> None:
         """The journal may have changed. Needs the lock."""
-        if self.journal.changes:
+        if self.journal.login != self._outbox.login:
+            self._alarm.set(0)
+        elif self.journal.changes:
             self._alarm.set(time.monotonic() + WRITE_AFTER)
 
     def hurry(self) -> None:
@@ -59,10 +61,10 @@ class Keeper:
         """Write now, on this thread. Raises StoreError."""
         with self._writing:
             with self._changed:
-                settled, acks = self._settled.copy(), self.journal.take()
+                settled, acks, login = self._settled.copy(), self.journal.take(), self.journal.login
             try:
-                if settled or acks or last:
-                    self._outbox.update(settled, acks, last=last)
+                if settled or acks or last or login != self._outbox.login:
+                    self._outbox.update(settled, acks, last=last, login=login)
             except BaseException:
                 with self._changed:
                     self.journal.put_back(acks)

@@ -65,6 +65,7 @@ class Outbox:
         self._database = Database(self.path, FORMAT)
         self.closed = False
         self.stream = new_token()
+        self.login: str | None = None
         self._next = 1
         self._offsets: dict[str, int] = {}  # by stream: a message's position, less its number
         self._max_failed = max_failed
@@ -93,14 +94,14 @@ class Outbox:
 
     def _open(self, connection: sqlite3.Connection, wire: Wire, given: str | int | None) -> str | int:
         run = connection.execute
-        rows = run("SELECT protocol, client FROM identity").fetchall()
+        rows = run("SELECT protocol, client, login FROM identity").fetchall()
         client: str | int
-        protocol, client = rows[0] if rows else (wire.name, wire.client_id(given))
+        protocol, client, self.login = rows[0] if rows else (wire.name, wire.client_id(given), None)
         if protocol != wire.name or given not in (None, client):
             other = f"protocol={protocol!r}" if protocol != wire.name else "another client_id"
             raise StoreError(f"the outbox {self.path} belongs to a client with {other}")
         if not rows:
-            run("INSERT INTO identity VALUES (?, ?)", (protocol, client))
+            run("INSERT INTO identity VALUES (?, ?, NULL)", (protocol, client))
         self._offsets.update(run("SELECT DISTINCT stream, position - seq FROM messages").fetchall())
         self._offsets[self.stream] = run("SELECT coalesce(max(position), 0) FROM messages").fetchall()[0][0]
         self._trim_failures(connection)
@@ -173,8 +174,16 @@ class Outbox:
         finally:
             self._close_if_finished()
 
-    def update(self, settled: dict[str, str | None], acks: dict[str, Ack | None], *, last: bool) -> None:
-        """Erase the ``settled`` messages, keeping those that have an error, and write or erase ``acks``.
+    def update(
+        self,
+        settled: dict[str, str | None],
+        acks: dict[str, Ack | None],
+        *,
+        last: bool,
+        login: str | None = None,
+    ) -> None:
+        """Erase the ``settled`` messages, keeping those that have an error, write or erase ``acks``,
+        and note the ``login`` if one is given.
 
         After the ``last`` update nothing more is written, and the file is free for another client.
         """
@@ -184,9 +193,12 @@ class Outbox:
                 self.closed = last
                 self._settle(connection, settled)
                 _update_acks(connection, acks)
+                if login not in (None, self.login):
+                    connection.execute("UPDATE identity SET login = ?", (login,))
 
         try:
             self._database.write(change)
+            self.login = login or self.login
         finally:
             if last:
                 self.closed = True

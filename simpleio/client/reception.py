@@ -202,11 +202,13 @@ class Reception:
                 raise Error("this message has been acknowledged already, so it is too late for a reply")
             if not inbox.owed:
                 return
-            drained = inbox.drained
+            owed = self._core.unconfirmed_acks()
         if self._keeper is not None:
             with contextlib.suppress(StoreError):  # the server's confirmation is enough
                 self._keeper.write()
         with self._lock:
             inbox.await_acks()
             self._progressed()
-            self._wait_for(lambda: inbox.drained != drained, timeout, "the ack was not confirmed")
+            self._wait_for(
+                lambda: owed.isdisjoint(self._core.unconfirmed_acks()), timeout, "the ack was not confirmed"
+            )

@@ -190,6 +190,7 @@ class Sending:
             self._keeper.settle((id, None) for id in ids)
 
     def write_outbox(self) -> None:
+        self._require_own_process()
         if self._keeper is not None and not self._core.lifecycle.closed:
             self._keeper.write()
 
@@ -202,8 +203,13 @@ class Sending:
             store = partial(self._outbox.add_again, some, stored)
             self._room.reserve_for(len(bodies), sum(map(len, bodies)), store)
 
+    def _require_own_process(self) -> None:
+        if not self._deliveries.birthplace.here:
+            raise Closed("this outbox belongs to the process that this one was forked from")
+
     def drop(self, id: str | None) -> int:
         assert self._outbox is not None
+        self._require_own_process()
         with self._lock:
             self._monitor.require_open()
             sender = self._core.sender

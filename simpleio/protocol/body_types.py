@@ -5,53 +5,87 @@ value. Of msgspec's reasons we pass on only the kinds that quote no value, and o
 """
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
 import msgspec.inspect
 
 from ..errors import ProtocolError
-from .values import is_model
+from .limits import MAX_DEPTH
+from .values import is_model, require_finite
 
 Decode = Callable[[Any], Any]
 
 _PLACE = re.compile(r" - at `(?:key` in `)?\$[^`]*`\Z")
 _QUOTES_NO_VALUE = re.compile(r"Expected `|Object missing required field `|Invalid field `")
+_WITH_FIELDS = (
+    msgspec.inspect.DataclassType,
+    msgspec.inspect.StructType,
+    msgspec.inspect.TypedDictType,
+    msgspec.inspect.NamedTupleType,
+)
 
 
 def decoder(kind: Any) -> Decode:
     """A function from JSON to a ``kind``, which raises ProtocolError. Raises TypeError for a bad ``kind``."""
     try:
         decode = msgspec.json.Decoder(kind, dec_hook=_to_model).decode
-        _require_known(msgspec.inspect.type_info(kind), set())
+        parts = list(_parts(msgspec.inspect.type_info(kind), set()))
+        for part in parts:
+            _require_checkable(part)
+        _require_no_pydantic_constraints(kind)
+        for part in parts:
+            if isinstance(part, _WITH_FIELDS):
+                for hint in get_type_hints(get_origin(part.cls) or part.cls, include_extras=True).values():
+                    _require_no_pydantic_constraints(hint)
     except (TypeError, NameError) as error:
         raise TypeError(f"body={kind!r} cannot be used: {error}") from None
 
+    has_decimals = any(isinstance(part, msgspec.inspect.DecimalType) for part in parts)
+
     def decode_or_refuse(data: Any) -> Any:
         try:
-            return decode(data)
+            body = decode(data)
         except msgspec.ValidationError as error:
             raise ProtocolError(f"the body does not fit: {_reason(str(error))}") from None
         except (msgspec.DecodeError, UnicodeError):
             raise
         except Exception as error:  # a fault in the type's own checks
             raise ProtocolError("the body could not be checked") from error
+        if has_decimals:  # they are read from strings, which can say "NaN"
+            require_finite(body, MAX_DEPTH + 1)
+        return body
 
     return decode_or_refuse
 
 
-def _require_known(info: object, seen: set[int]) -> None:
-    """msgspec takes any class here, and would then refuse every message."""
-    if isinstance(info, msgspec.inspect.CustomType):
-        if not (is_model(info.cls) or info.cls is object):
-            raise TypeError(f"JSON cannot be decoded as {info.cls!r}")
-    elif isinstance(info, tuple):
+def _parts(info: object, seen: set[int]) -> Iterator[object]:
+    if isinstance(info, tuple):
         for part in info:
-            _require_known(part, seen)
+            yield from _parts(part, seen)
     elif isinstance(info, msgspec.Struct) and id(info) not in seen:
         seen.add(id(info))
-        _require_known(msgspec.structs.astuple(info), seen)
+        yield info
+        yield from _parts(msgspec.structs.astuple(info), seen)
+
+
+def _require_checkable(part: object) -> None:
+    """msgspec takes any class, and would then refuse every message, or skip a pydantic dataclass's checks."""
+    if isinstance(part, msgspec.inspect.CustomType) and not (is_model(part.cls) or part.cls is object):
+        raise TypeError(f"JSON cannot be decoded as {part.cls!r}")
+    if isinstance(part, _WITH_FIELDS) and hasattr(part.cls, "__pydantic_validator__"):
+        raise TypeError(f"the checks of {part.cls!r} would be skipped: make it a pydantic model")
+
+
+def _require_no_pydantic_constraints(hint: object) -> None:
+    for note in getattr(hint, "__metadata__", ()):
+        if type(note).__module__.partition(".")[0] in ("pydantic", "annotated_types"):
+            raise TypeError(
+                f"{type(note).__name__} is checked only inside a pydantic model: use msgspec.Meta"
+            )
+    for argument in get_args(hint):
+        _require_no_pydantic_constraints(argument)
 
 
 def _to_model(kind: Any, value: Any) -> Any:

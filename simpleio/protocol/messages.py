@@ -107,7 +107,8 @@ class RequestAdditions(Struct, kw_only=True, omit_defaults=True):
     floor: Count = 0
     cursor: Cursor | None = None
     window: Count | None = None
-    rewinds: Count = 0
+    rewinds: Count | None = None
+    idle: bool = False
     poll: bool = True
     receive: bool = True
     bye: bool = False
@@ -120,6 +121,7 @@ class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
     session: Token | None = None
     cursor: Cursor | None = None
     missed: bool = False
+    rewind: bool = False
     pause: Annotated[float, Meta(ge=0)] = 0  # a float default is left out only if it is the same object
     retry: Annotated[float, Meta(ge=0)] = 0
     clock: float | None = None

@@ -107,7 +107,7 @@ def _convert(value: Any, default: Default, room: int) -> Any:
         except TypeError as error:
             declined = error
     if is_model(type(value)):
-        _inspect(value.model_dump(), room)  # the dump below may turn NaN into None
+        require_finite(value.model_dump(), room)  # the dump below may turn NaN into None
         return value.model_dump(mode="json", by_alias=True)
     if isinstance(value, Decimal):
         return str(_finite(value))
@@ -122,12 +122,12 @@ def _convert(value: Any, default: Default, room: int) -> Any:
         return simplify(part, default, room)
 
     if sys.getrecursionlimit() > SAFE_RECURSION:  # msgspec recurses in C
-        _inspect(value, room)
+        require_finite(value, room)
     left_for_later = () if isinstance(value, _AS_TEXT) else _AS_TEXT
     return msgspec.to_builtins(value, builtin_types=left_for_later, enc_hook=convert_part)
 
 
-def _inspect(value: Any, room: int) -> None:
+def require_finite(value: Any, room: int) -> None:
     """Refuse NaN, infinity and deep nesting in what another library is about to convert."""
     if room < 0:
         raise RecursionError
@@ -135,7 +135,7 @@ def _inspect(value: Any, room: int) -> None:
         _finite(value)
     elif type(value) not in _AS_THEY_ARE:
         for part in _parts(value):
-            _inspect(part, room - 1)
+            require_finite(part, room - 1)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -87,6 +87,7 @@ class Site:
     streams = True
     holds = True  # false where a held request would occupy one of the site's threads after all
     borrows = False  # whether an async `authenticate` takes something scarce, which `release` gives back
+    lends_to_handlers = False  # whether they use what ends with the request, which must then wait for them
 
     def __init__(self, request: Any, method: str, query: str, receive: Receive) -> None:
         self.request = request  # for `authenticate`; it has ``headers``
@@ -267,7 +268,13 @@ class _Driver:
         self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
         writes = self._writes()
         if request.envelopes:
-            return await asyncio.shield(_detach(self._first(writes)))
+            task = _detach(self._first(writes))
+            try:
+                return await asyncio.shield(task)
+            except asyncio.CancelledError:
+                if self._site.lends_to_handlers:
+                    await asyncio.wait([task])
+                raise
         return await self._first(writes)
 
     async def _first(self, writes: AsyncGenerator[Any, None]) -> tuple[int, http.Headers, Body]:

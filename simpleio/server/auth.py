@@ -36,10 +36,10 @@ def anonymous(request: Any) -> str:
     return CLIENT_ID  # type: ignore[no-any-return]
 
 
-def bearer_tokens(tokens: Mapping[str, str]) -> Authenticate:
+def bearer_tokens(tokens: Mapping[str, str | int | UUID]) -> Authenticate:
     """Accept ``Authorization: Bearer <token>``. ``tokens`` maps each token to its user, and is copied."""
     users = {
-        _digest(options.text("a token", token, 4096)): options.text("a token's user", user, MAX_ID)
+        _digest(options.text("a token", token, 4096)): options.name("a token's user", user, MAX_ID)
         for token, user in tokens.items()
     }
 

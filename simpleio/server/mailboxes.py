@@ -69,6 +69,7 @@ class MailboxHandle(Queue):
             change(box, entries)
             return entries
 
+        self._transact(Mailbox.move_staged)
         if id is not None:
             return len(self._transact(partial(run, partial(operations.find, id=id, statuses=statuses))))
         count, after, before = 0, 0, self._transact(lambda box: box.state.next)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("simpleio")
 
 NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
+CAUSE_WAIT = 0.1  # seconds for another thread that has just expired a message to tell its delivery why
 TOKENS_A_DRAW = 500
 TOKENS_LAST = 0.01  # seconds
 
@@ -163,6 +164,8 @@ class Sending:
             with contextlib.suppress(StoreError):
                 while self._runtime.store_error is None and self._runtime.transact(user, _expire_and_collect):
                     pass
+        if self._runtime.store_error is None and self.deliveries.find(ids):
+            time.sleep(CAUSE_WAIT)
         why = f"{TOO_LATE}; {UNKNOWN}"
         self.deliveries.fail([(id, True, Expired(why)) for id in ids if id in self.deliveries.pending])
         return soonest

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import PATIENCE, Seen, eventually, user, watch
@@ -348,3 +349,34 @@ def test_a_fatal_message_is_given_up_however_it_is_taken(serve, programs, how, i
     assert runs[0] == ["fatal"] and runs[-1] == ["next"]
     with pytest.raises(simpleio.RemoteError, match="killed"):
         fatal.result(PATIENCE)
+
+
+def test_dropping_a_message_that_is_being_retried_frees_the_line(running, server, new_client, mode):
+    client, got = new_client(running.url, **mode), Seen()
+
+    @client.on()
+    def handle(message):
+        got.body(message)
+        if message.body == "stuck":
+            raise simpleio.Retry(after=600)
+
+    stuck, behind = server.send_many(client.id, ["stuck", "behind"])
+    client.connect()
+    got.wait(1)
+    assert server.mailbox(client.id).drop(stuck.id) == 1
+    behind.result(PATIENCE)
+    assert got == ["stuck", "behind"]
+
+
+def test_ack_does_not_wait_for_later_acks(scripted, new_client):
+    client = new_client(scripted.url).connect()
+    scripted.next().reply(user("a"), user("b"), overlap=True)
+    first = client.receive(PATIENCE)
+    with ThreadPoolExecutor() as pool:
+        scripted.next(lambda exchange: exchange.acked == ["a"]).hang_up()
+        acked = pool.submit(first.ack, timeout=PATIENCE)
+        eventually(lambda: client._runtime()._core.inbox.awaited)
+        request = scripted.next(lambda each: each.acked == ["a"] and each.headers["Prefer"] == "wait=0")
+        client.receive(PATIENCE)
+        request.reply(overlap=True)
+        acked.result(PATIENCE)

@@ -136,3 +136,44 @@ def test_streams_change_with_a_released_server(programs, released, new_client, t
             client.close()
     assert client.connect().flush(PATIENCE)
     assert [output.readline().strip() for _ in range(3)] == ["1", "2", "3"]
+
+
+def test_leftovers_do_not_run_as_another_user(serve, new_client, tmp_path):
+    running, ran = serve(authenticate=lambda request: request.headers["User"]), []
+    running.server.on()(lambda message: ran.append((message.user, message.body)))
+
+    def run(user):
+        return new_client(running.url, outbox=tmp_path / "shared.db", headers={"User": user}).connect()
+
+    alice = run("alice")
+    alice.send("first").result(PATIENCE)
+    alice.disconnect()
+    alice.send("left")
+    alice.close(0)
+    bob = run("bob")
+    bob.send("own").result(PATIENCE)
+    assert ran == [("alice", "first"), ("bob", "own")]
+    assert [each.body for each in bob.outbox.failed()] == ["left"]
+    bob.disconnect()
+    bob.send("also left")
+    bob.close(0)
+    assert run("bob").flush(PATIENCE) and ran[2:] == [("bob", "also left")]
+
+
+def test_a_forked_child_cannot_use_its_parents_handle(programs):
+    script = """
+        import os, simpleio, warnings
+        warnings.simplefilter("ignore")
+        client = simpleio.Client("http://127.0.0.1:9/", outbox="outbox.db")
+        handle = client.outbox
+        client.send(1)
+        if os.fork() == 0:
+            try:
+                handle.drop()
+            except simpleio.Closed:
+                print("refused", flush=True)
+            os._exit(0)
+        os.wait()
+        print(handle.status().waiting)
+    """
+    assert programs.run(script)[0].split() == ["refused", "1"]

@@ -174,6 +174,23 @@ const scenarios = {
     assert.equal(await client.send(null, { event: "retry" }), 2);
   },
 
+  async dropped() {
+    const got = [];
+    client.on(({ body, attempt }) => {
+      got.push([body, attempt]);
+      if (body === "stuck") throw new Retry(600);
+      if (body === "put off" && attempt === 1) throw new Retry(0.5);
+    });
+    const keys = await Promise.all(["put off", "unwanted", "stuck", "last"].map(body => push("any", body)));
+    await until(() => got.length);
+    await client.send(keys[1], { event: "drop" });
+    await until(() => got.some(([body]) => body === "stuck"));
+    await client.send(keys[2], { event: "drop" });
+    await outcome(keys[3]);
+    const wanted = got.filter(([body]) => body !== "unwanted"); // a slow machine may drop it too late
+    assert.deepEqual(wanted, [["put off", 1], ["put off", 2], ["stuck", 1], ["last", 1]]);
+  },
+
   async ttl() {
     const got = [];
     client.on(async ({ body }) => {

@@ -54,7 +54,7 @@ class Site:
             store, authenticate=lambda request: request.headers.get("X-User"), max_held=50
         )
         server.on("echo")(lambda message: message.body)
-        for name in ["number", "push", "outcome", "reject", "retry"]:
+        for name in ["number", "push", "outcome", "reject", "retry", "drop"]:
             server.on(name)(getattr(self, name))
         return server
 
@@ -73,6 +73,9 @@ class Site:
     def outcome(self, message):
         error = self.deliveries[message.body].exception(20)
         return error and [type(error).__name__, str(error), getattr(error, "data", None)]
+
+    def drop(self, message):
+        return self.server.mailbox("ann").drop(self.deliveries[message.body].id)
 
     def reject(self, message):
         raise simpleio.Reject("no", data=[1])
@@ -167,7 +170,17 @@ def test_it_polls_behind_a_buffering_proxy(site):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["badBodies", "failingHandlers", "passing", "retry", "ttl", "clockStep", "asleep", "queueFull"],
+    [
+        "badBodies",
+        "failingHandlers",
+        "passing",
+        "retry",
+        "dropped",
+        "ttl",
+        "clockStep",
+        "asleep",
+        "queueFull",
+    ],
 )
 def test_scenario(site, scenario):
     node(scenario, site.url)

@@ -10,7 +10,7 @@ from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID
 
 import msgspec
@@ -18,6 +18,7 @@ import pydantic
 import pytest
 
 import simpleio
+from simpleio.protocol import body_types
 from simpleio.protocol.bodies import Codec
 from simpleio.protocol.limits import MAX_DEPTH
 from simpleio.testing import pair
@@ -193,3 +194,25 @@ def test_nesting_around_long_text_is_measured_exactly(wrap):
     assert codec.decode(msgspec.Raw(codec.encode(body))) == body
     with pytest.raises(simpleio.MessageTooLarge):
         codec.decode(msgspec.Raw(json.dumps(wrap(body)).encode()))
+
+
+@pydantic.dataclasses.dataclass
+class Checked:
+    count: int = pydantic.Field(gt=0)
+
+
+@dataclass
+class Constrained:
+    counts: list[Annotated[int, pydantic.Field(gt=0)]]
+
+
+@pytest.mark.parametrize("kind", [Checked, list[Checked], Constrained, dict[str, Constrained]])
+def test_a_type_whose_checks_would_be_skipped_is_refused(kind):
+    with pytest.raises(TypeError, match="pydantic model"):
+        body_types.decoder(kind)
+
+
+@pytest.mark.parametrize("text", [b'["NaN"]', b'["-Infinity"]'])
+def test_a_decimal_that_is_no_number_is_refused(text):
+    with pytest.raises(simpleio.ProtocolError, match="NaN and infinity"):
+        Codec(100).decode(msgspec.Raw(text), body_types.decoder(list[Decimal]))

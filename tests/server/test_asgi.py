@@ -9,6 +9,7 @@ import signal
 import socket
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fastapi
@@ -404,3 +405,23 @@ def test_memory_refuses_several_workers(programs):
     programs.write("app.py", WORKERS)
     response = post(programs.uvicorn("app:server.asgi", "--workers=2", env={"STORE": "memory://"}).url, "c")
     assert response.status_code == 500 and "several processes" in response.text
+
+
+def test_a_task_that_outlives_its_handler_waits_without_a_limit(host, new_server, new_client, monkeypatch):
+    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT", 0.01)
+    server, replies, tasks = new_server(), Seen(), []
+    confirmed = threading.Event()
+
+    async def ask_later(user):
+        await asyncio.to_thread(confirmed.wait, PATIENCE)
+        replies.add(await (await server.asend(user)))
+
+    @server.on()
+    async def handle(message):
+        tasks.append(asyncio.create_task(ask_later(message.user)))
+
+    client = new_client(host(server.asgi).url)
+    client.on()(lambda message: time.sleep(0.1) or "late")
+    client.connect().send().result(PATIENCE)
+    confirmed.set()
+    assert replies.wait(1) == ["late"]

@@ -241,3 +241,16 @@ def test_memory_still_refuses_several_real_workers(programs, program, option):
     programs.write("app.py", site)
     response = poll(getattr(programs, program)(f"app:{program}", option).url, {}, wait=0)
     assert response.status_code == 500 and "several processes" in response.text
+
+
+def test_a_hang_up_leaves_djangos_async_orm_to_the_running_handler(programs, postgres, query, new_client):
+    setup = "async view"
+    program, app, options, _ = SETUPS[setup]
+    programs.write("app.py", "from django_site import *")
+    url = getattr(programs, program)(f"app:{app}", *options, env=environment(postgres, setup)).url
+    client = new_client(f"{url}messages", cookies=login(url, "hangsup")).connect()
+    delivery = client.send(event="count slowly")
+    assert client.receive(PATIENCE).body == "started"
+    client.disconnect()
+    client.connect()
+    assert delivery.result(PATIENCE) == 1

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import secrets
 import sqlite3
+import threading
 import time
 import tracemalloc
 
@@ -12,7 +13,7 @@ import requests
 from support import PATIENCE, Seen, eventually, on_every_store
 
 import simpleio
-from simpleio.server.core import sessions
+from simpleio.server.core import polls, sessions
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -409,3 +410,34 @@ def test_a_run_that_was_displaced_and_returns_keeps_its_passes(alice):
     assert first.fetch() == []
     refuser.ack(command, error="no")
     assert isinstance(command.exception(0), simpleio.RemoteError)
+
+
+@on_sqlite
+def test_a_restored_backlog_is_answered_again_by_the_client_that_ran_it(
+    running, server, new_client, tmp_path
+):
+    client, got, go_on = new_client(running.url), Seen(), threading.Event()
+    client.on()(lambda message: got.body(message) or go_on.wait(PATIENCE))
+    deliveries = server.send_many(client.id, [1, 2, 3])
+    client.connect()
+    got.wait(1)
+    live, backup = sqlite3.connect(tmp_path / "store.db", 30), sqlite3.connect(":memory:")
+    with contextlib.closing(live), contextlib.closing(backup):
+        live.backup(backup)
+        go_on.set()
+        deliveries[-1].result(PATIENCE)
+        client.disconnect()
+        backup.backup(live)
+    client.connect()
+    eventually(lambda: not server.mailbox(client.id).status().waiting)
+    assert got == [1, 2, 3]
+
+
+def test_a_poll_that_comes_just_after_disconnect_gets_nothing(alice, monkeypatch):
+    monkeypatch.setattr(polls, "DISCONNECT_PAUSE", PATIENCE)
+    server, device = alice()
+    tab = device()
+    server.disconnect("alice")
+    server.send("alice", "secret")
+    answer = tab.post()
+    assert answer["messages"] == [] and answer["pause"] > 0

@@ -1,5 +1,6 @@
 """A Django site on PostgreSQL, with a login, a page that uses the database, and our view."""
 
+import asyncio
 import json
 import os
 
@@ -56,6 +57,13 @@ view = getattr(simpleio.django, os.environ.get("VIEW", "view"))
 @server.on("count")
 async def count(message):
     return await auth.get_user_model().objects.filter(username=message.user).acount()
+
+
+@server.on("count slowly")
+async def count_slowly(message):
+    await server.asend(message.user, "started")
+    await asyncio.sleep(1)
+    return await count(message)
 
 
 def audit(get_response):

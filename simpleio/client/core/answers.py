@@ -51,9 +51,13 @@ class Answers:
 class Journal:
     """How the owed acks differ from those in the outbox. One that is confirmed soon is never written."""
 
-    def __init__(self) -> None:
+    def __init__(self, login: str | None = None) -> None:
+        self.login = login  # stands for the user as whom the outbox's messages are sent
         self.changes: dict[str, Ack | None] = {}  # None for one to erase
         self._unhandled: set[str] = set()  # acknowledged on arrival, and not yet confirmed
+
+    def note_login(self, login: str | None) -> None:
+        self.login = login
 
     def acknowledged_early(self, id: str) -> None:
         """Its ack must not outlive this run before it has been handled, or a crash would lose it."""

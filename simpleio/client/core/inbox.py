@@ -37,7 +37,6 @@ class Inbox:
         self.owed = 0  # acks that no 200 has confirmed
         self.remarks = 0  # those of them that have an `outcome`, and so are no answers
         self.awaited = False  # something waits until none is owed, so they must not sit in a held poll
-        self.drained = 0  # times that the last owed ack was confirmed
         self.received = 0
         self._bytes = 0
         self._owed_bytes = 0
@@ -219,5 +218,4 @@ class Inbox:
             self.remarks -= len([ack for ack in replies if ack.outcome is not None])
         if not self.owed:
             self.awaited = False
-            self.drained += 1
         return replies

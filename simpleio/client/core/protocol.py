@@ -78,7 +78,8 @@ class ClientProtocol:
         """``stream`` is a random token. With an outbox, ``journal`` gets the acks to keep."""
         self._settings = settings
         self._client = client
-        self._login: str | None = None  # stands for the user of the latest session
+        self._journal = journal
+        self._login = None if journal is None else journal.login  # stands for the user of the latest session
         self.login_changed = False  # and what was sent as the earlier user is yet to be given up
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
@@ -181,6 +182,10 @@ class ClientProtocol:
         """Like `handled`, for what `take_for_receive` gave."""
         return self.inbox.handled(envelope, ack, now) or not self.accepting
 
+    def unconfirmed_acks(self) -> set[str]:
+        flying = [attempt.request.acks for attempt in self.flying.values()]
+        return {ack.id for acks in (self.queues.acks, *flying) for ack in acks}
+
     # Closing: see `phases`
 
     def close(self, timeout: float, now: float) -> None:
@@ -280,9 +285,15 @@ class ClientProtocol:
                 (item, ProtocolError(NO_HEADERS)) for item in sender.remove_in_order(sender.needing_headers)
             ]
         self.login_changed = False  # another user's session cannot tell what has run
+        self._keep_login()
         why = "the credentials now name another user, and the message had been sent: outcome unknown"
         sent = [item for item in sender.pending.values() if item.sends]
         return [(item, Closed(why)) for item in sender.remove(sent)]
+
+    def _keep_login(self) -> None:
+        """An outbox learns of a new user no sooner than of the messages that failed with the change."""
+        if self._journal is not None and not self.login_changed:
+            self._journal.note_login(self._login)
 
     def begin(self, lane: Lane, now: float) -> Attempt:
         """Make the request that `ready_at` says is due."""
@@ -352,10 +363,11 @@ class ClientProtocol:
         if self.peer.reads_additions:
             extra.session = self.peer.session
             extra.floor = self.sender.stream_floor
-            extra.rewinds = self.handling.rewinds
+            extra.rewinds = None if self.inbox.ack_on_arrival else self.handling.rewinds
             extra.poll = lane is Lane.POLL
             if extra.poll:
                 extra.cursor = self.inbox.cursor
+                extra.idle = not self.inbox.unhandled and self.inbox.owed == len(batch.acks)
                 extra.window = self.inbox.room(len(batch.acks)) if self.asks_for_messages else 0
         if not self.has_taker:
             extra.window = 0
@@ -447,8 +459,11 @@ class ClientProtocol:
         if (login := response.extra.login) is not None:
             self.login_changed |= self._login not in (None, login)
             self._login = login
+            self._keep_login()
         arrived = 0
         if takes_messages:
+            if response.extra.rewind and attempt.request.extra.rewinds == self.handling.rewinds:
+                self.handling.rewind(now)
             if self.handling.rewinding:  # they will come again, behind those that were passed
                 response = Response([], response.acks, response.extra)
             arrived = self.inbox.accept(response, attempt.started, now)

@@ -158,6 +158,7 @@ def fail(box: Mailbox, failures: list[tuple[Entry, str]]) -> None:
             (entry.origin, Ack(entry.id, error=why, data=Raw(entry.data) if entry.data else NO_BODY))
         )
         changes.append((entry, replace(entry, status=FAILED, error=why, data=b"", expires=until)))
+    box.recall([entry for entry, _ in failures])
     box.report(outcomes)
     box.replace(changes)
 

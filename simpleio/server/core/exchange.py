@@ -121,7 +121,7 @@ class Exchange:
             turn.credit -= len(found.envelopes)
             room -= sum([len(envelope.body) + OVERHEAD for envelope in found.envelopes])
             goes_on = found.worth_waiting and turn.credit > 0 and room > 0
-            if is_first or found.envelopes or found.missed or found.pause:
+            if is_first or found.envelopes or found.missed or found.rewind or found.pause:
                 yield Write(self._response(turn), goes_on)
             if not goes_on:
                 return
@@ -168,7 +168,7 @@ class Exchange:
     def _response(self, turn: Turn) -> Response:
         progress, found = turn.progress, turn.found
         answer = ResponseAdditions(
-            overlap=True, session=turn.session, cursor=found.cursor, missed=found.missed
+            overlap=True, session=turn.session, cursor=found.cursor, missed=found.missed, rewind=found.rewind
         )
         answer.pause = progress.pause or found.pause
         if self.request.extra.run is None:

@@ -213,6 +213,13 @@ class Mailbox:
         self.report([(entry.origin, _giving_up(entry, why)) for entry in unsettled])
         self.drop(entries)
 
+    def recall(self, entries: list[Entry]) -> None:
+        """These are being withdrawn. A client that has one in hand is to drop its inbox, and fetch anew."""
+        for client in self.receivers() if entries else ():
+            if any(has_in_hand(client, entry) for entry in entries):
+                client.rewinds_due = client.rewinds + 1
+                self.wake()
+
     # Outcomes, for the processes that sent the messages
 
     def report(self, outcomes: list[tuple[str, Ack]]) -> None:

@@ -84,6 +84,7 @@ def retry(box: Mailbox, entries: list[Entry]) -> None:
 
 def drop(box: Mailbox, entries: list[Entry]) -> None:
     if entries:
+        box.recall(entries)
         box.abandon(entries, DROPPED)
         box.wake()  # so that a held poll says `missed` now
 

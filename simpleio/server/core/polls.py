@@ -13,6 +13,7 @@ client of the user may still succeed, and tell it ``missed``.
 
 from datetime import datetime, timezone
 from functools import lru_cache
+from itertools import islice
 
 from msgspec import Raw, Struct
 
@@ -21,11 +22,13 @@ from ...protocol.limits import BATCH
 from ...protocol.messages import Ack, Envelope, Request
 from . import answers, cursors, sessions
 from .cursors import Position
-from .mailbox import Mailbox, has_in_hand, is_owed
+from .mailbox import Mailbox, awaits, has_in_hand, is_owed
 from .records import CONFIRMED, DELIVERABLE, REFUSED, Client, Entry
 
 DISCONNECT_PAUSE = 1.0  # seconds for a logout's response to clear the cookie, before the next poll carries it
 ROLL_CALL_PAUSE = 1.0  # seconds between looks at whether the clients that started a message are alive
+FIRST_FEW = 8  # entries of each status that are looked at for lost acks
+EARLY = 60.0  # seconds by which a slow request can make a client's deadline earlier than ours
 MOST_SKIPPED = 20_000  # entries that one transaction passes over
 NO_HEADERS = "the message has headers, which the client cannot take: it needs this version and protocol lpio"
 
@@ -36,6 +39,7 @@ class Found(Struct):
     envelopes: list[Envelope] = []
     cursor: str | None = None
     missed: bool = False
+    rewind: bool = False
     pause: float = 0
     worth_waiting: bool = False
     unfinished: bool = False  # there is more to look through, so it is no use waiting
@@ -86,7 +90,11 @@ class Poll:
             return Found(pause=DISCONNECT_PAUSE)
         if client is None or client.poll != self._token or client.live_until <= box.now:
             return Found()
-        if client.receives:
+        if 0 <= (since := box.now - box.state.disconnected) < DISCONNECT_PAUSE:
+            found = Found(pause=DISCONNECT_PAUSE - since)  # it was between two polls then
+        elif count and self._asked.rewinds is not None and client.rewinds < client.rewinds_due:
+            found = Found(rewind=True)
+        elif client.receives:
             found = self._read(box, client, cursor, arrived, count, repeats)
         else:
             found = Found(pause=self._hold)  # nothing will come, so spare the thread
@@ -102,6 +110,8 @@ class Poll:
         position = cursors.locate(box, client, cursor if asked.stream else None)
         if cursor is not None and cursor == asked.cursor and not position.missed:
             client.told = client.lost
+            if asked.idle and _acks_were_lost(box, client, position):
+                position = Position(client.floor)
         found.behind = position.seq > client.floor
         selection = _select(box, client, position, count)
         entries = selection.entries
@@ -151,6 +161,19 @@ class Poll:
                 envelope.attempt = _attempt(box, client, entry)
             envelopes.append(envelope)
         return envelopes
+
+
+def _acks_were_lost(box: Mailbox, client: Client, position: Position) -> bool:
+    """The client holds nothing, so a message behind its cursor that awaits it shows that the store went back.
+
+    It is given those again, and answers from memory. Only a few are read, whatever the backlog.
+    """
+    for status in DELIVERABLE if position.seq > client.floor else ():
+        for entry in islice(box.walk([status], client.floor, FIRST_FEW), FIRST_FEW):
+            may_have_expired = entry.expires < box.now + EARLY  # and a client drops those with no ack
+            if entry.seq <= position.seq and awaits(client, entry) and not may_have_expired:
+                return True
+    return False
 
 
 def _select(box: Mailbox, client: Client, position: Position, count: int) -> _Selection:

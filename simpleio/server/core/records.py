@@ -117,6 +117,7 @@ class Client(Struct, array_like=True, omit_defaults=True):
     misfits: tuple[str, ...] = ()  # the latest cursors of its that did not fit
     handed_token: str = ""  # of the append in the furthest cursor that it was given
     rewinds: int = 0  # times that this run has asked again for what it had passed
+    rewinds_due: int = 0  # it is to rewind until it has done so this often, since a message was taken from it
 
     @property
     def passer(self) -> str:
@@ -145,6 +146,7 @@ class State(Struct, array_like=True):
     due: float = math.inf  # when this user next needs tidying
     releasing: int | None = None  # confirmed entries after this number may no longer be owed to anybody
     aliased: int = 0  # entries that have an alias
+    disconnected: float = 0.0  # when its polls were last ended by the site
 
     @property
     def empty(self) -> bool:

@@ -59,7 +59,7 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
     elif not client.receives:
         _resume_receiving(box, client)
     client.receives, client.chosen = extra.receive, extra.chosen
-    client.rewinds = max(client.rewinds, extra.rewinds)
+    client.rewinds = max(client.rewinds, extra.rewinds or 0)
     client.seen, client.live_until = now, now + box.rules.offline_after
     box.tidy_at(client.live_until)
     if not state.online:
@@ -130,7 +130,7 @@ def _take_over(box: Mailbox, client: Client, run: str) -> None:
     client.run, client.poll, client.poll_until = run, "", 0.0
     if not _ended_among_suspects(box, client):
         client.handed_before = client.handed
-    client.started = client.rewinds = 0
+    client.started = client.rewinds = client.rewinds_due = 0
 
 
 def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
@@ -162,6 +162,7 @@ def dismiss(box: Mailbox, request: Request, client: Client, session: Session) ->
 
 def end_polls(box: Mailbox) -> None:
     box.wake()
+    box.state.disconnected = box.now
     for client in box.state.clients.values():
         client.poll = ""
 
