@@ -807,8 +807,8 @@ export class Client extends EventTarget {
     const onAnswer = answer => {
       answers++;
       pause = answer.pause ?? 0;
-      if (!window) return;
       if (answer.rewind && rewinds === this.#rewinds) this.#rewinding = true;
+      if (!window) return;
       received += answer.messages.length;
       this.#take(answer, asked);
       if (release && answer.messages.length) this.#tabs?.postMessage("news");
@@ -816,8 +816,9 @@ export class Client extends EventTarget {
     this.#hasNews = false;
     try {
       if (this.#phase === "hidden" || this.#phase === "closed") return;
-      // With no room this takes nothing, and only shows the server that we are alive.
-      await this.#request({ poll: window > 0, window, idle }, [], { wait: release ? HOLD : 0, stream, control, onAnswer });
+      // With no room this takes nothing. It shows the server that we are alive, and hears of a withdrawal.
+      const poll = window > 0 || (this.#inbox.size > 0 && !this.#rewinding);
+      await this.#request({ poll, window, idle }, [], { wait: release ? HOLD : 0, stream, control, onAnswer });
       this.#pollWindow = Math.min(this.#pollWindow * 2, WINDOW);
     } catch (error) {
       if (!received) this.#pollWindow = Math.ceil(this.#pollWindow / 2); // a poor link may pass a short response
@@ -902,6 +903,7 @@ export class Client extends EventTarget {
         this.#changed();
         await this.#until(() => !this.#clock.doubt);
       }
+      if (isSuspect && this.#rewinding) return remark("deferred");
       if (isOver() || this.#clock.now >= deadline) return;
       this.#handling = true;
       const outcome = await this.#call(handler, { ...message });

@@ -6,6 +6,7 @@ value. Of msgspec's reasons we pass on only the kinds that quote no value, and o
 
 import re
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -19,6 +20,7 @@ Decode = Callable[[Any], Any]
 
 _PLACE = re.compile(r" - at `(?:key` in `)?\$[^`]*`\Z")
 _QUOTES_NO_VALUE = re.compile(r"Expected `|Object missing required field `|Invalid field `")
+_MAY_BE_NO_NUMBER = re.compile(rb'(?:nan\d*|inf(?:inity)?)\s*"|\\u', re.IGNORECASE)
 _WITH_FIELDS = (
     msgspec.inspect.DataclassType,
     msgspec.inspect.StructType,
@@ -53,8 +55,8 @@ def decoder(kind: Any) -> Decode:
             raise
         except Exception as error:  # a fault in the type's own checks
             raise ProtocolError("the body could not be checked") from error
-        if has_decimals:  # they are read from strings, which can say "NaN"
-            require_finite(body, MAX_DEPTH + 1)
+        if has_decimals and _MAY_BE_NO_NUMBER.search(data):  # a default that is not finite is no fault
+            require_finite(body, MAX_DEPTH + 1, (Decimal,))
         return body
 
     return decode_or_refuse

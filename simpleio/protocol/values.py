@@ -127,15 +127,16 @@ def _convert(value: Any, default: Default, room: int) -> Any:
     return msgspec.to_builtins(value, builtin_types=left_for_later, enc_hook=convert_part)
 
 
-def require_finite(value: Any, room: int) -> None:
-    """Refuse NaN, infinity and deep nesting in what another library is about to convert."""
+def require_finite(value: Any, room: int, kinds: tuple[type, ...] = (float, Decimal)) -> None:
+    """Refuse deep nesting, and NaN and infinity of these ``kinds``, in what another library converts."""
     if room < 0:
         raise RecursionError
     if isinstance(value, float | Decimal):
-        _finite(value)
+        if isinstance(value, kinds):
+            _finite(value)
     elif type(value) not in _AS_THEY_ARE:
         for part in _parts(value):
-            require_finite(part, room - 1)
+            require_finite(part, room - 1, kinds)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -1,5 +1,6 @@
 """What becomes of a message that cannot simply run: passing, expiry, retries, suspects and early acks."""
 
+import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 from support import PATIENCE, Seen, eventually, user, watch
 
 import simpleio
+from simpleio.client import reception
 from simpleio.client.core.handling import Handling
 from simpleio.client.core.inbox import Inbox
 from simpleio.client.core.queues import Queues
@@ -351,21 +353,22 @@ def test_a_fatal_message_is_given_up_however_it_is_taken(serve, programs, how, i
         fatal.result(PATIENCE)
 
 
-def test_dropping_a_message_that_is_being_retried_frees_the_line(running, server, new_client, mode):
+@pytest.mark.parametrize("size", [0, 900_000], ids=["with room", "with a full window"])
+def test_dropping_a_message_that_is_being_retried_frees_the_line(running, server, new_client, mode, size):
     client, got = new_client(running.url, **mode), Seen()
 
     @client.on()
     def handle(message):
-        got.body(message)
+        got.add(message.body.strip())
         if message.body == "stuck":
             raise simpleio.Retry(after=600)
 
-    stuck, behind = server.send_many(client.id, ["stuck", "behind"])
+    stuck, *_, behind = server.send_many(client.id, ["stuck", *["behind" + " " * size] * 20])
     client.connect()
-    got.wait(1)
+    eventually(lambda: got and client.stats()["inbox"] > 10)
     assert server.mailbox(client.id).drop(stuck.id) == 1
     behind.result(PATIENCE)
-    assert got == ["stuck", "behind"]
+    assert got == ["stuck", *["behind"] * 20]
 
 
 def test_ack_does_not_wait_for_later_acks(scripted, new_client):
@@ -380,3 +383,18 @@ def test_ack_does_not_wait_for_later_acks(scripted, new_client):
         client.receive(PATIENCE)
         request.reply(overlap=True)
         acked.result(PATIENCE)
+
+
+def test_a_late_handler_lets_what_it_does_not_take_make_room(serve, new_client, monkeypatch):
+    monkeypatch.setattr(reception, "UNCLAIMED_AFTER", 0)
+    running = serve(max_mailbox=1)
+    server, client = running.server, new_client(running.url).connect()
+    server.send(client.id, event="other")
+    eventually(lambda: server.mailbox(client.id).peek()[0].error)
+    client.on("mine")(lambda message: "done")
+
+    def send():
+        with contextlib.suppress(simpleio.QueueFull):
+            return server.send(client.id, event="mine")
+
+    assert eventually(send).result(PATIENCE) == "done"

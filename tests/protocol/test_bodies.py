@@ -216,3 +216,12 @@ def test_a_type_whose_checks_would_be_skipped_is_refused(kind):
 def test_a_decimal_that_is_no_number_is_refused(text):
     with pytest.raises(simpleio.ProtocolError, match="NaN and infinity"):
         Codec(100).decode(msgspec.Raw(text), body_types.decoder(list[Decimal]))
+
+
+def test_a_default_that_is_not_finite_is_no_fault():
+    @dataclass
+    class Offer:
+        price: Decimal
+        cap: Decimal = Decimal("Infinity")
+
+    assert body_types.decoder(Offer)(b'{"price": "1"}') == Offer(Decimal(1))

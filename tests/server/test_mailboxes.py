@@ -441,3 +441,15 @@ def test_a_poll_that_comes_just_after_disconnect_gets_nothing(alice, monkeypatch
     server.send("alice", "secret")
     answer = tab.post()
     assert answer["messages"] == [] and answer["pause"] > 0
+
+
+@pytest.mark.parametrize("has_run_it", [True, False])
+def test_a_client_that_fetches_anew_is_told_of_what_was_evicted_from_its_hand(alice, has_run_it):
+    server, device = alice(max_mailbox=1)
+    slow, quick = device(), device()
+    evicted = server.send("alice", "evicted")
+    assert slow.fetch() == ["evicted"]
+    quick.ack(evicted)
+    server.send("alice", "next")
+    assert (slow.fetch(window=0), slow.fetch(window=0, idle=has_run_it), slow.missed) == ([], [], False)
+    assert (slow.fetch(cursor=None, rewinds=1), slow.missed) == (["next"], not has_run_it)

@@ -45,6 +45,7 @@ class Handling:
         self.rewinds = 0  # so far
         self.expired = 0  # messages dropped so far
         self.missed = 0  # those of them that were published, so that no sender is told
+        self._has_unclaimed = False
         self._started: str | None = None  # the suspect whose start the server is told of
         self._retries: dict[str, _Retries] = {}  # the head's, and those of heads that a rewind dropped
 
@@ -87,7 +88,7 @@ class Handling:
         return self._inbox.take()
 
     def pass_all(self, now: float) -> None:
-        self._clear_away(now, frozenset(), UNCLAIMED)
+        self._has_unclaimed |= self._clear_away(now, frozenset(), UNCLAIMED)
 
     def _clear_away(self, now: float, interest: Interest, outcome: str = PASSED) -> bool:
         """Drop or pass what is not to run, from the head on. Returns whether there was any."""
@@ -188,11 +189,11 @@ class Handling:
 
     def want(self, interest: Interest, now: float) -> None:
         """Say what the user's code takes. If that includes something that was passed, a rewind begins."""
-        if self.passes.widen(interest):
+        if self.passes.widen(interest) or self._has_unclaimed:  # those are then run, or passed in earnest
             self.rewind(now)
 
     def rewind(self, now: float) -> None:
-        self.rewinding = True
+        self.rewinding, self._has_unclaimed = True, False
         if self.running is None:
             self.defer(now)
         self._inbox.drop_all()

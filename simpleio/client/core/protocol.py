@@ -363,7 +363,8 @@ class ClientProtocol:
         if self.peer.reads_additions:
             extra.session = self.peer.session
             extra.floor = self.sender.stream_floor
-            extra.rewinds = None if self.inbox.ack_on_arrival else self.handling.rewinds
+            if self.asks_for_messages and not self.inbox.ack_on_arrival:
+                extra.rewinds = self.handling.rewinds
             extra.poll = lane is Lane.POLL
             if extra.poll:
                 extra.cursor = self.inbox.cursor

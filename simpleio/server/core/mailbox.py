@@ -209,6 +209,8 @@ class Mailbox:
                     break
                 if awaits(client, entry):
                     client.lost = entry.seq
+            if any(has_in_hand(client, entry) for entry in entries):
+                client.lost_in_hand = True
         unsettled = [entry for entry in reversed(entries) if entry.origin and entry.status in UNSETTLED]
         self.report([(entry.origin, _giving_up(entry, why)) for entry in unsettled])
         self.drop(entries)

@@ -92,7 +92,7 @@ class Poll:
             return Found()
         if 0 <= (since := box.now - box.state.disconnected) < DISCONNECT_PAUSE:
             found = Found(pause=DISCONNECT_PAUSE - since)  # it was between two polls then
-        elif count and self._asked.rewinds is not None and client.rewinds < client.rewinds_due:
+        elif self._asked.rewinds is not None and client.rewinds < client.rewinds_due:
             found = Found(rewind=True)
         elif client.receives:
             found = self._read(box, client, cursor, arrived, count, repeats)
@@ -109,7 +109,8 @@ class Poll:
         asked, found = self._asked, Found()
         position = cursors.locate(box, client, cursor if asked.stream else None)
         if cursor is not None and cursor == asked.cursor and not position.missed:
-            client.told = client.lost
+            if asked.idle or asked.run is None or not client.lost_in_hand:
+                client.told, client.lost_in_hand = client.lost, False
             if asked.idle and _acks_were_lost(box, client, position):
                 position = Position(client.floor)
         found.behind = position.seq > client.floor

@@ -118,6 +118,7 @@ class Client(Struct, array_like=True, omit_defaults=True):
     handed_token: str = ""  # of the append in the furthest cursor that it was given
     rewinds: int = 0  # times that this run has asked again for what it had passed
     rewinds_due: int = 0  # it is to rewind until it has done so this often, since a message was taken from it
+    lost_in_hand: bool = False  # it held a message that was removed, and will miss it if it fetches anew
 
     @property
     def passer(self) -> str:
