@@ -15,7 +15,7 @@ from msgspec import Raw
 from .. import observer, options
 from .._system import forks
 from .._system.process import Birthplace
-from .._system.threads import Dispatcher, forked_in_handler, log, report
+from .._system.threads import Dispatcher, forked_in_handler, let_others_run, log, report
 from ..errors import Closed, Error, Retry, StoreError
 from ..protocol.messages import NO_BODY, Ack, Envelope, Message
 from . import clock
@@ -25,7 +25,7 @@ from .core.timetable import NOW
 from .keeper import Keeper
 from .monitor import Monitor
 
-TURN = 0.01  # seconds for which handlers run before callbacks get a turn
+TURN = 0.004  # seconds for which handlers run before callbacks and the lanes get a turn
 UNCLAIMED_AFTER = 3.0  # seconds from the first message until a client that takes none passes them
 
 
@@ -149,6 +149,8 @@ class Reception:
                 if may_pass and type(result) is Ack and result.outcome is not None:
                     self._passed_late(now)
                 envelope = self._next(now, now < until)
+        if core.inbox.envelopes:
+            let_others_run()
 
     def _passed_late(self, now: float) -> None:
         """The receiver that was to take a message had gone. Another may have come since."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import observer
 from .._system.echoes import Damper, requesting
-from .._system.threads import Afterwards, Dispatcher, patience
+from .._system.threads import Afterwards, Dispatcher, let_others_run, patience
 from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Error, Expired
 from ..protocol.ids import new_token
@@ -34,9 +34,7 @@ from .room import Room
 if TYPE_CHECKING:
     from .outbox import Failure, Outbox
 
-#: Messages after which a `send` lets other threads run. A lane needs the interpreter several times for each
-#: request, and would wait 5 ms each time behind a loop of sends. This makes such a loop a sixth faster.
-BREATH = 256
+TURN = 256  # sends in a row, after which the lanes get the interpreter
 
 
 class Sending:
@@ -80,8 +78,8 @@ class Sending:
         """`send_many` for one message. The usual case has a short path, because programs call it in loops."""
         is_usual = ttl is None and self._outbox is None and requesting.get() is None
         if is_usual:
-            if not self._core.sender.next_seq % BREATH:
-                time.sleep(0)
+            if not self._core.sender.next_seq % TURN:
+                let_others_run()
             self._turnstile.enter()
             try:
                 with self._lock:
