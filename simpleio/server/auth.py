@@ -20,9 +20,8 @@ FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
 CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
 LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
 
-AUTHENTICATE_KEY = (
-    "simpleio.authenticate"  # in an environ or a scope: what a test uses in place of the real one
-)
+#: In an environ or a scope: what a test uses in place of the real one.
+AUTHENTICATE_KEY = "simpleio.authenticate"
 
 Authenticate = Callable[[Any], str | int | UUID | Awaitable[str | int | UUID | None] | None]
 Reload = Callable[[], AbstractContextManager[object]]

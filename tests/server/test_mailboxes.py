@@ -421,7 +421,7 @@ def test_a_restored_backlog_is_answered_again_by_the_client_that_ran_it(
     deliveries = server.send_many(client.id, [1, 2, 3])
     client.connect()
     got.wait(1)
-    live, backup = sqlite3.connect(tmp_path / "store.db", 30), sqlite3.connect(":memory:")
+    live, backup = sqlite3.connect(tmp_path / "store.db", timeout=30), sqlite3.connect(":memory:")
     with contextlib.closing(live), contextlib.closing(backup):
         live.backup(backup)
         go_on.set()

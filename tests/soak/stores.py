@@ -27,7 +27,10 @@ class SQLite:
         self._transfer(self.backup, self.live)
 
     def _transfer(self, source, target):
-        with closing(sqlite3.connect(source, 30)) as old, closing(sqlite3.connect(target, 30)) as new:
+        with (
+            closing(sqlite3.connect(source, timeout=30)) as old,
+            closing(sqlite3.connect(target, timeout=30)) as new,
+        ):
             old.backup(new)
 
 
