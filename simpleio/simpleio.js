@@ -483,8 +483,10 @@ export class Client extends EventTarget {
       this.#phase = "draining";
       await this.#until(() => !this.#handling && !this.#acks.size, deadline - monotonic());
     }
+    // `#hide` may have said goodbye. A second one could overtake it, and end the session before its messages run.
+    const needsGoodbye = this.#session && this.#phase !== "hidden" && this.#phase !== "closed";
     this.#stop("the client was closed");
-    if (!this.#session) return;
+    if (!needsGoodbye) return;
     if (this.#isAway) return this.#sendLastRequest({ bye: true });
     const acks = batchOf(this.#acks, this.#batchBytes);
     await this.#request({ bye: true }, acks, { timeout: 2 }).catch(error => this.#emit("error", error));

@@ -41,6 +41,11 @@ LET_TEN_MINUTES_PASS = """Object.keys(localStorage)
   .filter(key => key.startsWith("simpleio left"))
   .map(key => (localStorage[key] -= 600_000)).length"""
 
+COUNT_GOODBYES = """void (window.fetch = (fetch => (url, request) => {
+  if (JSON.parse(request.body).bye) localStorage.goodbyes = Number(localStorage.goodbyes ?? 0) + 1;
+  return fetch(url, request);
+})(window.fetch))"""
+
 ASK_ANOTHER_ORIGIN = """import(arguments[0]).then(({ Client }) => {
   const client = new Client(arguments[1], { credentials: "include" });
   const failed = new Promise(resolve => client.addEventListener("error", () => resolve("failed")));
@@ -260,6 +265,23 @@ def test_a_page_that_closes_its_client_as_it_leaves_gives_up_its_place(new_site,
         assert site.got.wait(2) == ["first words", last_words]
     else:
         assert places(site) == set()
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["before the client's listener", "after it"])
+def test_no_second_goodbye_can_overtake_the_one_with_the_last_message(new_site, new_tab, is_late):
+    site = new_site(offline_after=400)
+    tab = connected(new_tab(site.url + "login"))
+    tab.js("window.lastWords = 'last words'")
+    tab.js(COUNT_GOODBYES)
+    close_on_leaving = "addEventListener('pagehide', () => client.close())"
+    leave = "location.assign('/plain')"
+    if is_late:
+        tab.js(f"{close_on_leaving}, {leave}")
+    else:
+        tab.js(f"{close_on_leaving}, client.send('first words', {{ event: 'up' }})")
+        tab.js(leave)
+    eventually(lambda: "last words" in site.got and tab.driver.title == "Plain")
+    assert eventually(lambda: tab.js("localStorage.goodbyes")) == "1"
 
 
 def test_the_clients_of_a_closed_tab_share_the_keepalive_quota(new_site, new_tab):
