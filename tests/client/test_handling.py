@@ -321,16 +321,20 @@ def test_a_published_message_that_expires_in_the_inbox_is_missed(running, server
 
 
 FATAL = """
-import os, sys, simpleio
-client = simpleio.Client(sys.argv[1], client_id=sys.argv[3] or None, headers={"User": "alice"})
+import json, os, sys, threading, simpleio
+url, how, id, fatal_id = sys.argv[1:]
+def stall_the_answer(request):  # `receive` queues it at once, so it could leave before the process dies
+    if any(each["id"] == fatal_id and "outcome" not in each for each in json.loads(request.body)["messages"]):
+        threading.Event().wait()
+    return request
+client = simpleio.Client(url, client_id=id or None, auth=stall_the_answer)
 def handle(message):
     print(message.body, flush=True)
     if message.body == "fatal":
         os._exit(0)
-if sys.argv[2] == "receive":
+if how == "receive":
     handle(client.connect().receive(10))
 else:
-    import threading
     passed, done = threading.Event(), threading.Event()
     client.on("first")(lambda message: passed.set())
     client.connect().send().result(10)
@@ -347,7 +351,7 @@ def test_a_fatal_message_is_given_up_however_it_is_taken(serve, programs, how, i
     server = running.server
     server.on()(lambda message: server.send("alice", event="first", client=message.client_id) and None)
     fatal, _ = server.send_many("alice", ["fatal", "next"])
-    runs = [programs.run(FATAL, running.url, how, id)[0].split() for _ in range(3)]
+    runs = [programs.run(FATAL, running.url, how, id, fatal.id)[0].split() for _ in range(3)]
     assert runs[0] == ["fatal"] and runs[-1] == ["next"]
     with pytest.raises(simpleio.RemoteError, match="killed"):
         fatal.result(PATIENCE)
