@@ -415,11 +415,7 @@ export class Client extends EventTarget {
     const [name, action] = typeof event === "function" ? [null, event] : [checkName("event", event), handler];
     if (typeof action !== "function") throw new TypeError("a handler must be a function");
     this.#handlers.set(name, action);
-    if (name === null ? this.#passed.size : this.#passed.has(name)) {
-      this.#rewinding = true;
-      this.#poll.abort();
-      this.#changed();
-    }
+    if (name === null ? this.#passed.size : this.#passed.has(name)) this.#beginRewind();
     return this;
   }
 
@@ -765,6 +761,7 @@ export class Client extends EventTarget {
     const earlier = this.#login;
     this.#login = { name, below: Infinity };
     if (!earlier.name || earlier.name === name) return;
+    this.#beginRewind(); // we could not answer the earlier user's messages, so they would run twice
     const written = [...this.#queue.keys()].filter(id => Number(id.split(".")[1]) < earlier.below);
     const error = new Closed("another user logged in before a message was confirmed; it may have run");
     for (const id of written) this.#settle(id, error);
@@ -853,7 +850,13 @@ export class Client extends EventTarget {
     if (isNewLoss) this.#emit("missed");
   }
 
-  /** Asks again for what was passed, now that it has a handler. */
+  #beginRewind() {
+    this.#rewinding = true;
+    this.#poll.abort();
+    this.#changed();
+  }
+
+  /** Drops what waits to be handled, and asks again for all that is unanswered, such as what was passed. */
   async #rewind() {
     await this.#until(() => !this.#acks.size);
     this.#inbox.clear();
@@ -891,12 +894,12 @@ export class Client extends EventTarget {
       this.#changed();
     };
     const isOver = () => !["running", "flushing"].includes(this.#phase) || this.#inbox.get(id) !== incoming;
-    if (this.#putOff?.id === id) {
-      message.attempt = this.#putOff.attempt;
-      await this.#until(() => isOver() || this.#rewinding, this.#putOff.due - this.#clock.now);
-      if (this.#rewinding) return;
-    }
-    for (; ; message.attempt++) {
+    for (;;) {
+      if (this.#putOff?.id === id) {
+        message.attempt = this.#putOff.attempt;
+        await this.#until(() => isOver() || this.#rewinding, this.#putOff.due - this.#clock.now);
+        if (this.#rewinding) return;
+      }
       if (isSuspect) {
         remark("started");
         await this.#until(() => !this.#acks.size);
@@ -914,8 +917,6 @@ export class Client extends EventTarget {
       if (isSuspect) remark("deferred");
       const due = Math.min(this.#clock.now + outcome.after, deadline);
       this.#putOff = { id, due, attempt: message.attempt + 1 };
-      await this.#until(() => isOver() || this.#rewinding, due - this.#clock.now);
-      if (this.#rewinding) return;
     }
   }
 

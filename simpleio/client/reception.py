@@ -24,6 +24,7 @@ from .core.protocol import ClientProtocol
 from .core.timetable import NOW
 from .keeper import Keeper
 from .monitor import Monitor
+from .status import Status
 
 TURN = 0.004  # seconds for which handlers run before callbacks and the lanes get a turn
 UNCLAIMED_AFTER = 3.0  # seconds from the first message until a client that takes none passes them
@@ -38,6 +39,7 @@ class Reception:
         config: Config,
         monitor: Monitor,
         dispatcher: Dispatcher,
+        status: Status,
         keeper: Keeper | None,
     ) -> None:
         self._core = core
@@ -54,7 +56,7 @@ class Reception:
         self._passed = self._missed = 0  # likewise
         self._has_received = False  # `receive` has been called
         self._unclaimed_at = math.inf
-        self._signals = config.signals
+        self._status = status
         self.alarm = clock.Alarm("retry", self._ring)
 
     def schedule(self) -> None:
@@ -105,7 +107,7 @@ class Reception:
                 envelope.date,
                 defer=self._dispatcher.submit,
                 attempt=envelope.attempt,
-                acknowledge=self._acknowledge,
+                acknowledge=partial(self._acknowledge, core.login),
             )
             if core.received(envelope, Ack(envelope.id) if isinstance(opened, Message) else opened, now):
                 self._progressed()
@@ -117,11 +119,14 @@ class Reception:
 
     def _take_turn(self) -> None:
         core, handling, keeper = self._core, self._core.handling, self._keeper
-        run, owner, acknowledge = self._handlers.run, self._handlers.owner(), self._acknowledge
+        run, owner = self._handlers.run, self._handlers.owner()
         replies, generation = not core.inbox.ack_on_arrival, forks.generation
         with self._lock:
             now = clock.now()
             until = now + TURN
+            acknowledge = partial(
+                self._acknowledge, core.login
+            )  # a new login empties the inbox, and so the turn
             envelope = self._next(now, in_time=True)
         while envelope is not None:
             try:
@@ -185,11 +190,11 @@ class Reception:
             later(partial(log.warning, "%d confirmed message(s) expired before they were handled", count))
         if handling.missed != self._missed:
             self._missed = handling.missed
-            later(partial(self._signals.missed.emit, self._handlers.owner()))
+            self._status.missed()
         self._progressed()
 
-    def _acknowledge(self, message: Message, reply: Any, timeout: float) -> None:
-        """`Message.ack`, on any thread and without the lock."""
+    def _acknowledge(self, login: str | None, message: Message, reply: Any, timeout: float) -> None:
+        """`Message.ack`, on any thread and without the lock. The message came under ``login``."""
         options.seconds("timeout", timeout, zero=True)
         if not self._birthplace.here:
             raise Closed("this message was received before the fork: only the parent can acknowledge it")
@@ -202,14 +207,18 @@ class Reception:
                 raise Error("this message is waiting to be retried: call ack() while its handler runs")
             elif body:
                 raise Error("this message has been acknowledged already, so it is too late for a reply")
-            if not inbox.owed:
-                return
             owed = self._core.unconfirmed_acks()
+        if owed:
+            self._await_confirmation(owed, timeout)
+        if self._core.login != login:
+            raise Closed("the credentials now name another user, so the message may come again to the first")
+
+    def _await_confirmation(self, owed: set[str], timeout: float) -> None:
         if self._keeper is not None:
             with contextlib.suppress(StoreError):  # the server's confirmation is enough
                 self._keeper.write()
         with self._lock:
-            inbox.await_acks()
+            self._core.inbox.await_acks()
             self._progressed()
             self._wait_for(
                 lambda: owed.isdisjoint(self._core.unconfirmed_acks()), timeout, "the ack was not confirmed"

@@ -62,8 +62,8 @@ class Runtime:
         afterwards = self._afterwards = Afterwards()
         monitor = self.monitor = Monitor(core, self.lock, changed)
         self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, keeper)
-        self._reception = Reception(core, config, monitor, dispatcher, keeper)
         self._status = Status(core.retry, config, dispatcher, afterwards)
+        self._reception = Reception(core, config, monitor, dispatcher, self._status, keeper)
         self._outbox = outbox
         self._birthplace = Birthplace()
         self._left: list[Delivery] = []  # at the close

@@ -45,9 +45,13 @@ class Status:
         self.announce()
         self._log_outage()
         if outcome.missed:
-            text = "%s may have had messages that this client never got"
-            self._afterwards.log(logging.WARNING, text, self._config.endpoint.shown)
-            self._emit(self._signals.missed)
+            self.missed()
+
+    def missed(self) -> None:
+        text = "%s may have had messages that this client never got"
+        self._afterwards.log(logging.WARNING, text, self._config.endpoint.shown)
+        self._dispatcher.submit(self._afterwards.run)  # no request need be ending, after which a lane would
+        self._emit(self._signals.missed)
 
     def count_error(self, error: Error) -> None:
         self.errors += 1

@@ -14,6 +14,7 @@ PAGE = """<!doctype html><title>Page</title><link rel="icon" href="data:,">
 import { Client } from "/messages?simpleio.js";
 window.got = JSON.parse(sessionStorage.got ?? "[]");
 window.statuses = [];
+window.stuckAt = sessionStorage.stuckAt;
 window.client = new Client("/messages");
 client.on("n", async ({ body }) => {
   if (body === window.stuckAt) await new Promise(resolve => (window.stuck = { resolve }));
@@ -347,6 +348,20 @@ def test_a_page_on_another_origin_works_only_if_listed(new_site, new_tab):
 
     assert new_tab(listed.url + "plain").js(ASK_ANOTHER_ORIGIN, url + "?simpleio.js", url) == "alice"
     assert site.server.send("alice", 21, "n").result(PATIENCE) == 42
+
+
+def test_a_change_of_user_leaves_the_first_users_messages(new_site, new_tab):
+    site = new_site()
+    site.server.send_many("alice", ["first", "second"], "n")
+    tab = new_tab(site.url + "login?next=/plain")
+    tab.js("sessionStorage.stuckAt = 'first'")
+    tab.driver.get(site.url)
+    eventually(lambda: tab.js("window.stuck"))
+    tab.js("fetch('/login?user=bob&next=/plain').then(() => null)")
+    tab.js("client.send(0, { event: 'up' }).catch(() => null)")
+    tab.js("stuck.resolve()")
+    site.server.send("bob", "bob's", "n").result(PATIENCE)
+    assert tab.js("got") == ["first", "bob's"]
 
 
 def test_a_logout_ends_the_flow(new_site, new_tab):

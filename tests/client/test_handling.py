@@ -309,6 +309,30 @@ def test_a_message_that_may_have_run_does_not_run_again_as_another_user(serve, n
     assert ran == [("alice", "pay"), ("bob", "hello"), ("carol", "sent just after the change")]
 
 
+def test_a_change_of_user_fails_an_early_ack_and_leaves_the_first_users_messages(serve, new_client):
+    running, user, ran = serve(authenticate=lambda request: request.headers["User"]), ["alice"], Seen()
+    client = new_client(running.url, auth=lambda request: request.headers.update(User=user[0]) or request)
+
+    @client.on()
+    def handle(message):
+        if message.body == "first":
+            user[0] = "bob"
+        try:
+            ran.add(message.ack() or message.body)
+        except simpleio.Closed as error:
+            ran.add(str(error))
+
+    first, second = running.server.send_many("alice", ["first", "second"])
+    for_bob = running.server.send("bob", "bob's")
+    client.connect()
+    for_bob.result(PATIENCE)
+    assert "another user" in ran.wait(2)[0] and ran[1:] == ["bob's"] and not first.done()
+    user[0] = "alice"
+    client.send(event="wakes the client")
+    second.result(PATIENCE), first.result(PATIENCE)
+    assert ran.wait(3)[1:] == ["bob's", "second"]
+
+
 def test_a_published_message_that_expires_in_the_inbox_is_missed(running, server, new_client):
     client, got = new_client(running.url), Seen()
     missed = watch(client, "missed")

@@ -3,8 +3,8 @@
 - One that has expired is dropped. Its sender has been told so, or is about to be.
 - One that no handler takes is passed, and the server keeps it. When a handler for it appears we *rewind*:
   drop what waits, let the running handler finish and every ack be confirmed, then poll with no cursor.
-  We also rewind when a newer client takes our id, since it is given all that we have not answered, and
-  when the server has withdrawn a message that we hold.
+  We also rewind when a newer client takes our id, since it is given all that we have not answered, when
+  our credentials come to name another user, and when the server has withdrawn a message that we hold.
 - One whose handler raised `Retry` stays at the head until its time comes.
 - A *suspect* is one that an earlier process fetched and never answered, perhaps because it was killed by it.
   The server counts the starts that it hears of, and that neither an answer nor a deferral follows.

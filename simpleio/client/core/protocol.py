@@ -79,7 +79,7 @@ class ClientProtocol:
         self._settings = settings
         self._client = client
         self._journal = journal
-        self._login = None if journal is None else journal.login  # stands for the user of the latest session
+        self.login = None if journal is None else journal.login  # stands for the user of the latest session
         self.login_changed = False  # and what was sent as the earlier user is yet to be given up
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
@@ -290,10 +290,22 @@ class ClientProtocol:
         sent = [item for item in sender.pending.values() if item.sends]
         return [(item, Closed(why)) for item in sender.remove(sent)]
 
+    def _note_login(self, login: str, now: float) -> None:
+        """One user's session cannot answer another's messages, so we let go of those that we hold."""
+        if self.login not in (None, login):
+            self.login_changed = True
+            self._give_back_messages(now)
+        self.login = login
+        self._keep_login()
+
+    def _give_back_messages(self, now: float) -> None:
+        if not self.inbox.ack_on_arrival:
+            self.handling.rewind(now)
+
     def _keep_login(self) -> None:
         """An outbox learns of a new user no sooner than of the messages that failed with the change."""
         if self._journal is not None and not self.login_changed:
-            self._journal.note_login(self._login)
+            self._journal.note_login(self.login)
 
     def begin(self, lane: Lane, now: float) -> Attempt:
         """Make the request that `ready_at` says is due."""
@@ -457,10 +469,8 @@ class ClientProtocol:
         self._identify_peer(attempt.request, response)
         self.offer = self.offer.after(response.extra, self._settings.has_acks, now)
         outcome = Outcome(self._settle(attempt, response, now))
-        if (login := response.extra.login) is not None:
-            self.login_changed |= self._login not in (None, login)
-            self._login = login
-            self._keep_login()
+        if response.extra.login is not None:
+            self._note_login(response.extra.login, now)
         arrived = 0
         if takes_messages:
             if response.extra.rewind and attempt.request.extra.rewinds == self.handling.rewinds:
@@ -532,8 +542,8 @@ class ClientProtocol:
             self.polling.streams.stream_failed(now, error)
         self.retry.note(error)
         is_displaced = isinstance(error, TransportError) and error.status == HTTPStatus.CONFLICT
-        if is_displaced and self.peer.session is not None and not self.inbox.ack_on_arrival:
-            self.handling.rewind(now)
+        if is_displaced and self.peer.session is not None:
+            self._give_back_messages(now)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)
