@@ -230,6 +230,12 @@ def test_any_stored_record_that_is_cut_short(tmp_path_factory, place, row, lengt
     read_damaged(tmp_path_factory.mktemp("cut") / "store.db", *place, row, (length, 10_000, b""))
 
 
+@settings(fuzz, max_examples=30)
+@given(st.sampled_from(RECORDS), st.integers(0, 2), st.integers(0, 200), st.binary(min_size=1, max_size=1))
+def test_any_stored_record_with_a_wrong_byte(tmp_path_factory, place, row, at, byte):
+    read_damaged(tmp_path_factory.mktemp("byte") / "store.db", *place, row, (at, 1, byte))
+
+
 CAPPED = """
     import resource, simpleio
     resource.setrlimit(resource.RLIMIT_DATA, (500 << 20, 500 << 20))

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_skip = msgspec.json.Decoder(Raw).decode
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} deep"
 _ROOM = 3 * MAX_DEPTH  # each level may take a conversion or two
 
@@ -107,6 +108,15 @@ def require_shallow(data: bytes) -> bytes:
     if _endangers_stack(data):
         raise RecursionError(_TOO_DEEP)
     return data
+
+
+def is_json(data: bytes) -> bool:
+    """Whether it is exactly one JSON value, in UTF-8. It builds none."""
+    try:
+        _skip(require_shallow(data))
+        return data.isascii() or bool(data.decode())
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return False
 
 
 def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:

@@ -174,6 +174,20 @@ def test_damage_to_one_user_is_refused_and_spares_the_others(running, server, tm
 
 
 @on_sqlite
+@pytest.mark.parametrize("spoilt", [b'"bo"y"', b'"bo\xffy"', b'1,"a":'])
+def test_a_damaged_body_is_named_and_can_be_dropped(running, server, tmp_path, caplog, spoilt):
+    damaged, _ = server.send("c", "body"), server.send("c", "next")
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as file, file:
+        for [record] in file.execute("SELECT entry FROM entries").fetchall():
+            file.execute(
+                "UPDATE entries SET entry = ? WHERE entry = ?", [record.replace(b'"body"', spoilt), record]
+            )
+    assert post(running.url).status_code == 503 and damaged.id in caplog.text
+    assert server.mailbox("c").drop(damaged.id) == 1
+    assert [message["body"] for message in post(running.url).json()["messages"]] == ["next"]
+
+
+@on_sqlite
 @pytest.mark.parametrize(
     "damage", ["UPDATE mailboxes SET state = x'c1'", "UPDATE notes SET value = x'c1'"], ids=["state", "note"]
 )

@@ -59,7 +59,7 @@ def change(transaction, seqs, **fields):
 
 
 def body_of(seq):
-    return b"%d" % seq * (2000 if seq % 3 == 0 else 1)
+    return b"%d" % seq + b" " * (2000 if seq % 3 == 0 else 0)
 
 
 @on_every_store
@@ -114,7 +114,7 @@ def test_the_expired_come_first_to_last(open_store):
 
 @on_every_store
 def test_a_published_body_lasts_until_its_last_member_is_done(open_store):
-    store, users, body = open_store(), [f"u{n}" for n in range(40)], b"x" * 5000
+    store, users, body = open_store(), [f"u{n}" for n in range(40)], b'"%s"' % (b"x" * 5000)
     store.update_each(users, lambda t: add(t, body, origin="", token="published"))
     for user in users:
         assert store.update(user, lambda t: t.bodies(t.get([1]))) == [body]

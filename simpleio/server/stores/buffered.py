@@ -14,6 +14,7 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
+from ...protocol.bodies import is_json
 from ..core.records import Entry, State
 from ..core.transaction import damaged, decode
 
@@ -33,6 +34,13 @@ expiry_text = lru_cache(maxsize=8)(repr)
 def unpack(packed: list[bytes]) -> list[Entry]:
     """Entries from their saved form, in one call of the decoder."""
     return decode(_entries, b"\xdd" + len(packed).to_bytes(4, "big") + b"".join(packed))
+
+
+def _intact(entry: Entry, body: bytes | None) -> bytes:
+    """A body goes into a response unparsed, so one that is not JSON would spoil the whole response."""
+    if body is None or not is_json(body):
+        raise damaged(f"the body of message {entry.id} is missing or not JSON")
+    return body
 
 
 class BufferedTransaction(ABC):
@@ -124,10 +132,7 @@ class BufferedTransaction(ABC):
     def bodies(self, entries: list[Entry]) -> list[bytes]:
         keys = list({entry.body_key for entry in entries} - {"", *self.new_bodies})
         apart = {**self.new_bodies, **dict(zip(keys, self.fetch_bodies(keys) if keys else (), strict=True))}
-        found = [apart[entry.body_key] if entry.body_key else entry.body for entry in entries]
-        if None in apart.values():
-            raise damaged("a message's body is missing")
-        return found  # type: ignore[return-value]
+        return [_intact(entry, apart[entry.body_key] if entry.body_key else entry.body) for entry in entries]
 
     def notes(self, keys: list[str]) -> list[bytes | None]:
         unknown = [key for key in keys if key not in self.changed_notes]
