@@ -13,7 +13,7 @@ import requests
 from support import PATIENCE, Seen, eventually, on_every_store
 
 import simpleio
-from simpleio.server.core import polls, sessions
+from simpleio.server.core import answers, polls, sessions
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -115,6 +115,22 @@ def test_a_refusal_settles_without_the_absent_and_is_withdrawn_from_all(alice):
     error = command.exception(PATIENCE)
     assert "not now" in str(error) and "another client had fetched it" in str(error)
     assert (error.data, away.fetch(), away.missed) == ({"field": "when"}, [], False)
+
+
+@on_every_store
+def test_the_data_of_refusals_that_wait_is_bounded(alice, monkeypatch):
+    monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
+    server, device = alice(max_mailbox_bytes=20_000, max_message_size=5000, max_request_size=30_000)
+    slow, refuser, data = device(), device(), "x" * 4000
+    commands, mailbox = server.send_many("alice", range(20)), server.mailbox("alice")
+    before = mailbox.status().size
+    for command in commands:
+        refuser.ack(command, error="no", data=data)
+    assert 50_000 < mailbox.status().size < 55_000
+    slow.skip(*commands)
+    first, *_, last = [command.exception(PATIENCE) for command in commands]
+    assert (first.data, last.data) == (data, None) and "no room for its data" in str(last)
+    assert mailbox.status().size == before
 
 
 @on_every_store

@@ -107,16 +107,31 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
 
 
 def _answered(box: Mailbox, client: Client, entry: Entry, ack: Ack, status: int) -> Entry:
-    refused = status == REFUSED
+    error, data = _kept_of(box, ack) if status == REFUSED else (None, b"")
     return replace(
-        entry,
+        _with_data(entry, data),
         status=status,
         answered=entry.answered if entry.seq <= client.floor else (*entry.answered, client.number),
         births=box.state.births if entry.births is None else entry.births,
         starts=_without(entry.starts, client.run),
-        error=ack.error if refused else None,
-        data=bytes(ack.data) if refused and len(ack.data) <= box.rules.max_message_size else b"",
+        error=error,
     )
+
+
+def _kept_of(box: Mailbox, refusal: Ack) -> tuple[str | None, bytes]:
+    """Its text and its data. Even a full mailbox takes a request's worth of data."""
+    rules = box.rules
+    is_overfull = box.state.size > rules.max_mailbox_bytes + rules.max_request_size
+    if len(refusal.data) > rules.max_message_size or (refusal.data and is_overfull):
+        return f"{(refusal.error or '')[:MAX_ERROR]} (there was no room for its data)", b""
+    return refusal.error, bytes(refusal.data)
+
+
+def _with_data(entry: Entry, data: bytes) -> Entry:
+    """A refusal's data counts towards the mailbox's size, for as long as it waits there."""
+    if data == entry.data:
+        return entry
+    return replace(entry, data=data, size=entry.size + len(data) - len(entry.data))
 
 
 def _raise_floor(box: Mailbox, client: Client, most: int) -> None:
@@ -157,7 +172,7 @@ def fail(box: Mailbox, failures: list[tuple[Entry, str]]) -> None:
         outcomes.append(
             (entry.origin, Ack(entry.id, error=why, data=Raw(entry.data) if entry.data else NO_BODY))
         )
-        changes.append((entry, replace(entry, status=FAILED, error=why, data=b"", expires=until)))
+        changes.append((entry, replace(_with_data(entry, b""), status=FAILED, error=why, expires=until)))
     box.recall([entry for entry, _ in failures])
     box.report(outcomes)
     box.replace(changes)

@@ -182,6 +182,7 @@ class Mailbox:
         for old, new in changes:
             counts[old.status] -= 1
             counts[new.status] += 1
+            self.state.size += new.size - old.size
             if new.expires < old.expires:
                 self._expire_after(new)
         if changes:
