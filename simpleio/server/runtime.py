@@ -151,7 +151,7 @@ class Runtime:
         def run(transaction: Transaction) -> T:
             nonlocal latest
             latest = Mailbox(transaction, self.rules, self.origin)
-            return action(latest)
+            return self._act(action, latest)
 
         try:
             result = self.store.update(user, run)
@@ -169,7 +169,7 @@ class Runtime:
 
         def run(transaction: Transaction) -> tuple[T, Effects]:
             box = Mailbox(transaction, self.rules, self.origin)
-            return action(box), box.effects
+            return self._act(action, box), box.effects
 
         results: list[T | Damaged] = []
         for user, outcome in zip(users, self.store.update_each(users, run), strict=True):
@@ -190,7 +190,7 @@ class Runtime:
             box = Mailbox(transaction, self.rules, self.origin)
             latest[user] = box.effects
             try:
-                return actions[user](box)
+                return self._act(actions[user], box)
             except TransportError as refusal:
                 return refusal
 
@@ -202,6 +202,12 @@ class Runtime:
             else:
                 self._committed(user, latest[user])
         return results
+
+    def _act(self, action: Callable[[Mailbox], T], box: Mailbox) -> T:
+        result = action(box)
+        if box.effects.outcomes:
+            self.sending.note_causes(box.effects.outcomes)
+        return result
 
     def _settle_successes(self, effects: Effects) -> None:
         """Their transaction has failed, but these messages did run, whether or not that was recorded."""

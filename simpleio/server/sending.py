@@ -4,13 +4,15 @@ A message's id is known only once it is stored, and by then a client may have an
 that carry the token of a send that is under way are set aside, until that send has made its deliveries.
 
 A delivery fails at its ttl by this process's own clock, whatever has become of the store. The store is asked
-first, because it may know the cause.
+first, because it may know the cause. Another thread may have taken that from the store, and not yet have
+settled the delivery. So every transaction notes the causes that it finds before it commits.
 """
 
 import contextlib
 import logging
 import math
 import time
+import weakref
 from typing import TYPE_CHECKING
 
 from .._system.threads import Alarm, Dispatcher, join
@@ -19,7 +21,7 @@ from ..errors import Closed, Expired, QueueFull, StoreError
 from ..protocol.bodies import Codec
 from ..protocol.deadlines import Deadlines
 from ..protocol.ids import new_tokens
-from ..protocol.messages import Ack
+from ..protocol.messages import EXPIRED, Ack
 from .core import aliases, operations
 from .core.mailbox import TOO_LATE, UNKNOWN, Mailbox, Sent, hindrance
 from .core.records import UNSETTLED
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("simpleio")
 
 NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
-CAUSE_WAIT = 0.1  # seconds for another thread that has just expired a message to tell its delivery why
 TOKENS_A_DRAW = 500
 TOKENS_LAST = 0.01  # seconds
 
@@ -41,6 +42,7 @@ class Sending:
         self.deliveries = WeakDeliveries(self, dispatcher, codec)
         self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
         self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
+        self._causes: weakref.WeakKeyDictionary[Delivery, str | None] = weakref.WeakKeyDictionary()
         self._tokens: list[str] = []
         self._drawn = -math.inf
         self._draw = 1
@@ -126,6 +128,12 @@ class Sending:
         with self.deliveries.lock:
             self._deadlines.tidy()
 
+    def note_causes(self, outcomes: list[Ack]) -> None:
+        """For a transaction that has yet to commit. It takes no lock, and does no harm if that fails."""
+        if causes := {ack.id: ack.error for ack in outcomes if ack.outcome == EXPIRED}:
+            for delivery in self.deliveries.find(causes):
+                self._causes[delivery] = causes[delivery.id]
+
     def collect(self, user: str | None) -> None:
         """Fetch the outcomes that other processes have left with this user, or with any."""
         if user is None:
@@ -164,10 +172,9 @@ class Sending:
             with contextlib.suppress(StoreError):
                 while self._runtime.store_error is None and self._runtime.transact(user, _expire_and_collect):
                     pass
-        if self._runtime.store_error is None and self.deliveries.find(ids):
-            time.sleep(CAUSE_WAIT)
         why = f"{TOO_LATE}; {UNKNOWN}"
-        self.deliveries.fail([(id, True, Expired(why)) for id in ids if id in self.deliveries.pending])
+        overdue = self.deliveries.find(ids)
+        self.deliveries.fail([(each.id, True, Expired(self._causes.get(each, why))) for each in overdue])
         return soonest
 
     # What a delivery asks

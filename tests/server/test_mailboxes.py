@@ -13,7 +13,7 @@ import requests
 from support import PATIENCE, Seen, eventually, on_every_store
 
 import simpleio
-from simpleio.server.core import answers, polls, sessions
+from simpleio.server.core import answers, mailbox, polls, sessions
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -105,6 +105,21 @@ def test_a_passed_message_waits_and_its_sender_learns_why(alice):
 
 
 @on_every_store
+def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice, monkeypatch):
+    server, _ = alice()
+    runtime, found, go_on = server._runtime(), threading.Event(), threading.Event()
+    sending = runtime.sending
+    settle, index_deadlines = sending.settle, sending._index_deadlines
+    monkeypatch.setattr(sending, "settle", lambda acks: (found.set(), go_on.wait(PATIENCE), settle(acks)))
+    monkeypatch.setattr(sending, "_index_deadlines", lambda: (found.wait(PATIENCE), index_deadlines()))
+    monkeypatch.setattr(mailbox, "hindrance", lambda entry: "the cause")
+    try:
+        assert "the cause" in str(server.send("alice", ttl=0.05).exception(PATIENCE))
+    finally:
+        go_on.set()
+
+
+@on_every_store
 def test_a_refusal_settles_without_the_absent_and_is_withdrawn_from_all(alice):
     server, device = alice()
     gone, away, refuser = device(), device(), device()
@@ -122,15 +137,15 @@ def test_the_data_of_refusals_that_wait_is_bounded(alice, monkeypatch):
     monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
     server, device = alice(max_mailbox_bytes=20_000, max_message_size=5000, max_request_size=30_000)
     slow, refuser, data = device(), device(), "x" * 4000
-    commands, mailbox = server.send_many("alice", range(20)), server.mailbox("alice")
-    before = mailbox.status().size
+    commands, queue = server.send_many("alice", range(20)), server.mailbox("alice")
+    before = queue.status().size
     for command in commands:
         refuser.ack(command, error="no", data=data)
-    assert 50_000 < mailbox.status().size < 55_000
+    assert 50_000 < queue.status().size < 55_000
     slow.skip(*commands)
     first, *_, last = [command.exception(PATIENCE) for command in commands]
     assert (first.data, last.data) == (data, None) and "no room for its data" in str(last)
-    assert mailbox.status().size == before
+    assert queue.status().size == before
 
 
 @on_every_store
