@@ -114,9 +114,10 @@ def is_json(data: bytes) -> bool:
     """Whether it is exactly one JSON value, in UTF-8. It builds none."""
     try:
         _skip(require_shallow(data))
-        return data.isascii() or bool(data.decode())
+        data.decode()
     except (ValueError, RecursionError, msgspec.DecodeError):
         return False
+    return True
 
 
 def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:

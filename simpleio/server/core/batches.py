@@ -52,11 +52,8 @@ class Batch:
         """``isolated`` says that this request is the one in its process that may run a suspect."""
         recorded, todo = self._deduplication.sort(box.transaction, session)
         progress = Progress(recorded, todo, [], box.now)
-        if (
-            recorded
-            and self._deduplication.partial
-            and progress.weight > min(CARRIED, box.rules.response_budget)
-        ):
+        repeats_much = bool(recorded) and progress.weight > min(CARRIED, box.rules.response_budget)
+        if repeats_much and self._deduplication.partial:
             progress.todo = []  # or with each answer that is lost, the next would be larger
         elif todo and not leases.is_free(session, box.now, self._running):
             progress.pause = BUSY_PAUSE

@@ -30,7 +30,7 @@ from .steps import Authenticate, Gather, Handled, Isolate, Record, Steps, Transa
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
 GATHER = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
-FEW_ACKS = 20
+FEW_ACKS = 20  # a request with more is not light: see `Transact`
 RETRY_PAUSE = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
 
 

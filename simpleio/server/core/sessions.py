@@ -161,6 +161,7 @@ def dismiss(box: Mailbox, request: Request, client: Client, session: Session) ->
 
 
 def end_polls(box: Mailbox) -> None:
+    """Open polls are ended by name, whatever the clock does. The time is for a client between two polls."""
     box.wake()
     box.state.disconnected = box.now
     for client in box.state.clients.values():

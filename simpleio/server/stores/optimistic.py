@@ -18,6 +18,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from ...errors import StoreError
@@ -25,7 +26,7 @@ from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from .buffered import BufferedTransaction
 from .contract import T
-from .queries import Fetch, Postponed, Query, Reads
+from .queries import Fetch, Postponed, Query, Reads, fetch_alone
 
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
@@ -46,6 +47,18 @@ class Snapshot(NamedTuple):
 
 
 ABSENT = Snapshot(b"", None)
+
+
+class RemoteTransaction(BufferedTransaction):
+    """Each of its reads names the version that it began on."""
+
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
+        super().__init__(user, now, seen.saved)
+        self._version = seen.version
+        self._answer = fetch
+
+    def _fetch(self, what: str, *details: object) -> Any:
+        return self._answer(Query(self.user, self._version, what, details, self.state.size))
 
 
 class Conflict(Exception):
@@ -166,7 +179,7 @@ class Optimistic(Generic[B]):
         self._backend = backend
         self._clock_of = (lambda user: clock) if isinstance(clock, Clock) else clock
         self._cache = Cache()
-        self._fetch_now = Reads(backend.fetch).now
+        self._fetch_now = partial(fetch_alone, backend.fetch)
         self._lock = threading.RLock()
         self._turns: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
 

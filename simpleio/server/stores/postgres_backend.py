@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from ..core.records import Entry
 from ..core.transaction import damaged
-from .buffered import BufferedTransaction, expiry_text, pack, unpack
-from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
+from .buffered import expiry_text, pack, unpack
+from .optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from .postgres_connections import Json, Rows, Run
 from .postgres_news import payload_of
 from .postgres_schema import Schema, key_of
@@ -57,11 +57,9 @@ def _snapshot(version: bytes | None, state: bytes | None) -> Snapshot:
     return Snapshot(version, state) if version else ABSENT
 
 
-class PostgresTransaction(BufferedTransaction):
+class PostgresTransaction(RemoteTransaction):
     def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, run: Run, schema: Schema) -> None:
-        super().__init__(user, now, seen.saved)
-        self._version = seen.version
-        self._answer = fetch
+        super().__init__(user, seen, now, fetch)
         self._run = run
         self._schema = schema
         self._counts = self.state.counts.copy()  # of the entries in the table
@@ -74,11 +72,8 @@ class PostgresTransaction(BufferedTransaction):
         self.taken = [number for number, _, _ in rows]
         return [(made, sent) for _, made, sent in rows]
 
-    def _fetch(self, what: str, details: Sequence[object]) -> list[Any]:
-        return list(self._answer(Query(self.user, self._version, what, tuple(details), self.state.size)))
-
     def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
-        found = self._fetch(what, details) if any(self._counts) else []
+        found = self._fetch(what, *details) if any(self._counts) else []
         if len(found) < at_least:
             raise damaged()
         return unpack(found)
@@ -99,12 +94,12 @@ class PostgresTransaction(BufferedTransaction):
         return self._fetch_entries("expiring", (repr(until), limit), expected)
 
     def fetch_bodies(self, keys: list[str]) -> list[bytes | None]:
-        return self._fetch("bodies", keys)
+        return list(self._fetch("bodies", *keys))
 
     def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
         if self.saved is None:
             return [None] * len(keys)
-        return self._fetch("notes", list(map(key_of, keys)))
+        return list(self._fetch("notes", *map(key_of, keys)))
 
 
 def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:

@@ -37,14 +37,11 @@ class Reads:
         self._wanted: list[Query] = []
         self._postponed: set[tuple[str, str]] = set()  # once for each user and kind, so that reruns are few
 
-    def now(self, query: Query) -> Any:
-        return _or_raise(self._fetch_all([query])[0])
-
     def together(self, query: Query) -> Any:
         if query in self._answers:
-            return _or_raise(self._answers[query])
+            return or_raise(self._answers[query])
         if query.size > SMALL or (query.user, query.what) in self._postponed:
-            return self.now(query)
+            return fetch_alone(self._fetch_all, query)
         self._postponed.add((query.user, query.what))
         self._wanted.append(query)
         raise Postponed
@@ -55,7 +52,12 @@ class Reads:
             self._answers.update(zip(wanted, self._fetch_all(wanted), strict=True))
 
 
-def _or_raise(answer: Any) -> Any:
+def fetch_alone(fetch_all: FetchAll, query: Query) -> Any:
+    return or_raise(fetch_all([query])[0])
+
+
+def or_raise(answer: Any) -> Any:
+    """Where one trip has many answers, each refusal stands in its answer's place."""
     if isinstance(answer, Exception):
         raise answer
     return answer

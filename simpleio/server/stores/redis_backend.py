@@ -12,8 +12,8 @@ from ...protocol.ids import TOKEN_LENGTH
 from ..core.records import Entry
 from ..core.transaction import damaged, decode
 from . import redis_scripts as scripts
-from .buffered import BufferedTransaction, expiry_text, pack
-from .optimistic import ABSENT, Attempt, Clock, Conflict, Snapshot, Verdict
+from .buffered import expiry_text, pack
+from .optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from .queries import Fetch, Query
 from .redis_connections import Command, Refused, Run, script
 
@@ -63,15 +63,7 @@ def _snapshot(value: bytes) -> Snapshot:
     return Snapshot(value[:TOKEN_LENGTH], value[TOKEN_LENGTH:])
 
 
-class RedisTransaction(BufferedTransaction):
-    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
-        super().__init__(user, now, seen.saved)
-        self._version = seen.version
-        self._answer = fetch
-
-    def _fetch(self, what: str, *details: object) -> Any:
-        return self._answer(Query(self.user, self._version, what, details, self.state.size))
-
+class RedisTransaction(RemoteTransaction):
     def _fetch_entries(self, what: str, *details: object) -> list[Entry]:
         if self.saved is None:
             return []

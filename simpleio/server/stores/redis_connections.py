@@ -21,6 +21,7 @@ from redis.retry import Retry
 
 from ..._system.forks import keep_from_children
 from ...errors import StoreError
+from .queries import or_raise
 from .redis_scripts import Script
 
 CONNECTIONS = 8  # in each process, one of them for announcements
@@ -129,12 +130,6 @@ def _refusal(error: redis.ResponseError) -> Refused:
     return kind(describe(error).partition(" script: ")[0])
 
 
-def raise_refusal(answer: Any) -> Any:
-    if isinstance(answer, StoreError):
-        raise answer
-    return answer
-
-
 def _exchange(connection: Any, commands: Sequence[Command], asking: bool = False) -> list[Any]:
     """A refusal is given as that command's answer. ``asking`` is for one command that follows an ASK."""
     first = [("ASKING",)] if asking else []
@@ -149,7 +144,7 @@ def _exchange(connection: Any, commands: Sequence[Command], asking: bool = False
 
 
 def _run_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    return list(map(raise_refusal, _exchange(connection, commands)))
+    return list(map(or_raise, _exchange(connection, commands)))
 
 
 def _is_idle(connection: Any) -> bool:
@@ -194,11 +189,11 @@ class Connections:
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            return list(map(raise_refusal, self.exchange(commands)))
+            return list(map(or_raise, self.exchange(commands)))
         except ReadOnly:
             if len(commands) > 1:  # the earlier ones may have run
                 raise
-        return list(map(raise_refusal, self.exchange(commands)))
+        return list(map(or_raise, self.exchange(commands)))
 
     def exchange(self, commands: Sequence[Command], asking: bool = False) -> list[Any]:
         """Gives refusals as answers. If it raises `NotSent` or `ReadOnly`, none of the commands ran."""

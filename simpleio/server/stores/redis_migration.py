@@ -10,13 +10,15 @@ ordinary commit on that mark, so it happens once and whole. Each step can be rep
 user keeps the mark, which reads as damage, and the old hash, for the operator.
 """
 
+from functools import partial
+
 from ...errors import StoreError
 from ...protocol.ids import new_token
 from ..core.transaction import Damaged
 from . import redis_scripts as scripts
 from . import version1
 from .optimistic import ABSENT, Attempt, Clock, Snapshot
-from .queries import Reads
+from .queries import fetch_alone
 from .redis_backend import RedisBackend, RedisTransaction
 from .redis_connections import Run, script
 from .redis_scripts import Script
@@ -101,7 +103,7 @@ def _migrate_user(run: Run, backend: RedisBackend, clock: Clock, tag: int, user:
     names = ("unconverted", f"user:{user}", f"lock:{user}", f"version1:{user}", f"mailbox:{user}", "schedule")
     keys = [scripts.key(tag, name) for name in names]
     if found := run([script(_SET_ASIDE, keys, user, UNCONVERTED)])[0]:
-        transaction = backend.begin(user, ABSENT, clock.now(), Reads(backend.fetch).now)
+        transaction = backend.begin(user, ABSENT, clock.now(), partial(fetch_alone, backend.fetch))
         if _convert(transaction, dict(zip(found[::2], found[1::2], strict=True))):
             mark = Snapshot(UNCONVERTED, b"")
             attempt = Attempt(user, mark, clock.now(), new_token(), transaction)  # with a lock's tolerance

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import StoreError
+from .queries import or_raise
 from .redis_connections import (
     PATIENCE,
     RECHECK,
@@ -23,7 +24,6 @@ from .redis_connections import (
     Redirected,
     Refused,
     Run,
-    raise_refusal,
 )
 from .redis_discovery import Primaries, discover, slot_of
 from .redis_scripts import FORMAT_KEY, Script
@@ -165,7 +165,7 @@ class Nodes:
             answer = self._exchange(address, [command], asking)[0]
         if isinstance(answer, Refused):  # the cluster may be down, and come back with other primaries
             self._look_at = min(self._look_at, self._looked_at + LOOK_SOON)
-        return raise_refusal(answer)
+        return or_raise(answer)
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
         """Any node of a cluster hears every channel. A failover may lose some, so it subscribes anew."""
