@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -87,3 +88,11 @@ def test_pairs_share_a_server_and_need_no_login(new_server):
         with simpleio.testing.pair(server, user=name) as (_, client):
             assert client.send().result(PATIENCE) == name
     assert came.wait(2) == ["alice", "bob"] and server.online() == []
+
+
+def test_a_tokens_user_may_be_a_uuid(serve, new_client):
+    user = uuid.uuid4()
+    running = serve(authenticate=simpleio.server.bearer_tokens({"secret": user}))
+    running.server.send(user, "hello")
+    client = new_client(running.url, headers={"Authorization": "Bearer secret"}).connect()
+    assert client.receive(PATIENCE).body == "hello" and running.server.online() == [str(user)]

@@ -142,6 +142,17 @@ def test_transactions_on_one_user_do_not_overlap(open_store):
 
 
 @on_every_store
+def test_try_each_commits_exactly_the_users_that_it_reports(open_store):
+    store, users = open_store(), [f"u{n}" for n in range(30)]
+    store.update_each(users[::2], lambda t: add(t, b"1"))
+    results = store.try_each(users, lambda t: add(t, b"2") or len(t.scan(0, 0, 9)))
+    assert results
+    for user, before in zip(users, [1, 0] * 15, strict=True):
+        assert results.get(user, before + 1) == before + 1
+        assert store.update(user, lambda t: t.state.size) == results.get(user, before)
+
+
+@on_every_store
 def test_the_indexes_follow_the_state(open_store):
     def put(user, live, due):
         def action(transaction):

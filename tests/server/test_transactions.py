@@ -191,6 +191,24 @@ def test_a_later_send_from_another_process_does_not_overtake(alice, new_server, 
     assert seen.wait(25) == [each for n in range(0, 20, 4) for each in (*range(n, n + 4), "end")]
 
 
+def test_drop_takes_what_is_committed_and_not_yet_moved(new_server, connection, monkeypatch):
+    monkeypatch.setattr(staging.Staging, "_move", lambda self, users: None)
+    server = new_server()
+    with connection.transaction():
+        sent = server.send("alice", transaction=connection)
+    assert server.mailbox("alice").drop() == 1
+    assert "dropped" in str(sent.exception(PATIENCE))
+
+
+def test_a_ttl_counts_from_the_call_and_not_from_the_commit(alice, connection):
+    server, seen = alice
+    with connection.transaction():
+        stale = server.send("alice", "stale", ttl=0.5, transaction=connection)
+        assert isinstance(stale.exception(PATIENCE), simpleio.Expired)
+    server.send("alice", "fresh").result(PATIENCE)
+    assert seen == ["fresh"]
+
+
 def test_a_transaction_that_commits_after_a_later_one_is_not_skipped(alice, connection, database):
     server, seen = alice
     with psycopg.connect(database) as slow:
