@@ -189,7 +189,7 @@ def test_one_process_at_a_time_is_given_the_due_users(open_store):
 
 def test_a_published_body_is_sent_and_stored_once_for_each_tag(open_store, admin, monkeypatch):
     monkeypatch.setattr("simpleio.server.stores.optimistic.TOLERANCE", 100)  # a slow run commits in parts
-    store, users, body = open_store(), [f"u{n}" for n in range(600)], b"x" * 1_000_000
+    store, users, body = open_store(), [f"u{n}" for n in range(600)], b"1" * 1_000_000
     store.update("u0", lambda t: None)
     before = admin.info()
     tracemalloc.start()
