@@ -9,6 +9,7 @@ import contextlib
 import email.utils
 import socket
 import ssl
+import struct
 import threading
 import time
 from collections.abc import Generator, Iterable
@@ -37,6 +38,7 @@ from .events import event_bodies, is_event_stream
 MAX_REDIRECTS = 5
 PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going
 HANDSHAKE = 1.0  # seconds for which a fork waits for TLS to be set up
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # as SO_LINGER
 
 _handshakes: dict[object, float] = {}  # those in progress, and when they began
 
@@ -75,6 +77,10 @@ class _Line:
     It is a duplicate so that TLS state is left alone, and so that its number cannot be reused under us.
     It must not outlive the connection: a server that has answered ``Connection: close`` waits for our
     end to close, and gunicorn's sync worker serves nobody else meanwhile.
+
+    An aborted response ends in a reset. After `shutdown` the server is never told that our buffer has room
+    again, so one that had filled it would block in its write for nearly two minutes. Any other close is
+    orderly, because a reset could discard a request that the server has yet to read.
     """
 
     def __init__(self) -> None:
@@ -82,6 +88,7 @@ class _Line:
         self._socket: socket.socket | None = None
         self._connection: Any = None
         self._birthplace = Birthplace()
+        self._has_response = False
         self.aborted = False
         self.connecting = False
 
@@ -89,7 +96,10 @@ class _Line:
         self.aborted = False
 
     def begin_request(self) -> None:
-        self.connecting = False
+        self.connecting = self._has_response = False
+
+    def begin_response(self) -> None:
+        self._has_response = True
 
     def begin_connecting(self) -> None:
         self.connecting = True
@@ -126,6 +136,8 @@ class _Line:
         if self._socket is not None:
             if self._birthplace.here:  # a forked child's copy would keep the connection open too
                 with contextlib.suppress(OSError):
+                    if self.aborted and self._has_response:
+                        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
                     self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
         if self._connection is not None:
@@ -333,6 +345,7 @@ class Transport:
             raise Unreachable("the request was aborted")
         settings: dict[str, Any] = {**self._endpoint.settings, "timeout": (self._connect_timeout, timeout)}
         response = self._adapter.send(request, **settings)
+        self._line.begin_response()
         for hook in request.hooks["response"]:  # digest authentication answers its challenge in one
             answer = hook(response, **settings)
             response = response if answer is None else answer

@@ -15,13 +15,14 @@ from urllib.parse import urlsplit
 
 import pytest
 import trustme
-from support import PATIENCE, Scripted, Seen, eventually, free_port, our_threads, watch
+from support import PATIENCE, Scripted, Seen, await_greetings, eventually, free_port, our_threads, watch
 
 import simpleio
 
 
 @pytest.fixture
-def new_client(new_client, protocol):
+def new_client(new_client, protocol, monkeypatch):
+    await_greetings(monkeypatch)
     return lambda url, **options: new_client(url, protocol=protocol, **options)
 
 
@@ -192,7 +193,7 @@ def test_a_kept_alive_connection_closes_as_we_send(scripted, new_client):
     changes = watch(client, "connected", "disconnected")
     for n in range(10):
         client.connect().send(n).result(PATIENCE)
-    assert changes == ["connected"] and client.stats()["errors"] >= 5
+    assert changes.wait(1) == ["connected"] and client.stats()["errors"] >= 5
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -411,6 +412,30 @@ def hook_auth(hook):
         return request
 
     return auth
+
+
+@pytest.mark.parametrize("length", [b"", b"Content-Length: 8000000\r\n"], ids=["until closed", "declared"])
+def test_an_aborted_response_frees_the_server_that_is_writing_it(raw_server, new_client, length):
+    blocked, aborted, freed = threading.Event(), threading.Event(), threading.Event()
+
+    def answer(connection, stream, size):
+        stream.read(size)
+        connection.sendall(b"HTTP/1.0 200 OK\r\n" + length + b"\r\n")
+        connection.settimeout(0.1)
+        with contextlib.suppress(TimeoutError):
+            connection.sendall(b" " * 8_000_000)
+        blocked.set()
+        connection.settimeout(2 * PATIENCE)
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(b" " * 8_000_000)
+        freed.set()
+
+    client = new_client(raw_server(answer, False), auth=hook_auth(lambda _: aborted.wait(PATIENCE) and None))
+    client.connect()
+    assert blocked.wait(PATIENCE)
+    client.disconnect()
+    aborted.set()
+    assert freed.wait(PATIENCE)
 
 
 def test_an_auth_hook_may_read_the_response(running, server, new_client):
