@@ -103,14 +103,20 @@ class Sending:
         return made
 
     def promise(self, user: str, sent: Sent) -> list[Delivery]:
-        """The deliveries of staged messages, which are not in the mailbox yet."""
-        deadline = time.monotonic() + sent.ttl
+        """The deliveries of staged messages, which are not in the mailbox yet. `start_ttl` follows."""
         with self.deliveries.lock:
             self._sends += 1
-            about = user, deadline, self._sends
-            made = [self.deliveries.open(id, about) for id in aliases.ids(sent.token, len(sent.bodies))]
+            about = user, math.inf, self._sends
+            return [self.deliveries.open(id, about) for id in aliases.ids(sent.token, len(sent.bodies))]
+
+    def start_ttl(self, promised: list[Delivery], ttl: float) -> None:
+        """Only once they are staged, or a message could outlast its delivery, and start after ``Expired``."""
+        deadline = time.monotonic() + ttl
+        with self.deliveries.lock:
+            self._deadlines.tidy()
+            for delivery in promised:
+                self._deadlines.add(delivery.id, deadline)
         self._await_outcomes(deadline)
-        return made
 
     def _await_outcomes(self, deadline: float) -> None:
         self._expiry.set(deadline)
@@ -159,7 +165,8 @@ class Sending:
         """Most deliveries settle long before any deadline, so a send leaves this until one comes."""
         self._deadlines.tidy()
         for delivery in self.deliveries.newest_while(lambda each: each.about[2] > self._indexed):
-            self._deadlines.add(delivery.id, delivery.about[1])
+            if (deadline := delivery.about[1]) < math.inf:  # see `start_ttl` for the others
+                self._deadlines.add(delivery.id, deadline)
         self._indexed = self._sends
 
     def _expire(self) -> float:

@@ -71,6 +71,7 @@ class Staging:
         if self._stage is not None and self._full(self._stage, caller, [user], sent):
             raise QueueFull(NO_ROOM)  # before any delivery is made: the batch may be of any size
         made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
+        ttl = sent.ttl  # a commit shortens that
         try:
             if self._stage is None:
                 self._after_commit(caller, sent, partial(self._append, user, sent))
@@ -79,6 +80,7 @@ class Staging:
         except BaseException:
             sending.deliveries.fail([(each.id, False, Error("not sent")) for each in made], told=True)
             raise
+        sending.start_ttl(made, ttl)
         return made
 
     def publish(self, channel: str, sent: Sent, connection: object) -> list[str]:

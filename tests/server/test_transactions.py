@@ -200,8 +200,9 @@ def test_drop_takes_what_is_committed_and_not_yet_moved(new_server, connection, 
     assert "dropped" in str(sent.exception(PATIENCE))
 
 
-def test_a_ttl_counts_from_the_call_and_not_from_the_commit(alice, connection):
-    server, seen = alice
+def test_a_ttl_counts_from_the_call_however_slow_and_not_from_the_commit(alice, connection, monkeypatch):
+    (server, seen), put = alice, staging.Staging._put
+    monkeypatch.setattr(staging.Staging, "_put", lambda *arguments: time.sleep(0.5) or put(*arguments))
     with connection.transaction():
         stale = server.send("alice", "stale", ttl=0.5, transaction=connection)
         assert isinstance(stale.exception(PATIENCE), simpleio.Expired)
