@@ -107,7 +107,7 @@ class Reception:
                 envelope.date,
                 defer=self._dispatcher.submit,
                 attempt=envelope.attempt,
-                acknowledge=partial(self._acknowledge, core.login),
+                acknowledge=partial(self._acknowledge, core.login.changes),
             )
             if core.received(envelope, Ack(envelope.id) if isinstance(opened, Message) else opened, now):
                 self._progressed()
@@ -124,9 +124,8 @@ class Reception:
         with self._lock:
             now = clock.now()
             until = now + TURN
-            acknowledge = partial(
-                self._acknowledge, core.login
-            )  # a new login empties the inbox, and so the turn
+            # A change of user gives back the messages that are unanswered, which ends this turn.
+            acknowledge = partial(self._acknowledge, core.login.changes)
             envelope = self._next(now, in_time=True)
         while envelope is not None:
             try:
@@ -193,8 +192,11 @@ class Reception:
             self._status.missed()
         self._progressed()
 
-    def _acknowledge(self, login: str | None, message: Message, reply: Any, timeout: float) -> None:
-        """`Message.ack`, on any thread and without the lock. The message came under ``login``."""
+    def _acknowledge(self, logins: int, message: Message, reply: Any, timeout: float) -> None:
+        """`Message.ack`, on any thread and without the lock.
+
+        ``logins`` is how often the user had changed when the message was handed over.
+        """
         options.seconds("timeout", timeout, zero=True)
         if not self._birthplace.here:
             raise Closed("this message was received before the fork: only the parent can acknowledge it")
@@ -210,8 +212,8 @@ class Reception:
             owed = self._core.unconfirmed_acks()
         if owed:
             self._await_confirmation(owed, timeout)
-        if self._core.login != login:
-            raise Closed("the credentials now name another user, so the message may come again to the first")
+        if self._core.login.changes != logins:
+            raise Closed("the credentials have named another user since, so the message may come again")
 
     def _await_confirmation(self, owed: set[str], timeout: float) -> None:
         if self._keeper is not None:

@@ -36,6 +36,7 @@ from .copies import Copies
 from .event_streams import EventStream
 from .handling import Handling
 from .inbox import Inbox
+from .login import Login
 from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
 from .polling import Polling
@@ -78,9 +79,7 @@ class ClientProtocol:
         """``stream`` is a random token. With an outbox, ``journal`` gets the acks to keep."""
         self._settings = settings
         self._client = client
-        self._journal = journal
-        self.login = None if journal is None else journal.login  # stands for the user of the latest session
-        self.login_changed = False  # and what was sent as the earlier user is yet to be given up
+        self.login = Login(journal)
         self.lifecycle = Lifecycle()
         self.peer = peers.presume(settings.has_acks)
         self.offer = peers.Offer(headers=None if settings.has_acks else False)
@@ -268,7 +267,7 @@ class ClientProtocol:
     @property
     def has_unsendable(self) -> bool:
         """Whether some messages must be given up before any is sent."""
-        return self._lacks_headers or (self.login_changed and not self.messages_flying)
+        return self._lacks_headers or (self.login.has_strays and not self.messages_flying)
 
     @property
     def messages_flying(self) -> bool:
@@ -284,28 +283,10 @@ class ClientProtocol:
             return [
                 (item, ProtocolError(NO_HEADERS)) for item in sender.remove_in_order(sender.needing_headers)
             ]
-        self.login_changed = False  # another user's session cannot tell what has run
-        self._keep_login()
+        self.login.strays_given_up()
         why = "the credentials now name another user, and the message had been sent: outcome unknown"
         sent = [item for item in sender.pending.values() if item.sends]
         return [(item, Closed(why)) for item in sender.remove(sent)]
-
-    def _note_login(self, login: str, now: float) -> None:
-        """One user's session cannot answer another's messages, so we let go of those that we hold."""
-        if self.login not in (None, login):
-            self.login_changed = True
-            self._give_back_messages(now)
-        self.login = login
-        self._keep_login()
-
-    def _give_back_messages(self, now: float) -> None:
-        if not self.inbox.ack_on_arrival:
-            self.handling.rewind(now)
-
-    def _keep_login(self) -> None:
-        """An outbox learns of a new user no sooner than of the messages that failed with the change."""
-        if self._journal is not None and not self.login_changed:
-            self._journal.note_login(self.login)
 
     def begin(self, lane: Lane, now: float) -> Attempt:
         """Make the request that `ready_at` says is due."""
@@ -469,8 +450,7 @@ class ClientProtocol:
         self._identify_peer(attempt.request, response)
         self.offer = self.offer.after(response.extra, self._settings.has_acks, now)
         outcome = Outcome(self._settle(attempt, response, now))
-        if response.extra.login is not None:
-            self._note_login(response.extra.login, now)
+        self._identify_user(response, now)
         arrived = 0
         if takes_messages:
             if response.extra.rewind and attempt.request.extra.rewinds == self.handling.rewinds:
@@ -491,6 +471,17 @@ class ClientProtocol:
         offered = response.extra.overlap
         if (True, offered, session) != (peer.greeted, peer.reads_additions, peer.session):
             self._set_peer(offered=offered, session=session)
+
+    def _identify_user(self, response: Response, now: float) -> None:
+        """A late answer's login counts for no more than its session does."""
+        login, session = response.extra.login, response.extra.session
+        if login is not None and session == self.peer.session and self.login.note(login):
+            self._give_back_messages(now)
+
+    def _give_back_messages(self, now: float) -> None:
+        """We can no longer answer those that we hold, so another client may be given them."""
+        if not self.inbox.ack_on_arrival:
+            self.handling.rewind(now)
 
     def _set_peer(self, *, offered: bool, session: str | None) -> None:
         settings = self._settings

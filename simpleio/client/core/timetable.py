@@ -120,7 +120,7 @@ def _window_has_opened(core: "ClientProtocol", poll: Request) -> bool:
 def messages_at(core: "ClientProtocol") -> float:
     if core.offer.headers is None and core.sender.needing_headers:
         return NEVER  # the server might run them without their headers
-    if core.login_changed and core.messages_flying:
+    if core.login.has_strays and core.messages_flying:
         return NEVER  # their answers show which messages may have run as the earlier user
     if core.peer.greeted and core.lifecycle.sends_messages:
         return max(core.sender.ready_at(), core.send_pause.until)
