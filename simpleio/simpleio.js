@@ -490,6 +490,9 @@ export class Client extends EventTarget {
 
   /** @param {string} why */
   #stop(why) {
+    // With no session we cannot give up a place that we took over from an earlier page, so another tab must.
+    const keepsPlace = this.#login.name && !this.#session && this.#phase !== "hidden" && this.#phase !== "closed";
+    if (inBrowser && keepsPlace) stored("localStorage", this.#noteKey(this.#id), Date.now());
     this.#phase = "closed";
     this.#closing ??= Promise.resolve();
     this.#listeners.abort();
@@ -634,7 +637,7 @@ export class Client extends EventTarget {
         if (answer.clock != null && doubt === this.#clock.doubt) this.#setClock(answer.clock);
         if (answer.offers?.includes("stream") && this.#streamsFrom === Infinity) this.#streamsFrom = 0;
         this.#serverTakesHeaders = Boolean(answer.offers?.includes("headers"));
-        if (answer.login) this.#setLogin(answer.login);
+        if (answer.login && this.#session === session) this.#setLogin(answer.login); // not of a late greeting
         if (answer.session === session) onAnswer?.(answer);
         else if (this.#session === session) this.#session = answer.session;
         if (answer.session === session && !signal.aborted && this.#phase !== "closed") this.#setConnected(true);

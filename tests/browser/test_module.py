@@ -47,6 +47,11 @@ COUNT_GOODBYES = """void (window.fetch = (fetch => (url, request) => {
   return fetch(url, request);
 })(window.fetch))"""
 
+OPEN_AND_CLOSE = """import("/messages?simpleio.js").then(({ Client }) => {
+  const client = new Client("/messages");
+  return client.close().then(() => client.id);
+})"""
+
 ASK_ANOTHER_ORIGIN = """import(arguments[0]).then(({ Client }) => {
   const client = new Client(arguments[1], { credentials: "include" });
   const failed = new Promise(resolve => client.addEventListener("error", () => resolve("failed")));
@@ -315,6 +320,17 @@ def test_a_later_tab_dismisses_a_closed_one_even_after_a_failure(new_site, new_t
     second = connected(new_tab(site.url))
     eventually(lambda: places(site) == {first.js("client.id"), second.js("client.id")})
     eventually(lambda: plain.js("localStorage.length") == 0)
+
+
+def test_a_place_is_dismissed_if_the_client_that_took_it_over_closes_unconnected(new_site, new_tab):
+    site = new_site(offline_after=400)
+    tab = connected(new_tab(site.url + "login"))
+    id = tab.js("client.id")
+    tab.driver.get(site.url + "plain")
+    assert tab.js(OPEN_AND_CLOSE) == id
+    eventually(lambda: site.server.online() == [] and tab.js(LET_TEN_MINUTES_PASS))
+    new_tab(site.url)
+    eventually(lambda: id not in places(site))
 
 
 def test_a_page_that_returns_after_its_dismissal_is_told_missed(new_site, new_tab):
