@@ -44,6 +44,22 @@ def eventually(check, timeout=PATIENCE):
     return found
 
 
+def await_goodbyes(monkeypatch):
+    """A closing client gives its goodbye half a second, which a busy machine may not keep to."""
+    monkeypatch.setattr("simpleio.client.core.phases.GOODBYE_WAIT", PATIENCE)
+
+
+def await_greetings(monkeypatch):
+    """After half a second a client takes its first request for held, and makes another."""
+    monkeypatch.setattr("simpleio.client.core.timetable.GREETING", PATIENCE)
+
+
+def skip_client_time(monkeypatch, seconds):
+    """Put the clients' clock forward, as a suspension does."""
+    now = simpleio.client.clock.now
+    monkeypatch.setattr(simpleio.client.clock, "now", lambda: now() + seconds)
+
+
 def reply(mode, value):
     """What a delivery gives: the simpleio protocol has no replies."""
     return None if mode.get("protocol") == "simpleio" else value
