@@ -6,6 +6,7 @@ import os
 import pty
 import sqlite3
 import sys
+import time
 
 import pytest
 from support import PATIENCE, Seen, eventually
@@ -89,14 +90,16 @@ def test_a_failure_on_the_way_up(run, inspect, running, server, new_client, tmp_
     assert run("send", running.url, "--outbox", outbox)[0] == 0 and got == ["a", "b", "a"]
 
 
-def test_looking_creates_and_changes_nothing(inspect, new_server, store, tmp_path):
+def test_looking_creates_and_changes_nothing(inspect, new_server, store, tmp_path, monkeypatch):
     def files():
         return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
 
     path = tmp_path / "store.db"
     assert inspect(store)[0] == inspect(path, "u", "--retry")[0] == 2 and files() == {}
     with contextlib.closing(new_server()) as server:
-        server.send("u", "soon expired", ttl=0.5)
+        server.send("u", "soon expired", ttl=60)
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 60)
     for other in set(tmp_path.iterdir()) - {path}:
         other.unlink()
     before = files()

@@ -6,10 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PATIENCE, Seen, eventually, user, watch
+from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client import reception
+from simpleio.client import clock, reception
 from simpleio.client.core.handling import Handling
 from simpleio.client.core.inbox import Inbox
 from simpleio.client.core.queues import Queues
@@ -86,7 +86,8 @@ def test_time_spent_suspended_counts_in_both_directions(programs):
     assert programs.run(script)[0].split() == ["fresh", "Expired", "False"]
 
 
-def test_retry_keeps_its_place_and_holds_no_thread(running, server, new_client, any_mode):
+def test_retry_keeps_its_place_and_holds_no_thread(running, server, new_client, any_mode, monkeypatch):
+    monkeypatch.setattr(clock, "GLANCE", 0.01)
     client, got = new_client(running.url, **any_mode), Seen()
     server.on()(lambda message: None)
 
@@ -95,10 +96,12 @@ def test_retry_keeps_its_place_and_holds_no_thread(running, server, new_client, 
         got.add((message.body, message.attempt))
         if got == [("a", 1)]:
             client.send(callback=lambda delivery: got.add("callback"))
-            raise simpleio.Retry(after=0.6)
+            raise simpleio.Retry(after=2 * PATIENCE)
 
     server.send_many(str(client.id), ["a", "b"])
     client.connect()
+    assert got.wait(2) == [("a", 1), "callback"]
+    skip_client_time(monkeypatch, 2 * PATIENCE)
     assert got.wait(4) == [("a", 1), "callback", ("a", 2), ("b", 1)]
 
 
@@ -237,9 +240,11 @@ def test_closing_tells_the_server_that_a_running_suspect_is_not_to_blame(scripte
     client.on()(lambda message: told.add("running") or release.wait(PATIENCE))
     client.connect()
     eventually(lambda: "running" in told)
-    client.close(0.5)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(client.close, PATIENCE)
+        assert eventually(lambda: told[-1] == "deferred")
+        client.close(0)
     release.set()
-    assert eventually(lambda: told[-1] == "deferred")
 
 
 def test_a_client_that_takes_nothing_lets_a_refusal_settle(serve, new_client):
@@ -333,14 +338,18 @@ def test_a_change_of_user_fails_an_early_ack_and_leaves_the_first_users_messages
     assert ran.wait(3)[1:] == ["bob's", "second"]
 
 
-def test_a_published_message_that_expires_in_the_inbox_is_missed(running, server, new_client):
-    client, got = new_client(running.url), Seen()
+def test_a_published_message_that_expires_in_the_inbox_is_missed(running, server, new_client, monkeypatch):
+    client, got, go_on = new_client(running.url), Seen(), threading.Event()
     missed = watch(client, "missed")
-    client.on()(lambda message: got.body(message) or time.sleep(0.7))
+    client.on()(lambda message: got.body(message) or go_on.wait(PATIENCE))
     server.join(client.id, "news")
     server.send(client.id, "slow")
-    client.connect().wait_connected(PATIENCE)
-    server.publish("news", "stale", ttl=0.3)
+    client.connect()
+    got.wait(1)
+    server.publish("news", "stale", ttl=2 * PATIENCE)
+    eventually(lambda: client.stats()["inbox"] == 2)
+    skip_client_time(monkeypatch, 2 * PATIENCE)
+    go_on.set()
     assert missed.wait(1) and got == ["slow"]
 
 

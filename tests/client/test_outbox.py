@@ -11,12 +11,13 @@ from support import PATIENCE, eventually
 import simpleio
 
 
-def test_what_close_leaves_goes_out_on_the_next_run(run, got, any_mode, caplog):
+def test_what_close_leaves_goes_out_on_the_next_run(run, got, any_mode, caplog, monkeypatch):
     first = run(**any_mode)
-    sent = [*first.send_many([1, "cancelled", None]), first.send("expired", ttl=0.2), first.send(2, ttl=60)]
+    sent = [*first.send_many([1, "cancelled", None]), first.send("expired", ttl=30), first.send(2, ttl=600)]
     assert sent[1].cancel()
     assert len(first.close()) == 4 and "next run" in str(sent[0].exception(0)) and "next run" in caplog.text
-    time.sleep(0.2)  # the ttl runs while no client does
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 30)  # the ttl runs while no client does
     with run(**any_mode) as second:
         assert second.id == first.id and second.stats()["failed"] == 1
         second.send(3)

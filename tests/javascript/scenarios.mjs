@@ -1,5 +1,6 @@
 // The client's half of each test in test_javascript.py. Usage: node scenarios.mjs NAME URL [JSON]
 import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import * as simpleio from "../../simpleio/simpleio.js";
 
@@ -195,9 +196,10 @@ const scenarios = {
     const got = [];
     client.on(async ({ body }) => {
       got.push(body);
-      if (body === "slow") await sleep(700);
+      if (body === "slow") await pushed.then(() => sleep(400));
     });
-    const [, brief, last] = await Promise.all([push("any", "slow"), push("any", "brief", 0.3), push("any", "last")]);
+    const pushed = Promise.all([push("any", "slow"), push("any", "brief", 0.3), push("any", "last")]);
+    const [, brief, last] = await pushed;
     await outcome(last);
     assert.deepEqual(got, ["slow", "last"]);
     assert.equal((await outcome(brief))[0], "Expired");
@@ -217,15 +219,11 @@ const scenarios = {
     // In a sleep, the wall clock and the server's go on, and the monotonic one does not.
     await client.send(0, { event: "echo" });
     await sleep(100);
-    const stopped = performance.now();
-    const monotonic = performance.now.bind(performance);
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500);
-    performance.now = () => stopped;
+    const before = client.send(1, { event: "echo", ttl: 20 });
     const wall = Date.now;
-    Date.now = () => wall() - 1500;
-    const before = client.send(1, { event: "echo", ttl: 1 });
-    [performance.now, Date.now] = [() => monotonic() - 1500, wall];
-    const after = client.send(2, { event: "echo", ttl: 1 });
+    Date.now = () => wall() + 30_000;
+    writeFileSync(options.slept, "");
+    const after = client.send(2, { event: "echo", ttl: 20 });
     await assert.rejects(before, simpleio.Expired);
     assert.equal(await after, 2);
   },

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import threading
+import time
 from pathlib import Path
 from socketserver import ThreadingMixIn
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
@@ -178,12 +179,17 @@ def test_it_polls_behind_a_buffering_proxy(site):
         "dropped",
         "ttl",
         "clockStep",
-        "asleep",
         "queueFull",
     ],
 )
 def test_scenario(site, scenario):
     node(scenario, site.url)
+
+
+def test_time_spent_asleep_counts_towards_a_ttl(site, tmp_path, monkeypatch):
+    slept, now = tmp_path / "slept", time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 30 * slept.exists())
+    node("asleep", site.url, slept=str(slept))
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ import tracemalloc
 
 import pytest
 import requests
+from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, on_every_store
 
 import simpleio
-from simpleio.server.core import answers, mailbox, polls, sessions
+from simpleio.server.core import answers, mailbox, operations, polls, sessions
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -88,13 +89,20 @@ def test_a_chosen_id_resumes_after_its_goodbye_and_a_random_one_is_forgotten(ali
 
 @on_every_store
 def test_a_passed_message_waits_and_its_sender_learns_why(alice):
+    def end_the_ttl(box):
+        box.replace(
+            [(entry, replace(entry, expires=box.now - 60)) for entry in operations.find(box, brief.id)]
+        )
+
     server, device = alice()
     script = device()
-    invoice, brief = server.send("alice", 1, "invoice"), server.send("alice", 2, "brief", ttl=0.5)
+    invoice, brief = server.send("alice", 1, "invoice"), server.send("alice", 2, "brief")
     assert script.fetch() == [1, 2]
     script.skip(invoice, brief)
     with pytest.raises(TimeoutError, match="no handler for event 'invoice'"):
         invoice.result(0)
+    server._runtime().transact("alice", end_the_ttl)
+    server._runtime().transact("alice", mailbox.Mailbox.tidy)
     with pytest.raises(simpleio.Expired, match="no handler for event 'brief'"):
         brief.result(PATIENCE)
     assert (script.fetch(), script.missed, script.fetch(cursor=None)) == ([], False, [1])
@@ -236,7 +244,8 @@ def test_a_message_that_kills_each_new_client_is_given_up(alice):
 
 
 @on_every_store
-def test_clients_that_are_alive_or_end_in_good_order_do_not_count_as_deaths(alice):
+def test_clients_that_are_alive_or_end_in_good_order_do_not_count_as_deaths(alice, monkeypatch):
+    monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
     server, device = alice(max_attempts=1)
     slow = server.send("alice", "slow")
     device().fetch()
@@ -375,7 +384,8 @@ def test_dropped_deliveries_leave_nothing_in_the_process(new_server, store):
 
 
 @on_every_store
-def test_a_refusal_by_the_one_client_that_a_message_is_for_waits_for_no_other(alice):
+def test_a_refusal_by_the_one_client_that_a_message_is_for_waits_for_no_other(alice, monkeypatch):
+    monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
     server, device = alice()
     phone, laptop = device("phone"), device()
     for_both, for_phone = server.send("alice", 1), server.send("alice", 2, client="phone")
