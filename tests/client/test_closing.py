@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, Seen, eventually, watch
+from support import PATIENCE, Seen, await_goodbyes, eventually, watch
 
 import simpleio
 
@@ -23,7 +23,8 @@ def test_what_receive_handed_over_during_close_does_not_come_again(running, serv
     assert got + [second.receive(PATIENCE).body for _ in range(3000 - len(got))] == list(range(3000))
 
 
-def test_a_closed_client_is_offline_at_once(running, server, new_client, mode):
+def test_a_closed_client_is_offline_at_once(running, server, new_client, mode, monkeypatch):
+    await_goodbyes(monkeypatch)
     for _ in range(30):
         client = new_client(running.url, **mode).connect()
         client.wait_connected(PATIENCE)
@@ -79,12 +80,13 @@ def test_a_handler_that_is_cancelled_fails_once(running, server, new_client):
 
 def test_slow_callbacks_hold_the_sender_back(running, server, new_client):
     server.on()(lambda message: None)
-    finish = threading.Event()
+    finish, called = threading.Event(), Seen()
     client = new_client(running.url, max_pending=500, queue_timeout=0.5).connect()
     with pytest.raises(simpleio.QueueFull, match="callbacks"):
         for n in range(5000):
-            client.send(n, callback=lambda _: finish.wait(PATIENCE))
+            client.send(n, callback=lambda _: called.add(finish.wait(PATIENCE)))
     finish.set()
+    called.wait(n)
     assert client.send().result(PATIENCE) is None
 
 

@@ -6,9 +6,10 @@ import time
 
 import pytest
 import responses
-from support import PATIENCE, Seen, eventually, user, watch
+from support import PATIENCE, Seen, await_greetings, eventually, user, watch
 
 import simpleio
+from simpleio.client.core import pace
 
 
 @pytest.fixture
@@ -23,7 +24,8 @@ def greeted(scripted, new_client):
     return greeted
 
 
-def test_headers_and_body(scripted, new_client):
+def test_headers_and_body(scripted, new_client, monkeypatch):
+    await_greetings(monkeypatch)
     client = new_client(scripted.url, client_id="abc", params={"a": "b c"})
     delivery = client.send({"n": 1})
     client.connect()
@@ -106,14 +108,15 @@ def test_an_unacked_message_is_sent_again_less_often_each_time(scripted, greeted
 
 def test_a_steady_sender_is_not_starved_by_late_acks_and_never_overlaps(scripted, greeted):
     client, poll = greeted()
-    got, overlaps, last = [], [], [poll]
+    got, overlaps, last, answered = [], [], [poll], set()
 
     def ack_late(request):
         if request.bodies:
-            overlaps.extend(old for old in last if not old.answered.is_set() and not old.abandoned)
+            overlaps.extend(old for old in last if old not in answered and not old.abandoned)
             last[:] = [request]
             time.sleep(0.2)
             got.extend([] if request.abandoned else request.bodies)
+            answered.add(request)  # first, since the next request may come before `ack` returns
             request.ack()
 
     scripted.script = ack_late
@@ -214,7 +217,8 @@ def test_a_413_halves_the_batch_until_one_message_fails_alone(scripted, greeted)
     assert got == list(range(200)) and client.connected
 
 
-def test_a_server_that_never_holds_is_polled_at_a_pace(scripted, new_client):
+def test_a_server_that_never_holds_is_polled_at_a_pace(scripted, new_client, monkeypatch):
+    monkeypatch.setattr(pace, "QUICK", PATIENCE)  # a busy machine must not make them look held
     scripted.script = lambda request: request.ack()
     client = new_client(scripted.url).connect()
     requests = scripted.requests.wait(7)

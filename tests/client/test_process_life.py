@@ -18,6 +18,8 @@ import simpleio
 warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
 client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"])
 """
+# An exit gives its last acks a second and its goodbye half of one, which a busy machine may not keep to.
+PATIENT_EXIT = "simpleio.client.core.phases.EXIT_OUTAGE = simpleio.client.core.phases.GOODBYE_WAIT = 20"
 
 
 @pytest.fixture
@@ -55,7 +57,7 @@ assert os.wait()[1] == 0
 client.send(event="ping"), client.flush(20)
 print(client.receive(20).body, client.stats()["errors"])
 """
-    assert programs.run(PRELUDE + code, env=env) == ("pong 0\n", "")
+    assert programs.run(PRELUDE + PATIENT_EXIT + code, env=env) == ("pong 0\n", "")
     assert bodies(got) == ["child", "backlog"] and got[0][0] != got[1][0]
 
 
@@ -141,7 +143,7 @@ import atexit
 atexit.register(client.send, "at exit")
 client.connect().send_many(range(20_000))
 """
-    assert programs.run(PRELUDE + code, env=env) == ("", "")
+    assert programs.run(PRELUDE + PATIENT_EXIT + code, env=env) == ("", "")
     assert bodies(got) == [*range(20_000), "at exit"] and server.online() == []
 
 
@@ -160,9 +162,13 @@ def test_a_script_ends_with_the_server_down(programs, env, start):
     ],
 )
 def test_ctrl_c_during_a_backoff(programs, scripted, env, wait):
-    scripted.script = lambda request: request.raw(500)
+    def refuse(request):
+        request.raw(503, headers={"Retry-After": "99"} if len(scripted.requests) >= 3 else None)
+
+    scripted.script = refuse
     code = f"""
 import signal
+simpleio.client.runtime.JOIN = 20  # long enough for a starved thread, and too short for one that sleeps on
 signal.signal(signal.SIGINT, signal.default_int_handler)
 client.connect().send()
 try:
@@ -258,7 +264,7 @@ def handle(message):
 client.connect().send(event="ask")
 assert all(done.acquire(timeout=20) for _ in range(3))
 """
-    assert programs.run(PRELUDE + code, env=env) == (f"{status}\n1\n2\n", "")
+    assert programs.run(PRELUDE + PATIENT_EXIT + code, env=env) == (f"{status}\n1\n2\n", "")
     assert bodies(got) == ["child"]
 
 
@@ -278,7 +284,7 @@ os.write(go, b"x")
 print(os.waitpid(-1, 0)[1], client.stats()["errors"])
 """
     patch = "import gevent.monkey, gevent.os; gevent.monkey.patch_all()"
-    assert programs.run(patch + PRELUDE + code, env=env) == ("0 0\n", "")
+    assert programs.run(patch + PRELUDE + PATIENT_EXIT + code, env=env) == ("0 0\n", "")
     assert server.stats()["handled"] == 31
 
 

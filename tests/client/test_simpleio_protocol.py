@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, watch
+from support import PATIENCE, Seen, await_greetings, eventually, watch
 
 import simpleio
 
@@ -55,7 +55,8 @@ def client(scripted, new_client):
     return new_client(scripted.url, protocol="simpleio")
 
 
-def test_a_get_when_idle_and_a_new_request_to_send(scripted, client):
+def test_a_get_when_idle_and_a_new_request_to_send(scripted, client, monkeypatch):
+    await_greetings(monkeypatch)
     client.connect()
     scripted.next().reply(status="polling timeout")
     held = scripted.next()
@@ -125,7 +126,8 @@ def test_both_ways_at_once(original, client):
     assert client.flush(PATIENCE) and got.wait(300) == original.got == list(range(300))
 
 
-def test_endless_retries_with_a_growing_delay(scripted, new_client):
+def test_endless_retries_with_a_growing_delay(scripted, new_client, monkeypatch):
+    await_greetings(monkeypatch)
     scripted.script = lambda request: request.raw(500)
     new_client(scripted.url, protocol="simpleio", backoff=simpleio.Backoff(min=0.01, max=0.08)).connect()
     gaps = [b.at - a.at for a, b in itertools.pairwise(scripted.requests.wait(9))]

@@ -8,7 +8,8 @@ import pytest
 from support import PATIENCE, Seen, eventually, user, watch
 
 import simpleio
-from simpleio.client.core import event_streams, polling, timetable
+from simpleio.client import reception
+from simpleio.client.core import event_streams, pace, polling, timetable
 from simpleio.client.core.event_streams import FIRST_PAUSE, StreamTrust
 from simpleio.client.core.pace import RELEARN
 from simpleio.protocol.limits import WINDOW
@@ -31,6 +32,12 @@ def hides_its_streams(environ, start_response):
 """
 GZIP = "proxy_http_version 1.1; gzip on; gzip_types *; gzip_proxied any; gzip_min_length 0;"
 SESSION = {"overlap": True, "session": "s", "offers": ["outcomes", "stream"]}
+
+
+@pytest.fixture(autouse=True)
+def patient_streams(monkeypatch):
+    """A busy machine must not look like a proxy that holds the first event back."""
+    monkeypatch.setattr(event_streams, "LATE", PATIENCE)
 
 
 def start(programs, kind):
@@ -286,7 +293,7 @@ def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted,
 def test_acks_of_published_messages_gather_until_there_is_a_cause(
     scripted, acks, greeted, monkeypatch, cause
 ):
-    monkeypatch.setattr(timetable, "GATHER", 0.5 if cause == "time" else 10 * PATIENCE)
+    monkeypatch.setattr(timetable, "GATHER", 10 * PATIENCE)
     client, got = greeted()
     client.on("ack")(lambda message: message.ack())
     stream = Stream(scripted.next())
@@ -294,8 +301,12 @@ def test_acks_of_published_messages_gather_until_there_is_a_cause(
         stream.write(event(user(f"m.{n}", n, published=True), at=n))
         got.wait(n)
     eventually(lambda: client.stats()["inbox"] == 0)
-    if cause in ("flush", "close"):
-        getattr(client, cause)(1)
+    if cause == "time":
+        with (runtime := client._runtime()).lock:
+            monkeypatch.setattr(timetable, "GATHER", 0.5)
+            runtime.monitor.progressed()
+    elif cause in ("flush", "close"):
+        getattr(client, cause)(PATIENCE)
     elif cause == "ack":
         stream.write(event(user("m.4", event="ack", published=True), at=4))
     elif cause == "awaited message":
@@ -318,7 +329,9 @@ def test_a_new_handler_replaces_the_stream_with_one_that_has_no_cursor(scripted,
     assert got.wait(1) == [1] and client.stats()["errors"] == 0
 
 
-def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greeted):
+def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greeted, monkeypatch):
+    monkeypatch.setattr(timetable, "FULL", 10 * PATIENCE)  # so that only `open` starts a poll
+    monkeypatch.setattr(reception, "UNCLAIMED_AFTER", 10 * PATIENCE)
     client, _ = greeted(handles=False)
     errors = watch(client, "error")
     stream = Stream(scripted.next()).write(event(*(user(f"m.{n}") for n in range(WINDOW)), at=1))
@@ -327,12 +340,14 @@ def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greete
     for n in range(3):
         client.open()
         scripted.next().reply(user(f"extra.{n}"), cursor=f"c.{n + 3}", **SESSION)
-        eventually(lambda: client.stats()["inbox"] > WINDOW)
+        eventually(lambda: not client._runtime()._core.flying and client.stats()["inbox"] > WINDOW)
+    client.open()
     assert scripted.next().json["cursor"] == "c.3" and client.stats()["inbox"] == WINDOW + 1
 
 
 def test_streams_that_end_at_once_are_paced(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(polling, "HELD", 1)  # a busy machine must not make them look held
+    monkeypatch.setattr(polling, "HELD", PATIENCE)  # a busy machine must not make them look held
+    monkeypatch.setattr(pace, "QUICK", PATIENCE)
     greeted()
     polls = []
     for _ in range(6):

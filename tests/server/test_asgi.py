@@ -292,8 +292,8 @@ def test_a_client_that_stops_reading_is_cut_and_loses_nothing(host, new_server, 
     monkeypatch.setattr("simpleio.server.outflows.STALL", 0.5)
     server = new_server(hold=1)
     site = host(server.asgi)
+    sent = server.send_many("stuck", LARGE)  # first, since it may take longer than the hold
     with open_stream(site.url, "stuck"):
-        sent = server.send_many("stuck", LARGE)
         assert eventually(lambda: sum(buffered(site))) < 17 << 20
         eventually(lambda: server.stats()["held"] == 0 and not any(buffered(site)), PROMPT)
     monkeypatch.setattr("simpleio.server.outflows.STALL", PATIENCE)

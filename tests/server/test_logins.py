@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores, watch
+from support import PATIENCE, Seen, await_goodbyes, eventually, on_every_store, on_shared_stores, watch
 
 import simpleio
 
@@ -80,7 +80,8 @@ def test_a_timeout_names_the_store_and_an_unknown_user(running, server, store, n
         server.send(client.id).result(0.01)
 
 
-def test_pairs_share_a_server_and_need_no_login(new_server):
+def test_pairs_share_a_server_and_need_no_login(new_server, monkeypatch):
+    await_goodbyes(monkeypatch)
     server = new_server(authenticate=lambda request: None)
     server.on()(lambda message: message.user)
     came = watch(server, "connected")

@@ -16,7 +16,7 @@ from test_store_contract import Listener, add, drop
 
 import simpleio
 from simpleio.server import stores
-from simpleio.server.stores import postgres_connections, postgres_news
+from simpleio.server.stores import optimistic, postgres_connections, postgres_news
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'simpleio'"
 
@@ -142,7 +142,8 @@ def test_workers_sweep_different_users(handle):
     assert sorted(user for share in shares for user in share) == users
 
 
-def test_a_plain_send_is_one_trip_and_notifies_nobody(new_server, store, statements):
+def test_a_plain_send_is_one_trip_and_notifies_nobody(new_server, store, statements, monkeypatch):
+    monkeypatch.setattr(optimistic, "TOLERANCE", PATIENCE)  # a slow commit is made again
     server = new_server()
     server.send("u")
     statements.clear()

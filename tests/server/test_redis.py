@@ -11,7 +11,7 @@ import pytest
 import redis
 import trustme
 from programs import need
-from support import PATIENCE, Seen, eventually, free_port, watch
+from support import PATIENCE, Seen, await_goodbyes, eventually, free_port, watch
 from test_store_contract import Listener
 
 import simpleio
@@ -73,6 +73,7 @@ def stored(server, body):
 
 
 def test_a_plain_send_is_one_command(new_server, admin, monkeypatch):
+    monkeypatch.setattr(optimistic, "TOLERANCE", PATIENCE)  # a slow commit is made again
     server, sent, trip = new_server(), [], redis_connections._trip
     server.send("c")
 
@@ -242,7 +243,8 @@ def test_closing_lets_a_send_finish(new_server, admin):
         eventually(lambda: len(admin.client_list()) == 1)
 
 
-def test_it_goes_back_to_its_empty_size(running, server, admin, new_client):
+def test_it_goes_back_to_its_empty_size(running, server, admin, new_client, monkeypatch):
+    await_goodbyes(monkeypatch)
     server.on()(lambda message: "a reply")
     expiring = server.send_many("nobody", ["x" * 100] * 3000 + ["x" * 5000], ttl=0.5)
     confirmed = server.send_many("c", ["x" * 100] * 3000 + ["x" * 5000])

@@ -8,7 +8,16 @@ from wsgiref.util import setup_testing_defaults
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, on_every_store_and_driver, our_threads, user, watch
+from support import (
+    PATIENCE,
+    Seen,
+    await_goodbyes,
+    eventually,
+    on_every_store_and_driver,
+    our_threads,
+    user,
+    watch,
+)
 
 import simpleio
 
@@ -246,7 +255,8 @@ def test_channels(serve, new_client):
     assert post(running.url, client="gone").json()["messages"] == []
 
 
-def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(alice):
+def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(alice, monkeypatch):
+    await_goodbyes(monkeypatch)
     server, device = alice(offline_after=1)
     came, went = watch(server, "connected"), watch(server, "disconnected")
     first, second = device(), device()

@@ -13,7 +13,7 @@ import psycopg
 import pytest
 import redis
 import requests
-from support import PATIENCE, Seen, eventually, on_shared_stores, user
+from support import PATIENCE, Seen, await_goodbyes, eventually, on_shared_stores, user
 
 import simpleio
 from simpleio._system import database
@@ -235,7 +235,7 @@ def test_a_request_that_is_interrupted_while_it_records_frees_its_client(program
 
 
 @on_shared_stores
-def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client, tmp_path):
+def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client, tmp_path, monkeypatch):
     def size():
         if store.startswith("redis"):
             with redis.Redis.from_url(store) as client:
@@ -249,6 +249,7 @@ def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client,
         query = "SELECT (page_count - freelist_count) * 4096 FROM pragma_page_count, pragma_freelist_count"
         return sql(tmp_path / "store.db", query)[0][0]
 
+    await_goodbyes(monkeypatch)
     server.online()
     empty = size()
     server.on()(lambda message: "a reply")
