@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ APP = """
 import ctypes, os, simpleio, time
 from simpleio.server import renewal
 from simpleio.server.core import leases
-leases.LEASE, leases.GRACE, renewal.RENEW = 0.6, 0.2, 0.1
+leases.LEASE, leases.GRACE, renewal.RENEW = float(os.environ["LEASE"]), 0.2, 0.1
 server = simpleio.Server(os.environ["STORE"], authenticate=lambda request: "alice", max_attempts=2)
 
 @server.on()
@@ -32,17 +33,18 @@ def handle(message):
     if message.body == "endless" or (message.body == "slow" and message.attempt == 1):
         time.sleep(60)
     if message.body == "blocks":
-        ctypes.CDLL(None).sleep(3)
+        ctypes.CDLL(None).sleep(4)
     return message.body
 """
 
 
 @pytest.fixture
 def workers(programs, store, new_client, tmp_path):
-    def workers(*options):
+    def workers(*options, lease=0.6):
         programs.write("app.py", APP)
         (log := tmp_path / "log").touch()
-        url = programs.gunicorn("app:server", *options, workers=2, env={"STORE": store}).url
+        env = {"STORE": store, "LEASE": str(lease)}
+        url = programs.gunicorn("app:server", *options, workers=2, env=env).url
         return new_client(url, ack_timeout=0.2), lambda: list(map(str.split, log.read_text().splitlines()))
 
     return workers
@@ -83,7 +85,7 @@ def test_a_handler_that_always_outlasts_the_workers_timeout_is_given_up(workers)
 
 @on_shared_stores
 def test_a_handler_that_blocks_every_greenlet_keeps_its_lease(workers):
-    client, runs = workers("--worker-class=gevent")
+    client, runs = workers("--worker-class=gevent", lease=2)
     assert client.connect().send("blocks").result(PATIENCE) == "blocks" and len(runs()) == 1
 
 
@@ -156,15 +158,22 @@ def throw(error):
 
 @on_sqlite
 def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE", 0.4), monkeypatch.setattr(leases, "GRACE", 0.1)
-    monkeypatch.setattr(renewal, "RENEW", 0.05)
+    monkeypatch.setattr(leases, "LEASE", 2 * PATIENCE), monkeypatch.setattr(leases, "GRACE", 0)
+    monkeypatch.setattr(renewal, "RENEW", 0.01)
+    renewed, renew, finish = Seen(), leases.renew, threading.Event()
+    monkeypatch.setattr(leases, "renew", lambda session, now: renew(session, now) or renewed.add(now))
     closing, other, runs = serve(authenticate=lambda request: closing.server.close() or "c"), serve(), Seen()
     for each in (closing, other):
-        each.server.on()(lambda message: runs.add(message.id) or time.sleep(1.5))
+        each.server.on()(lambda message: runs.add(message.id) or finish.wait(PATIENCE))
     body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
     with ThreadPoolExecutor() as pool:
         pool.submit(requests.post, closing.url, json=body, timeout=PATIENCE)
         runs.wait(1)
+        for _ in range(3):  # which outlasts the lease
+            monkeypatch.setattr(time, "time", lambda now=time.time: now() + PATIENCE)
+            renewed.wait(len(renewed) + 2)  # the first may have read the clock already
+            assert requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"] == []
+        finish.set()
         eventually(lambda: requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"])
     assert runs == ["x"]
 
@@ -183,6 +192,7 @@ def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, s
     server.on()(runs.append)
     body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] == runs == []
+    monkeypatch.setattr("simpleio.server.handling.TAKEN_OVER_AFTER", PATIENCE)
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] and len(runs) == 1
 
 

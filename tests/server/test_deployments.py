@@ -24,7 +24,8 @@ APP = """
     @server.on()
     def handle(message):
         os.write(log, json.dumps([os.getpid(), message.id, message.body]).encode() + b"\\n")
-        time.sleep(float(message.event or 0))
+        while message.event == "slow" and not os.path.exists("killed"):
+            time.sleep(0.01)
         return -message.body
 """
 
@@ -107,10 +108,11 @@ def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_ser
     def kill_once(start):
         if start == 100:
             client.flush(PATIENCE)
-            slow.append(client.send(1000, "0.5"))
+            slow.append(client.send(1000, "slow"))
             eventually(lambda: handled(programs)[-1][2] == 1000)
             for worker in psutil.Process(master.pid).children():
                 os.kill(worker.pid, signal.SIGKILL)
+            (programs.folder / "killed").touch()
 
     slow = []
     assert exchange(client, new_server(), 200, each_step=kill_once) == list(range(200))
@@ -127,9 +129,10 @@ def test_redis_is_killed_while_a_handler_runs(site, programs, redis_server, new_
     def kill_once(start):
         if start == 100:
             client.flush(PATIENCE)
-            client.send(1000, "0.3")
+            client.send(1000, "slow")
             eventually(lambda: handled(programs)[-1][2] == 1000)
             programs.kill(redis_server)
+            (programs.folder / "killed").touch()
             with pytest.raises(simpleio.StoreError):
                 sender.send(client.id, "refused")
             answer = requests.post(url, json={"client": "c"}, timeout=PATIENCE)
@@ -164,15 +167,17 @@ def test_a_restart_keeps_messages_channels_and_what_was_handled(serve, new_clien
 
 
 @on_shared_stores
-def test_presence_fires_once_for_each_change_across_servers(serve, new_client):
-    servers, seen = [serve(offline_after=1) for _ in range(3)], Seen()
-    for running in servers:
+def test_presence_fires_once_for_each_change_across_servers(serve, monkeypatch):
+    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
+    servers, brief, seen = [serve() for _ in range(3)], serve(offline_after=0.2), Seen()
+    for running in [*servers, brief]:
         running.server.signals.connected.connect(lambda _, user: seen.add(f"+{user}"))
         running.server.signals.disconnected.connect(lambda _, user: seen.add(f"-{user}"))
     with ThreadPoolExecutor() as pool:
         for name in "ab":
             body = {"json": {"client": name}, "headers": {"Prefer": "wait=0"}, "timeout": PATIENCE}
             assert all(pool.map(lambda running, body=body: requests.post(running.url, **body).ok, servers))
+            assert requests.post(brief.url, **body).ok  # so that no user can lapse before the last request
     seen.wait(4)
     assert [running.server.online() for running in servers] == [[], [], []]
     assert sorted(seen) == ["+a", "+b", "-a", "-b"]

@@ -22,7 +22,10 @@ SLOT = redis_discovery.slot_of(ALICE)
 
 
 class Topology:
-    """Nodes whose password is hunter2. Each is a process with an ``admin`` client."""
+    """Nodes whose password is hunter2. Each is a process with an ``admin`` client.
+
+    None is taken for dead until a test asks for that, or a busy machine would cause failovers of its own.
+    """
 
     def __init__(self, programs, stack):
         self.programs, self.stack = programs, stack
@@ -62,7 +65,7 @@ class Sentinels(Topology):
             requirepass hunter3
             sentinel monitor shop 127.0.0.1 {self.primary.port} 1
             sentinel auth-pass shop hunter2
-            sentinel down-after-milliseconds shop 500
+            sentinel down-after-milliseconds shop 60000
             sentinel failover-timeout shop 2000
         """
         command = ["redis-server", programs.write("sentinel.conf", settings), "--sentinel"]
@@ -73,6 +76,9 @@ class Sentinels(Topology):
         )
         hosts = f"127.0.0.1:{free_port()},127.0.0.1:{port}"
         self.url = f"redis+sentinel://:hunter2@{hosts}/shop/2?sentinel_password=hunter3"
+
+    def give_up_nodes_after(self, milliseconds):
+        self.admin.execute_command("SENTINEL", "SET", "shop", "down-after-milliseconds", milliseconds)
 
 
 class Cluster(Topology):
@@ -96,7 +102,13 @@ class Cluster(Topology):
         self.replica.admin.execute_command("CLUSTER", "REPLICATE", self.primary.id)
         self._await_all("NODES", b"slave " + self.primary.id)
         self.await_replica()
+        self.give_up_nodes_after(60_000)  # only now: a short timeout makes the nodes meet sooner
         self.url = f"redis+cluster://:hunter2@127.0.0.1:{self.primary.port}"
+
+    def give_up_nodes_after(self, milliseconds):
+        for node in self.nodes:
+            if node.poll() is None:
+                node.admin.config_set("cluster-node-timeout", milliseconds)
 
     def _start_member(self):
         bus = free_port()
@@ -189,6 +201,7 @@ def test_messages_flow_across_a_failover(kind, programs, stack, new_client):
     waiting = traffic.sender.send("bob", "kept")
     topology.await_replica()
     programs.kill(topology.primary)
+    topology.give_up_nodes_after(500 if kind is Sentinels else 1000)
     traffic.flow()
     assert topology.replica.admin.info("replication")["role"] == "master"
     assert "bob" in eventually(lambda: unless_failing(store.users))
