@@ -55,6 +55,28 @@ def test_a_link_turns_slow_and_batches_are_cut_anew(running, server, new_link, n
     assert got == bodies
 
 
+def test_a_backlog_comes_down_a_link_that_cuts_every_long_response(
+    running, server, new_link, new_client, any_mode
+):
+    link, got = new_link(running.url, cut_after=(60_000, 60_000)), Seen()
+    client, bodies = new_client(link.url, **any_mode), [f"{n:0200}" for n in range(2000)]
+    client.on()(got.body)
+    last = server.send_many(client.id, bodies)[-1]
+    client.connect()
+    last.result(PATIENCE)
+    assert got == bodies
+
+
+@pytest.mark.parametrize("limit", [30_000, 200_000])
+def test_a_backlog_goes_up_a_link_that_cuts_every_long_request(
+    running, got, new_link, new_client, protocol, limit
+):
+    client = new_client(new_link(running.url, cut_after=(limit, limit)).url, protocol=protocol)
+    bodies = [f"{n:0200}" for n in range(2000)]
+    client.send_many(bodies)
+    assert client.connect().flush(PATIENCE) and got == bodies
+
+
 def test_batch_size():
     size = BatchSize(10)
     assert size.budget(0) == FIRST and size.timeout(10 * FIRST, 10) == 100

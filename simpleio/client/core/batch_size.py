@@ -46,7 +46,12 @@ class BatchSize:
 
     def unanswered(self, size: int, seconds: float) -> None:
         """The batch timed out, or failed. A quick failure says nothing about the link's speed."""
-        if seconds >= self._target and size > LEAST:
+        if seconds >= self._target:
+            self.cut(size)
+
+    def cut(self, size: int) -> None:
+        """The batch did not get through. If its size was not why, the next answer undoes this."""
+        if size > LEAST:
             self._fits = min(self._fits, max(size // 4, LEAST))
 
     def too_large(self, size: int, now: float) -> None:

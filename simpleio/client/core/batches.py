@@ -81,6 +81,13 @@ class Batcher:
         elif attempt.has_bodies:
             self._filter.passed(attempt.ids())
 
+    def failed(self, attempt: Attempt, error: Error, now: float) -> None:
+        """The request had left. A link may drop every connection that carries too much, however quickly."""
+        if isinstance(error, TransportError) and error.status is None:
+            self.size.cut(attempt.size)
+        else:
+            self.size.unanswered(attempt.size, now - attempt.started)
+
     def split(self, attempt: Attempt, error: Error, now: float) -> bool:
         """Whether this failure only calls for smaller batches, which later ones then are."""
         if _status(error) == 413 and len(attempt.items) + len(attempt.request.acks) > 1:

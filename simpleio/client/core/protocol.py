@@ -39,6 +39,7 @@ from .inbox import Inbox
 from .login import Login
 from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
+from .poll_size import CutShort, PollSize
 from .polling import Polling
 from .queues import Outgoing, Queues
 from .retry import MAX_RETRY_AFTER, RetryState
@@ -94,6 +95,7 @@ class ClientProtocol:
         self.has_taker = settings.has_acks
         self._handlers_suspended = False
         self.polling = Polling(settings.poll_timeout)
+        self._poll_size = PollSize(settings.window)
         self.send_pause = SendPause()
         self.copies = Copies()
         patience = min(settings.ack_timeout, settings.poll_timeout)
@@ -362,7 +364,10 @@ class ClientProtocol:
             if extra.poll:
                 extra.cursor = self.inbox.cursor
                 extra.idle = not self.inbox.unhandled and self.inbox.owed == len(batch.acks)
-                extra.window = self.inbox.room(len(batch.acks)) if self.asks_for_messages else 0
+                room = min(self.inbox.room(len(batch.acks)), self._poll_size.most)
+                extra.window = room if self.asks_for_messages else 0
+        elif self._poll_size.is_reduced:  # it may be the answer to our greeting that was cut
+            extra.window = self._poll_size.most
         if not self.has_taker:
             extra.window = 0
         return extra
@@ -459,6 +464,8 @@ class ClientProtocol:
                 response = Response([], response.acks, response.extra)
             arrived = self.inbox.accept(response, attempt.started, now)
             outcome.missed = response.extra.missed
+        if arrived:
+            self._poll_size.brought_messages()
         return outcome, arrived
 
     def _identify_peer(self, request: Request, response: Response) -> None:
@@ -531,6 +538,8 @@ class ClientProtocol:
             self.polling.streams.request_failed()
         elif events.opened_at is None and left:
             self.polling.streams.stream_failed(now, error)
+        if attempt.lane is Lane.POLL and isinstance(error, CutShort):
+            self._poll_size.cut()
         self.retry.note(error)
         is_displaced = isinstance(error, TransportError) and error.status == HTTPStatus.CONFLICT
         if is_displaced and self.peer.session is not None:
@@ -540,7 +549,7 @@ class ClientProtocol:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)
             self.retry.fail(error, attempt.round, now)
             if left:
-                self._batcher.size.unanswered(attempt.size, now - attempt.started)
+                self._batcher.failed(attempt, error, now)
             if attempt.is_idle_poll:
                 self.polling.pace.cut(now - attempt.started, now)
         self.sender.put_back(attempt.items, left=left)
