@@ -3,9 +3,12 @@
 import threading
 
 import pytest
+from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, our_threads, reply, watch
 
 import simpleio
+from simpleio.server.core import operations
+from simpleio.server.core.mailbox import Mailbox
 
 
 @pytest.fixture(params=["up", "down"])
@@ -19,9 +22,25 @@ def way(request, running, server, new_client, mode):
     return (server, client.send, down) if request.param == "up" else (client, down, client.send)
 
 
-def unhandled(receiver):
+def assert_unhandled(server, receiver, delivery, why):
     """A server refuses a message that it has no handler for. A client passes it, so it waits for its ttl."""
-    return simpleio.RemoteError if isinstance(receiver, simpleio.Server) else simpleio.Expired
+
+    def is_passed():
+        with pytest.raises(TimeoutError) as caught:
+            delivery.result(0)
+        return why in str(caught.value)
+
+    def end_the_ttl(box):
+        box.replace(
+            [(each, replace(each, expires=box.now - 60)) for each in operations.find(box, delivery.id)]
+        )
+
+    if receiver is not server:
+        eventually(is_passed)
+        for action in (end_the_ttl, Mailbox.tidy):
+            server._runtime().transact(str(receiver.id), action)
+    with pytest.raises(simpleio.RemoteError if receiver is server else simpleio.Expired, match=why):
+        delivery.result(PATIENCE)
 
 
 def test_a_handler_raises(way, caplog):
@@ -44,7 +63,7 @@ def test_a_handler_raises(way, caplog):
         (exited, "the handler failed"),
     ]:
         with pytest.raises(simpleio.RemoteError, match=f"^{text}$"):
-            delivery.result(0)
+            delivery.result(PATIENCE)
     assert [type(error) for error in errors] == [KeyError, simpleio.Reject, SystemExit]
     assert "Traceback" in caplog.text and "KeyError: 'secret'" in caplog.text
 
@@ -57,13 +76,12 @@ def test_a_reply_that_cannot_be_sent_says_that_the_handler_ran(way, reply):
         send(1).result(PATIENCE)
 
 
-def test_routing_and_falsy_bodies(way):
+def test_routing_and_falsy_bodies(way, server):
     receiver, send, _ = way
     receiver.on("named")(lambda message: message.body)
     for body in [None, 0, "", [], {}, False, 10**30, 'ü\u2028"\\\n😀', {"type": "ack", "id": "1"}]:
         assert repr(send(body, "named").result(PATIENCE)) == repr(body)
-    with pytest.raises(unhandled(receiver), match="no handler for event 'other'"):
-        send(1, "other", ttl=1).result(PATIENCE)
+    assert_unhandled(server, receiver, send(1, "other"), "no handler for event 'other'")
     receiver.on()(lambda message: [message.event, message.id, message.date[:2]])
     delivery = send(1, "other")
     assert delivery.result(PATIENCE) == ["other", delivery.id, "20"]
@@ -207,7 +225,7 @@ def test_iteration_ends_at_close(running, server, new_client):
 
 
 @pytest.mark.parametrize("why", ["muted", "for another sender"])
-def test_a_receiver_that_is_not_called_confirms_nothing(way, stack, why):
+def test_a_receiver_that_is_not_called_confirms_nothing(way, server, stack, why):
     receiver, send, _ = way
     receiver.on("other")(lambda message: None)
     seen, signal = Seen(), receiver.signals.message
@@ -216,8 +234,7 @@ def test_a_receiver_that_is_not_called_confirms_nothing(way, stack, why):
         stack.enter_context(signal.muted())
     else:
         signal.connect(lambda _, message: seen.add(message), sender="somebody else")
-    with pytest.raises(unhandled(receiver), match="no handler"):
-        send(1, ttl=1).result(PATIENCE)
+    assert_unhandled(server, receiver, send(1), "no handler")
     assert not seen
 
 
