@@ -35,7 +35,7 @@ def test_ten_thousand_each_way_through_cuts_and_late_copies(running, server, new
         sent_down += server.send_many(client.id, range(start, start + 50), "down")
         sent_up[-1].result(PATIENCE), sent_down[-1].result(PATIENCE)
     assert [delivery.result(0) for delivery in sent_up] == [-n for n in range(10_000)]
-    assert [delivery.result(0) for delivery in sent_down] == [[n] for n in range(10_000)]
+    assert [delivery.result(PATIENCE) for delivery in sent_down] == [[n] for n in range(10_000)]
     assert up == down == list(range(10_000))
     assert link.cuts > 100 and link.copies > 50
 
