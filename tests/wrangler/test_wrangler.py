@@ -90,6 +90,13 @@ def shop(new_shop):
     return new_shop()
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """Each end gives the other a second, to take a fired event or to finish sending. A stall is longer."""
+    monkeypatch.setattr("simpleio.wrangler.calls.FORGET_AFTER", PATIENCE)
+    monkeypatch.setattr("simpleio.wrangler.connection.LINGER", PATIENCE)
+
+
 @pytest.fixture(params=["in process", "IPv4", "IPv6", "Unix"])
 def target(request, shop, tmp_path, monkeypatch):
     if request.param == "Unix":
@@ -125,7 +132,7 @@ def test_each_envelope_typed_by_hand(shop, end, half_close):
     shop.carries_on(4)
 
 
-def test_the_clients_end(shop, target):
+def test_the_clients_end(shop, target, patient):
     for n in range(20):
         fire_and_forget(target, str(n))
     assert shop.fired.wait(20) == [str(n) for n in range(20)]
@@ -196,7 +203,7 @@ def test_the_example_in_the_docs(shop):
     assert run.stdout.decode().split("\n") == [*output, "", ""]
 
 
-def test_nobody_subscribes_or_an_app_receiver_raises(stack):
+def test_nobody_subscribes_or_an_app_receiver_raises(stack, patient):
     wrangler = stack.enter_context(ClientWrangler())
     for call in (fire_and_forget, one_shot_command):
         with pytest.raises(simpleio.RemoteError, match="nobody subscribes"):
@@ -220,10 +227,12 @@ def test_nobody_subscribes_or_an_app_receiver_raises(stack):
     ],
     ids=["silent", "late", "unknown", "endless line", "oversized", "unanswered", "oversized later"],
 )
-def test_a_clear_end(new_shop, data, why):
-    shop = new_shop(first_event_timeout=0.3, reply_timeout=0.3, max_event_size=1000)
+def test_a_clear_end(new_shop, patient, data, why):
+    brief = {"within 0.3 s": {"first_event_timeout": 0.3}, "reply_timeout": {"reply_timeout": 0.3}}
+    shop = new_shop(max_event_size=1000, **brief.get(why, {}))
     type, text = read_all(shop.raw(data))[-1]
     assert type == "replyError" and why in text and not shop.fired
+    shop.wrangler._first_event_timeout = shop.wrangler._reply_timeout = PATIENCE  # for the next client
     shop.carries_on(1)
 
 
@@ -242,7 +251,7 @@ def test_a_receiver_that_blocks_past_the_reply_timeout(stack):
 
 
 @pytest.mark.parametrize("piece", [1, 999])
-def test_a_stream_that_opens_like_http(shop, piece):
+def test_a_stream_that_opens_like_http(shop, patient, piece):
     near, far = socket.socketpair()
     shop.wrangler.new_client(far)
     data = b"POST /a:b HTTP/1.1\r\nHost: x\r\n\r\nevent: fireAndForget\ndata: x\n\n"
@@ -283,7 +292,7 @@ def test_a_peer_that_vanishes_mid_reply(shop):
 
 
 @pytest.mark.parametrize(("unread", "size"), [(10_000, 1_000_000), (20_000_000, 20_000_000)])
-def test_a_large_reply_to_a_client_with_unread_input(shop, unread, size):
+def test_a_large_reply_to_a_client_with_unread_input(shop, patient, unread, size):
     raw = shop.raw(SHOT % b"hold")
     threading.Thread(target=shop.held.wait(1)[0], args=["x" * size]).start()
     raw.sendall(b":" * unread)
@@ -313,11 +322,11 @@ def test_addresses(shop, tmp_path, monkeypatch):
 
 def test_close_with_idle_clients(new_shop):
     before = our_threads()
-    shop = new_shop()
+    shop = new_shop(first_event_timeout=3 * PATIENCE)
     silent, app, waiting = shop.raw(), shop.raw(APP), shop.raw(SHOT % b"hold")
     shop.apps.wait(1), shop.held.wait(1)
     shop.wrangler.close()
-    eventually(lambda: our_threads() <= before, 2)
+    eventually(lambda: our_threads() <= before, PATIENCE / 2)
     assert read_all(silent) == read_all(waiting) == [("replyError", "the wrangler is closing")]
     assert read_all(app) == [("welcome", "")] and len(shop.gone) == 3
 
@@ -326,9 +335,13 @@ def test_a_stream_that_opens_like_http_while_a_write_is_stuck():
     wrangler, problems = ClientWrangler(write_timeout=0.3), Seen()
     gone, (near, far) = watch(wrangler, "disconnect"), socket.socketpair()
     with near:
-        send_too_much(wrangler.new_client(far), problems)
+        sse, sent = wrangler.new_client(far), threading.Event()
+        abort = sse._abort
+        sse._abort = lambda: sent.wait(PATIENCE) and abort()  # the write stays stuck until the request is in
+        send_too_much(sse, problems)
         near.recv(1)
         near.sendall(b"GET / HTTP/1.1\r\n")
+        sent.set()
         assert "not reading" in problems.wait(1)[0] and gone.wait(1)
     wrangler.close()
 
@@ -397,16 +410,20 @@ def test_events_can_be_received_after_their_client_has_gone(stack):
     assert [event.data for event in sse] == ["a", "b"]
 
 
-def test_a_slow_server_keeps_a_client_that_is_far_ahead(stack):
+def test_a_slow_server_keeps_a_client_that_is_far_ahead(stack, monkeypatch):
     _, raw, sse = open_app(stack, b"", write_timeout=0.5)
     events = b"".join(b"data: %-50000d\n\n" % n for n in range(120))
-    threading.Thread(target=raw.sendall, args=[events], daemon=True).start()
-    for n in range(120):
-        assert int(sse.receive(PATIENCE).data) == n
-        time.sleep(0.01)  # the server's work
+    now = time.monotonic()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading, "_time", lambda: now)  # `wait_for` counts the server's work, and no stall
+        threading.Thread(target=raw.sendall, args=[events], daemon=True).start()
+        for n in range(120):
+            assert int(sse.receive(PATIENCE).data) == n
+            time.sleep(0.01)  # the server's work
+            now += 0.01
 
 
-def test_a_client_whose_events_nobody_takes(stack):
+def test_a_client_whose_events_nobody_takes(stack, patient):
     _, raw, _ = open_app(stack, b"data: %s\n\n" % (b"x" * 50_000) * 120, write_timeout=0.1)
     assert read_all(raw) == [("replyError", "nobody is taking this stream's events")]
 
