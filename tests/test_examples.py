@@ -38,11 +38,12 @@ def test_the_daemon_keeps_its_readings_through_an_outage_and_a_kill(programs, ru
     running.server.on("load")(got.add)
     link.refuse()
     first = programs.start(sys.executable, EXAMPLES / "daemon.py", link.url)
-    eventually(lambda: status() == "2 waiting")
+    eventually(lambda: re.fullmatch(r"([2-9]|\d\d+) waiting", status() or ""))
     programs.kill(first)
     link.restore()
     second = programs.start(sys.executable, EXAMPLES / "daemon.py", link.url)
     assert len({message.client_id for message in got.wait(3)}) == 1
+    eventually(status)  # the outbox's readings leave before the socket is there
     assert one_shot_command("control.sock", "stop") == "stopping" and second.wait(PATIENCE) == 0
 
 

@@ -11,6 +11,13 @@ from support import PATIENCE, eventually, free_port
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PAGE = {"Authorization": "Bearer page-token"}
 
+AGENT_WHOSE_WORK_NEVER_ENDS = """
+import runpy, time
+sleep = time.sleep
+time.sleep = lambda seconds: sleep(600 if seconds == 0.0123 else seconds)
+runpy.run_path("agent.py", run_name="__main__")
+"""
+
 
 @pytest.fixture
 def copy(programs):
@@ -73,18 +80,18 @@ def test_a_fleet(programs, copy, new_server):
     programs.write("tokens.json", '{"secret": "till-7"}')
     port = free_port()
     hub = programs.piped(sys.executable, "-m", "simpleio", "serve", "hub:server", "--port", port)
-    command = [sys.executable, "agent.py", programs.serving(hub, port).url]
+    url, env = programs.serving(hub, port).url, {"TOKEN": "secret"}
     server = new_server(f"sqlite:///{programs.folder}/fleet.db")
 
     def next_report(start):
         return next(line for line in hub.stdout if line.startswith(f"till-7 {start}"))
 
-    agent = programs.start(*command, env={"TOKEN": "secret"})
+    agent = programs.start(sys.executable, "-c", AGENT_WHOSE_WORK_NEVER_ENDS, url, env=env)
     started = next_report("started")
-    job = server.send("till-7", 0.5, event="backup")
+    job = server.send("till-7", 0.0123, event="backup")
     next_report("backing up")
     programs.kill(agent)
-    programs.start(*command, env={"TOKEN": "secret"})
+    programs.start(sys.executable, "agent.py", url, env=env)
     assert next_report("started") == started
     assert job.result(PATIENCE) == "done at attempt 2"
     assert server.send("till-7", event="restart").result(PATIENCE) == "restarting"
