@@ -103,6 +103,15 @@ def connected(tab):
     return tab
 
 
+def await_held_polls(site, count=1):
+    """A poll that is still on its way could arrive after a goodbye with a message, and undo it."""
+
+    def held(box):
+        return sum(client.poll_until > box.now for client in box.state.clients.values())
+
+    eventually(lambda: site.server._runtime().transact("alice", held) == count)
+
+
 def has(tab, bodies):
     eventually(lambda: len(tab.js("window.got ?? []")) >= len(bodies))
     return tab.js("got") == list(bodies)
@@ -252,6 +261,7 @@ def test_a_closed_tab_says_goodbye_with_its_last_message(new_site, new_tab):
     assert site.server.online() == ["alice"]
     id = tab.js("client.id")
     tab.js("window.lastWords = 'last words'")
+    await_held_polls(site)
     tab.driver.close()
     eventually(lambda: site.server.online() == [])
     assert site.got.wait(1) == ["last words"]
@@ -265,6 +275,7 @@ def test_a_page_that_closes_its_client_as_it_leaves_gives_up_its_place(new_site,
     tab.js("addEventListener('pagehide', () => client.close()), window.lastWords = arguments[0]", last_words)
     tab.js("client.send('first words', { event: 'up' })")
     site.server.send("alice", 0, "n").result(PATIENCE)
+    await_held_polls(site)
     tab.driver.close()
     eventually(lambda: site.server.online() == [])
     if last_words:
@@ -299,6 +310,7 @@ def test_the_clients_of_a_closed_tab_share_the_keepalive_quota(new_site, new_tab
       await client.send(n, { event: "up" });
     })))"""
     tab.js(two_clients)
+    await_held_polls(site, 2)
     tab.driver.close()
     eventually(lambda: site.server.online() == [])
     assert site.got.wait(3)[2:] == ["x" * 40_000]
