@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from soak.checker import check
-from soak.run import soak
+from soak.run import Soak, soak
 from soak.stores import STORES
+from support import PATIENCE
 
 
 def test_a_short_soak(tmp_path_factory):
@@ -19,7 +20,23 @@ def test_a_short_soak(tmp_path_factory):
         assert not broken and counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"], store
 
 
-def test_the_soak_notices_a_server_that_does_not_deduplicate(tmp_path):
+def test_the_soak_notices_a_server_that_does_not_deduplicate(tmp_path, monkeypatch):
+    play = Soak.play
+
+    def play_until_a_repeat(run, faults, drain):
+        """Starved players may have done little in the seconds of play, so the cuts go on."""
+
+        def has_repeated():
+            for link in run.links:
+                link.cut()
+            broken, _ = check((tmp_path / "log").read_bytes().split(b"\n")[:-1])
+            return any("repeated" in each for each in broken)
+
+        drained = play(run, faults, drain)
+        run.wait(has_repeated, PATIENCE)
+        return drained
+
+    monkeypatch.setattr(Soak, "play", play_until_a_repeat)
     broken, _ = soak(tmp_path, "sqlite", messages=12_000, faults=400, seconds=2, seed=1, sabotage=True)
     assert any("repeated" in each for each in broken)
 
