@@ -4,7 +4,7 @@ import itertools
 import math
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 from model import RULES, WINDOW, Network, number, picks
@@ -200,7 +200,11 @@ class Conversation(Network):
 
 TestConversation = Conversation.TestCase
 TestConversation.settings = settings(
-    max_examples=120, stateful_step_count=80, derandomize=True, deadline=None
+    max_examples=120,
+    stateful_step_count=80,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
 )
 
 

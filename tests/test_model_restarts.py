@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 from model import LONG, Network, number, picks
@@ -287,7 +287,13 @@ class Restarts(Network):
 
 
 TestRestarts = Restarts.TestCase
-TestRestarts.settings = settings(max_examples=100, stateful_step_count=60, derandomize=True, deadline=None)
+TestRestarts.settings = settings(
+    max_examples=100,
+    stateful_step_count=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 
 
 @pytest.mark.parametrize("tokens_repeat", [False, True])

@@ -4,13 +4,15 @@ import itertools
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import simpleio
 from simpleio.wrangler import SSEParser, SSEvent, encode_event
 
-seeded = settings(derandomize=True, deadline=None, max_examples=300)
+seeded = settings(
+    derandomize=True, deadline=None, max_examples=300, suppress_health_check=[HealthCheck.too_slow]
+)
 
 
 def parse(*chunks, **options):
