@@ -304,11 +304,15 @@ def test_a_gzip_bomb_under_a_memory_cap(programs, scripted):
             client.send().result(20)
     """
     process = programs.python(script, scripted.url)
-    while not (request := scripted.next()).bodies:
-        request.reply()
-    request.raw(200, bomb, {"Content-Encoding": "gzip"})
+
+    def next_with_a_message():
+        while not (request := scripted.next()).bodies:
+            request.reply()
+        return request
+
+    next_with_a_message().raw(200, bomb, {"Content-Encoding": "gzip"})
     assert "larger than" in process.stdout.readline()
-    scripted.next().ack()
+    next_with_a_message().ack()
     assert process.wait(PATIENCE) == 0
 
 
@@ -325,9 +329,10 @@ def test_no_secret_in_any_log_line_error_or_repr(serve, new_client, new_link, ca
     }
     client = new_client(link.url.replace("//", "//me:hunter2@"), headers={"X-Token": "hunter2"}, **options)
     client.signals.error.connect(lambda _, error: shown.extend([error, error.__cause__]))
-    shown += [delivery := client.connect().send(), delivery.exception(PATIENCE), down := server.send(id)]
+    shown += [delivery := client.connect().send(), delivery.exception(PATIENCE)]
     link.refuse()
-    eventually(lambda: not client.connected)
+    shown.append(down := server.send(id))
+    eventually(lambda: not client.connected and "Retrying" in caplog.text)
     for fails in (lambda: server.send(id), lambda: down.result(0), lambda: client.send().result(0)):
         with pytest.raises((simpleio.Error, TimeoutError)) as caught:
             fails()

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 import requests
+from support import PATIENCE
 
 import simpleio
 from simpleio.protocol.limits import MAX_HEADERS, MAX_HEADERS_SIZE
@@ -32,15 +33,15 @@ def post(client, **fields):
     with requests.Session() as session:
         session.trust_env = False
         body, url = {"client": "plain", **fields}, client._config.endpoint.shown
-        return session.post(url, json=body, headers={"Prefer": "wait=0"}, timeout=5).json()["messages"]
+        return session.post(url, json=body, headers={"Prefer": "wait=0"}, timeout=PATIENCE).json()["messages"]
 
 
 def test_headers_go_up():
     with pair() as (server, client):
         echo(server)
-        deliveries = [client.send(headers=TENANT), *client.send_many([1, 2], ttl=9, headers=TRACE)]
+        deliveries = [client.send(headers=TENANT), *client.send_many([1, 2], ttl=90, headers=TRACE)]
         deliveries += [client.send(), client.send(headers={})]
-        assert [each.result(5) for each in deliveries] == [TENANT, TRACE, TRACE, {}, {}]
+        assert [each.result(PATIENCE) for each in deliveries] == [TENANT, TRACE, TRACE, {}, {}]
 
 
 @pytest.mark.parametrize("store", ["memory://", "sqlite:///{}/store.db"])
@@ -60,7 +61,7 @@ def test_headers_go_down(store, tmp_path):
         server.publish("news", headers=TENANT)
         asyncio.run(send_from_a_loop())
         server.send("u")
-        assert [seen.get(timeout=5).headers for _ in range(7)] == [TENANT] * 6 + [{}]
+        assert [seen.get(timeout=PATIENCE).headers for _ in range(7)] == [TENANT] * 6 + [{}]
 
 
 def test_an_outbox_keeps_headers_for_the_next_run(tmp_path):
@@ -70,7 +71,7 @@ def test_an_outbox_keeps_headers_for_the_next_run(tmp_path):
     with closing(simpleio.Server("memory://", authenticate=simpleio.server.anonymous)) as server:
         seen = echo(server)
         with pair(server, outbox=tmp_path / "outbox"):
-            assert seen.get(timeout=5).headers == TENANT
+            assert seen.get(timeout=PATIENCE).headers == TENANT
 
 
 @pytest.mark.parametrize(
@@ -110,19 +111,20 @@ def test_the_simpleio_protocol_fails_headers_and_leaves_tracing_out():
         ]:
             deliveries = [send(n, headers=each) for n, each in enumerate([None, TENANT, TRACE])]
             with pytest.raises(error, match="has headers"):
-                deliveries[1].result(5)
-            handled = [seen.get(timeout=5) for _ in range(2)]
+                deliveries[1].result(PATIENCE)
+            handled = [seen.get(timeout=PATIENCE) for _ in range(2)]
             assert [(each.body, each.headers) for each in handled] == [(0, {}), (2, {})]
 
 
-def test_a_message_skips_an_old_client_and_reaches_a_new_one():
+def test_a_message_skips_an_old_client_and_reaches_a_new_one(monkeypatch):
+    monkeypatch.setattr("simpleio.server.core.answers.AT_HAND", PATIENCE)  # the new one's poll may be late
     with pair(user="u") as (server, client):
         assert post(client) == []
         delivery = server.send("u", 1, headers=TENANT)
         server.send("u", 2, headers=TRACE)
         assert [(each["body"], "headers" in each) for each in post(client)] == [(2, False)]
-        assert client.receive(5).headers == TENANT
-        assert delivery.result(5) is None
+        assert client.receive(PATIENCE).headers == TENANT
+        assert delivery.result(PATIENCE) is None
 
 
 def test_a_plain_server_is_not_given_a_message_with_headers(scripted):
@@ -138,9 +140,9 @@ def test_a_plain_server_is_not_given_a_message_with_headers(scripted):
     with closing(simpleio.Client(scripted.url)) as client:
         refused, traced = client.send(1, headers=TENANT), client.send(2, headers=TRACE)
         client.connect()
-        assert isinstance(refused.exception(5), simpleio.ProtocolError)
+        assert isinstance(refused.exception(PATIENCE), simpleio.ProtocolError)
         assert not refused.sent
-        assert arrived.get(timeout=5) == {"type": "user", "id": traced.id, "body": 2}
+        assert arrived.get(timeout=PATIENCE) == {"type": "user", "id": traced.id, "body": 2}
 
 
 def test_a_client_that_cannot_take_a_published_message_is_told_that_it_missed_one():
@@ -148,10 +150,10 @@ def test_a_client_that_cannot_take_a_published_message_is_told_that_it_missed_on
         seen, missed = echo(client), queue.Queue()
         client.signals.missed.connect(lambda _: missed.put(True))
         server.join("u", "news")
-        server.send("u", 0, headers=TRACE).result(5)
+        server.send("u", 0, headers=TRACE).result(PATIENCE)
         assert missed.empty()
         server.publish("news", 1, headers=TENANT)
-        assert missed.get(timeout=5)
-        server.send("u", 2).result(5)
-        assert [seen.get(timeout=5).body for _ in range(2)] == [0, 2]
+        assert missed.get(timeout=PATIENCE)
+        server.send("u", 2).result(PATIENCE)
+        assert [seen.get(timeout=PATIENCE).body for _ in range(2)] == [0, 2]
         assert missed.empty()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import logging
@@ -150,6 +151,8 @@ def test_an_asgi_body(alice):
 
 
 def test_max_held_under_asgi(new_server, caplog):
+    gc.collect()  # what earlier tests left unread is logged when it is freed
+    caplog.clear()
     server = new_server(max_held=20)
 
     async def crowd():

@@ -194,7 +194,8 @@ def test_a_clients_unread_failure_is_logged_and_callbacks_keep_their_order(seen,
     assert order == list(range(50))
 
 
-def test_gauges_cover_what_was_made_earlier_and_follow_the_latest_call(new_client, stack):
+def test_gauges_cover_what_was_made_earlier_and_follow_the_latest_call(new_client, stack, monkeypatch):
+    monkeypatch.setattr("simpleio.observer._gauged", set())  # what earlier tests left may go at any moment
     seen, client = Seen(), new_client(NOWHERE)
     stack.callback(otel.uninstrument)
     server, _ = stack.enter_context(pair())

@@ -16,6 +16,7 @@ from uuid import UUID
 import msgspec
 import pydantic
 import pytest
+from support import PATIENCE
 
 import simpleio
 from simpleio.protocol import body_types
@@ -159,10 +160,10 @@ def test_a_handler_gets_its_type_or_does_not_run(kind, caplog):
         server.on("one", body=kind)(lambda message: seen.append(message.body))
         client.on(body=list[kind])(lambda message: seen.extend(message.body))
         for send in (lambda body: client.send(body, "one"), lambda body: server.send(ID, [body], "any")):
-            send(kind(count=1)).result(5)
+            send(kind(count=1)).result(PATIENCE)
             for secret in ("s3cret", [987654], *[987654] * (kind is CountedStruct)):
                 with pytest.raises(simpleio.RemoteError, match=r"does not fit.*count") as caught:
-                    send({"count": secret}).result(5)
+                    send({"count": secret}).result(PATIENCE)
                 assert str(secret) not in str(caught.value) + caplog.text
         assert server.online() == [str(ID)]
     assert seen == [kind(count=1)] * 2
@@ -181,7 +182,7 @@ def test_a_reject_logs_no_traceback(caplog):
         def refuse(message):
             raise simpleio.Reject("no such host")
 
-        assert isinstance(client.send().exception(5), simpleio.RemoteError)
+        assert isinstance(client.send().exception(PATIENCE), simpleio.RemoteError)
     assert "no such host" in caplog.text
     assert "Traceback" not in caplog.text
 

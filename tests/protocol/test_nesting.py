@@ -1,5 +1,7 @@
 """Deep nesting is refused even in a program whose recursion limit is too high to protect its stack."""
 
+import socket
+
 import pytest
 from support import PATIENCE, eventually
 
@@ -89,6 +91,7 @@ sys.exit(simpleio.cli.main())
     assert "nested too deeply" in send.communicate(deep, PATIENCE)[1] and send.returncode > 0
 
     programs.python(code, "relay", "--json", running.url, "--listen", tmp_path / "relay")
-    eventually((tmp_path / "relay").exists)
+    with socket.socket(socket.AF_UNIX) as probe:  # the file is there before the relay listens
+        eventually(lambda: probe.connect_ex(str(tmp_path / "relay")) == 0)
     with pytest.raises(simpleio.RemoteError, match="nested too deeply"):
         one_shot_command(tmp_path / "relay", deep, PATIENCE)

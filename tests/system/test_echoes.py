@@ -6,7 +6,7 @@ import queue
 
 import pytest
 import requests
-from support import PATIENCE, Seen
+from support import PATIENCE, Seen, free_port
 
 import simpleio
 from simpleio._system.echoes import BURST
@@ -73,6 +73,7 @@ def test_a_server_ships_its_log_to_a_client_that_fails(running, server, new_clie
     client.on()(lambda message: 1 / 0)
     shipped = ship(lambda text: server.send(client.id, text), "WARNING")
     logging.getLogger("app").error("one line")
+    shipped.wait(2)
     assert 1 < settled(shipped) <= MOST
 
 
@@ -111,11 +112,9 @@ def test_a_flood_of_one_failure_hides_no_other(running, server, new_client, capl
     assert "logged once a minute" in caplog.text
 
 
-def test_a_network_thread_that_logs_does_not_wait_for_room(running, new_client, new_link, stack):
+def test_a_network_thread_that_logs_does_not_wait_for_room(new_client, stack):
     refusals = Seen()
-    link = new_link(running.url)
-    link.close()
-    client = new_client(link.url, max_pending=1, queue_timeout=10 * PATIENCE)
+    client = new_client(f"http://127.0.0.1:{free_port()}/", max_pending=1, queue_timeout=10 * PATIENCE)
 
     class Shipper(logging.Handler):
         def emit(self, record):
