@@ -87,6 +87,16 @@ def test_a_chosen_id_resumes_after_its_goodbye_and_a_random_one_is_forgotten(ali
     assert "session" not in random.post()
 
 
+def test_a_poll_that_a_goodbye_overtook_leaves_the_user_offline(alice):
+    server, device = alice()
+    server.on()(lambda message: "a reply that is still owed")
+    page = device()
+    page.post({"type": "user", "id": page.fields["stream"] + ".1"}, poll=False)
+    page.bye()
+    page.post()
+    assert server.online() == []
+
+
 @on_every_store
 def test_a_passed_message_waits_and_its_sender_learns_why(alice):
     def end_the_ttl(box):

@@ -150,8 +150,7 @@ def dismiss(box: Mailbox, request: Request, client: Client, session: Session) ->
     answers.forget_start(box, client)
     client.live_until = client.poll_until = box.now
     client.handed = client.floor  # it has run nothing that it has not answered
-    if not session.owed:  # so that a late copy of a request cannot bring it back
-        session.token = new_token()
+    session.token = new_token()  # so that a request which the goodbye has overtaken cannot bring it back
     resumes = client.chosen and not (client.anonymous and not box.state.size)
     if not resumes:
         answers.stop_waiting_for(box, client)
