@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from programs import Programs
-from support import QUICK, OnUvicorn, Scripted
+from support import QUICK, OnUvicorn, Scripted, free_port
 
 import simpleio
 from simpleio.testing import FaultyLink
@@ -102,8 +102,9 @@ def driver(request):
 @pytest.fixture
 def serve(stack, store, driver):
     def serve(port=0, **options):
+        """A client may outlive its server, so the port must not then pass to another test."""
         options.setdefault("authenticate", simpleio.server.anonymous)
-        return stack.enter_context(driver(simpleio.Server(store, **options), port=port))
+        return stack.enter_context(driver(simpleio.Server(store, **options), port=port or free_port()))
 
     return serve
 

@@ -46,6 +46,8 @@ class Soak:
             stack.enter_context(FaultyLink(self.url, late_copies=0.02, seed=seed + n))
             for n in range(DEVICES * EACH + 1)
         ]
+        # The players end first, or they would call a link's port after another test has been given it.
+        stack.callback(self.programs.close)
         users = [f"u{n}" for n in range(DEVICES * EACH + bool(self.node))]
         self.load = {"count": messages // (2 * len(users)) + 1, "seconds": seconds, "seed": seed}
         self.started, self.runs = time.monotonic(), Counter()
