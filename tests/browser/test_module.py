@@ -190,7 +190,7 @@ def test_a_tab_that_loses_its_turn_late_stops_holding(new_site, new_tab):
     site.server.send("alice", 0, "n").result(PATIENCE)
     eventually(lambda: site.server.stats()["held"])
     other = new_tab(url + "plain")
-    for turn in (0, 1):
+    for turn in (1, 0):  # the one that it holds goes last, or it could win the other
         lease = "JSON.stringify({ owner: 'another tab', at: Date.now() })"
         other.js(f"localStorage.setItem(`simpleio turn {turn} ${{location.origin}}`, {lease})")
     eventually(lambda: not site.server.stats()["held"])
