@@ -420,9 +420,10 @@ def test_a_redis_that_quotes_a_login_that_it_does_not_know_shows_no_password(pro
 def test_a_forked_child_does_not_keep_its_dead_parents_connections(programs, store, admin, prelude):
     script = f"""
         {prelude}
-        import os, sys, simpleio
+        import os, select, sys, simpleio
         server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
         delivery = server.send("first")
+        select.select([sys.stdin], [], [])  # unlike a read, this lets gevent run the subscriber
         sys.stdin.readline()
         if os.fork():
             server.send("still works")
