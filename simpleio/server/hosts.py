@@ -6,7 +6,9 @@ some adapters. So both are read from the servers that we know, whose objects sta
 nothing can be learned, the answer is the careful one.
 """
 
+import contextlib
 import math
+import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -62,6 +64,19 @@ def _capacity(environ: Mapping[str, Any]) -> float | None:
         pool = frame.f_locals.get("executor_reference", lambda: None)()
         return getattr(pool, "_max_workers", None)
     return None
+
+
+def limit_stalls(environ: Mapping[str, Any], seconds: float) -> None:
+    """Have a write fail once the client has taken nothing for this long.
+
+    gunicorn and Werkzeug would block a thread for as long as TCP retries, which is a quarter of an hour,
+    and each time that the client came back on a dying path it would cost another. Only Linux has the option.
+    """
+    if (connection := environ.get("gunicorn.socket") or environ.get("werkzeug.socket")) is not None:
+        with contextlib.suppress(AttributeError, OSError):  # or it is a Unix socket, to a proxy
+            connection.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(seconds, 86_400) * 1000)
+            )
 
 
 def has_several_workers(environ: Mapping[str, Any]) -> bool:

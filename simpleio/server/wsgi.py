@@ -24,6 +24,7 @@ Body = bytes | Generator[bytes, None, None]
 #: Seconds after an event at which a comment follows. WSGI shows that a client has gone only when a write
 #: fails, and the first write after it has gone succeeds. Until we know, refusals wait for that client.
 PROBE_AFTER = 1.0
+NEVER_BLOCKS = 16_000  # bytes of a response that any socket's buffer takes at once
 
 
 @lru_cache(maxsize=256)
@@ -169,7 +170,10 @@ class _Driver:
         if self._exchange.hold:
             self._max_held = hosts.max_held(self._site.environ, max_held, runtime.waiters.elsewhere)
         writes = self._writes()
-        if (whole := next(writes)) is None:
+        whole = next(writes)
+        if whole is None or len(whole) > NEVER_BLOCKS:
+            hosts.limit_stalls(self._site.environ, runtime.rules.offline_after)
+        if whole is None:
             return 200, http.stream_headers(), writes
         writes.close()
         return http.reply(200, whole)

@@ -254,3 +254,23 @@ def test_a_hang_up_leaves_djangos_async_orm_to_the_running_handler(programs, pos
     client.disconnect()
     client.connect()
     assert delivery.result(PATIENCE) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit a stalled write")
+def test_a_client_that_stops_reading_gives_its_thread_back(programs):
+    code = """
+        import simpleio
+        server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous, offline_after=2)
+        def site(environ, start):
+            if environ["PATH_INFO"] == "/held":
+                start("200 OK", [])
+                return [b"%d" % server.stats()["held"]]
+            if "text/event-stream" in environ["HTTP_ACCEPT"]:
+                server.send_many("tab", ["x" * 1_000_000] * 20)  # more than the sockets take
+            return server(environ, start)
+    """
+    programs.write("stalled.py", code)
+    url = programs.gunicorn("stalled:site", "--threads=2", "--log-level=critical").url
+    with open_stream(url) as stream:
+        assert is_stream(stream)
+        eventually(lambda: requests.get(url + "held", timeout=PATIENCE).text == "0")
