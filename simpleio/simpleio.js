@@ -12,7 +12,7 @@ const MAX_HEADERS = { count: 64, bytes: 16 << 10 }; // of one message
 const TRACING = ["traceparent", "tracestate", "baggage"]; // headers that a server may ignore
 const MAX_QUEUE = 100_000; // unconfirmed messages
 const MAX_QUEUE_BYTES = 64 << 20;
-const BATCH = { least: 1000, first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
+const BATCH = { first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
 const KEEPALIVE_BYTES = 48_000; // a closing page has 64 KiB for all its requests, and the site may need some
 const FILTER = { statuses: [403, 406], strikes: 3, inARow: 3 }; // see ContentFilter
 const WINDOW = 2000; // messages that are received and not yet confirmed
@@ -718,7 +718,9 @@ export class Client extends EventTarget {
         if (!(await this.#probe(failure))) return null;
         if (batch.length === 1 && this.#filter.strike(batch[0])) return failure;
       } else {
-        if (status === null && batch.length > 1) this.#batchBytes = Math.max(sizeOf(batch) / 4, BATCH.least);
+        // Even tiny messages may have replies that are too long for the link, so this goes down to one.
+        const mayBeForSize = status === null || status === 408 || (status >= 500 && status !== 503);
+        if (mayBeForSize && batch.length) this.#batchBytes = sizeOf(batch) / 4;
         throw failure;
       }
       this.#batchBytes = sizeOf(batch) / 2;

@@ -275,7 +275,7 @@ def test_lost_answers_do_not_let_the_recorded_replies_outgrow_a_response():
         model.the_server_works(-1, 9)
         attempt, response = model.responses.pop()
         assert len(response) < RULES.response_budget
-        model.fail(attempt, simpleio.TransportError("cut"))
+        model.fail(attempt, simpleio.TransportError("lost", 503))  # which makes no batch smaller
         model.core.hurry()
     assert 1 < len(model.got_up) < 20
     model.teardown()

@@ -32,7 +32,6 @@ from ..protocol.bodies import require_shallow
 from ..protocol.sse import EVENT_STREAM
 from ..protocol.wire import ADDITIONS_HEADER, Encoded
 from .core.idle_trust import IdleTrust
-from .core.poll_size import CutShort
 from .endpoint import Endpoint, displayed
 from .events import event_bodies, is_event_stream
 
@@ -409,9 +408,7 @@ class Transport:
             return Unreachable(f"cannot connect to {where}{through}: {root}")
         if isinstance(error, requests.Timeout | ReadTimeoutError):
             return Silence(f"{where} did not answer in time")
-        was_cut = isinstance(error, BrokenResponse | requests.exceptions.ChunkedEncodingError)
-        kind = CutShort if was_cut else TransportError
-        return kind(f"the request to {where} failed: {type(root).__name__}: {root}")
+        return TransportError(f"the request to {where} failed: {type(root).__name__}: {root}")
 
 
 def _root_cause(error: BaseException) -> BaseException:

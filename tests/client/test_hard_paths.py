@@ -77,11 +77,49 @@ def test_a_backlog_goes_up_a_link_that_cuts_every_long_request(
     assert client.connect().flush(PATIENCE) and got == bodies
 
 
+def test_small_messages_with_long_replies_pass_a_link_that_cuts(running, server, new_link, new_client, mode):
+    server.on()(lambda message: "x" * 50_000)
+    client = new_client(new_link(running.url, cut_after=(300_000, 300_000)).url, **mode)
+    deliveries = client.send_many(range(20))
+    client.connect()
+    assert [len(each.result(PATIENCE)) for each in deliveries] == [50_000] * 20
+
+
+@pytest.mark.parametrize("fault", ["502", "cut with no length"])
+def test_a_backlog_comes_through_a_gateway_that_fails_long_responses(
+    running, server, scripted, new_client, fault
+):
+    def forward(request):
+        headers = {"Content-Type": "application/json", "Prefer": "wait=0"}
+        body = requests.post(running.url, request.data, headers=headers, timeout=PATIENCE).content
+        if len(body) < 100_000:
+            request.raw(200, body)
+        elif fault == "502":
+            request.raw(502)
+        else:
+            request.socket.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + body[:1000])
+            request.hang_up()
+
+    scripted.script, client, got = forward, new_client(scripted.url), Seen()
+    client.on()(got.body)
+    last = server.send_many(client.id, [f"{n:10000}" for n in range(40)])[-1]
+    client.connect()
+    last.result(PATIENCE)
+    assert list(map(int, got)) == list(range(40))
+
+
+def test_a_greeting_asks_for_no_backlog(scripted, new_client):
+    new_client(scripted.url).connect()
+    greeting = scripted.next()
+    greeting.reply(overlap=True, session="s")
+    assert greeting.json["window"] == 0 and scripted.next(lambda each: each.json.get("window"))
+
+
 def test_batch_size():
     size = BatchSize(10)
     assert size.budget(0) == FIRST and size.timeout(10 * FIRST, 10) == 100
-    size.answered(100, 0.001), size.answered(100, 9), size.unanswered(100, 10), size.unanswered(FIRST, 0.1)
-    assert size.budget(0) == FIRST  # small batches and quick failures say nothing
+    size.answered(100, 0.001), size.answered(100, 9), size.unanswered(100)
+    assert size.budget(0) == FIRST  # small batches say nothing
     size.answered(FIRST, 0.001)
     assert size.budget(0) == BATCH and size.timeout(BATCH, 10) == 10
     size.too_large(1000, 0)
@@ -89,7 +127,7 @@ def test_batch_size():
     size.answered(800_000, 8)
     assert size.budget(601) == 500_000
     for _ in range(9):
-        size.unanswered(size.budget(601), 10)
+        size.unanswered(size.budget(601))
     assert size.budget(601) == LEAST
 
 

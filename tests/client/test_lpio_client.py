@@ -34,8 +34,9 @@ def test_headers_and_body(scripted, new_client, monkeypatch):
     second = scripted.next()
     stream = delivery.id.rpartition(".")[0]
     run = first.json["run"]
-    assert first.json == {"client": "abc", "stream": stream, "run": run, "chosen": True, "messages": []}
-    assert second.json == {**first.json, "messages": [user(delivery.id, {"n": 1})]}
+    fields = {"client": "abc", "stream": stream, "run": run, "chosen": True}
+    assert first.json == {**fields, "window": 0, "messages": []}
+    assert second.json == {**fields, "messages": [user(delivery.id, {"n": 1})]}
     for request, wait in [(first, 0), (second, 25)]:
         assert (request.method, request.path) == ("POST", "/messages?a=b+c")
         assert request.headers["Accept"] == "application/json"

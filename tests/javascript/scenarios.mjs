@@ -41,6 +41,16 @@ const scenarios = {
     console.log(log.map(line => JSON.stringify(line)).join("\n"));
   },
 
+  async longReplies() {
+    const replies = await Promise.all(Array.from({ length: 20 }, () => client.send(50_000, { event: "long" })));
+    assert.deepEqual(replies.map(reply => reply.length), Array(20).fill(50_000));
+  },
+
+  async backlog() {
+    const bodies = Array.from({ length: 50 }, (_, number) => String(number).repeat(500));
+    assert.deepEqual(await Promise.all(bodies.map(body => client.send(body, { event: "echo" }))), bodies);
+  },
+
   async trickle() {
     const got = [];
     client.on(({ body }) => void got.push(body));

@@ -153,6 +153,26 @@ def test_once_and_in_order_across_a_restart(site, tmp_path):
     judge(site, lines, ["ann"])
 
 
+def test_small_messages_with_long_replies_pass_a_link_that_cuts(site):
+    site.server.on("long")(lambda message: "x" * message.body)
+    with FaultyLink(site.url, cut_after=(300_000, 300_000)) as link:
+        node("longReplies", link.url)
+        assert link.cuts
+
+
+@pytest.mark.parametrize("status", ["408 Request Timeout", "504 Gateway Timeout"])
+def test_a_backlog_passes_a_gateway_that_gives_long_requests_up(site, status):
+    def gateway(application, environ, start):
+        if (length := int(environ["CONTENT_LENGTH"])) < 20_000:
+            return application(environ, start)
+        environ["wsgi.input"].read(length)
+        start(status, [])
+        return []
+
+    site.proxy = gateway
+    node("backlog", site.url)
+
+
 def streams(site):
     return sum("text/event-stream" in accept for accept in site.accepts)
 

@@ -44,12 +44,7 @@ class BatchSize:
         elif size > FIRST:  # the time may have gone to a handler, so this alone never makes batches tiny
             self._fits = min(self._fits, max(in_time, FIRST))
 
-    def unanswered(self, size: int, seconds: float) -> None:
-        """The batch timed out, or failed. A quick failure says nothing about the link's speed."""
-        if seconds >= self._target:
-            self.cut(size)
-
-    def cut(self, size: int) -> None:
+    def unanswered(self, size: int) -> None:
         """The batch did not get through. If its size was not why, the next answer undoes this."""
         if size > LEAST:
             self._fits = min(self._fits, max(size // 4, LEAST))

@@ -7,13 +7,17 @@ Invariant: when acks and messages both wait and do not fit together, they take t
 a flood of one kind would starve the other.
 """
 
+from itertools import islice
+
 from msgspec import Struct
 
 from ...errors import Error, MessageTooLarge, TransportError
+from ...protocol.limits import MAX_COUNT
 from ...protocol.messages import Ack
 from . import content_filter
 from .attempts import Attempt
 from .batch_size import BatchSize
+from .portion import Portion, may_be_for_size
 from .queues import Outgoing, Queues
 from .sender import Sender
 
@@ -39,6 +43,7 @@ class Batcher:
         self._queues = queues
         self._consecutive = consecutive
         self.size = BatchSize(timeout)
+        self._portion = Portion(MAX_COUNT)
         self._filter = content_filter.ContentFilter()
         self._acks_first = True
 
@@ -57,9 +62,9 @@ class Batcher:
         if acks and acks_lead:
             taken, size = queues.take_acks(most, True)
         if messages:
-            budget = most - size
-            if just_one and queues.messages:
-                budget = min(budget, queues.messages[0].size)
+            budget, count = most - size, 1 if just_one else self._portion.most
+            if count < len(queues.messages):
+                budget = min(budget, sum(item.size for item in islice(queues.messages, count)))
             items, more = sender.take(budget, not taken, self._consecutive, now)
             size += more
         if acks and not taken:
@@ -76,17 +81,19 @@ class Batcher:
     def answered(self, attempt: Attempt, now: float) -> None:
         if attempt.timed:
             self.size.answered(attempt.size, now - attempt.started)
+        if attempt.items:
+            self._portion.succeeded()
         if attempt.request.probe:
             self._filter.probe_passed()
         elif attempt.has_bodies:
             self._filter.passed(attempt.ids())
 
-    def failed(self, attempt: Attempt, error: Error, now: float) -> None:
+    def failed(self, attempt: Attempt, error: Error) -> None:
         """The request had left. A link may drop every connection that carries too much, however quickly."""
-        if isinstance(error, TransportError) and error.status is None:
-            self.size.cut(attempt.size)
-        else:
-            self.size.unanswered(attempt.size, now - attempt.started)
+        if may_be_for_size(error):
+            self.size.unanswered(attempt.size)
+            if attempt.items:
+                self._portion.failed(len(attempt.items))
 
     def split(self, attempt: Attempt, error: Error, now: float) -> bool:
         """Whether this failure only calls for smaller batches, which later ones then are."""

@@ -5,18 +5,21 @@ Invariant: ``events`` is set exactly while the poll in flight is one that asked 
 
 import math
 
+from ...errors import Error
 from ...protocol.messages import Response
 from .attempts import Attempt
 from .event_streams import EventStream, StreamTrust
 from .pace import Pace
+from .portion import Portion, may_be_for_size
 from .retry import MAX_RETRY_AFTER
 
 HELD = 0.01  # seconds after which our server's answer to a poll counts as held
 
 
 class Polling:
-    def __init__(self, poll_timeout: float) -> None:
+    def __init__(self, poll_timeout: float, window: int) -> None:
         self.pace = Pace(poll_timeout)
+        self.portion = Portion(window)
         self.streams = StreamTrust()
         self.events: EventStream | None = None
         self.nudged = False  # another request has gone out that may end the latest poll
@@ -52,6 +55,10 @@ class Polling:
         carried_acks = is_ours and bool(poll.request.acks) and not poll.request.wait
         had_cause_to_end = any((arrived, poll.items, held, carried_acks, self.nudged))
         self.pace.answered(poll.started, now, had_cause_to_end)
+
+    def failed(self, attempt: Attempt, error: Error) -> None:
+        if (window := attempt.request.extra.window) and may_be_for_size(error):
+            self.portion.failed(window)
 
     def stream_ended(self, poll: Attempt, events: EventStream, now: float) -> None:
         assert events.opened_at is not None

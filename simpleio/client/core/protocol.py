@@ -39,7 +39,6 @@ from .inbox import Inbox
 from .login import Login
 from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
-from .poll_size import CutShort, PollSize
 from .polling import Polling
 from .queues import Outgoing, Queues
 from .retry import MAX_RETRY_AFTER, RetryState
@@ -94,8 +93,7 @@ class ClientProtocol:
         # Where to arrive is to be confirmed, we ask for no message until somebody is there to take it.
         self.has_taker = settings.has_acks
         self._handlers_suspended = False
-        self.polling = Polling(settings.poll_timeout)
-        self._poll_size = PollSize(settings.window)
+        self.polling = Polling(settings.poll_timeout, settings.window)
         self.send_pause = SendPause()
         self.copies = Copies()
         patience = min(settings.ack_timeout, settings.poll_timeout)
@@ -364,11 +362,10 @@ class ClientProtocol:
             if extra.poll:
                 extra.cursor = self.inbox.cursor
                 extra.idle = not self.inbox.unhandled and self.inbox.owed == len(batch.acks)
-                room = min(self.inbox.room(len(batch.acks)), self._poll_size.most)
+                room = min(self.inbox.room(len(batch.acks)), self.polling.portion.most)
                 extra.window = room if self.asks_for_messages else 0
-        elif self._poll_size.is_reduced:  # it may be the answer to our greeting that was cut
-            extra.window = self._poll_size.most
-        if not self.has_taker:
+        greets = self.peer.session is None and self.retry.doubtful  # a backlog would hold up its answer
+        if greets or not self.has_taker:
             extra.window = 0
         return extra
 
@@ -464,8 +461,8 @@ class ClientProtocol:
                 response = Response([], response.acks, response.extra)
             arrived = self.inbox.accept(response, attempt.started, now)
             outcome.missed = response.extra.missed
-        if arrived:
-            self._poll_size.brought_messages()
+        if attempt.request.extra.window:
+            self.polling.portion.succeeded()
         return outcome, arrived
 
     def _identify_peer(self, request: Request, response: Response) -> None:
@@ -538,8 +535,6 @@ class ClientProtocol:
             self.polling.streams.request_failed()
         elif events.opened_at is None and left:
             self.polling.streams.stream_failed(now, error)
-        if attempt.lane is Lane.POLL and isinstance(error, CutShort):
-            self._poll_size.cut()
         self.retry.note(error)
         is_displaced = isinstance(error, TransportError) and error.status == HTTPStatus.CONFLICT
         if is_displaced and self.peer.session is not None:
@@ -549,7 +544,8 @@ class ClientProtocol:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)
             self.retry.fail(error, attempt.round, now)
             if left:
-                self._batcher.failed(attempt, error, now)
+                self._batcher.failed(attempt, error)
+                self.polling.failed(attempt, error)
             if attempt.is_idle_poll:
                 self.polling.pace.cut(now - attempt.started, now)
         self.sender.put_back(attempt.items, left=left)
@@ -567,7 +563,7 @@ class ClientProtocol:
         if attempt.timeout >= self._settings.poll_timeout or attempt.lane.copies:
             return self.failed(attempt, error, now)
         if self.flying.get(attempt.lane) is attempt:
-            self._batcher.size.unanswered(attempt.size, now - attempt.started)
+            self._batcher.failed(attempt, error)
         self.abort(attempt, now, overdue=True)
         return Outcome()
 
