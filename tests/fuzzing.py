@@ -31,7 +31,9 @@ def ask(server, body, damaged=False, **environ):
         **environ,
     }
     statuses = []
-    answer = json.loads(b"".join(server(environ, lambda line, headers: statuses.append(int(line[:3])))))
+    data = b"".join(server(environ, lambda line, headers: statuses.append(int(line[:3]))))
+    # A wrong byte inside a recorded reply's text spoils that reply, and leaves the response readable.
+    answer = json.loads(data.decode(errors="replace" if damaged else "strict"))
     if damaged and statuses[0] == 503:
         assert "damaged" in answer["error"]
     else:

@@ -23,7 +23,8 @@ STATUSES = (WAITING, PASSED, REFUSED, CONFIRMED, FAILED)
 UNSETTLED = (WAITING, PASSED, REFUSED)
 DELIVERABLE = (*UNSETTLED, CONFIRMED)
 
-Counts = Annotated[list[int], Meta(min_length=len(STATUSES), max_length=len(STATUSES))]  # of entries
+Amount = Annotated[int, Meta(ge=0)]
+Counts = Annotated[list[Amount], Meta(min_length=len(STATUSES), max_length=len(STATUSES))]  # of entries
 
 
 class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
@@ -138,7 +139,7 @@ class State(Struct, array_like=True):
     next: int = 1
     last_token: str = ""  # of the latest append
     counts: Counts = field(default_factory=lambda: [0] * len(STATUSES))
-    size: int = 0
+    size: Amount = 0
     expiry: float = math.inf  # when to look for expired messages
     clients: dict[str, Client] = {}
     births: int = 0  # numbers clients and sessions
