@@ -108,11 +108,12 @@ def test_a_backlog_comes_through_a_gateway_that_fails_long_responses(
     assert list(map(int, got)) == list(range(40))
 
 
-def test_a_greeting_asks_for_no_backlog(scripted, new_client):
-    new_client(scripted.url).connect()
-    greeting = scripted.next()
-    greeting.reply(overlap=True, session="s")
-    assert greeting.json["window"] == 0 and scripted.next(lambda each: each.json.get("window"))
+def test_a_short_script_gets_what_was_waiting(running, server, new_client, any_mode):
+    client, got = new_client(running.url, **any_mode), Seen()
+    client.on()(got.body)
+    server.send_many(client.id, range(3))
+    client.connect().wait_connected(PATIENCE)
+    assert client.stats()["received"] == 3  # before a send could be confirmed, and the script end
 
 
 def test_batch_size():

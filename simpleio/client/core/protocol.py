@@ -364,8 +364,9 @@ class ClientProtocol:
                 extra.idle = not self.inbox.unhandled and self.inbox.owed == len(batch.acks)
                 room = min(self.inbox.room(len(batch.acks)), self.polling.portion.most)
                 extra.window = room if self.asks_for_messages else 0
-        greets = self.peer.session is None and self.retry.doubtful  # a backlog would hold up its answer
-        if greets or not self.has_taker:
+        elif lane is Lane.POLL and self.retry.doubtful:  # our server answers a greeting with its backlog too
+            extra.window = self.polling.portion.most
+        if not self.has_taker:
             extra.window = 0
         return extra
 
