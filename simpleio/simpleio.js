@@ -12,7 +12,7 @@ const MAX_HEADERS = { count: 64, bytes: 16 << 10 }; // of one message
 const TRACING = ["traceparent", "tracestate", "baggage"]; // headers that a server may ignore
 const MAX_QUEUE = 100_000; // unconfirmed messages
 const MAX_QUEUE_BYTES = 64 << 20;
-const BATCH = { first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
+const BATCH = { small: 1000, first: 64_000, most: 990_000 }; // bytes; the most is under nginx's default limit
 const KEEPALIVE_BYTES = 48_000; // a closing page has 64 KiB for all its requests, and the site may need some
 const FILTER = { statuses: [403, 406], strikes: 3, inARow: 3 }; // see ContentFilter
 const WINDOW = 2000; // messages that are received and not yet confirmed
@@ -484,7 +484,7 @@ export class Client extends EventTarget {
     this.#stop("the client was closed");
     if (!needsGoodbye) return;
     if (this.#isAway) return this.#sendLastRequest({ bye: true });
-    const acks = batchOf(this.#acks, this.#batchBytes);
+    const acks = batchOf(this.#acks, Math.max(this.#batchBytes, KEEPALIVE_BYTES)); // there is no second try
     await this.#request({ bye: true }, acks, { timeout: 2 }).catch(error => this.#emit("error", error));
   }
 
@@ -708,7 +708,8 @@ export class Client extends EventTarget {
     try {
       await this.#request({}, batch, { onAnswer });
       const hasTimeToSpare = sizeOf(batch) > this.#batchBytes / 2 && monotonic() - began < TIMEOUT / 4;
-      if (hasTimeToSpare) this.#batchBytes = Math.min(this.#batchBytes * 2, BATCH.most);
+      const isTiny = this.#batchBytes < BATCH.small; // then its size is not what takes the time
+      if (hasTimeToSpare || isTiny) this.#batchBytes = Math.min(this.#batchBytes * 2, BATCH.most);
     } catch (error) {
       const failure = /** @type {TransportError} */ (error);
       const { status } = failure;
@@ -719,8 +720,10 @@ export class Client extends EventTarget {
         if (batch.length === 1 && this.#filter.strike(batch[0])) return failure;
       } else {
         // Even tiny messages may have replies that are too long for the link, so this goes down to one.
-        const mayBeForSize = status === null || status === 408 || (status >= 500 && status !== 503);
-        if (mayBeForSize && batch.length) this.#batchBytes = sizeOf(batch) / 4;
+        // That one cannot be cut, and gets the time that it would on a link of unknown speed.
+        const mayBeForSize = status === null || [200, 408].includes(status) || (status >= 500 && status !== 503);
+        const smaller = batch.length > 1 ? sizeOf(batch) / 4 : BATCH.first;
+        if (mayBeForSize) this.#batchBytes = Math.min(this.#batchBytes, smaller);
         throw failure;
       }
       this.#batchBytes = sizeOf(batch) / 2;

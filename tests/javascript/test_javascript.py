@@ -160,6 +160,16 @@ def test_small_messages_with_long_replies_pass_a_link_that_cuts(site):
         assert link.cuts
 
 
+def test_long_replies_pass_a_gateway_that_cuts_them_without_a_length(site):
+    def gateway(application, environ, start):
+        body = b"".join(application(environ, lambda status, headers: start(status, [])))
+        yield body[:300_000]
+
+    site.server.on("long")(lambda message: "x" * message.body)
+    site.proxy = gateway
+    node("longReplies", site.url, stream=False)
+
+
 @pytest.mark.parametrize("status", ["408 Request Timeout", "504 Gateway Timeout"])
 def test_a_backlog_passes_a_gateway_that_gives_long_requests_up(site, status):
     def gateway(application, environ, start):
