@@ -6,13 +6,13 @@ import requests
 from support import PATIENCE
 
 
-def open_stream(url, client="tab", **options):
+def open_stream(url, client="tab", post=requests.post, **options):
     """Open a session, and poll in it."""
     body = {"client": client, "stream": "stream", "run": "run"}
-    session = requests.post(url, json=body, timeout=PATIENCE, **options).json()["session"]
+    session = post(url, json=body, timeout=PATIENCE, **options).json()["session"]
     headers = {"Accept": "text/event-stream, application/json"}
     body["session"] = session
-    return requests.post(url, json=body, headers=headers, stream=True, timeout=PATIENCE, **options)
+    return post(url, json=body, headers=headers, stream=True, timeout=PATIENCE, **options)
 
 
 def is_stream(response):

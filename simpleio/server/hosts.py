@@ -66,17 +66,30 @@ def _capacity(environ: Mapping[str, Any]) -> float | None:
     return None
 
 
-def limit_stalls(environ: Mapping[str, Any], seconds: float) -> None:
-    """Have a write fail once the client has taken nothing for this long.
+@contextlib.contextmanager
+def limited_stalls(environ: Mapping[str, Any], seconds: float) -> Iterator[None]:
+    """Have a write fail once the client has taken nothing for this long. Only Linux has the option.
 
     gunicorn and Werkzeug would block a thread for as long as TCP retries, which is a quarter of an hour,
-    and each time that the client came back on a dying path it would cost another. Only Linux has the option.
+    and each time that the client came back on a dying path it would cost another. The limit is lifted
+    afterwards, because the connection may go on to carry the site's own downloads.
     """
-    if (connection := environ.get("gunicorn.socket") or environ.get("werkzeug.socket")) is not None:
-        with contextlib.suppress(AttributeError, OSError):  # or it is a Unix socket, to a proxy
-            connection.setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(seconds, 86_400) * 1000)
-            )
+    connection: Any = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+    before = _swap_stall_limit(connection, int(min(seconds, 86_400) * 1000))
+    try:
+        yield
+    finally:
+        _swap_stall_limit(connection, before)
+
+
+def _swap_stall_limit(connection: Any, milliseconds: int) -> int:
+    """Returns the earlier one. Does nothing where there is no TCP socket, or it is closed."""
+    with contextlib.suppress(AttributeError, OSError):
+        option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
+        before: int = connection.getsockopt(*option)
+        connection.setsockopt(*option, milliseconds)
+        return before
+    return 0
 
 
 def has_several_workers(environ: Mapping[str, Any]) -> bool:

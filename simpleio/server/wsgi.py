@@ -24,7 +24,6 @@ Body = bytes | Generator[bytes, None, None]
 #: Seconds after an event at which a comment follows. WSGI shows that a client has gone only when a write
 #: fails, and the first write after it has gone succeeds. Until we know, refusals wait for that client.
 PROBE_AFTER = 1.0
-NEVER_BLOCKS = 16_000  # bytes of a response that any socket's buffer takes at once
 
 
 @lru_cache(maxsize=256)
@@ -170,10 +169,7 @@ class _Driver:
         if self._exchange.hold:
             self._max_held = hosts.max_held(self._site.environ, max_held, runtime.waiters.elsewhere)
         writes = self._writes()
-        whole = next(writes)
-        if whole is None or len(whole) > NEVER_BLOCKS:
-            hosts.limit_stalls(self._site.environ, runtime.rules.offline_after)
-        if whole is None:
+        if (whole := next(writes)) is None:
             return 200, http.stream_headers(), writes
         writes.close()
         return http.reply(200, whole)
@@ -182,6 +178,7 @@ class _Driver:
         """First the whole body, or None for a stream; then each of its events."""
         runtime, exchange, waiter = self._runtime, self._exchange, ThreadWaiter()
         streaming, result, probe_at = False, None, None
+        stream_limits = contextlib.ExitStack()
         try:
             if exchange.polls and runtime.hold(self._user, exchange, waiter, self._max_held):
                 self._waiter = waiter
@@ -192,6 +189,8 @@ class _Driver:
                     if step.more and not streaming:
                         streaming = True
                         self._before_wait()
+                        patience = runtime.rules.offline_after
+                        stream_limits.enter_context(hosts.limited_stalls(self._site.environ, patience))
                         yield None
                     data, result = self._wire.encode_response(step.response, exchange.request), None
                     probe_at = time.monotonic() + PROBE_AFTER if step.response.envelopes else probe_at
@@ -214,6 +213,7 @@ class _Driver:
             if not streaming:  # or else the client's next request is told
                 raise
         finally:
+            stream_limits.close()
             self._handler_steps.close()
             if self._waiter is not None:
                 runtime.waiters.leave(self._user, exchange.key, waiter)

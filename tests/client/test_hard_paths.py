@@ -11,7 +11,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, watch
+from support import PATIENCE, Seen, await_greetings, eventually, watch
 
 import simpleio
 from simpleio.client.core.batch_size import FIRST, LEAST, BatchSize
@@ -108,7 +108,8 @@ def test_a_backlog_comes_through_a_gateway_that_fails_long_responses(
     assert list(map(int, got)) == list(range(40))
 
 
-def test_a_short_script_gets_what_was_waiting(running, server, new_client, any_mode):
+def test_a_short_script_gets_what_was_waiting(running, server, new_client, any_mode, monkeypatch):
+    await_greetings(monkeypatch)
     client, got = new_client(running.url, **any_mode), Seen()
     client.on()(got.body)
     server.send_many(client.id, range(3))

@@ -259,18 +259,26 @@ def test_a_hang_up_leaves_djangos_async_orm_to_the_running_handler(programs, pos
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit a stalled write")
 def test_a_client_that_stops_reading_gives_its_thread_back(programs):
     code = """
-        import simpleio
+        import socket, simpleio
         server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous, offline_after=2)
         def site(environ, start):
             if environ["PATH_INFO"] == "/held":
                 start("200 OK", [])
                 return [b"%d" % server.stats()["held"]]
-            if "text/event-stream" in environ["HTTP_ACCEPT"]:
+            if environ["PATH_INFO"] == "/limit":
+                start("200 OK", [])
+                limit = environ["gunicorn.socket"].getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+                return [b"%d" % limit]
+            if environ["PATH_INFO"] == "/" and "text/event-stream" in environ["HTTP_ACCEPT"]:
                 server.send_many("tab", ["x" * 1_000_000] * 20)  # more than the sockets take
             return server(environ, start)
     """
     programs.write("stalled.py", code)
-    url = programs.gunicorn("stalled:site", "--threads=2", "--log-level=critical").url
+    url = programs.gunicorn("stalled:site", "--threads=2", "--keep-alive=60", "--log-level=critical").url
     with open_stream(url) as stream:
         assert is_stream(stream)
         eventually(lambda: requests.get(url + "held", timeout=PATIENCE).text == "0")
+    with requests.Session() as browser:  # the site's next page on a stream's connection has no such limit
+        with open_stream(url + "idle", "other tab", post=browser.post) as stream:
+            assert is_stream(stream) and stream.content
+        assert browser.get(url + "limit", timeout=PATIENCE).text == "0"
