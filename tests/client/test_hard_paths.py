@@ -64,7 +64,7 @@ def test_a_backlog_comes_down_a_link_that_cuts_every_long_response(
     last = server.send_many(client.id, bodies)[-1]
     client.connect()
     last.result(PATIENCE)
-    assert got == bodies
+    assert got.wait(len(bodies)) == bodies  # the simpleio protocol confirms a message before it is handled
 
 
 @pytest.mark.parametrize("limit", [30_000, 200_000])
