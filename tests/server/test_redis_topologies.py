@@ -66,7 +66,7 @@ class Sentinels(Topology):
             sentinel monitor shop 127.0.0.1 {self.primary.port} 1
             sentinel auth-pass shop hunter2
             sentinel down-after-milliseconds shop 60000
-            sentinel failover-timeout shop 2000
+            sentinel failover-timeout shop 6000
         """
         command = ["redis-server", programs.write("sentinel.conf", settings), "--sentinel"]
         self.sentinel = programs.serving(programs.start(*command), port)
@@ -79,6 +79,11 @@ class Sentinels(Topology):
 
     def give_up_nodes_after(self, milliseconds):
         self.admin.execute_command("SENTINEL", "SET", "shop", "down-after-milliseconds", milliseconds)
+
+    def fail_over(self):
+        """Only the sentinel is asked how far it is: it cuts the connections of the node that it promotes."""
+        self.admin.execute_command("SENTINEL", "FAILOVER", "shop")
+        eventually(lambda: self.admin.sentinel_master("shop")["port"] == self.replica.port)
 
 
 class Cluster(Topology):
@@ -217,8 +222,8 @@ def test_sentinels_are_followed_while_the_old_primary_lives_and_may_then_all_die
     )
     assert "login refused: " in refusal(stack, topology.url.replace("hunter2", "hunter4"))
     assert "'shed'" in refusal(stack, topology.url.replace("shop", "shed"))
-    topology.admin.execute_command("SENTINEL", "FAILOVER", "shop")
-    eventually(lambda: topology.replica.admin.info("replication")["role"] == "master")
+    topology.fail_over()
+    assert topology.replica.admin.info("replication")["role"] == "master"
     eventually(
         lambda: store.count() == 0 and any(each["db"] == "2" for each in topology.replica.admin.client_list())
     )
