@@ -29,7 +29,8 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     lines = _read(options.file) if options.file else [f"line {n}: {'ü' * (n % 40)}" for n in range(10_000)]
-    logging.getLogger("simpleio").setLevel(logging.ERROR)  # the outages are on purpose
+    for name in ("simpleio", "urllib3"):  # they would warn of the cuts, which are on purpose
+        logging.getLogger(name).setLevel(logging.ERROR)
     server = Server("memory://", authenticate=anonymous)
     up: list[Message] = []
     down: list[Message] = []
