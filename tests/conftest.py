@@ -1,7 +1,9 @@
 import compileall
 import contextlib
+import importlib
 import io
 import os
+import pkgutil
 import py_compile
 import secrets
 import shutil
@@ -161,6 +163,16 @@ def pytest_sessionstart(session):
     if sys.dont_write_bytecode and not hasattr(session.config, "workerinput"):
         checked = py_compile.PycInvalidationMode.CHECKED_HASH
         compileall.compile_dir(Path(simpleio.__file__).parent, quiet=2, invalidation_mode=checked)
+
+
+def pytest_collection_finish():
+    """Hypothesis draws on the constants in whichever of our modules are loaded.
+
+    With all of them loaded, a seeded test's examples do not depend on which tests its worker ran before it.
+    """
+    for module in pkgutil.walk_packages(simpleio.__path__, "simpleio."):
+        if module.name != "simpleio.__main__":
+            importlib.import_module(module.name)
 
 
 def pytest_collection_modifyitems(config, items):
