@@ -1,11 +1,10 @@
 """Polls that are answered with streams: on real servers, through bad proxies, and against bad servers."""
 
 import json
-import threading
 import zlib
 
 import pytest
-from support import PATIENCE, Seen, eventually, user, watch
+from support import PATIENCE, Seen, await_greetings, eventually, skip_client_time, user, watch
 
 import simpleio
 from simpleio.client import reception
@@ -38,6 +37,7 @@ SESSION = {"overlap": True, "session": "s", "offers": ["outcomes", "stream"]}
 def patient_streams(monkeypatch):
     """A busy machine must not look like a proxy that holds the first event back."""
     monkeypatch.setattr(event_streams, "LATE", PATIENCE)
+    await_greetings(monkeypatch)  # one that is given up may still arrive, and then ends the stream
 
 
 def start(programs, kind):
@@ -47,7 +47,9 @@ def start(programs, kind):
         return programs.uwsgi("app:server", "--threads=8", "--add-header=Connection: close").url
     if kind == "uvicorn":
         return programs.uvicorn("app:asgi").url
-    url = programs.gunicorn("app:server", "--threads=8").url
+    url = programs.gunicorn(
+        "app:server", "--threads=8", "--keep-alive=60"
+    ).url  # a close could meet a request
     return url if kind == "gunicorn" else programs.nginx(url, GZIP if kind == "nginx-gzip" else "")
 
 
@@ -270,7 +272,8 @@ def test_one_dropped_connection_is_excused(scripted, greeted):
         poll.hang_up()
 
 
-def test_json_may_answer_and_may_withdraw_the_offer(scripted, greeted):
+def test_json_may_answer_and_may_withdraw_the_offer(scripted, greeted, monkeypatch):
+    monkeypatch.setattr(timetable, "LINGER", PATIENCE)  # the answer to a lone ack would renew the offer
     client, got = greeted()
     scripted.next().reply(user("m.1", 1), cursor="c.1", **SESSION)
     poll = scripted.next()
@@ -356,11 +359,12 @@ def test_streams_that_end_at_once_are_paced(scripted, greeted, monkeypatch):
     assert polls[-1].at - polls[0].at > 0.5
 
 
-def test_cut_streams_teach_the_client_a_proxys_limit(scripted, greeted):
+def test_cut_streams_teach_the_client_a_proxys_limit(scripted, greeted, monkeypatch):
     greeted()
     for _ in range(2):
         stream = Stream(scripted.next()).write(event())
-        threading.Timer(0.6, stream.poll.hang_up).start()
+        skip_client_time(monkeypatch, 6)
+        stream.poll.hang_up()
         scripted.next().reply(cursor="c.0", **SESSION)
     poll = scripted.next()
     assert asks_for_stream(poll) and float(poll.headers["Prefer"].removeprefix("wait=")) < 25
