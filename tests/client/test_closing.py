@@ -6,9 +6,10 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, Seen, await_goodbyes, eventually, watch
+from support import PATIENCE, Seen, await_goodbyes, eventually, skip_client_time, watch
 
 import simpleio
+from simpleio.client.core.phases import Phase
 
 
 def test_what_receive_handed_over_during_close_does_not_come_again(running, server, new_client, mode):
@@ -32,27 +33,45 @@ def test_a_closed_client_is_offline_at_once(running, server, new_client, mode, m
     assert server.online() == []
 
 
-def test_a_stuck_send_leaves_time_for_acks(running, server, new_client):
-    finish, got = threading.Event(), Seen()
+def test_a_stuck_send_leaves_time_for_acks(running, server, new_client, monkeypatch):
+    finish, got, left = threading.Event(), Seen(), Seen()
     server.on()(lambda message: finish.wait(PATIENCE))
     client = new_client(running.url)
     client.on()(lambda message: got.body(message) or time.sleep(0.002))
     deliveries = server.send_many(client.id, range(5000))
     stuck = client.connect().send()
     got.wait(1)
-    assert client.close(2) == [stuck]
+    runtime, timeout = client._runtime(), 10 * PATIENCE
+    core = runtime._core
+
+    def skip_half_of_the_timeout():
+        with runtime.lock:
+            skip_client_time(monkeypatch, timeout / 2)
+            runtime.monitor.progressed()
+
+    threading.Thread(target=lambda: left.add(client.close(timeout))).start()
+    eventually(lambda: core.phase is Phase.FLUSHING)
+    skip_half_of_the_timeout()
+    eventually(lambda: core.phase is Phase.DRAINING and not core.handler_running)
+    eventually(lambda: sum(delivery.done() for delivery in deliveries) == len(got))
+    skip_half_of_the_timeout()
+    assert left.wait(1) == [[stuck]]
     finish.set()
     assert sum(delivery.done() for delivery in deliveries) == len(got) < 5000
 
 
 def test_a_log_handler_may_send(running, server, new_client):
-    server.on("bad")(lambda message: 1 / 0)
+    @server.on("bad")
+    def refuse(message):
+        raise simpleio.Reject("for the shipper")  # the collector may log other tests' failures, in any lock
+
     server.on("log")(lambda message: None)
     client, logged = new_client(running.url).connect(), Seen()
 
     class Shipper(logging.Handler):
         def emit(self, record):
-            if "nobody read" in record.getMessage():  # another thread must be able to use the client now
+            text = record.getMessage()
+            if "nobody read" in text and "shipper" in text:  # another thread must be able to use the client
                 other = threading.Thread(target=client.send, args=(1, "log"))
                 other.start()
                 other.join(5)
