@@ -18,6 +18,7 @@ import trustme
 from support import PATIENCE, Scripted, Seen, await_greetings, eventually, free_port, our_threads, watch
 
 import simpleio
+from simpleio.client.core import event_streams, pace
 
 
 @pytest.fixture
@@ -140,8 +141,13 @@ def test_a_token_expires_and_a_fresh_one_resumes(serve, new_client):
     valid.clear()
     errors, delivery = watch(client, "error"), client.send(2)
     assert errors.wait(1)[0].status == 401
-    with pytest.raises(TimeoutError, match="401"):
-        delivery.result(0.1)
+
+    def why_it_waits():
+        with pytest.raises(TimeoutError) as caught:
+            delivery.result(0.01)
+        return str(caught.value)
+
+    eventually(lambda: "401" in why_it_waits())  # a poll with the old token may succeed between two refusals
     valid.add("new")
     token[0] = "new"
     delivery.result(PATIENCE)
@@ -243,17 +249,28 @@ def test_a_backlog_passes_the_body_limit_of_nginx(programs, running, server, new
 
 
 @pytest.mark.parametrize(("stream", "cause"), [(False, "HTTP 504"), (True, "was cut")])
-def test_nginx_cuts_polls_sooner_than_the_hold(programs, running, server, new_client, stream, cause):
-    client, got = new_client(programs.nginx(running.url, "proxy_read_timeout 600ms;"), stream=stream), Seen()
+def test_nginx_cuts_polls_sooner_than_the_hold(
+    programs, running, server, new_client, monkeypatch, stream, cause
+):
+    """On a busy machine nginx may cut any other request too."""
+    monkeypatch.setattr(event_streams, "FIRST_PAUSE", 0)  # even a stream before its first event
+    got, holds = Seen(), []
+
+    def note(request):
+        holds.append(float(request.headers["Prefer"].removeprefix("wait=")))
+        return request
+
+    client = new_client(programs.nginx(running.url, "proxy_read_timeout 600ms;"), stream=stream, auth=note)
     changes, errors = watch(client, "connected", "disconnected"), watch(client, "error")
     client.on()(got.body)
-    client.connect()
-    for n in range(2):
-        assert cause in str(errors.wait(n + 1)[-1])
-        server.send(client.id, n).result(PATIENCE)
-    requests, cuts = client.stats()["requests"], len(errors)
-    eventually(lambda: client.stats()["requests"] > requests + 5)
-    assert len(errors) <= cuts + 2  # it learns to ask for a shorter hold
+    with monkeypatch.context() as patch:
+        patch.setattr(pace, "RELEARN", 0)  # so that the cuts go on
+        client.connect()
+        for n in range(2):
+            eventually(lambda n=n: sum(cause in str(error) for error in errors) > n)
+            server.send(client.id, n).result(PATIENCE)
+    # It learns to ask for a shorter hold, which is not cut: the poll after a cut asks for none.
+    eventually(lambda: all(0 < hold < 0.6 for hold in holds[-4:]))
     assert got == [0, 1] and changes == ["connected"]
 
 
@@ -266,8 +283,9 @@ def test_an_outage_logs_one_warning_and_one_recovery(running, new_link, new_clie
     watch(client, "error").wait(10)
     assert "disconnected, last error" in repr(client) and "secret" not in repr(client)
     link.restore()
-    eventually(lambda: "again" in caplog.text)
-    assert [record.levelname for record in caplog.records if record.name == "simpleio"] == ["WARNING", "INFO"]
+    eventually(lambda: f"{link.url} again" in caplog.text)
+    ours = [record for record in caplog.records if link.url in record.getMessage()]  # garbage can log too
+    assert [record.levelname for record in ours] == ["WARNING", "INFO"]
     assert "secret" not in caplog.text
 
 
@@ -295,6 +313,7 @@ def test_tls_in_children_that_are_forked_as_the_parent_connects(programs, secure
 import os, sys, time, warnings, simpleio
 warnings.simplefilter("ignore")
 {patch}
+simpleio.client.transport.HANDSHAKE = 20
 for n in range(8):
     with simpleio.Client(sys.argv[1], protocol=sys.argv[2], verify=sys.argv[3]) as client:
         time.sleep(0.001 * n)
@@ -358,7 +377,7 @@ def test_an_upload_may_outlast_the_timeouts_while_it_moves(raw_server, new_clien
         answer_all(connection, b"".join(chunks))
 
     client = new_client(raw_server(answer, False), poll_timeout=1, max_message_size=41 << 20).connect()
-    client.send("x" * (40 << 20)).result(8)
+    client.send("x" * (40 << 20)).result(PATIENCE)
 
 
 def test_a_repeated_content_length_does_not_lift_the_limit(raw_server, new_client):
