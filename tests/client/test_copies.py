@@ -3,7 +3,7 @@
 import threading
 import time
 
-from support import PATIENCE, QUICK, Seen, our_threads
+from support import PATIENCE, QUICK, Seen, await_greetings, our_threads
 from werkzeug.serving import make_server
 
 import simpleio
@@ -42,7 +42,8 @@ def far_client(stack, **options):
     return far, server, client
 
 
-def test_later_messages_run_while_the_first_is_unanswered(stack):
+def test_later_messages_run_while_the_first_is_unanswered(stack, monkeypatch):
+    await_greetings(monkeypatch)  # one that ends late would count as a batch
     far, server, client = far_client(stack)
     got = Seen()
     server.on()(lambda message: got.body(message) or message.body * 2)
@@ -83,9 +84,10 @@ def test_slow_handlers_draw_few_copies(running, server, new_client):
     got = Seen()
     server.on()(lambda message: time.sleep(0.04) or got.body(message))
     client = new_client(running.url).connect()
-    for number in range(60):
+    began = time.monotonic()
+    for number in range(60):  # on a timetable: a sender that is slower than the handler needs a request each
+        time.sleep(max(0, began + 0.03 * number - time.monotonic()))
         client.send(number)
-        time.sleep(0.03)
     assert client.flush(PATIENCE)
     assert got == list(range(60))
     assert client.stats()["requests"] < 60

@@ -9,7 +9,7 @@ import responses
 from support import PATIENCE, Seen, await_greetings, eventually, user, watch
 
 import simpleio
-from simpleio.client.core import pace
+from simpleio.client.core import pace, timetable
 
 
 @pytest.fixture
@@ -80,7 +80,8 @@ def test_every_message_is_acked_and_a_repeat_is_not_handled_again(scripted, gree
     assert got == [1, None, 3]
 
 
-def test_messages_and_acks_return_to_the_front_after_a_failure_or_an_abort(scripted, greeted):
+def test_messages_and_acks_return_to_the_front_after_a_failure_or_an_abort(scripted, greeted, monkeypatch):
+    monkeypatch.setattr(timetable, "LINGER", PATIENCE)  # a poll that the ack aborts could turn up at any step
     client, poll = greeted()
     client.on()(lambda message: None)
     poll.reply(user("x"))
@@ -100,10 +101,14 @@ def test_an_unacked_message_is_sent_again_less_often_each_time(scripted, greeted
     client, _ = greeted(ack_timeout=0.1)
     start = time.monotonic()
     delivery = client.send("a")
-    for least in (0, 0.1, 0.3, 0.7):
+    times = []
+    for _ in range(4):
         request = scripted.next(lambda request: request.bodies)
-        assert request.of_type("user") == [user(delivery.id, "a")] and request.at - start >= least
+        assert request.of_type("user") == [user(delivery.id, "a")]
+        times.append(request.at - start)
         request.reply()
+    times.sort()  # a request that has timed out may be overtaken by the next
+    assert all(at >= least for at, least in zip(times, (0, 0.1, 0.3, 0.7), strict=True))
     assert client.stats()["errors"] == 0
 
 

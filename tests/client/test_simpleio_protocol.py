@@ -90,7 +90,8 @@ def test_sends_are_confirmed_although_posts_are_held_and_then_all_is_quiet(scrip
     assert len(scripted.requests) == before and original.held and client.stats()["errors"] == 0
 
 
-def test_ids_are_echoed_as_they_came_before_the_handler_ends(original, client):
+def test_ids_are_echoed_as_they_came_before_the_handler_ends(original, client, monkeypatch):
+    await_greetings(monkeypatch)  # a second request would be given the messages too
     got, finish = Seen(), threading.Event()
     client.on("price")(lambda message: got.add(("price", message.body)) or finish.wait(PATIENCE))
     client.on()(lambda message: got.add((message.event, message.body)))
@@ -105,7 +106,8 @@ def test_ids_are_echoed_as_they_came_before_the_handler_ends(original, client):
     assert got.wait(5) == [("price", 5), (None, [1]), (None, {"other": 1}), (None, "plain"), ("ping", None)]
 
 
-def test_a_message_that_comes_again_is_confirmed_again_and_handled_once(original, client):
+def test_a_message_that_comes_again_is_confirmed_again_and_handled_once(original, client, monkeypatch):
+    await_greetings(monkeypatch)  # a second request would be given the message too
     got = Seen()
     client.on()(got.body)
     client.connect()
