@@ -1,5 +1,6 @@
 """What a forked child lets go of, and life under uWSGI, which forks without Python's hooks."""
 
+import contextlib
 import json
 import shutil
 import socket
@@ -221,7 +222,11 @@ def test_what_is_queued_goes_out_when_uwsgi_stops(uwsgi, got):
     assert requests.get(site.url, timeout=PATIENCE).ok
 
     def status():
-        with socket.create_connection(("127.0.0.1", stats), PATIENCE) as line, line.makefile() as answer:
+        with (
+            contextlib.suppress(ConnectionRefusedError),  # the master listens only after it has forked
+            socket.create_connection(("127.0.0.1", stats), PATIENCE) as line,
+            line.makefile() as answer,
+        ):
             return json.load(answer)["workers"][0]["status"]
 
     eventually(lambda: status() == "idle")  # uWSGI runs no exit functions in a worker that is still busy

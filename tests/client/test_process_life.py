@@ -141,7 +141,9 @@ def test_a_script_sends_and_ends(programs, server, got, env):
     code = """
 import atexit
 atexit.register(client.send, "at exit")
-client.connect().send_many(range(20_000))
+simpleio.client.core.timetable.GREETING = 20
+client.connect().wait_connected(20)  # a greeting that the goodbye overtook would show it as online again
+client.send_many(range(20_000))
 """
     assert programs.run(PRELUDE + PATIENT_EXIT + code, env=env) == ("", "")
     assert bodies(got) == [*range(20_000), "at exit"] and server.online() == []
