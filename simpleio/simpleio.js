@@ -244,6 +244,37 @@ class Clock {
 }
 
 /**
+ * How many bytes one request can carry on this link. Messages and acks have one each, so that short batches of
+ * one kind, which keep passing, do not undo the shrinking of the other's.
+ */
+class BatchSize {
+  bytes = BATCH.first;
+
+  /** A single item cannot be cut, so one that is larger than a batch gets more time. @param {Encoded[]} batch */
+  timeout(batch) {
+    return TIMEOUT * Math.max(1, sizeOf(batch) / Math.max(this.bytes, BATCH.first));
+  }
+
+  /** @param {Encoded[]} batch @param {number} seconds */
+  answered(batch, seconds) {
+    const hasTimeToSpare = sizeOf(batch) > this.bytes / 2 && seconds < TIMEOUT / 4;
+    const isTiny = this.bytes < BATCH.small; // then its size is not what takes the time
+    if (hasTimeToSpare || isTiny) this.bytes = Math.min(this.bytes * 2, BATCH.most);
+  }
+
+  /** Even tiny messages may have replies that are too long for the link, so this goes down to one.
+   * That one gets the time that it would on a link of unknown speed. @param {Encoded[]} batch */
+  unanswered(batch) {
+    this.bytes = Math.min(this.bytes, batch.length > 1 ? sizeOf(batch) / 4 : BATCH.first);
+  }
+
+  /** It was too large, or a filter refused some of it. @param {Encoded[]} batch */
+  refused(batch) {
+    this.bytes = sizeOf(batch) / 2;
+  }
+}
+
+/**
  * Tells a body that a firewall refuses, which would hold up all later ones, from an expired login, which must
  * fail nothing. Both get a 403. So a probe, an empty request, follows each refusal, and the refusal counts only
  * if the probe passes. A body is given up when it has been refused three times alone, with no empty request
@@ -362,7 +393,8 @@ export class Client extends EventTarget {
   /** Unconfirmed messages by id, oldest first. @type {Map<string, Outgoing>} */ #queue = new Map();
   #queueBytes = 0;
   #nextNumber = 1;
-  #batchBytes = BATCH.first;
+  #sendSize = new BatchSize();
+  #ackSize = new BatchSize();
   #filter = new ContentFilter();
 
   /** @type {Map<string | null, Handler>} */ #handlers = new Map();
@@ -484,7 +516,7 @@ export class Client extends EventTarget {
     this.#stop("the client was closed");
     if (!needsGoodbye) return;
     if (this.#isAway) return this.#sendLastRequest({ bye: true });
-    const acks = batchOf(this.#acks, Math.max(this.#batchBytes, KEEPALIVE_BYTES)); // there is no second try
+    const acks = batchOf(this.#acks, Math.max(this.#ackSize.bytes, KEEPALIVE_BYTES)); // there is no second try
     await this.#request({ bye: true }, acks, { timeout: 2 }).catch(error => this.#emit("error", error));
   }
 
@@ -623,8 +655,7 @@ export class Client extends EventTarget {
       signal.throwIfAborted();
       this.#lastHeaders = new Headers(/** @type {HeaderList | undefined} */ (fresh));
       const [session, doubt] = [this.#session, this.#clock.doubt];
-      const upload = Math.max(1, sizeOf(items) / Math.max(this.#batchBytes, BATCH.first));
-      allow(timeout ?? (stream ? FIRST_EVENT : wait + TIMEOUT * upload));
+      allow(timeout ?? (stream ? FIRST_EVENT : wait + TIMEOUT));
       const response = await fetch(this.#url, { ...this.#build(fields, items, { wait, stream }), signal });
       if (inBrowser) this.#hideLast();
       this.#filter.note(items, response.status);
@@ -702,14 +733,12 @@ export class Client extends EventTarget {
   }
 
   /** Sends a batch, and sizes the next by how it went. Gives the refusal, if its only item can never pass.
-   * @param {Encoded[]} batch @param {(answer: Answer) => void} onAnswer */
-  async #post(batch, onAnswer) {
+   * @param {Encoded[]} batch @param {BatchSize} size @param {(answer: Answer) => void} onAnswer */
+  async #post(batch, size, onAnswer) {
     const began = monotonic();
     try {
-      await this.#request({}, batch, { onAnswer });
-      const hasTimeToSpare = sizeOf(batch) > this.#batchBytes / 2 && monotonic() - began < TIMEOUT / 4;
-      const isTiny = this.#batchBytes < BATCH.small; // then its size is not what takes the time
-      if (hasTimeToSpare || isTiny) this.#batchBytes = Math.min(this.#batchBytes * 2, BATCH.most);
+      await this.#request({}, batch, { timeout: size.timeout(batch), onAnswer });
+      size.answered(batch, monotonic() - began);
     } catch (error) {
       const failure = /** @type {TransportError} */ (error);
       const { status } = failure;
@@ -719,14 +748,11 @@ export class Client extends EventTarget {
         if (!(await this.#probe(failure))) return null;
         if (batch.length === 1 && this.#filter.strike(batch[0])) return failure;
       } else {
-        // Even tiny messages may have replies that are too long for the link, so this goes down to one.
-        // That one cannot be cut, and gets the time that it would on a link of unknown speed.
         const mayBeForSize = status === null || [200, 408].includes(status) || (status >= 500 && status !== 503);
-        const smaller = batch.length > 1 ? sizeOf(batch) / 4 : BATCH.first;
-        if (mayBeForSize) this.#batchBytes = Math.min(this.#batchBytes, smaller);
+        if (mayBeForSize) size.unanswered(batch);
         throw failure;
       }
-      this.#batchBytes = sizeOf(batch) / 2;
+      size.refused(batch);
     }
     return null;
   }
@@ -741,12 +767,12 @@ export class Client extends EventTarget {
   }
 
   async #sendBatch() {
-    const batch = batchOf(this.#queue.values(), this.#batchBytes);
+    const batch = batchOf(this.#queue.values(), this.#sendSize.bytes);
     const unsendable = this.#serverTakesHeaders ? [] : batch.filter(needsHeaders);
     for (const { id } of unsendable) this.#settle(id, new TransportError("the server cannot take a message's headers"));
     if (unsendable.length) return;
     let pause = 0;
-    const refused = await this.#post(batch, answer => {
+    const refused = await this.#post(batch, this.#sendSize, answer => {
       const acks = answer.messages.filter(each => each.type === "ack");
       for (const { id, error, data, body } of acks) {
         this.#settle(id, error == null ? null : new RemoteError(error, data), body);
@@ -778,8 +804,8 @@ export class Client extends EventTarget {
 
   /** With no acks, the request still opens a session or reads the server's clock. */
   async #sendAcks() {
-    const batch = this.#session ? batchOf(this.#acks, this.#batchBytes) : [];
-    const refused = await this.#post(batch, () => batch.forEach(ack => this.#acks.delete(ack)));
+    const batch = this.#session ? batchOf(this.#acks, this.#ackSize.bytes) : [];
+    const refused = await this.#post(batch, this.#ackSize, () => batch.forEach(ack => this.#acks.delete(ack)));
     if (refused) {
       this.#acks.delete(batch[0]);
       const fault = refused.status === 413 ? "is too large for the server or a proxy" : "was refused for its content";

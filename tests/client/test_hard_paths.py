@@ -6,6 +6,7 @@ import json
 import threading
 import time
 from socketserver import ThreadingMixIn
+from types import SimpleNamespace
 from urllib.parse import urljoin, urlsplit
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
@@ -14,11 +15,17 @@ import requests
 from support import PATIENCE, Seen, await_greetings, eventually, watch
 
 import simpleio
+from simpleio.client import clock
+from simpleio.client.core.attempts import Attempt, Lane
 from simpleio.client.core.batch_size import FIRST, LEAST, BatchSize
+from simpleio.client.core.batches import Batcher
 from simpleio.client.core.content_filter import ContentFilter
 from simpleio.client.core.idle_trust import IdleTrust
+from simpleio.client.core.queues import Queues
+from simpleio.client.core.sender import Sender
 from simpleio.client.core.spread import Spread
 from simpleio.protocol.limits import BATCH
+from simpleio.protocol.messages import Ack, Request, RequestAdditions
 
 # Slow links. Times are a twentieth of the defaults, so 400 kB/s stands for 20 kB/s.
 
@@ -108,6 +115,29 @@ def test_a_backlog_comes_through_a_gateway_that_fails_long_responses(
     assert list(map(int, got)) == list(range(40))
 
 
+def test_sends_that_pass_do_not_undo_the_shrinking_of_acks():
+    queues = Queues()
+    batcher, sender = Batcher(queues, 10, consecutive=False), Sender(queues, "stream", 10)
+    queues.put_back([], [Ack(str(n), b"1" * 1000) for n in range(1000)])
+
+    def attempt(lane, acks, size):
+        return Attempt(lane, Request("me", [], acks, RequestAdditions(), 0), [], size, 0, 0, 10, False)
+
+    for most in (FIRST, FIRST // 4, LEAST):
+        batch = batcher.take(Lane.ACK, sender, 0, messages=False, acks=True, just_one=False)
+        assert most / 2 < batch.size <= most
+        batcher.failed(attempt(Lane.ACK, batch.acks, batch.size), simpleio.TransportError("cut"))
+        batcher.answered(attempt(Lane.SEND, [], 10_000), 0.01)
+
+
+def test_a_greeting_that_carries_a_message_asks_for_less_after_timeouts(scripted, new_client):
+    client = new_client(scripted.url, ack_timeout=0.05, poll_timeout=1000)
+    client.send(1)
+    client.connect()
+    window = scripted.next().json["window"]
+    assert scripted.next(lambda request: request.json["window"] < window).bodies == [1]
+
+
 def test_a_short_script_gets_what_was_waiting(running, server, new_client, any_mode, monkeypatch):
     await_greetings(monkeypatch)
     client, got = new_client(running.url, **any_mode), Seen()
@@ -136,15 +166,24 @@ def test_batch_size():
 # Idle connections
 
 
-def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client):
-    running = serve(hold=0.2)
-    running.server.on()(lambda message: message.body)
-    link = new_link(running.url, forget_after=1.2)
-    client = new_client(link.url, poll_timeout=1.75).connect()
+def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client, monkeypatch):
+    skipped = 0
+    ahead = SimpleNamespace(time=lambda: time.time() + skipped, monotonic=lambda: time.monotonic() + skipped)
+    for module in ("simpleio.client.transport", "simpleio.testing.link"):
+        monkeypatch.setattr(f"{module}.time", ahead)
+    await_greetings(monkeypatch)
+    running = serve(hold=0.1)
+    server = running.server
+    server.on()(lambda message: message.body)
+    client = new_client(new_link(running.url, forget_after=24).url, ack_timeout=35).connect()
     client.on()(lambda message: time.sleep(0.05) or message.body)  # so that its ack misses the poll
-    for n in range(2):
-        time.sleep(1.3 * n)
-        assert client.send(n).result(PATIENCE) == running.server.send(client.id, n).result(PATIENCE) == n
+    assert client.send(0).result(PATIENCE) == server.send(client.id, 0).result(PATIENCE) == 0
+    eventually(lambda: not client._runtime()._core.inbox.owed)
+    for _ in range(2):  # in steps, so that the polls keep their own connection in use
+        skipped += 13
+        count = server.stats()["requests"]
+        eventually(lambda count=count: server.stats()["requests"] >= count + 2)
+    assert client.send(1).result(PATIENCE) == server.send(client.id, 1).result(PATIENCE) == 1
     assert client.stats()["errors"] == 0
 
 
@@ -292,17 +331,16 @@ def test_a_proxy_that_caches_every_get(scripted, serve, new_client):
 
 
 def test_clients_fall_out_of_step_in_a_long_outage(scripted, new_client):
+    class LongFromTheSixth(simpleio.Backoff):
+        def delay(self, attempts):
+            return self.min if attempts < 5 else self.max
+
     scripted.script = lambda request: request.raw(503)
-    backoff = simpleio.Backoff(min=0.001, max=1, factor=4)  # the sixth delay is the first long one
-    for n in range(20):
-        new_client(scripted.url, client_id=str(n), backoff=backoff).connect()
-
-    def times(n):
-        return [request.at for request in list(scripted.requests) if request.json["client"] == str(n)]
-
-    eventually(lambda: all(len(times(n)) >= 7 for n in range(20)))
-    gaps = [times(n)[6] - times(n)[5] for n in range(20)]
-    assert min(gaps) >= 0.5 and max(gaps) - min(gaps) > 0.2
+    began, backoff = clock.now(), LongFromTheSixth(min=0.001, max=1000)
+    clients = [new_client(scripted.url, backoff=backoff).connect() for _ in range(20)]
+    eventually(lambda: all(client.stats()["errors"] == 6 for client in clients))
+    delays = [client._runtime()._core.retry.retry_at - began for client in clients]
+    assert min(delays) >= 500 and max(delays) - min(delays) > 200
 
 
 def test_spread():

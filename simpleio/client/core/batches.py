@@ -4,7 +4,8 @@ Messages go in order, so one that can never pass would hold up all later ones. B
 smaller after a refusal, until the culprit travels alone and can be given up.
 
 Invariant: when acks and messages both wait and do not fit together, they take turns to go first. Otherwise
-a flood of one kind would starve the other.
+a flood of one kind would starve the other. For the same reason, when they travel in separate lanes, each kind
+learns its own size: short batches that keep passing must not undo the shrinking of the other kind's.
 """
 
 from itertools import islice
@@ -15,7 +16,7 @@ from ...errors import Error, MessageTooLarge, TransportError
 from ...protocol.limits import MAX_COUNT
 from ...protocol.messages import Ack
 from . import content_filter
-from .attempts import Attempt
+from .attempts import Attempt, Lane
 from .batch_size import BatchSize
 from .portion import Portion, may_be_for_size
 from .queues import Outgoing, Queues
@@ -42,12 +43,15 @@ class Batcher:
         """``consecutive`` is for a wire format that gives only the number of a batch's first message."""
         self._queues = queues
         self._consecutive = consecutive
-        self.size = BatchSize(timeout)
+        of_sends, of_others = BatchSize(timeout), BatchSize(timeout)
+        self.sizes = {lane: of_sends if lane is Lane.SEND or lane.copies else of_others for lane in Lane}
         self._portion = Portion(MAX_COUNT)
         self._filter = content_filter.ContentFilter()
         self._acks_first = True
 
-    def take(self, sender: Sender, now: float, *, messages: bool, acks: bool, just_one: bool) -> Batch:
+    def take(
+        self, lane: Lane, sender: Sender, now: float, *, messages: bool, acks: bool, just_one: bool
+    ) -> Batch:
         """Take from the queues that are due. ``just_one`` limits the messages."""
         if not (messages or acks):
             return Batch([], [], 0)
@@ -57,7 +61,7 @@ class Batcher:
         taken: list[Ack] = []
         items: list[Outgoing] = []
         size = 0
-        most = min(self.size.budget(now), self._filter.budget)
+        most = min(self.sizes[lane].budget(now), self._filter.budget)
         acks_lead = self._acks_first or not messages
         if acks and acks_lead:
             taken, size = queues.take_acks(most, True)
@@ -80,7 +84,7 @@ class Batcher:
 
     def answered(self, attempt: Attempt, now: float) -> None:
         if attempt.timed:
-            self.size.answered(attempt.size, now - attempt.started)
+            self.sizes[attempt.lane].answered(attempt.size, now - attempt.started)
         if attempt.items:
             self._portion.succeeded()
         if attempt.request.probe:
@@ -91,14 +95,14 @@ class Batcher:
     def failed(self, attempt: Attempt, error: Error) -> None:
         """The request had left. A link may drop every connection that carries too much, however quickly."""
         if may_be_for_size(error):
-            self.size.unanswered(attempt.size)
+            self.sizes[attempt.lane].unanswered(attempt.size)
             if attempt.items:
                 self._portion.failed(len(attempt.items))
 
     def split(self, attempt: Attempt, error: Error, now: float) -> bool:
         """Whether this failure only calls for smaller batches, which later ones then are."""
         if _status(error) == 413 and len(attempt.items) + len(attempt.request.acks) > 1:
-            self.size.too_large(attempt.size, now)
+            self.sizes[attempt.lane].too_large(attempt.size, now)
             return True
         return False
 

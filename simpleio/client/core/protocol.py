@@ -302,8 +302,9 @@ class ClientProtocol:
         wait = self.polling.pace.hold(now) if self._may_be_held(lane, batch, may_stream) else 0
         request = Request(self._client, envelopes, batch.acks, extra, wait, probe=batch.probe)
         request.accepts_stream = may_stream and wait > 0
+        timeout = self._timeout(lane, batch)
         attempt = self.flying[lane] = Attempt(
-            lane, request, batch.items, batch.size, now, self.retry.round, self._timeout(batch), batch.crowded
+            lane, request, batch.items, batch.size, now, self.retry.round, timeout, batch.crowded
         )
         if lane is Lane.POLL:
             self.polling.begin(attempt)
@@ -337,6 +338,7 @@ class ClientProtocol:
         else:
             carries_messages = carries_acks = True
         batch = self._batcher.take(
+            lane,
             self.sender,
             now,
             messages=carries_messages and timetable.messages_at(self) <= now,
@@ -385,11 +387,11 @@ class ClientProtocol:
         has_awaited_acks = bool(batch.acks) and self.acks_awaited
         return not any((tests_the_way, more_is_waiting, has_awaited_acks, self.lifecycle.goodbye_due))
 
-    def _timeout(self, batch: Batch) -> float:
+    def _timeout(self, lane: Lane, batch: Batch) -> float:
         timeout = self._settings.poll_timeout
         if batch.items and not self.peer.holds_every_request:
             timeout = min(timeout, self.sender.patience(batch.items[0]))
-        return self._batcher.size.timeout(batch.size, timeout)
+        return self._batcher.sizes[lane].timeout(batch.size, timeout)
 
     # Outcomes. Those of an attempt that was aborted meanwhile count for nothing.
 
@@ -545,13 +547,17 @@ class ClientProtocol:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)
             self.retry.fail(error, attempt.round, now)
             if left:
-                self._batcher.failed(attempt, error)
-                self.polling.failed(attempt, error)
+                self._shrink(attempt, error)
             if attempt.is_idle_poll:
                 self.polling.pace.cut(now - attempt.started, now)
         self.sender.put_back(attempt.items, left=left)
         self.queues.put_back([], attempt.request.acks)
         return Outcome(error=error)
+
+    def _shrink(self, attempt: Attempt, error: Error) -> None:
+        """Either the request or its response may have been too long for the link."""
+        self._batcher.failed(attempt, error)
+        self.polling.failed(attempt, error)
 
     def _refuse(self, attempt: Attempt, refusal: Refusal, now: float) -> list[tuple[Outgoing, Error]]:
         for ack in attempt.request.acks:
@@ -564,7 +570,7 @@ class ClientProtocol:
         if attempt.timeout >= self._settings.poll_timeout or attempt.lane.copies:
             return self.failed(attempt, error, now)
         if self.flying.get(attempt.lane) is attempt:
-            self._batcher.failed(attempt, error)
+            self._shrink(attempt, error)
         self.abort(attempt, now, overdue=True)
         return Outcome()
 
