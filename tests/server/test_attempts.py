@@ -18,10 +18,12 @@ from simpleio.server.stores.sqlite_tables import SqliteTransaction
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 APP = """
-import ctypes, os, simpleio, time
+import ctypes, gc, os, simpleio, time
+from gunicorn.workers.base import Worker
 from simpleio.server import renewal
-from simpleio.server.core import leases
+from simpleio.server.core import batches, leases
 leases.LEASE, leases.GRACE, renewal.RENEW = float(os.environ["LEASE"]), 0.2, 0.1
+batches.SLICE = 60  # a batch ends only where its worker does
 server = simpleio.Server(os.environ["STORE"], authenticate=lambda request: "alice", max_attempts=2)
 
 @server.on()
@@ -30,8 +32,12 @@ def handle(message):
         print(message.body, message.attempt, os.getpid(), file=log)
     if message.body == "fatal":
         os._exit(1)
+    if message.body == "endless":  # to gunicorn, this worker has now been silent for an hour
+        [worker] = [each for each in gc.get_objects() if issubclass(type(each), Worker) and each.booted]
+        os.utime(worker.tmp.fileno(), (time.monotonic() - 3600,) * 2)
     if message.body == "endless" or (message.body == "slow" and message.attempt == 1):
-        time.sleep(60)
+        for _ in range(1200):  # a signal that comes just before a sleep does not end it
+            time.sleep(0.05)
     if message.body == "blocks":
         ctypes.CDLL(None).sleep(4)
     return message.body
@@ -40,12 +46,14 @@ def handle(message):
 
 @pytest.fixture
 def workers(programs, store, new_client, tmp_path):
-    def workers(*options, lease=0.6):
+    def workers(*options, lease=0.6, ack_timeout=PATIENCE):
+        """A patient client repeats a batch only when its worker has gone, so a stall is no death."""
         programs.write("app.py", APP)
         (log := tmp_path / "log").touch()
         env = {"STORE": store, "LEASE": str(lease)}
         url = programs.gunicorn("app:server", *options, workers=2, env=env).url
-        return new_client(url, ack_timeout=0.2), lambda: list(map(str.split, log.read_text().splitlines()))
+        client = new_client(url, ack_timeout=ack_timeout)
+        return client, lambda: list(map(str.split, log.read_text().splitlines()))
 
     return workers
 
@@ -76,7 +84,7 @@ def test_a_worker_that_is_stopped_in_a_handler_has_not_failed_the_message(worker
 
 @on_sqlite
 def test_a_handler_that_always_outlasts_the_workers_timeout_is_given_up(workers):
-    client, runs = workers("--timeout=1")
+    client, runs = workers()
     endless, after = client.send_many(["endless", "after"])
     client.connect()
     assert after.result(3 * PATIENCE) == "after"
@@ -85,7 +93,7 @@ def test_a_handler_that_always_outlasts_the_workers_timeout_is_given_up(workers)
 
 @on_shared_stores
 def test_a_handler_that_blocks_every_greenlet_keeps_its_lease(workers):
-    client, runs = workers("--worker-class=gevent", lease=2)
+    client, runs = workers("--worker-class=gevent", lease=2, ack_timeout=0.2)
     assert client.connect().send("blocks").result(PATIENCE) == "blocks" and len(runs()) == 1
 
 
@@ -179,8 +187,8 @@ def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
 
 
 def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, server, monkeypatch):
-    monkeypatch.setattr("simpleio.server.handling.TAKEN_OVER_AFTER", 1)
-    runs, pauses, runtime = [], [1.1], server._runtimes.get()
+    monkeypatch.setattr("simpleio.server.handling.TAKEN_OVER_AFTER", 0.2)
+    runs, pauses, runtime = [], [0.3], server._runtimes.get()
     transact = runtime.transact_for
 
     def pausing(*arguments):
