@@ -11,6 +11,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import fastapi
 import pytest
@@ -20,6 +21,8 @@ from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, Seen, eventually, our_threads, watch
 
 import simpleio
+from simpleio._system.database import patiently
+from simpleio.server import outflows
 
 PROMPT = 8  # seconds; what waits for a hold takes 25
 LARGE = ["x" * 1_000_000] * 30  # more than a stream's window, which is more than the sockets take
@@ -289,14 +292,15 @@ def buffered(site):
 
 
 def test_a_client_that_stops_reading_is_cut_and_loses_nothing(host, new_server, new_client, monkeypatch):
-    monkeypatch.setattr("simpleio.server.outflows.STALL", 0.5)
-    server = new_server(hold=1)
+    server = new_server(hold=PATIENCE)
     site = host(server.asgi)
-    sent = server.send_many("stuck", LARGE)  # first, since it may take longer than the hold
-    with open_stream(site.url, "stuck"):
+    sent = server.send_many("stuck", LARGE)
+    with open_stream(site.url, "stuck"), monkeypatch.context() as after_the_hold:
         assert eventually(lambda: sum(buffered(site))) < 17 << 20
+        after_the_hold.setattr(outflows, "STALL", 0.5)
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + PATIENCE + 1)
+        after_the_hold.setattr(outflows, "time", later)
         eventually(lambda: server.stats()["held"] == 0 and not any(buffered(site)), PROMPT)
-    monkeypatch.setattr("simpleio.server.outflows.STALL", PATIENCE)
     client = new_client(site.url, client_id="stuck")
     client.on()(lambda message: len(message.body))
     client.connect()
@@ -344,7 +348,8 @@ def test_async_code_under_wsgi_is_a_clear_error(host, new_server, caplog):
 
 @on_sqlite
 @pytest.mark.parametrize("obstacle", ["slow handler", "locked store", "locked before any request"])
-def test_the_site_goes_on_while_we_are_stuck(host, new_server, store, obstacle):
+def test_the_site_goes_on_while_we_are_stuck(host, new_server, store, obstacle, monkeypatch):
+    monkeypatch.setattr(patiently, "__defaults__", (PATIENCE,))  # no request gives up on the locked store
     if obstacle == "locked before any request":
         new_server().join("alice", "room")  # makes the file
     server, go, crowd = new_server(), threading.Event(), 50  # Starlette's pool has 40 threads
