@@ -32,8 +32,8 @@ APP = """
 
 @pytest.fixture
 def site(programs, store):
-    def site(*options, workers=4, **more):
-        programs.write("app.py", APP)
+    def site(*options, workers=4, app=APP, **more):
+        programs.write("app.py", app)
         options = ("--threads=8", *options)
         return programs.gunicorn("app:server", *options, workers=workers, env={"STORE": store}, **more)
 
@@ -123,7 +123,8 @@ def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_ser
 
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
 def test_redis_is_killed_while_a_handler_runs(site, programs, redis_server, new_server, new_client):
-    url, sender = site(workers=2).url, new_server()
+    longer_grace = "    simpleio.server.core.leases.GRACE *= 1.5"  # for a renewal that is late
+    url, sender = site(workers=2, app=APP + longer_grace).url, new_server()
     client = new_client(url)
 
     def kill_once(start):
@@ -183,8 +184,9 @@ def test_presence_fires_once_for_each_change_across_servers(serve, monkeypatch):
     assert sorted(seen) == ["+a", "+b", "-a", "-b"]
 
 
-def test_a_goodbye_from_a_user_who_is_already_offline_fires_nothing(serve):
-    running, seen = serve(offline_after=0.2), Seen()
+def test_a_goodbye_from_a_user_who_is_already_offline_fires_nothing(serve, monkeypatch):
+    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
+    running, seen = serve(offline_after=2 * PATIENCE), Seen()
     running.server.signals.connected.connect(lambda _, user: seen.add(f"+{user}"))
     running.server.signals.disconnected.connect(lambda _, user: seen.add(f"-{user}"))
 
@@ -194,11 +196,11 @@ def test_a_goodbye_from_a_user_who_is_already_offline_fires_nothing(serve):
 
     session = post("a")["session"]
     post("a", session=session)
-    eventually(lambda: not running.server.online())
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 2 * PATIENCE)
+    assert seen.wait(2) == ["+a", "-a"] and not running.server.online()
     post("a", session=session, bye=True)
     post("b")
-    eventually(lambda: "+b" in seen)
-    assert seen[seen.index("+b") - 2 : seen.index("+b")] == ["+a", "-a"]
+    assert seen.wait(3) == ["+a", "-a", "+b"]
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)

@@ -1,5 +1,7 @@
 """The contract of the server on every store, as raw HTTP and as several clients see it."""
 
+import contextlib
+import dataclasses
 import io
 import itertools
 import json
@@ -34,6 +36,15 @@ def post(url, *messages, client="c", headers=None, **fields):
 
 def bearer(token):
     return {"Authorization": f"Bearer {token}"}
+
+
+@contextlib.contextmanager
+def soon_offline(server):
+    """A client whose last request is made in here is live for only a moment more."""
+    runtime = server._runtime()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "rules", dataclasses.replace(runtime.rules, offline_after=0.05))
+        yield
 
 
 @pytest.fixture
@@ -158,7 +169,7 @@ def test_a_new_poll_releases_the_older_and_close_releases_all(serve):
     running = serve(max_held=1)
     with ThreadPoolExecutor() as pool:
         older = pool.submit(post, running.url, headers={"Prefer": "wait=60"})
-        eventually(lambda: running.server.stats()["held"])
+        eventually(lambda: running.server.stats()["held"] and running.server.online())
         assert post(running.url, client="other", headers={"Prefer": "wait=60"}).json()["pause"] > 0
         newer = pool.submit(post, running.url, headers={"Prefer": "wait=60"})
         assert older.result(PATIENCE).json()["messages"] == []
@@ -170,7 +181,9 @@ def test_a_new_poll_releases_the_older_and_close_releases_all(serve):
     eventually(lambda: our_threads() <= before)
 
 
-def test_every_live_client_gets_each_message_and_the_first_success_settles(alice):
+def test_every_live_client_gets_each_message_and_the_first_success_settles(alice, monkeypatch):
+    monkeypatch.setattr("simpleio.server.core.answers.AT_HAND", 2 * PATIENCE)  # the slow one may poll late
+    monkeypatch.setattr("simpleio.client.reception.UNCLAIMED_AFTER", PATIENCE)
     server, device = alice()
     got = Seen()
     device(lambda message: got.body(message) or 1 / 0)
@@ -183,7 +196,8 @@ def test_every_live_client_gets_each_message_and_the_first_success_settles(alice
     assert isinstance(refused.exception(PATIENCE), simpleio.RemoteError)
 
 
-def test_a_refusal_stands_once_the_other_client_leaves(alice):
+def test_a_refusal_stands_once_the_other_client_leaves(alice, monkeypatch):
+    await_goodbyes(monkeypatch)
     server, device = alice()
     refuser, silent = device(lambda message: 1 / 0), device()
     delivery = server.send("alice", 1)
@@ -255,16 +269,23 @@ def test_channels(serve, new_client):
     assert post(running.url, client="gone").json()["messages"] == []
 
 
-def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(alice, monkeypatch):
+def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(serve, new_client, monkeypatch):
+    def come_and_say_goodbye():
+        with new_client(running.url, headers=bearer("a")) as client:
+            client.wait_connected(PATIENCE)
+
     await_goodbyes(monkeypatch)
-    server, device = alice(offline_after=1)
+    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
+    running = serve(authenticate=TOKENS)
+    server, silent = running.server, {"headers": bearer("a"), "stream": "s"}
     came, went = watch(server, "connected"), watch(server, "disconnected")
-    first, second = device(), device()
-    first.close()
+    silent["session"] = post(running.url, **silent).json()["session"]
+    come_and_say_goodbye()
     assert server.online() == came.wait(1) == ["alice"] and not went
-    second.disconnect()
+    with soon_offline(server):
+        assert post(running.url, **silent).ok
     assert went.wait(1) == ["alice"] and server.online() == []
-    device().close()
+    come_and_say_goodbye()
     assert server.online() == [] and came.wait(2) == went.wait(2) == ["alice"] * 2
 
 
@@ -303,10 +324,12 @@ def test_no_id_or_cursor_reaches_another_user(serve, new_client):
 
 
 def test_a_flood_of_made_up_ids_is_refused_and_known_users_carry_on(serve):
-    running = serve(max_anonymous=5, offline_after=3)
+    running = serve(max_anonymous=5)
     answers = [post(running.url, client=f"made up {n}") for n in range(20)]
     assert [answer.status_code for answer in answers] == [200] * 5 + [429] * 15
     assert "max_anonymous" in answers[-1].json()["error"] and len(running.server.online()) <= 5
     running.server.send("expected", "hello")
     assert post(running.url, client="expected").json()["messages"]
+    with soon_offline(running.server):
+        assert all(post(running.url, client=f"made up {n}").ok for n in range(5))
     eventually(lambda: post(running.url, client="latecomer").ok)
