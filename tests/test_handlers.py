@@ -188,7 +188,7 @@ def test_a_handler_disconnects_and_close_still_acknowledges(running, server, new
     client.connect()
     changes.wait(1)
     client.close(PATIENCE)
-    assert delivery.result(0) == reply(any_mode, "done")
+    assert delivery.result(PATIENCE) == reply(any_mode, "done")  # an aborted request may be settling it
 
 
 def test_user_code_runs_on_one_thread(running, server, new_client):

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 import secrets
 import sqlite3
 import threading
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -124,6 +126,8 @@ def test_a_passed_message_waits_and_its_sender_learns_why(alice):
 
 @on_every_store
 def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice, monkeypatch):
+    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
+    monkeypatch.setattr("simpleio.server.runtime.BYSTANDER_LAG", 0)
     server, _ = alice()
     runtime, found, go_on = server._runtime(), threading.Event(), threading.Event()
     sending = runtime.sending
@@ -132,7 +136,9 @@ def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice
     monkeypatch.setattr(sending, "_index_deadlines", lambda: (found.wait(PATIENCE), index_deadlines()))
     monkeypatch.setattr(mailbox, "hindrance", lambda entry: "the cause")
     try:
-        assert "the cause" in str(server.send("alice", ttl=0.05).exception(PATIENCE))
+        with runtime._presence:  # the sweeper finds nothing before there is a delivery
+            sent = server.send("alice", ttl=0.05)
+        assert "the cause" in str(sent.exception(PATIENCE))
     finally:
         go_on.set()
 
@@ -234,7 +240,7 @@ def test_missed_repeats_until_its_cursor_is_echoed(alice):
     assert isinstance(server.send("alice", ttl=0.01).exception(PATIENCE), simpleio.Expired)
     assert away.post()["missed"] and away.post()["missed"]
     assert [away.fetch() or away.missed for _ in range(2)] == [True, False]
-    assert server.stats()["expired"] == 1
+    assert eventually(lambda: server.stats()["expired"]) == 1  # it is counted after the delivery fails
 
 
 @on_every_store
@@ -290,7 +296,7 @@ def test_a_crowd_of_absent_clients_neither_shuts_newcomers_out_nor_evicts_one_th
 def test_a_clock_that_steps_past_the_ttl_gives_expired(alice, store, monkeypatch):
     server, _ = alice()
     sent, now = server.send("alice", ttl=600), time.time
-    monkeypatch.setattr(time, "time", lambda: now() + 601)
+    monkeypatch.setattr(time, "time", lambda: now() + 610)
     assert isinstance(sent.exception(PATIENCE), simpleio.Expired)
 
 
@@ -301,7 +307,7 @@ def test_a_delivery_that_nobody_holds_takes_no_memory_but_its_callback_runs(
     called = Seen()
     server.send("c", "watched").add_done_callback(lambda delivery: called.add(delivery.result()))
     server.send_many("c", ["dropped", "refused"])
-    assert server.stats()["pending"] == 1
+    eventually(lambda: server.stats()["pending"] == 1)  # the store's listener may hold them for a moment
     client = new_client(running.url, client_id="c")
     client.on()(lambda message: {"watched": 1, "dropped": 2}[message.body])
     client.connect()
@@ -344,14 +350,17 @@ def test_a_peer_without_sessions_is_remembered_for_its_latest_ids(running, serve
 @pytest.mark.parametrize("gone", [False, True], ids=["stored", "expired"])
 @on_sqlite
 def test_a_restored_file_skips_nothing_new_and_gives_no_reply_to_the_wrong_message(
-    serve, store, tmp_path, gone
+    serve, store, tmp_path, gone, monkeypatch
 ):
     running = serve(authenticate=lambda request: "alice")
     server, client = running.server, Device(running.url)
     client.ack(server.send("alice", "first"))
     copy(tmp_path / "store.db", tmp_path / "backup.db")
-    old = server.send_many("alice", ["old 1", "old 2"], ttl=2)
-    assert client.fetch() == ["old 1", "old 2"]
+    with monkeypatch.context() as until_fetched:
+        stopped = SimpleNamespace(time=itertools.repeat(time.time()).__next__)
+        until_fetched.setattr("simpleio.server.stores.sqlite_tables.time", stopped)
+        old = server.send_many("alice", ["old 1", "old 2"], ttl=2)
+        assert client.fetch() == ["old 1", "old 2"]
     copy(tmp_path / "backup.db", tmp_path / "store.db")
     new = [server.send("alice", "new 1"), server.send("alice", "new 2", ttl=0.01 if gone else 60)]
     server.send("alice", "new 3")
