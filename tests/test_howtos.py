@@ -68,7 +68,9 @@ def test_a_reloader_loses_nothing(programs, copy, new_client, new_server):
     next(restarts)
     page = new_client(programs.serving(site, port).url + "messages", headers=PAGE).connect()
     assert page.send("before", "shout").result(PATIENCE) == "queued"
-    source.write_text(source.read_text().replace('"queued"', '"edited"'))
+    draft = source.with_suffix(".draft")  # the reloader must not find the file empty
+    draft.write_text(source.read_text().replace('"queued"', '"edited"'))
+    draft.replace(source)
     next(restarts)
     assert page.send("during", "shout").result(PATIENCE) == "edited"
     mailbox = new_server(f"sqlite:///{programs.folder}/tutorial.db").mailbox("agent")

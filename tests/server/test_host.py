@@ -149,7 +149,8 @@ def test_django_checks_a_held_login_against_the_database(programs, postgres, que
     cookies = {name: login(url, name) for name in ("stays", "deactivated", "leaves")}
     with ThreadPoolExecutor() as pool:
         polls = {name: pool.submit(poll, url, cookies[name]) for name in cookies}
-        eventually(lambda: page(url)["held"] == 3 and connections(query) == 0)
+        eventually(lambda: page(url)["held"] == 3)
+        eventually(lambda: connections(query) == 0, PROMPT)  # apart, since each page has a connection too
         query("update auth_user set is_active = false where username = 'deactivated' returning 1")
         query(
             "delete from django_session where session_key = %s returning 1", [cookies["leaves"]["sessionid"]]
