@@ -129,6 +129,7 @@ class _Driver:
         self._started = time.monotonic()
         self._waiter: ThreadWaiter | None = None
         self._waited = False
+        self._max_held = 0
 
     # The login
 
@@ -165,22 +166,37 @@ class _Driver:
         self._wire = wire
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
-        self._max_held = 0
-        if self._exchange.hold:
-            self._max_held = hosts.max_held(self._site.environ, max_held, runtime.waiters.elsewhere)
-        writes = self._writes()
+        writes = self._writes(max_held)
         if (whole := next(writes)) is None:
             return 200, http.stream_headers(), writes
         writes.close()
         return http.reply(200, whole)
 
-    def _writes(self) -> Generator[Any, None, None]:
+    def _hold(self, waiter: ThreadWaiter, chosen: int | None) -> bool:
+        """Take a place for this poll, if a thread can be spared.
+
+        No lock spans a process's servers. So each looks at the others again once it has taken its place, and
+        of two that reach for the last one, at least one sees the other and steps back.
+        """
+        runtime, exchange, waiters = self._runtime, self._exchange, self._runtime.waiters
+        elsewhere = waiters.elsewhere
+        self._max_held = hosts.max_held(self._site.environ, chosen, elsewhere) if exchange.hold else 0
+        if not runtime.hold(self._user, exchange, waiter, self._max_held):
+            return False
+        if waiters.elsewhere > elsewhere:
+            self._max_held = hosts.max_held(self._site.environ, chosen, waiters.elsewhere)
+            if waiters.count > self._max_held:
+                waiters.leave(self._user, exchange.key, waiter)
+                return False
+        return True
+
+    def _writes(self, max_held: int | None) -> Generator[Any, None, None]:
         """First the whole body, or None for a stream; then each of its events."""
         runtime, exchange, waiter = self._runtime, self._exchange, ThreadWaiter()
         streaming, result, probe_at = False, None, None
         stream_limits = contextlib.ExitStack()
         try:
-            if exchange.polls and runtime.hold(self._user, exchange, waiter, self._max_held):
+            if exchange.polls and self._hold(waiter, max_held):
                 self._waiter = waiter
             steps = exchange.steps(self._waiter is not None)
             while True:

@@ -9,9 +9,12 @@ from pathlib import Path
 import psycopg
 import pytest
 import requests
+import werkzeug.test
 from programs import Programs
 from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, Seen, eventually
+
+from simpleio.server import hosts
 
 PROMPT = 10  # seconds for a few pages; a frozen site takes the whole hold, which is 25
 IDLE_CLIENTS = 8
@@ -215,6 +218,23 @@ def test_two_servers_share_the_threads_of_one_site(programs, new_client):
     for name in "aaabbb":
         new_client(url + name).connect().wait_connected(PROMPT)
     eventually(lambda: sum(page(url)) == 3)
+
+
+def test_two_servers_that_reach_for_the_last_spare_thread_do_not_both_get_it(stack, new_server, monkeypatch):
+    def poll(server):
+        return werkzeug.test.Client(server).post(json={"client": "c"}, headers={"Prefer": "wait=10"}).json
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(hosts, "max_held", max_held)
+        pool.submit(poll, quick)
+        eventually(lambda: quick.stats()["held"])
+        return max_held(*arguments)
+
+    pool = stack.enter_context(ThreadPoolExecutor(1))
+    slow, quick, max_held = new_server(), new_server(), hosts.max_held
+    monkeypatch.setattr(hosts, "_capacity", lambda environ: 2)
+    monkeypatch.setattr(hosts, "max_held", overtaken)
+    assert poll(slow).get("pause") and slow.stats()["held"] == 0
 
 
 def test_memory_serves_djangos_test_clients(programs, postgres):
