@@ -43,7 +43,8 @@ def test_a_backlog_drains_over_a_slow_link(running, server, new_link, new_client
     assert link.uploaded < 1.5 * 250 * len(bodies)
 
 
-def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, new_client):
+def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, new_client, monkeypatch):
+    await_greetings(monkeypatch)  # a second one would carry the message, which runs only in a session
     link = new_link(running.url, upload_rate=RATE)
     server.on()(lambda message: len(message.body))
     client = new_client(link.url, **SCALED).connect()
