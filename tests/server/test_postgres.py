@@ -12,11 +12,11 @@ import psycopg
 import pytest
 import requests
 from support import PATIENCE, Seen, eventually, free_port
-from test_store_contract import Listener, add, drop
+from test_store_contract import Listener, add, allow_slow_commits, drop, silence_alarms
 
 import simpleio
 from simpleio.server import stores
-from simpleio.server.stores import optimistic, postgres_connections, postgres_news
+from simpleio.server.stores import postgres_connections, postgres_news
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'simpleio'"
 
@@ -138,12 +138,15 @@ def test_racing_workers_store_a_body_once_free_it_and_never_deadlock(handle, sto
 def test_workers_sweep_different_users(handle):
     users = [f"u{n}" for n in range(9)]
     handle().update_each(users, lambda t: add(t, b"x") or setattr(t.state, "due", 1.0))
-    shares = together(lambda opened: opened.due(0, 3), [handle() for _ in range(3)])
+    handles = [handle() for _ in range(3)]
+    together(lambda opened: opened.due(0, 0), handles)  # they connect first, for a claim lasts two seconds
+    shares = together(lambda opened: opened.due(0, 3), handles)
     assert sorted(user for share in shares for user in share) == users
 
 
 def test_a_plain_send_is_one_trip_and_notifies_nobody(new_server, store, statements, monkeypatch):
-    monkeypatch.setattr(optimistic, "TOLERANCE", PATIENCE)  # a slow commit is made again
+    allow_slow_commits(monkeypatch)
+    silence_alarms(monkeypatch)  # or a send may have to make a connection, and check it
     server = new_server()
     server.send("u")
     statements.clear()
@@ -191,7 +194,10 @@ def test_a_forked_child_leaves_its_parents_connections_alone(programs, store, pr
     assert sql(store, "SELECT count(*) FROM simpleio.entries") == [(102,)]
 
 
-def test_a_lost_answer_to_a_commit_is_an_error_and_is_not_repeated(stack, handle, store, postgres_server):
+def test_a_lost_answer_to_a_commit_is_an_error_and_is_not_repeated(
+    stack, handle, store, postgres_server, monkeypatch
+):
+    allow_slow_commits(monkeypatch)
     listener, cut = stack.enter_context(socket.create_server(("127.0.0.1", 0))), threading.Event()
 
     def relay():

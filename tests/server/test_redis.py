@@ -11,8 +11,8 @@ import pytest
 import redis
 import trustme
 from programs import need
-from support import PATIENCE, Seen, await_goodbyes, eventually, free_port, watch
-from test_store_contract import Listener
+from support import PATIENCE, Seen, await_goodbyes, await_greetings, eventually, free_port, watch
+from test_store_contract import Listener, allow_slow_commits, silence_alarms
 
 import simpleio
 from simpleio.server import stores
@@ -73,12 +73,13 @@ def stored(server, body):
 
 
 def test_a_plain_send_is_one_command(new_server, admin, monkeypatch):
-    monkeypatch.setattr(optimistic, "TOLERANCE", PATIENCE)  # a slow commit is made again
+    allow_slow_commits(monkeypatch)
+    silence_alarms(monkeypatch)  # or a send may have to make a connection, and check it
     server, sent, trip = new_server(), [], redis_connections._trip
     server.send("c")
 
     def counted(connection, commands):
-        if threading.current_thread() is threading.main_thread():  # and not the sweeper
+        if threading.current_thread() is threading.main_thread():
             sent.extend(commands)
         return trip(connection, commands)
 
@@ -110,12 +111,13 @@ def test_processes_that_conflict_lose_nothing_and_keep_their_order(programs, sto
         assert [body for body in bodies if body[0] == each] == [f"{each} {n}" for n in range(150)]
 
 
-def test_nothing_is_concluded_from_a_stale_state(open_store):
+def test_nothing_is_concluded_from_a_stale_state(open_store, monkeypatch):
     def refuse_unless_even(transaction):
         if transaction.state.size % 2:
             raise simpleio.QueueFull(transaction.state.size)
         return transaction.state.size
 
+    allow_slow_commits(monkeypatch)
     ours, theirs = open_store(), open_store()
     ours.update("u", add), theirs.update("u", add)
     assert ours.update("u", refuse_unless_even) == 2
@@ -150,6 +152,7 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(open_store, monkeypatch):
         connection.read_response()
         raise redis.ConnectionError("lost")
 
+    allow_slow_commits(monkeypatch)
     store = open_store()
     store.update("u", add)
     monkeypatch.setattr(redis.Connection, "read_response", lose)
@@ -179,10 +182,15 @@ def test_one_process_at_a_time_is_given_the_due_users(open_store):
         add(transaction)
         transaction.state.due = transaction.now - 1
 
-    ours, theirs = open_store(), open_store()
-    ours.update("u", make_due), theirs.count()
-    eventually(lambda: (ours.due(0, 9), theirs.due(0, 9)) == (["u"], []))
-    assert eventually(lambda: theirs.due(0, 9)) == ["u"]  # since the first never tidied it
+    def left_out():
+        """It may be either: a turn lasts a quarter of a second, and whoever has it renews it by asking."""
+        given = [each.due(0, 9) for each in handles]
+        return sorted(given) == [[], ["u"]] and handles[given.index([])]
+
+    handles = open_store(), open_store()
+    handles[0].update("u", make_due), handles[1].count()
+    other = eventually(left_out)
+    assert eventually(lambda: other.due(0, 9)) == ["u"]  # since the first never tidied it
 
 
 # Groups and bodies
@@ -230,7 +238,8 @@ def test_a_damaged_user_stops_nobody_else(open_store, admin, state):
 # Keys, settings and room
 
 
-def test_closing_lets_a_send_finish(new_server, admin):
+def test_closing_lets_a_send_finish(new_server, admin, monkeypatch):
+    silence_alarms(monkeypatch)  # so that only the send can be blocked
     server = new_server()
     server.send("c")
     with ThreadPoolExecutor() as pool:
@@ -244,6 +253,7 @@ def test_closing_lets_a_send_finish(new_server, admin):
 
 
 def test_it_goes_back_to_its_empty_size(running, server, admin, new_client, monkeypatch):
+    await_greetings(monkeypatch)  # one that came after the goodbye would make the client known again
     await_goodbyes(monkeypatch)
     server.on()(lambda message: "a reply")
     expiring = server.send_many("nobody", ["x" * 100] * 3000 + ["x" * 5000], ttl=0.5)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
-from support import Seen, on_every_store, on_shared_stores
+from support import PATIENCE, Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
 from simpleio.server.core.records import STATUSES, Client, Entry
@@ -31,6 +31,16 @@ def open_store(stack, store):
         return stack.enter_context(contextlib.closing(opener(Listener() if listener is None else listener)))
 
     return open_store
+
+
+def allow_slow_commits(monkeypatch):
+    """Redis and PostgreSQL refuse a commit that comes a second late, and its action runs again."""
+    monkeypatch.setattr("simpleio.server.stores.optimistic.TOLERANCE", PATIENCE)
+
+
+def silence_alarms(monkeypatch):
+    """A server sweeps and collects outcomes in the background, on the connections that its sends use."""
+    monkeypatch.setattr("simpleio._system.threads.Alarm.set", lambda *_: None)
 
 
 def add(transaction, *bodies, origin="here", token="t", expires=FAR):
