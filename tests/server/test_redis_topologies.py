@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 import traceback
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,7 +12,7 @@ import pytest
 import redis
 import trustme
 from support import PATIENCE, Seen, eventually, free_port
-from test_store_contract import Listener
+from test_store_contract import Listener, allow_slow_commits
 
 import simpleio
 from simpleio.server import stores
@@ -19,6 +20,14 @@ from simpleio.server.stores import redis_connections, redis_discovery, redis_scr
 
 ALICE = redis_scripts.key(redis_scripts.tag_of("alice"), "mailbox:alice")
 SLOT = redis_discovery.slot_of(ALICE)
+
+Member = namedtuple("Member", "id port bus")
+
+
+@pytest.fixture(autouse=True)
+def patient_discovery(monkeypatch):
+    """A sentinel or a node gets a second to say where the primaries are. One that is dead refuses at once."""
+    monkeypatch.setattr(redis_discovery, "PATIENCE", PATIENCE)
 
 
 class Topology:
@@ -30,8 +39,8 @@ class Topology:
     def __init__(self, programs, stack):
         self.programs, self.stack = programs, stack
 
-    def start_node(self, *options):
-        port = free_port()
+    def start_node(self, *options, port=None):
+        port = port or free_port()
         files = ["--appendonly", "no", "--dbfilename", f"{port}.rdb", "--repl-diskless-sync-delay", 0]
         node = self.programs.redis(*files, "--masterauth", "hunter2", *options, port=port)
         with redis.Redis.from_url(node.url) as client:
@@ -87,27 +96,21 @@ class Sentinels(Topology):
 
 
 class Cluster(Topology):
-    """Three primaries. ``primary`` has Alice's slot, is the one in the URL, and alone has a replica."""
+    """Three primaries. ``primary`` has Alice's slot, is the one in the URL, and alone has a replica.
+
+    Each node starts with a file that lists them all. Nodes that have to meet do so quickly only with a
+    short timeout, and that also makes them forget a slow one for good.
+    """
 
     def __init__(self, programs, stack):
         super().__init__(programs, stack)
-        self.nodes = [self._start_member() for _ in range(4)]
+        members = [Member(f"{number + 1:040}", free_port(), free_port()) for number in range(4)]
+        self.nodes = [self._start_member(member, members) for member in members]
         *self.primaries, self.replica = self.nodes
-        for number, node in enumerate(self.primaries):
-            node.admin.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
-            node.admin.execute_command(
-                "CLUSTER", "ADDSLOTSRANGE", 5462 * number, min(5462 * number + 5461, 16383)
-            )
-        for node in self.nodes:
-            for other in self.nodes[: self.nodes.index(node)]:
-                node.admin.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus)
         self.primary = self.primaries[SLOT // 5462]
         self.other = self.primaries[SLOT // 5462 - 1]
-        self._await_all("INFO", b"cluster_state:ok")
-        self.replica.admin.execute_command("CLUSTER", "REPLICATE", self.primary.id)
-        self._await_all("NODES", b"slave " + self.primary.id)
+        eventually(lambda: all(map(self._is_ready, self.nodes)))
         self.await_replica()
-        self.give_up_nodes_after(60_000)  # only now: a short timeout makes the nodes meet sooner
         self.url = f"redis+cluster://:hunter2@127.0.0.1:{self.primary.port}"
 
     def give_up_nodes_after(self, milliseconds):
@@ -115,22 +118,27 @@ class Cluster(Topology):
             if node.poll() is None:
                 node.admin.config_set("cluster-node-timeout", milliseconds)
 
-    def _start_member(self):
-        bus = free_port()
-        options = [
-            "--cluster-port",
-            bus,
-            "--cluster-config-file",
-            f"{bus}.conf",
-            "--cluster-node-timeout",
-            1000,
-        ]
-        node = self.start_node("--cluster-enabled", "yes", "--cluster-replica-validity-factor", 0, *options)
-        node.bus, node.id = bus, node.admin.execute_command("CLUSTER", "MYID")
+    def _start_member(self, member, members):
+        def line(number, each):
+            address = f"{each.id} 127.0.0.1:{each.port}@{each.bus} {'myself,' * (each is member)}"
+            if each is members[-1]:
+                return f"{address}slave {members[SLOT // 5462].id} 0 0 0 connected\n"
+            slots = f"{5462 * number}-{min(5462 * number + 5461, 16383)}"
+            return f"{address}master - 0 0 {number + 1} connected {slots}\n"
+
+        lines = [line(number, each) for number, each in enumerate(members)]
+        file = self.programs.write(f"{member.bus}.conf", "".join(lines) + "vars currentEpoch 3\n")
+        options = ["--cluster-enabled", "yes", "--cluster-port", member.bus, "--cluster-config-file", file]
+        options += ["--cluster-node-timeout", 60_000, "--cluster-replica-validity-factor", 0]
+        node = self.start_node(*options, port=member.port)
+        node.id = member.id
         return node
 
-    def _await_all(self, command, text):
-        eventually(lambda: all(text in node.admin.execute_command("CLUSTER", command) for node in self.nodes))
+    def _is_ready(self, node):
+        """It takes commands, and has had a pong from each of the others."""
+        known = [line.split() for line in node.admin.execute_command("CLUSTER", "NODES").splitlines()]
+        has_heard = all(b"myself" in fields[2] or int(fields[5]) for fields in known)
+        return has_heard and b"cluster_state:ok" in node.admin.execute_command("CLUSTER", "INFO")
 
     def begin_move(self):
         self.other.admin.execute_command("CLUSTER", "SETSLOT", SLOT, "IMPORTING", self.primary.id)
@@ -222,6 +230,8 @@ def test_sentinels_are_followed_while_the_old_primary_lives_and_may_then_all_die
     )
     assert "login refused: " in refusal(stack, topology.url.replace("hunter2", "hunter4"))
     assert "'shed'" in refusal(stack, topology.url.replace("shop", "shed"))
+    # Ten seconds on, the sentinel would demote the old primary, and cut its connections.
+    topology.primary.admin.execute_command("ACL SETUSER default -slaveof -replicaof")
     topology.fail_over()
     assert topology.replica.admin.info("replication")["role"] == "master"
     eventually(
@@ -249,10 +259,12 @@ def test_messages_flow_across_a_slot_move(programs, stack, new_client):
 
 def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stack, monkeypatch, new_server):
     def lose_answer(connection, commands):
-        monkeypatch.undo()
-        redis_connections._trip(connection, commands)
+        monkeypatch.setattr(redis_connections, "_trip", trip)
+        trip(connection, commands)
         raise redis.ConnectionError("lost")
 
+    allow_slow_commits(monkeypatch)
+    trip = redis_connections._trip
     cluster = Cluster(programs, stack)
     store, users = open_store(stack, cluster.url), [f"u{n}" for n in range(100)]
     assert store.update_each(users, count_up) == [1] * 100 and sorted(store.users()) == sorted(users)
