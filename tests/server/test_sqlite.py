@@ -13,7 +13,16 @@ import psycopg
 import pytest
 import redis
 import requests
-from support import PATIENCE, Seen, await_goodbyes, eventually, on_shared_stores, user
+from support import (
+    PATIENCE,
+    Seen,
+    await_goodbyes,
+    await_greetings,
+    eventually,
+    free_port,
+    on_shared_stores,
+    user,
+)
 
 import simpleio
 from simpleio._system import database
@@ -43,7 +52,7 @@ def open_file(request, new_server, new_client):
         server.close()
 
     def as_outbox(path):
-        client = new_client("http://127.0.0.1:1/", outbox=path)
+        client = new_client(f"http://127.0.0.1:{free_port()}/", outbox=path)
         client.send_many(["x" * 100] * 500)
         yield
         client.close()
@@ -206,16 +215,22 @@ def test_damage_to_one_user_does_not_stop_the_others_from_going_offline(serve, t
 @on_sqlite
 def test_a_request_that_is_interrupted_while_it_records_frees_its_client(programs, store):
     script = """
-        import io, signal, sqlite3, sys, time, simpleio
+        import io, signal, sqlite3, sys, threading, time, simpleio
         server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
-        other = sqlite3.connect("store.db")
+        store, other = server._runtime().store, sqlite3.connect("store.db")
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def record(*arguments):
+            if threading.current_thread() is threading.main_thread():  # and not the lease's renewal
+                del store.update
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+            return type(store).update(store, *arguments)
 
         @server.on()
         def handle(message):
             print("handled")
             other.execute("BEGIN IMMEDIATE")
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            store.update = record
 
         def post():
             body = b'{"client": "c", "messages": [{"type": "user", "id": "1"}]}'
@@ -249,6 +264,7 @@ def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client,
         query = "SELECT (page_count - freelist_count) * 4096 FROM pragma_page_count, pragma_freelist_count"
         return sql(tmp_path / "store.db", query)[0][0]
 
+    await_greetings(monkeypatch)  # one that came after the goodbye would make the client known again
     await_goodbyes(monkeypatch)
     server.online()
     empty = size()
@@ -362,6 +378,7 @@ def test_an_opener_outwaits_a_long_migration_and_does_not_repeat_it(tmp_path, mo
         assert began.wait(PATIENCE)
         second = pool.submit(Database(path, new).check)
         assert not futures.wait([second], 0.3).done
+        monkeypatch.undo()  # the first locks the file as it closes it
         may_end.set()
         first.result(PATIENCE), second.result(PATIENCE)
     assert runs == [1] and sql(path, "PRAGMA user_version") == [(2,)]
