@@ -275,7 +275,8 @@ def test_old_records_and_published_bodies_are_pruned(alice, connection):
     assert seen.wait(1) == [1]
     eventually(lambda: not column(connection, "SELECT number FROM simpleio.staged"))
     server._runtime().store.stage.prune()
-    assert connection.execute("SELECT * FROM simpleio.staged_for_many").fetchall() == []
+    left = "SELECT (SELECT count(*) FROM simpleio.staged_for_many) AS a, count(*) AS b FROM simpleio.handled"
+    eventually(lambda: column(connection, left) == [0, 1])  # it skips the rows that the sweep is pruning
     with connection.transaction():
         assert (server.first_time(old, connection), server.first_time(new, connection)) == (True, False)
 
@@ -309,6 +310,8 @@ def count(message):
             local.connection.execute("INSERT INTO counted VALUES (%s)", [message.body])
         else:
             return "again"
+    if message.body + 1 >= float(sys.argv[3]):  # it waits for its kill, with a count that has no ack
+        threading.Event().wait()
 
 simpleio.serve(server, port=int(sys.argv[2]))
 threading.Event().wait()
@@ -316,9 +319,13 @@ threading.Event().wait()
 
 
 def kill_until(is_done, progress, start, programs, step):
-    """Kill a process at a random moment after each ``step`` or so of progress. Returns how many times."""
+    """Kill a process at a random moment after each ``step`` or so of progress. Returns how many times.
+
+    ``start`` is given the progress after which its process will be killed.
+    """
     for kills in itertools.count():
-        process, goal = start(), progress() + random.uniform(0.5, 1.5) * step
+        goal = progress() + random.uniform(0.5, 1.5) * step
+        process = start(goal)
         eventually(lambda goal=goal: is_done() or progress() >= goal or time.sleep(0.02), 3 * PATIENCE)
         if is_done():
             return kills
@@ -339,9 +346,13 @@ def test_through_kills_the_messages_are_exactly_the_committed_rows(alice, progra
     def begun():
         return column(connection, "SELECT last_value FROM numbers")[0]
 
-    assert (
-        kill_until(lambda: begun() > TRANSACTIONS, begun, lambda: programs.start(*command), programs, 900) > 4
-    )
+    def start(goal):
+        """A killed writer's backend may have yet to commit, and would do so after the next writer."""
+        backends = "SELECT pid FROM pg_stat_activity WHERE application_name = 'writer'"
+        eventually(lambda: not column(connection, backends))
+        return programs.start(*command, env={"PGAPPNAME": "writer"})
+
+    assert kill_until(lambda: begun() > TRANSACTIONS, begun, start, programs, 900) > 4
     committed = column(connection, "SELECT n FROM orders ORDER BY n")
     assert TRANSACTIONS * 0.8 < len(committed) < TRANSACTIONS * 0.9
     seen.wait(len(committed))
@@ -359,6 +370,12 @@ def test_through_kills_a_handlers_count_is_exact(programs, store, connection, ne
     def counted():
         return column(connection, "SELECT count(*) FROM counted")[0]
 
-    assert kill_until(deliveries[-1].done, counted, lambda: programs.start(*command), programs, 400) > 1
+    # No worker can outrun its kill, and the first is sure to leave a message that comes again.
+    margins = itertools.chain([0], itertools.repeat(200))
+
+    def start(goal):
+        return programs.start(*command, goal + next(margins))
+
+    assert kill_until(deliveries[-1].done, counted, start, programs, 400) > 1
     assert {each.result(PATIENCE) for each in deliveries} == {None, "again"}
     assert column(connection, "SELECT n FROM counted ORDER BY n") == list(range(2000))
