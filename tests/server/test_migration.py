@@ -222,6 +222,7 @@ def test_several_workers_start_at_once(write_released, programs, store, serve):
 )
 def test_a_released_worker_cannot_commit_afterwards(programs, released, store, serve, change):
     script = f"""
+simpleio.threads.Alarm.set = lambda *_: None  # background work that failed would make it refuse everything
 server.join("ann", "news")
 print(server.send("ann", "early").id)
 input()
