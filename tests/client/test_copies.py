@@ -2,11 +2,14 @@
 
 import threading
 import time
+from types import SimpleNamespace
 
+import pytest
 from support import PATIENCE, QUICK, Seen, await_greetings, our_threads
 from werkzeug.serving import make_server
 
 import simpleio
+from simpleio.client.core.copies import Copies
 
 ROUND_TRIP = 0.05
 
@@ -91,3 +94,18 @@ def test_slow_handlers_draw_few_copies(running, server, new_client):
     assert client.flush(PATIENCE)
     assert got == list(range(60))
     assert client.stats()["requests"] < 60
+
+
+def test_each_copy_that_falls_short_earns_a_longer_rest():
+    sender = SimpleNamespace(size=100, has_unsent=True, streams=SimpleNamespace(replaying=False))
+    copies = Copies()
+    copies.batch_answered(SimpleNamespace(started=0), ROUND_TRIP)
+
+    def rest_after(all_confirmed, now):
+        copies.departed(now)
+        copies.ended(all_confirmed, now)
+        return copies.ready_at(sender) - now
+
+    assert [rest_after(False, now) for now in (10, 20, 30)] == pytest.approx([0.1, 0.4, 1.6])
+    assert [rest_after(True, now) for now in (40, 50)] == pytest.approx([ROUND_TRIP / 5] * 2)
+    assert rest_after(False, 60) == pytest.approx(1.6)
