@@ -19,6 +19,15 @@ import simpleio
 from simpleio.cli import bodies
 from simpleio.wrangler import app_connect, fire_and_forget, one_shot_command
 
+# After half a second with no answer to its greeting a client sends its messages, and cannot withdraw them.
+AWAITING_GREETINGS = f"""
+import sys
+from simpleio.cli import main
+from simpleio.client.core import timetable
+timetable.GREETING = {PATIENCE}
+sys.exit(main())
+"""
+
 
 @pytest.fixture
 def start(programs):
@@ -50,6 +59,12 @@ def got(server):
         return None if message.event == "quiet" else message.body
 
     return got
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """`fire_and_forget` gives a relay a second to take or refuse an event. A stall is longer."""
+    monkeypatch.setattr("simpleio.wrangler.calls.FORGET_AFTER", PATIENCE)
 
 
 def address(process):
@@ -106,10 +121,13 @@ def test_more_lines_than_the_queue_holds(run, running, got):
     assert run("send", running.url, input="\n".join(lines).encode()) == (0, lines, "")
 
 
-def test_send_with_the_server_down_and_then_up(run, running, got):
+def test_send_with_the_server_down_and_then_up(start, run, running, got):
     down = f"http://127.0.0.1:{free_port()}/"
-    status, _, err = run("send", down, "--timeout", "0.3", "--outbox", "out.db", input=b"a\nno\nb\n")
-    assert status == 1 and re.search(r"3 of 3 not confirmed.*cannot connect.*3 stay in out\.db", err)
+    process = start("send", down, "--timeout", "0.3", "--outbox", "out.db")
+    assert "cannot connect" in process.stderr.readline()  # the timeout starts with the input
+    err = process.communicate("a\nno\nb\n", PATIENCE)[1]
+    assert process.returncode == 1 and "Traceback" not in err, err
+    assert re.search(r"3 of 3 not confirmed.*cannot connect.*3 stay in out\.db", err)
     status, _, err = run("send", running.url, "c", "--outbox", "out.db")
     assert status == 1 and "1 of 4 not confirmed" in err and got == ["a", "b", "c"]
 
@@ -127,7 +145,7 @@ def test_a_slow_reader_holds_the_input_back(start, running, got, programs):
     (lines := programs.folder / "lines").write_text("y\n" * 2_000_000)
     with lines.open() as file:
         process = start("send", running.url, stdin=file)
-    eventually(lambda: len(got) > 100_000)
+    eventually(lambda: len(got) > 100_000, 3 * PATIENCE)
     counts = [0]
     while counts[-1] != len(got):
         counts.append(len(got))
@@ -228,7 +246,7 @@ def test_serve_confirms_only_what_it_has_written(start, new_client):
     assert json.loads(start("serve", "--port", port).stdout.readline())["body"] == "kept"
 
 
-def test_relay(start, running, server, got):
+def test_relay(start, running, server, got, patient):
     relay = start("relay", running.url, "--listen", "127.0.0.1:0", "--client-id", "c", "--outbox", "out.db")
     target = ("127.0.0.1", int(address(relay).split(":")[1]))
     waiting = server.send("c", {"a": 1}, "news")
@@ -254,14 +272,12 @@ def fields(event):
     return event.type, event.data, event.last_event_id
 
 
-def test_a_relay_that_is_offline(start, running, got, new_link):
+def test_a_relay_that_is_offline(programs, running, got, new_link, patient):
     link = new_link(running.url)
     link.refuse()
-    relay = start("relay", link.url, "--listen", 0, "--json", "--timeout", 0.2)
-    target = (
-        "127.0.0.1",
-        int(eventually(lambda: re.search(r"listening.*:(\d+)", relay.stderr.readline()))[1]),
-    )
+    relay = programs.python(AWAITING_GREETINGS, "relay", link.url, "--listen", 0, "--json", "--timeout", 0.2)
+    port = eventually(lambda: re.search(r"listening at 127\.0\.0\.1:(\d+)", relay.stderr.readline()))[1]
+    target = ("127.0.0.1", int(port))
     fire_and_forget(target, "[1]")
     for call, text, cause in [(fire_and_forget, "{oops", "malformed"), (one_shot_command, "2", "withdrawn")]:
         with pytest.raises(simpleio.RemoteError, match=cause):
