@@ -1,6 +1,7 @@
 """One headless Chromium for all the tests that a process runs. It can reach nothing but loopback."""
 
 import os
+from urllib.parse import urlsplit
 
 import pytest
 from programs import need
@@ -59,8 +60,17 @@ class Tab:
 
 @pytest.fixture
 def new_tab(chromium):
-    first = chromium.window_handles[0]
-    yield lambda url: Tab(chromium, url)
+    first, origins = chromium.window_handles[0], set()
+
+    def new_tab(url):
+        origin = f"http://{urlsplit(url).netloc}"
+        if origin not in origins:  # an earlier test's site may have had this port
+            origins.add(origin)
+            stored = {"origin": origin, "storageTypes": "local_storage"}
+            chromium.execute_cdp_cmd("Storage.clearDataForOrigin", stored)
+        return Tab(chromium, url)
+
+    yield new_tab
     for handle in set(chromium.window_handles) - {first}:
         chromium.switch_to.window(handle)
         chromium.close()

@@ -1,6 +1,7 @@
 """simpleio.js in a real browser, on a Flask site with a cookie login."""
 
 import threading
+import time
 
 import flask
 import pytest
@@ -25,6 +26,7 @@ client.addEventListener("error", ({ error }) => statuses.push(error.status));
 client.addEventListener("missed", () => (window.missed = true));
 addEventListener("pageshow", ({ persisted }) => (window.restored = persisted));
 addEventListener("pagehide", () => {
+  delete window.restored;
   if (window.lastWords) window.sent = client.send(lastWords, { event: "up" });
 });
 client.connect();
@@ -392,12 +394,15 @@ def test_a_change_of_user_leaves_the_first_users_messages(new_site, new_tab):
     assert tab.js("got") == ["first", "bob's"]
 
 
-def test_a_logout_ends_the_flow(new_site, new_tab):
+def test_a_logout_ends_the_flow(new_site, new_tab, monkeypatch):
     site = new_site()
     tab = connected(new_tab(site.url + "login"))
     site.server.send("alice", "before", "n").result(PATIENCE)
-    new_tab(site.url + "logout")
-    eventually(lambda: 401 in tab.js("statuses"))
+    now = time.time()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now)  # the browser has a second of this clock to drop its cookie
+        new_tab(site.url + "logout")
+        eventually(lambda: 401 in tab.js("statuses"))
     delivery = site.server.send("alice", "after", "n")
     tab.js("statuses.length = 0")
     eventually(lambda: 401 in tab.js("statuses"))
