@@ -9,7 +9,7 @@ from functools import partial
 
 import psutil
 import pytest
-from support import PATIENCE, Seen, eventually, free_port, our_threads, watch
+from support import PATIENCE, Seen, await_greetings, eventually, free_port, our_threads, watch
 
 import simpleio
 
@@ -122,7 +122,8 @@ def test_expiry(client, server):
     assert not stale.sent and server.stats()["handled"] == 1
 
 
-def test_a_refused_connection_leaves_a_message_unsent(new_client):
+def test_a_refused_connection_leaves_a_message_unsent(new_client, monkeypatch):
+    await_greetings(monkeypatch)  # or the message is tried too, and cannot be cancelled during a try
     client = new_client(f"http://127.0.0.1:{free_port()}/")
     delivery = client.send(1)
     watch(client.connect(), "error").wait(2)
@@ -218,8 +219,10 @@ def test_callbacks_that_are_added_while_acks_arrive_run_in_order(client, watched
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
-def test_a_late_callback_does_not_overtake_those_of_its_batch(running, server, new_client, side):
-    client = new_client(running.url, overlap=False)  # or acks may reach the server in any order
+def test_a_late_callback_does_not_overtake_those_of_its_batch(running, server, new_client, monkeypatch, side):
+    # Acks are settled in order only if they go one request at a time, and the client gives none of those up.
+    monkeypatch.setattr("simpleio.client.core.protocol.MANY_ACKS", 0)
+    client = new_client(running.url, overlap=False)
     server.on()(lambda message: message.body)
     client.on()(lambda message: message.body)
     seen, bodies = Seen(), range(5000)
