@@ -113,10 +113,14 @@ def test_a_flood_of_one_failure_hides_no_other(running, server, new_client, capl
 
 
 def test_a_network_thread_that_logs_does_not_wait_for_room(new_client, stack):
-    refusals = Seen()
-    client = new_client(f"http://127.0.0.1:{free_port()}/", max_pending=1, queue_timeout=10 * PATIENCE)
+    refusals, url = Seen(), f"http://127.0.0.1:{free_port()}/"
+    client = new_client(url, max_pending=1, queue_timeout=10 * PATIENCE)
 
     class Shipper(logging.Handler):
+        def filter(self, record):
+            """What an earlier test left unread is logged on any thread that frees it, and that would wait."""
+            return url in record.getMessage()
+
         def emit(self, record):
             with pytest.raises(simpleio.QueueFull) as caught:
                 client.send(record.getMessage())
