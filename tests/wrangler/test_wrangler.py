@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from programs import need
-from support import PATIENCE, Seen, eventually, our_threads, watch
+from support import PATIENCE, Seen, eventually, free_port, our_threads, watch
 
 import simpleio
 from simpleio.wrangler import (
@@ -444,6 +444,7 @@ def test_a_file_whose_write_returns_nothing(shop):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can shut a listening socket down")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_close_frees_an_address_that_a_forked_child_inherited(shop, stack):
+    shop.address = shop.wrangler.listen(("127.0.0.1", free_port())).address  # nobody else takes it meanwhile
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
     child.start()
     stack.callback(child.join)
@@ -482,7 +483,8 @@ def test_twenty_thousand_commands_leave_nothing_behind(stack):
         assert one_shot_command(address, str(n)) == str(n)
     eventually(lambda: our_threads() <= threads and process.num_fds() <= descriptors)
     gc.collect()
-    assert len(gc.get_objects()) < objects + 1000 and process.memory_info().rss < memory + 5_000_000
+    assert process.memory_info().rss < memory + 5_000_000  # first: the list of all objects takes megabytes
+    assert len(gc.get_objects()) < objects + 1000
 
 
 def test_a_muted_signal_is_no_subscriber(shop):
