@@ -12,6 +12,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
 import pytest
 from soak.checker import check
+from support import PATIENCE, eventually
 
 import simpleio
 from simpleio.testing import FaultyLink
@@ -130,7 +131,9 @@ def test_once_and_in_order_through_a_faulty_link(site, stream):
     judge(site, lines, ["ann", "server"])
 
 
-def test_once_and_in_order_across_a_restart(site, tmp_path):
+def test_once_and_in_order_across_a_restart(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("simpleio.server.runtime.SLICE", PATIENCE)  # so `close` waits for the running batch
+    old = site.server._runtime()
     site.server.send_many("ann", range(COUNT), event="number")
     handled_at_restart = []
 
@@ -145,6 +148,7 @@ def test_once_and_in_order_across_a_restart(site, tmp_path):
     def number(message):
         if message.body == COUNT // 5:
             restarting.start()
+            eventually(lambda: old.closed)
         return site.number(message)
 
     lines = node("flow", site.url, count=COUNT)
