@@ -42,6 +42,7 @@ const scenarios = {
   },
 
   async longReplies() {
+    client.on("tick", () => {});
     const replies = await Promise.all(Array.from({ length: 20 }, () => client.send(50_000, { event: "long" })));
     assert.deepEqual(replies.map(reply => reply.length), Array(20).fill(50_000));
   },

@@ -1,5 +1,6 @@
 """The JavaScript client, in Node, against a real server. Its half of each test is in scenarios.mjs."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -172,6 +173,26 @@ def test_long_replies_pass_a_gateway_that_cuts_them_without_a_length(site):
     site.server.on("long")(lambda message: "x" * message.body)
     site.proxy = gateway
     node("longReplies", site.url, stream=False)
+
+
+def test_long_replies_pass_a_gateway_while_acks_keep_passing(site):
+    def gateway(application, environ, start):
+        head = []
+        body = application(environ, lambda *arguments: head.extend(arguments))
+        if "text/event-stream" not in environ["HTTP_ACCEPT"] and len(b"".join(body)) > 120_000:
+            start("502 Bad Gateway", [])
+            return []
+        start(*head)
+        return body
+
+    def keep_sending(_=None):
+        with contextlib.suppress(simpleio.Closed):
+            site.server.send("ann", event="tick").add_done_callback(keep_sending)
+
+    site.server.on("long")(lambda message: "x" * message.body)
+    site.proxy = gateway
+    keep_sending()
+    node("longReplies", site.url)
 
 
 @pytest.mark.parametrize("status", ["408 Request Timeout", "504 Gateway Timeout"])
