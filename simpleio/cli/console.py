@@ -54,7 +54,8 @@ def _status(text: str) -> str:
 def say(text: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
-            print(_status(text), file=sys.stderr, flush=True)
+            # In one write, or another thread's log line could come before the newline.
+            print(f"{_status(text)}\n", end="", file=sys.stderr, flush=True)
 
 
 def escaped(text: str) -> str:
