@@ -29,13 +29,12 @@ if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
 RELEASED = "3a768a6"
 NO_HISTORY = "this copy has no history"
 MODES = {"overlap": {}, "no-streams": {"stream": False}, "one-at-a-time": {"overlap": False}}
-LONGEST = (
-    "test_the_soak_notices",
-    "test_a_short_soak",
-    "test_through_kills",
-    "test_ten_thousand",
-    "test_twenty_thousand",
-    "test_a_thousand_apps",
+LONGEST = ("test_through_kills", "test_ten_thousand", "test_twenty_thousand", "test_a_thousand_apps")
+TIMELESS = (
+    "tests/test_model",
+    "tests/test_layout",
+    "tests/protocol/",
+    "tests/test_soak.py::test_the_checker",
 )
 
 
@@ -178,11 +177,16 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(config, items):
     """Start the longest tests early, one in each batch that a worker gets, so that none ends a run alone.
 
-    Those of the browser go to the middle: beside the soak's many processes, a page can take too long to load.
+    The soaks go last, beside tests that no stall can fail. Their dozens of processes keep two cores busy,
+    and can hold any other up for seconds.
     """
-    browser = [item for item in items if item.path.parent.name == "browser"]
-    items[:] = [item for item in items if item.path.parent.name != "browser"]
-    items[len(items) // 2 : len(items) // 2] = browser
+
+    def stage(item):
+        if item.nodeid.startswith(TIMELESS):
+            return 1
+        return 2 if item.path.name == "test_soak.py" else 0
+
+    items.sort(key=stage)
     batch = config.getoption("maxschedchunk", None) or 1
     for place, item in enumerate([item for item in items if item.name.startswith(LONGEST)]):
         items.remove(item)
