@@ -633,12 +633,13 @@ export class Client extends EventTarget {
 
   /**
    * Makes one request, and calls `onAnswer` for each response that is in our session. It throws TransportError,
-   * unless the client itself ended the request through `control`.
+   * unless the client itself ended the request through `control`. `upload` is the time for sending the items.
    * @param {object} fields @param {Encoded[]} items
-   * @param {{wait?: number, stream?: boolean, timeout?: number, control?: AbortController,
+   * @param {{wait?: number, stream?: boolean, timeout?: number, upload?: number, control?: AbortController,
    *   onAnswer?: (answer: Answer) => void}} options
    */
-  async #request(fields, items, { wait = 0, stream, timeout, control = new AbortController(), onAnswer }) {
+  async #request(fields, items, options) {
+    const { wait = 0, stream, timeout, upload = TIMEOUT, control = new AbortController(), onAnswer } = options;
     /** @type {any} */ let timer;
     const allow = (/** @type {number} */ seconds) => {
       clearTimeout(timer);
@@ -655,7 +656,7 @@ export class Client extends EventTarget {
       signal.throwIfAborted();
       this.#lastHeaders = new Headers(/** @type {HeaderList | undefined} */ (fresh));
       const [session, doubt] = [this.#session, this.#clock.doubt];
-      allow(timeout ?? (stream ? FIRST_EVENT : wait + TIMEOUT));
+      allow(timeout ?? (stream ? FIRST_EVENT : wait + upload));
       const response = await fetch(this.#url, { ...this.#build(fields, items, { wait, stream }), signal });
       if (inBrowser) this.#hideLast();
       this.#filter.note(items, response.status);
@@ -737,7 +738,7 @@ export class Client extends EventTarget {
   async #post(batch, size, onAnswer) {
     const began = monotonic();
     try {
-      await this.#request({}, batch, { timeout: size.timeout(batch), onAnswer });
+      await this.#request({}, batch, { upload: size.timeout(batch), onAnswer });
       size.answered(batch, monotonic() - began);
     } catch (error) {
       const failure = /** @type {TransportError} */ (error);

@@ -151,7 +151,7 @@ def test_a_short_script_gets_what_was_waiting(running, server, new_client, any_m
 def test_batch_size():
     size = BatchSize(10)
     assert size.budget(0) == FIRST and size.timeout(10 * FIRST, 10) == 100
-    size.answered(100, 0.001), size.answered(100, 9), size.unanswered(100)
+    size.answered(100, 0.001), size.answered(100, 9), size.unanswered(100, 2)
     assert size.budget(0) == FIRST  # small batches say nothing
     size.answered(FIRST, 0.001)
     assert size.budget(0) == BATCH and size.timeout(BATCH, 10) == 10
@@ -160,8 +160,16 @@ def test_batch_size():
     size.answered(800_000, 8)
     assert size.budget(601) == 500_000
     for _ in range(9):
-        size.unanswered(size.budget(601))
+        size.unanswered(size.budget(601), 2)
     assert size.budget(601) == LEAST
+
+
+def test_a_lone_large_message_that_fails_gets_the_time_of_an_unknown_link():
+    size = BatchSize(10)
+    size.answered(FIRST, 0.001)
+    assert size.timeout(14 * FIRST, 10) == 10
+    size.unanswered(14 * FIRST, 1)
+    assert size.timeout(14 * FIRST, 10) == 140
 
 
 # Idle connections

@@ -41,6 +41,11 @@ class Attempt(Struct, eq=False, frozen=True):
     crowded: bool  # something that was ready did not fit
 
     @property
+    def count(self) -> int:
+        """Of messages and acks together."""
+        return len(self.items) + len(self.request.acks)
+
+    @property
     def has_bodies(self) -> bool:
         """Whether it carries anything that the user wrote: a message, a reply or a handler's error."""
         return bool(self.items) or any(ack.body or ack.error for ack in self.request.acks)

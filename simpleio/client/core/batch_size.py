@@ -44,10 +44,12 @@ class BatchSize:
         elif size > FIRST:  # the time may have gone to a handler, so this alone never makes batches tiny
             self._fits = min(self._fits, max(in_time, FIRST))
 
-    def unanswered(self, size: int) -> None:
-        """The batch did not get through. If its size was not why, the next answer undoes this."""
+    def unanswered(self, size: int, count: int) -> None:
+        """A batch of ``count`` did not get through. If its size was not why, the next answer undoes this."""
         if size > LEAST:
             self._fits = min(self._fits, max(size // 4, LEAST))
+            if count == 1:  # it can shrink no further, so it gets the time of a link of unknown speed
+                self._fits = min(self._fits, FIRST)
 
     def too_large(self, size: int, now: float) -> None:
         """The batch got a 413."""

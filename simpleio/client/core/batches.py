@@ -95,13 +95,13 @@ class Batcher:
     def failed(self, attempt: Attempt, error: Error) -> None:
         """The request had left. A link may drop every connection that carries too much, however quickly."""
         if may_be_for_size(error):
-            self.sizes[attempt.lane].unanswered(attempt.size)
+            self.sizes[attempt.lane].unanswered(attempt.size, attempt.count)
             if attempt.items:
                 self._portion.failed(len(attempt.items))
 
     def split(self, attempt: Attempt, error: Error, now: float) -> bool:
         """Whether this failure only calls for smaller batches, which later ones then are."""
-        if _status(error) == 413 and len(attempt.items) + len(attempt.request.acks) > 1:
+        if _status(error) == 413 and attempt.count > 1:
             self.sizes[attempt.lane].too_large(attempt.size, now)
             return True
         return False
