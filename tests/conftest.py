@@ -10,12 +10,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
 import pytest
 from programs import Programs
-from support import QUICK, OnUvicorn, Scripted, free_port
+from support import PATIENCE, QUICK, OnUvicorn, Scripted, free_port
+from werkzeug.serving import WSGIRequestHandler, make_server
 
 import simpleio
 from simpleio.testing import FaultyLink
@@ -108,6 +110,33 @@ def serve(stack, store, driver):
         return stack.enter_context(driver(simpleio.Server(store, **options), port=port or free_port()))
 
     return serve
+
+
+@pytest.fixture
+def on_werkzeug(stack):
+    """Serves a WSGI application on Flask's development server.
+
+    The test ends only when its requests have. Each allocates 10 MB at its end, which a later test may count.
+    """
+    requests = []
+
+    class Handler(WSGIRequestHandler):
+        def run_wsgi(self):
+            requests.append(threading.current_thread())
+            super().run_wsgi()
+
+    @stack.callback  # before any `Server` is made, so after each has released its polls
+    def await_requests():
+        for thread in requests:
+            thread.join(PATIENCE)
+
+    def on_werkzeug(app):
+        http = make_server("127.0.0.1", 0, app, threaded=True, request_handler=Handler)
+        threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+        stack.callback(http.shutdown)
+        return http
+
+    return on_werkzeug
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The Flask and Django views, and the helper for users' tests."""
 
 import sqlite3
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import flask
@@ -10,7 +9,6 @@ import requests
 import sqlalchemy.orm
 from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, eventually, our_threads
-from werkzeug.serving import make_server
 
 import simpleio
 
@@ -20,7 +18,7 @@ import simpleio
     [lambda: None, lambda: flask.request.get_json(silent=True) and None],
     ids=["plain", "body already read"],
 )
-def test_flask(new_server, new_client, stack, hook, any_mode):
+def test_flask(new_server, new_client, on_werkzeug, hook, any_mode):
     app, got = flask.Flask("site"), []
     app.secret_key = "key"
     app.before_request(hook)
@@ -30,10 +28,7 @@ def test_flask(new_server, new_client, stack, hook, any_mode):
         lambda message: got.append((message.user, len(message.body), flask.request.view_args["team"]))
     )
     app.add_url_rule("/<team>/messages", view_func=simpleio.flask.view(server))
-    http = make_server("127.0.0.1", 0, app, threaded=True)
-    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
-    stack.callback(http.shutdown)
-    site = f"http://127.0.0.1:{http.port}"
+    site = f"http://127.0.0.1:{on_werkzeug(app).port}"
     assert requests.post(f"{site}/red/messages", json={"client": "c"}, timeout=PATIENCE).status_code == 401
     cookies = requests.get(f"{site}/login", timeout=PATIENCE).cookies
     client = new_client(f"{site}/red/messages", cookies=cookies, **any_mode).connect()
@@ -45,7 +40,7 @@ def test_flask(new_server, new_client, stack, hook, any_mode):
 
 
 @pytest.mark.parametrize("route", ["streams", "default", "respond"])
-def test_flask_streams_only_if_asked(new_server, stack, monkeypatch, route):
+def test_flask_streams_only_if_asked(new_server, on_werkzeug, monkeypatch, route):
     monkeypatch.setattr("simpleio.server.auth.FRESH", 0)
     app, active = flask.Flask("site"), {"alice": "alice"}
     app.secret_key = "key"
@@ -59,10 +54,7 @@ def test_flask_streams_only_if_asked(new_server, stack, monkeypatch, route):
         status, headers, body = server.respond(flask.request.environ, None, flask.request.stream.read)
         return body, status, headers
 
-    http = make_server("127.0.0.1", 0, app, threaded=True)
-    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
-    stack.callback(http.shutdown)
-    site = f"http://127.0.0.1:{http.port}"
+    site = f"http://127.0.0.1:{on_werkzeug(app).port}"
     cookies = requests.get(f"{site}/login", timeout=PATIENCE).cookies
     server.send("alice", 1)
     with open_stream(f"{site}/{route}", cookies=cookies) as response:

@@ -1,12 +1,10 @@
 """simpleio.js in a real browser, on a Flask site with a cookie login."""
 
-import threading
 import time
 
 import flask
 import pytest
 from support import PATIENCE, Seen, eventually
-from werkzeug.serving import make_server
 
 import simpleio
 
@@ -64,7 +62,7 @@ ASK_ANOTHER_ORIGIN = """import(arguments[0]).then(({ Client }) => {
 
 
 @pytest.fixture
-def new_site(stack, new_server):
+def new_site(on_werkzeug, new_server):
     def new_site(stream=True, **options):
         app = flask.Flask("site")
         app.secret_key = "key"
@@ -89,9 +87,7 @@ def new_site(stack, new_server):
                 site.refusals.add(site.refused_client)
                 flask.abort(503)
 
-        site = make_server("127.0.0.1", 0, app, threaded=True)
-        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
-        stack.callback(site.shutdown)
+        site = on_werkzeug(app)
         site.server, site.url, site.got = server, f"http://127.0.0.1:{site.port}/", Seen()
         site.refused_client, site.refusals = None, Seen()
         server.on("up")(lambda message: site.got.body(message) or message.user)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 from support import PATIENCE, QUICK, Seen, await_greetings, our_threads
-from werkzeug.serving import make_server
 
 import simpleio
 from simpleio.client.core.copies import Copies
@@ -32,22 +31,20 @@ class FarServer:
         return body
 
 
-def far_client(stack, **options):
+def far_client(stack, on_werkzeug):
     server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous, hold=1)
     far = FarServer(server)
-    http = make_server("127.0.0.1", 0, far, threaded=True)
-    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
-    for end in (http.server_close, http.shutdown, server.close):
-        stack.callback(end)
-    client = simpleio.Client(f"http://127.0.0.1:{http.port}/", backoff=QUICK, **options)
+    http = on_werkzeug(far)
+    stack.callback(server.close)
+    client = simpleio.Client(f"http://127.0.0.1:{http.port}/", backoff=QUICK)
     stack.enter_context(client)
     stack.callback(far.answers.set)
     return far, server, client
 
 
-def test_later_messages_run_while_the_first_is_unanswered(stack, monkeypatch):
+def test_later_messages_run_while_the_first_is_unanswered(stack, on_werkzeug, monkeypatch):
     await_greetings(monkeypatch)  # one that ends late would count as a batch
-    far, server, client = far_client(stack)
+    far, server, client = far_client(stack, on_werkzeug)
     got = Seen()
     server.on()(lambda message: got.body(message) or message.body * 2)
     took = 1
@@ -68,9 +65,9 @@ def test_later_messages_run_while_the_first_is_unanswered(stack, monkeypatch):
     assert got == [1, 2, 3]
 
 
-def test_the_lanes_for_copies_end_with_the_client(stack):
+def test_the_lanes_for_copies_end_with_the_client(stack, on_werkzeug):
     before = our_threads()
-    _, server, client = far_client(stack)
+    _, server, client = far_client(stack, on_werkzeug)
     server.on()(lambda message: None)
     deadline = time.monotonic() + PATIENCE
     while not (lanes := {each for each in our_threads() - before if "copy" in each.name}):
