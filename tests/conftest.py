@@ -31,7 +31,7 @@ if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
 RELEASED = "3a768a6"
 NO_HISTORY = "this copy has no history"
 MODES = {"overlap": {}, "no-streams": {"stream": False}, "one-at-a-time": {"overlap": False}}
-LONGEST = ("test_through_kills", "test_ten_thousand", "test_twenty_thousand", "test_a_thousand_apps")
+LONGEST = ("test_through_kills", "test_ten_thousand", "test_a_thousand_apps")
 TIMELESS = (
     "tests/test_model",
     "tests/test_layout",

@@ -1,7 +1,6 @@
 """The wrangler, from raw sockets and from the client's end."""
 
 import contextlib
-import gc
 import io
 import multiprocessing
 import os
@@ -16,7 +15,6 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from programs import need
 from support import PATIENCE, Seen, eventually, free_port, our_threads, watch
@@ -472,19 +470,31 @@ def test_a_thousand_apps_at_once(shop):
     shop.carries_on(1000)
 
 
-def test_twenty_thousand_commands_leave_nothing_behind(stack):
-    wrangler = stack.enter_context(ClientWrangler())
-    wrangler.signals.one_shot_command.connect(lambda _, lines, send_success, send_error: send_success(lines))
-    address, process = wrangler.listen(("127.0.0.1", 0)).address, psutil.Process()
-    gc.collect()
-    threads, descriptors, objects = our_threads(), process.num_fds(), len(gc.get_objects())
-    memory = process.memory_info().rss
-    for n in range(20_000):
-        assert one_shot_command(address, str(n)) == str(n)
-    eventually(lambda: our_threads() <= threads and process.num_fds() <= descriptors)
-    gc.collect()
-    assert process.memory_info().rss < memory + 5_000_000  # first: the list of all objects takes megabytes
-    assert len(gc.get_objects()) < objects + 1000
+def test_twenty_thousand_commands_leave_nothing_behind(programs):
+    """In a process of its own, where nothing that other tests have left can be counted or freed."""
+    script = """
+        import gc, psutil
+        from support import eventually, our_threads
+        from simpleio.wrangler import ClientWrangler, one_shot_command
+
+        def echo(_, lines, send_success, send_error):
+            send_success(lines)
+
+        with ClientWrangler() as wrangler:
+            wrangler.signals.one_shot_command.connect(echo)
+            address, process = wrangler.listen(("127.0.0.1", 0)).address, psutil.Process()
+            gc.collect()
+            threads, descriptors, objects = our_threads(), process.num_fds(), len(gc.get_objects())
+            memory = process.memory_info().rss
+            for n in range(20_000):
+                assert one_shot_command(address, str(n)) == str(n)
+            eventually(lambda: our_threads() <= threads and process.num_fds() <= descriptors)
+            gc.collect()
+            print(process.memory_info().rss - memory, len(gc.get_objects()) - objects)
+    """
+    out, _ = programs.run(script, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+    more_memory, more_objects = map(int, out.split())
+    assert more_memory < 5_000_000 and more_objects < 1000
 
 
 def test_a_muted_signal_is_no_subscriber(shop):
