@@ -86,6 +86,8 @@ NAMED = [["replies name their message", 0, 0], *ARRIVED[:-1]]
         ([*GOOD, PAUSED, handled(2, 3, at=15)], "repeated"),
         ([*SENT, PAUSED, handled(1, 3, 15), handled(2, 3, 15), handled(1, 2, 18), *LATE], None),
         ([*SENT, PAUSED, *(handled(n, *by) for by in [(3, 15), (2, 18)] for n in (1, 2)), *LATE], "repeated"),
+        ([*SENT, PAUSED, *(handled(n, at=18) for n in (1, 1, 2)), *LATE], None),
+        ([*SENT, PAUSED, *(handled(n, at=18) for n in (1, 2, 2)), *LATE], "repeated"),
         ([*RAN, RESTORED, handled(1, at=12), handled(2, at=12)], None),
         ([*GOOD, RESTORED, handled(2, at=12)], "repeated"),
         ([*ARRIVED, RESTORED, down("handled", 1, "id", at=12)], "repeated"),

@@ -67,6 +67,9 @@ class _Log:
             for run in runs:
                 first[run.number] = min(run.at, first.get(run.number, math.inf))
 
+    def first_run_after(self, stream, pid, moment):
+        return next((run for run in self.runs[stream] if run.pid == pid and run.at > moment), None)
+
 
 def _excuse(log, stream, before, run, previous, last, settled_at):
     """Why ``run`` may repeat ``before``. ``previous`` is the run before it in its own process, and ``last``
@@ -76,7 +79,10 @@ def _excuse(log, stream, before, run, previous, last, settled_at):
         return None
     for pid, start, _, end in log.events["paused"]:
         if pid == before.pid and start - SLICE < before.at < end + SLICE and run.at > start:
-            if run.pid != pid or before.at < start + 1 < end < run.at:
+            if run.pid != pid:
+                return "a pause"
+            was_in_hand = before.at < start + 1 or before is log.first_run_after(stream, pid, start + 1)
+            if was_in_hand and run.at > end:
                 return "a pause"
         elif pid == run.pid and end < run.at < end + SLICE and (not previous or previous.at < end):
             return "a pause"  # it resumed the handler that it was in
