@@ -22,7 +22,7 @@ from ..errors import Closed, Error, StoreError, TransportError
 from ..handlers import Handlers
 from ..protocol.bodies import Codec
 from ..protocol.ids import new_token
-from ..protocol.messages import Request
+from ..protocol.messages import Ack, Request
 from ..signals import PeerSignals
 from .anonymous_users import AnonymousUsers
 from .auth import Turns
@@ -157,7 +157,7 @@ class Runtime:
             result = self.store.update(user, run)
         except StoreError as error:
             if latest is not None:
-                self._settle_successes(latest.effects)
+                self.sending.settle_in_doubt(latest.effects.outcomes)
             self._failed(user, error)
             raise
         assert latest is not None
@@ -166,13 +166,21 @@ class Runtime:
 
     def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
         """Likewise for each user. One whose data is damaged does not stop the others."""
+        found: list[Ack] = []
 
         def run(transaction: Transaction) -> tuple[T, Effects]:
             box = Mailbox(transaction, self.rules, self.origin)
-            return self._act(action, box), box.effects
+            result = self._act(action, box)
+            found.extend(box.effects.outcomes)
+            return result, box.effects
 
+        try:
+            updates = self.store.update_each(users, run)
+        except StoreError:
+            self.sending.settle_in_doubt(found)
+            raise
         results: list[T | Damaged] = []
-        for user, outcome in zip(users, self.store.update_each(users, run), strict=True):
+        for user, outcome in zip(users, updates, strict=True):
             if isinstance(outcome, Damaged):
                 self._failed(user, outcome)
                 results.append(outcome)
@@ -197,7 +205,7 @@ class Runtime:
         results: dict[str, T | Error] = {**self.store.try_each(list(actions), run)}
         for user, result in results.items():
             if isinstance(result, StoreError):
-                self._settle_successes(latest.get(user, Effects()))
+                self.sending.settle_in_doubt(latest.get(user, Effects()).outcomes)
                 self._failed(user, result)
             else:
                 self._committed(user, latest[user])
@@ -208,10 +216,6 @@ class Runtime:
         if box.effects.outcomes:
             self.sending.note_causes(box.effects.outcomes)
         return result
-
-    def _settle_successes(self, effects: Effects) -> None:
-        """Their transaction has failed, but these messages did run, whether or not that was recorded."""
-        self.sending.settle([ack for ack in effects.outcomes if ack.error is None])
 
     def _committed(self, user: str, effects: Effects) -> None:
         if self.store_error is not None:

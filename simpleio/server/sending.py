@@ -6,6 +6,10 @@ that carry the token of a send that is under way are set aside, until that send 
 A delivery fails at its ttl by this process's own clock, whatever has become of the store. The store is asked
 first, because it may know the cause. Another thread may have taken that from the store, and not yet have
 settled the delivery. So every transaction notes the causes that it finds before it commits.
+
+A transaction that fails may have been committed all the same, and then nothing would report its outcomes
+again. A success holds either way, since the message did run. A refusal holds only if it is on record, or
+another client could still succeed. So it is in doubt until the store has been asked.
 """
 
 import contextlib
@@ -13,6 +17,7 @@ import logging
 import math
 import time
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING
 
 from .._system.threads import Alarm, Dispatcher, join
@@ -24,7 +29,7 @@ from ..protocol.ids import new_tokens
 from ..protocol.messages import EXPIRED, Ack
 from .core import aliases, operations
 from .core.mailbox import TOO_LATE, UNKNOWN, Mailbox, Sent, hindrance
-from .core.records import UNSETTLED
+from .core.records import FAILED, UNSETTLED
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -34,6 +39,7 @@ log = logging.getLogger("simpleio")
 NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
 TOKENS_A_DRAW = 500
 TOKENS_LAST = 0.01  # seconds
+ASK_AGAIN = 0.5  # seconds after the store has failed
 
 
 class Sending:
@@ -48,6 +54,7 @@ class Sending:
         self._draw = 1
         self._sends = self._indexed = 0  # the number of the latest send, and of the latest in `_deadlines`
         self._uncollected: set[str] = set()
+        self._doubted: dict[str, Ack] = {}  # refusals, by id; under the deliveries' lock
         self._collector = Alarm("outcomes", self._collect)
         self._expiry = Alarm("expiry", self._expire)
 
@@ -134,6 +141,31 @@ class Sending:
         with self.deliveries.lock:
             self._deadlines.tidy()
 
+    def settle_in_doubt(self, outcomes: list[Ack]) -> None:
+        """Their transaction has failed. Expiry needs no store, so it is left to our own clock."""
+        self.settle([ack for ack in outcomes if ack.error is None])
+        if refusals := {ack.id: ack for ack in outcomes if ack.error is not None and ack.outcome != EXPIRED}:
+            self._doubt(refusals)
+
+    def _doubt(self, refusals: dict[str, Ack]) -> None:
+        with self.deliveries.lock:
+            self._doubted.update(refusals)
+        self._collector.set(time.monotonic() + ASK_AGAIN)
+
+    def _resolve_doubts(self) -> None:
+        with self.deliveries.lock:
+            doubted, self._doubted = self._doubted, {}
+        by_user: dict[str, dict[str, Ack]] = {}
+        for delivery in self.deliveries.find(doubted):
+            by_user.setdefault(delivery.about[0], {})[delivery.id] = doubted[delivery.id]
+        for user, refusals in by_user.items():
+            try:
+                failed = self._runtime.transact(user, partial(_failed_among, set(refusals)))
+            except StoreError:
+                self._doubt(refusals)
+            else:  # a later transaction may have made the refusal again, and told it
+                self.settle([refusals[each.id] for each in self.deliveries.find(failed)])
+
     def note_causes(self, outcomes: list[Ack]) -> None:
         """For a transaction that has yet to commit. It takes no lock, and does no harm if that fails."""
         if causes := {ack.id: ack.error for ack in outcomes if ack.outcome == EXPIRED}:
@@ -152,13 +184,14 @@ class Sending:
             self._collector.set(0)
 
     def _collect(self) -> float:
+        self._resolve_doubts()
         while self._uncollected:
             user = self._uncollected.pop()
             try:
                 self._runtime.transact(user, Mailbox.collect_outcomes)
             except StoreError:
                 self._uncollected.add(user)
-                return time.monotonic() + 0.5
+                return time.monotonic() + ASK_AGAIN
         return time.monotonic() + 60 if self.deliveries.pending else math.inf  # more will follow: stay
 
     def _index_deadlines(self) -> None:
@@ -224,6 +257,10 @@ class Sending:
 def _expire_and_collect(box: Mailbox) -> bool:
     box.collect_outcomes()
     return box.expire()
+
+
+def _failed_among(ids: set[str], box: Mailbox) -> list[str]:
+    return [entry.id for entry in operations.find_all(box, ids, [FAILED])]
 
 
 def _whereabouts(box: Mailbox, id: str, store: str) -> str:

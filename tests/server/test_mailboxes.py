@@ -13,10 +13,11 @@ from types import SimpleNamespace
 import pytest
 import requests
 from msgspec.structs import replace
-from support import PATIENCE, Seen, eventually, on_every_store
+from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores
 
 import simpleio
 from simpleio.server.core import answers, mailbox, operations, polls, sessions
+from simpleio.server.core.records import FAILED
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -76,6 +77,76 @@ def test_a_message_waits_for_a_known_client_that_is_offline(alice):
     phone.ack(sent, body="phone")
     assert sent.result(PATIENCE) == "phone"
     assert (device().fetch(), laptop.fetch(), laptop.missed) == ([], [1], False)
+
+
+@on_shared_stores
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["sent here", "sent by another server"])
+def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
+    alice, new_server, monkeypatch, elsewhere
+):
+    server, device = alice()
+    phone, sender = device(), new_server() if elsewhere else server
+    runtime, lost = sender._runtime(), Seen()
+    store, act, update = runtime.store, runtime._act, runtime.store.update
+    refused = threading.local()
+
+    def note_refusal(action, box):
+        result = act(action, box)
+        refused.here = bool(box.effects.outcomes)
+        return result
+
+    def lose_answer(user, action):
+        refused.here = False
+        result = update(user, action)
+        if refused.here:
+            lost.add(user)
+            raise simpleio.StoreError("the answer was lost")
+        return result
+
+    sent = sender.send("alice", 1)
+    assert phone.fetch() == [1]
+    monkeypatch.setattr(runtime, "_act", note_refusal)
+    monkeypatch.setattr(store, "update", lose_answer)
+    with contextlib.suppress(requests.HTTPError):
+        phone.ack(sent, error="no", data=[1])
+    assert sent.exception(PATIENCE).data == [1] and lost == ["alice"]
+
+
+@on_sqlite
+def test_a_refusal_that_a_sweep_settles_is_told_although_the_answer_is_lost(alice, monkeypatch):
+    def lose_answer(users, action):
+        update_each(users, action)
+        raise simpleio.StoreError("the answer was lost")
+
+    server, device = alice()
+    phone, _silent, store = device(), device(), server._runtime().store
+    sent, update_each = server.send("alice", 1), store.update_each
+    monkeypatch.setattr(store, "update_each", lose_answer)
+    phone.ack(sent, error="no")
+    assert str(sent.exception(PATIENCE)) == "no"
+
+
+@on_sqlite
+def test_a_refusal_that_was_not_committed_is_not_told(alice, monkeypatch):
+    def roll_back(user, action):
+        def failing(transaction):
+            result = action(transaction)
+            if transaction.state.counts[FAILED]:
+                raise simpleio.StoreError("the commit failed")
+            return result
+
+        return update(user, failing)
+
+    server, device = alice()
+    phone, runtime = device(), server._runtime()
+    sent, update = server.send("alice", 1), runtime.store.update
+    assert phone.fetch() == [1]
+    monkeypatch.setattr(runtime.store, "update", roll_back)
+    with pytest.raises(requests.HTTPError, match="503"):
+        phone.ack(sent, error="no")
+    eventually(lambda: not runtime.sending._doubted)
+    phone.ack(sent, body="yes")
+    assert sent.result(PATIENCE) == "yes"
 
 
 @on_every_store

@@ -7,7 +7,7 @@ that failed again at once would be retried for ever.
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import islice
 
 from ...protocol.ids import new_token
@@ -52,8 +52,12 @@ def step(box: Mailbox, statuses: Sequence[int], after: int, before: int, most: i
 
 def find(box: Mailbox, id: str, statuses: Sequence[int] = STATUSES) -> list[Entry]:
     """The entry that has this id and one of these statuses, or nothing."""
-    seqs = [seq for seq in aliases.numbers_of(box.transaction, [id]) if 0 < seq < box.state.next]
-    return [entry for entry in box.transaction.get(seqs) if entry.id == id and entry.status in statuses]
+    return find_all(box, {id}, statuses)
+
+
+def find_all(box: Mailbox, ids: Set[str], statuses: Sequence[int]) -> list[Entry]:
+    seqs = sorted(seq for seq in aliases.numbers_of(box.transaction, ids) if 0 < seq < box.state.next)
+    return [entry for entry in box.transaction.get(seqs) if entry.id in ids and entry.status in statuses]
 
 
 def copies(box: Mailbox, entries: list[Entry]) -> list[QueuedMessage]:
