@@ -30,6 +30,7 @@ from ..protocol.messages import EXPIRED, Ack
 from .core import aliases, operations
 from .core.mailbox import TOO_LATE, UNKNOWN, Mailbox, Sent, hindrance
 from .core.records import FAILED, UNSETTLED
+from .core.transaction import Damaged
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -160,11 +161,13 @@ class Sending:
             by_user.setdefault(delivery.about[0], {})[delivery.id] = doubted[delivery.id]
         for user, refusals in by_user.items():
             try:
-                failed = self._runtime.transact(user, partial(_failed_among, set(refusals)))
+                failed = self._runtime.transact(user, partial(_on_record, refusals))
+            except Damaged:
+                continue
             except StoreError:
-                self._doubt(refusals)
-            else:  # a later transaction may have made the refusal again, and told it
-                self.settle([refusals[each.id] for each in self.deliveries.find(failed)])
+                self._doubt(doubted)
+                return
+            self.settle([refusals[each.id] for each in self.deliveries.find(failed)])
 
     def note_causes(self, outcomes: list[Ack]) -> None:
         """For a transaction that has yet to commit. It takes no lock, and does no harm if that fails."""
@@ -259,8 +262,11 @@ def _expire_and_collect(box: Mailbox) -> bool:
     return box.expire()
 
 
-def _failed_among(ids: set[str], box: Mailbox) -> list[str]:
-    return [entry.id for entry in operations.find_all(box, ids, [FAILED])]
+def _on_record(refusals: dict[str, Ack], box: Mailbox) -> list[str]:
+    """A later transaction may have refused the message anew. What that one left for us is told first."""
+    box.collect_outcomes()
+    failed = operations.find_all(box, refusals.keys(), [FAILED])
+    return [entry.id for entry in failed if entry.error == refusals[entry.id].error]
 
 
 def _whereabouts(box: Mailbox, id: str, store: str) -> str:

@@ -127,7 +127,8 @@ def test_a_refusal_that_a_sweep_settles_is_told_although_the_answer_is_lost(alic
 
 
 @on_sqlite
-def test_a_refusal_that_was_not_committed_is_not_told(alice, monkeypatch):
+@pytest.mark.parametrize("later", [{"body": "yes"}, {"error": "never"}], ids=["success", "another refusal"])
+def test_a_refusal_that_was_not_committed_is_not_told(alice, serve, monkeypatch, later):
     def roll_back(user, action):
         def failing(transaction):
             result = action(transaction)
@@ -139,14 +140,17 @@ def test_a_refusal_that_was_not_committed_is_not_told(alice, monkeypatch):
 
     server, device = alice()
     phone, runtime = device(), server._runtime()
+    other_url = serve(authenticate=lambda request: "alice").url
     sent, update = server.send("alice", 1), runtime.store.update
     assert phone.fetch() == [1]
     monkeypatch.setattr(runtime.store, "update", roll_back)
     with pytest.raises(requests.HTTPError, match="503"):
         phone.ack(sent, error="no")
-    eventually(lambda: not runtime.sending._doubted)
-    phone.ack(sent, body="yes")
-    assert sent.result(PATIENCE) == "yes"
+    monkeypatch.undo()
+    phone.url = other_url
+    phone.ack(sent, **later)
+    error = sent.exception(PATIENCE)
+    assert ({"error": str(error)} if error else {"body": sent.result()}) == later
 
 
 @on_every_store
