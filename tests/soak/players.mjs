@@ -1,9 +1,10 @@
 // The JavaScript clients under test, which log as players.py does. Usage: node players.mjs JSON
-import { openSync, writeSync } from "node:fs";
+import { openSync, readFileSync, writeSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Client, Reject, Retry } from "../../simpleio/simpleio.js";
 
 const { url, users, count, seconds, leave } = JSON.parse(process.argv[2]);
+const last = leave && count ? JSON.parse(readFileSync("last-greetings.json", "utf8")) : {};
 const file = openSync("log", "a");
 const log = (...fields) => writeSync(file, JSON.stringify([...fields, process.pid, (Date.now() + 1) / 1000]) + "\n");
 
@@ -17,7 +18,7 @@ async function play(user) {
       throw new Retry(0.02);
     }
     log("handled", sender, user, number, id);
-    if (number % 2) served();
+    if (number === last[user]) served();
     if (number % 97 === 0) throw new Reject("a multiple of 97");
     return `${sender} ${user} ${number}`;
   });

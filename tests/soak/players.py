@@ -17,7 +17,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import simpleio
 
@@ -140,15 +141,16 @@ def publish(server, users, seconds):
 
 def greeter(users):
     """Leaves two messages for each of the users, who are away, and waits for the replies."""
-    server, logged, sent = new_server(), threading.Semaphore(0), 0
+    server, logged, last = new_server(), threading.Semaphore(0), {}
     for user in users:
         send_many, number = partial(server.send_many, user), 0
         while not offer("server", user, send_many, range(number, number + 2), logged):
             number += 2  # the store failed, and may have kept them
             time.sleep(0.1)
-        sent += 2
+        last[user] = number + 1
+    Path("last-greetings.json").write_text(json.dumps(last))  # each user stays until it has had its own
     log("started")
-    for _ in range(sent):
+    for _ in range(2 * len(users)):
         logged.acquire()
     finish(lambda: False)
 
@@ -213,7 +215,7 @@ def device(clients, run, **load):
     made = {}
 
     def named(name):
-        return name if os.getpid() == parent else f"{name}/{os.getpid()}"
+        return name if os.getpid() == parent else f"{name}/{label(os.getpid())}"
 
     for name, options in clients.items():
         made[name] = client = new_client(name.partition("/")[0], **options)
@@ -238,9 +240,15 @@ def device(clients, run, **load):
     finish(lambda: False)
 
 
+@cache
+def label(pid):
+    """A long soak uses a process id twice."""
+    return f"{pid}.{time.time_ns()}"
+
+
 def child(clients):
     user, client = list(clients.items())[os.getpid() % len(clients)]
-    produce(f"{user}/{os.getpid()}", "server", client.send_many, 20, 0, 0)
+    produce(f"{user}/{label(os.getpid())}", "server", client.send_many, 20, 0, 0)
 
 
 if __name__ == "__main__":
