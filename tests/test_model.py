@@ -7,10 +7,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
-from model import RULES, WINDOW, Network, number, picks
+from model import LONG, RULES, WINDOW, Network, number, picks
 
 import simpleio
 from simpleio.client.core.attempts import Lane
+from simpleio.client.core.inbox import SHORT_TTL
 from simpleio.client.core.phases import Phase
 from simpleio.protocol.messages import Ack
 from simpleio.server.core.steps import Handled
@@ -85,9 +86,10 @@ class Conversation(Network):
         self.sender.remove([item])
         self.given_up.add(item.id)
 
-    @rule(count=st.integers(1, 5))
-    def server_sends(self, count):
-        self.sent_down += self.append(range(len(self.sent_down), len(self.sent_down) + count))
+    @rule(count=st.integers(1, 5), ttl=st.sampled_from([LONG, SHORT_TTL]))
+    def server_sends(self, count, ttl):
+        """Either ttl outlasts a run. With the short one, no protocol confirms on arrival."""
+        self.sent_down += self.append(range(len(self.sent_down), len(self.sent_down) + count), ttl=ttl)
 
     @rule()
     def a_handler_starts(self):

@@ -62,6 +62,7 @@ PUSHED = [down("offered", 1, 2, at=6), down("sent", 1, 2, at=6)]
 POSTED = [down("offered", 1, 2, at=6), down("posted", 1, 2, at=6)]
 ARRIVED = [*PUSHED, down("handled", 1, "id", at=7), down("settled", 1, -1, at=8)]
 TTL, TWIN = down("has a ttl", 1, 2, 20, at=6), ["also receives", "u", "u/twin", 0, 0]
+UNHANDLED = [["has no replies", "u", 0, 0], *PUSHED, TTL, down("settled", 1, None), ["missed", "u", 0, 30]]
 NAMED = [["replies name their message", 0, 0], *ARRIVED[:-1]]
 
 
@@ -104,6 +105,8 @@ NAMED = [["replies name their message", 0, 0], *ARRIVED[:-1]]
         ([*ARRIVED, TWIN], "u/twin: 1 were lost"),
         ([*ARRIVED, TWIN, TTL], "u/twin: 1 were lost"),
         ([*ARRIVED, TWIN, TTL, ["missed", "u/twin", 0, 30]], None),
+        (UNHANDLED, "lost"),
+        ([*UNHANDLED, down("put off", 1)], None),
         ([*ARRIVED, ["revoked", "u", 5, 0, 9]], None),
         ([*ARRIVED, ["revoked", "u", 1, 0, 9]], "revoked"),
     ],

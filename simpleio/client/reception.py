@@ -166,6 +166,8 @@ class Reception:
             interest = self._handlers.interest()
             if interest is None or interest:
                 if (envelope := self._core.take_for_handler(interest, now)) is not None:
+                    if self._core.inbox.ack_on_arrival:  # its ack may have been queued just now
+                        self._progressed()
                     return envelope
                 self._cleared_away()
         self._scheduled = False
@@ -184,9 +186,7 @@ class Reception:
         handling, later = self._core.handling, self._dispatcher.submit
         for event in handling.passes.take_news():
             later(partial(log.warning, "No handler for event %r: its messages stay on the server", event))
-        count, self._expired = handling.expired - self._expired, handling.expired
-        if count and self._core.inbox.ack_on_arrival:  # otherwise their sender is told
-            later(partial(log.warning, "%d confirmed message(s) expired before they were handled", count))
+        self._expired = handling.expired
         if handling.missed != self._missed:
             self._missed = handling.missed
             self._status.missed()

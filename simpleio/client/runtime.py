@@ -239,9 +239,9 @@ class Runtime:
 
     def _warn_of_unfinished_receiving(self) -> None:
         inbox, warn = self._core.inbox, partial(self._afterwards.log, logging.WARNING)
-        if inbox.ack_on_arrival and inbox.envelopes:
+        if inbox.head_is_acknowledged:
             text = "Closed with %d confirmed message(s) that will be lost if the process ends now"
-            warn(text, len(inbox.envelopes))
+            warn(text, sum(map(inbox.is_acknowledged, inbox.envelopes)))
         count = self._core.may_come_again
         if count and (self._outbox is None or self._core.handler_running):  # an outbox keeps the acks
             warn("Closed before %d message(s) were acknowledged, so they may be handled again", count)

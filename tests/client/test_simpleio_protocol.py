@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import PATIENCE, Seen, await_greetings, eventually, watch
+from support import PATIENCE, Seen, await_greetings, eventually, skip_client_time, watch
 
 import simpleio
 
@@ -244,6 +244,69 @@ def test_a_client_with_no_taker_leaves_messages_on_our_server(running, server, n
     reader = new_client(running.url, protocol="simpleio", client_id=7).connect()
     eventually(lambda: server.stats()["held"])
     assert reader.receive(PATIENCE).body == "kept"
+
+
+class Busy:
+    """A client of ours whose handler is held up, so that what it is sent waits in its inbox."""
+
+    def __init__(self, running, new_client, **options):
+        self.server, self.got, self.go_on = running.server, Seen(), threading.Event()
+        self.client = new_client(running.url, protocol="simpleio", client_id=7, **options)
+        self.client.on()(lambda message: self.got.body(message) or self.go_on.wait(PATIENCE))
+        self.client.connect()
+        self.server.send(7, "slow", ttl=600).result(PATIENCE)  # confirmed as it starts
+
+    def send(self, **ttls):
+        before = self.client.stats()["received"]
+        deliveries = [self.server.send(7, body, ttl=ttl) for body, ttl in ttls.items()]
+        eventually(lambda: self.client.stats()["received"] == before + len(ttls))
+        return deliveries
+
+
+def test_a_message_that_expires_in_the_inbox_is_no_success(running, new_client, monkeypatch):
+    """The server's clock does not skip, so it would offer the message again if over a minute were left."""
+    busy = Busy(running, new_client)
+    first, brief, last = busy.send(first=None, brief=55, last=None)
+    first.result(PATIENCE)
+    skip_client_time(monkeypatch, 55)
+    busy.go_on.set()
+    last.result(PATIENCE)
+    assert busy.got.wait(3) == ["slow", "first", "last"] and not brief.done()
+
+
+def test_a_confirmed_message_that_expires_in_the_inbox_is_missed(running, new_client, monkeypatch):
+    busy = Busy(running, new_client)
+    missed = watch(busy.client, "missed")
+    busy.send(stale=7200)[0].result(PATIENCE)
+    skip_client_time(monkeypatch, 7201)
+    busy.go_on.set()
+    assert missed.wait(1) and busy.got == ["slow"]
+
+
+def test_what_is_unconfirmed_at_close_goes_to_the_next_run_in_order(running, new_client, caplog):
+    busy = Busy(running, new_client)
+    first, _, _ = busy.send(first=None, brief=600, last=None)
+    first.result(PATIENCE)
+    busy.client.close(0)
+    eventually(lambda: "Closed with 1 confirmed message(s)" in caplog.text)
+    busy.go_on.set()
+    busy.got.wait(2)
+    successor = new_client(running.url, protocol="simpleio", client_id=7).connect()
+    assert [successor.receive(PATIENCE).body for _ in range(2)] == ["brief", "last"]
+    assert busy.got == ["slow", "first"]
+
+
+def test_what_is_unconfirmed_stays_with_its_user(serve, new_client):
+    running, user = serve(authenticate=lambda request: request.headers["User"]), ["7"]
+    running.server.on()(lambda message: None)
+    busy = Busy(running, new_client, auth=lambda request: request.headers.update(User=user[0]) or request)
+    first, brief = busy.send(first=None, brief=600)
+    first.result(PATIENCE)
+    user[0] = "bob"
+    busy.client.send().exception(PATIENCE)
+    running.server.send("bob", "for bob")
+    busy.go_on.set()
+    assert busy.got.wait(3) == ["slow", "first", "for bob"] and not brief.done()
 
 
 def test_close_gets_its_last_ids_past_a_server_that_holds_every_request(original, client, caplog):

@@ -60,7 +60,9 @@ class _Log:
             {fields[0] for fields in events[kind]}
             for kind in ("killed", "stopped", "has no replies", "missed")
         )
-        self.fatal = {tuple(fields[:3]) for fields in events["fatal"]}
+        self.fatal, self.put_off = (
+            {tuple(fields[:3]) for fields in events[kind]} for kind in ("fatal", "put off")
+        )
         self.first_run = defaultdict(dict)  # when, on any of the user's clients
         for (sender, receiver), runs in self.runs.items():
             first = self.first_run[sender, _user(receiver)]
@@ -133,12 +135,13 @@ def _losses(log, counts):
             for number in accepted.keys() - {run.number for run in log.runs.get((sender, receiver), ())}:
                 offered_at, accepted_at = log.offered[stream][number][-1], accepted[number][-1]
                 elsewhere = number in log.first_run[stream]
+                confirmed = elsewhere or (receiver in log.mute and (sender, receiver, number) in log.put_off)
                 if user != "server" and any(
                     accepted_at > copied and offered_at < end for copied, _, _, end in log.events["restored"]
                 ):
                     counts["lost in a restore"] += 1
                 elif number in expired or (
-                    elsewhere and number in log.ttls[stream] and receiver in log.missed
+                    confirmed and number in log.ttls[stream] and receiver in log.missed
                 ):
                     counts["lost to a ttl"] += 1
                 elif not (elsewhere and sender == "server" and number % 97 == 0):  # a refusal withdraws it

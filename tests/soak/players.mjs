@@ -14,7 +14,7 @@ async function play(user) {
   const allServed = new Promise(resolve => (served = resolve));
   client.on(({ id, attempt, body: [sender, number] }) => {
     if (number % 1009 === 5 && attempt === 1) {
-      log("put off");
+      log("put off", sender, user, number);
       throw new Retry(0.02);
     }
     log("handled", sender, user, number, id);

@@ -32,7 +32,7 @@ def log(*fields):
 def handle(receiver, message):
     sender, number, *fatal = message.body
     if number % 1009 == 5 and message.attempt == 1:
-        log("put off")
+        log("put off", sender, receiver, number)
         raise simpleio.Retry(0.02)
     log("handled", sender, receiver, number, message.id)
     if fatal:

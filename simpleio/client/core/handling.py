@@ -1,6 +1,6 @@
 """Decides what becomes of the message at the head of the inbox, and when.
 
-- One that has expired is dropped. Its sender has been told so, or is about to be.
+- One that has expired is dropped. Its sender has been told so, or is about to be, or else it is `missed`.
 - One that no handler takes is passed, and the server keeps it. When a handler for it appears we *rewind*:
   drop what waits, let the running handler finish and every ack be confirmed, then poll with no cursor.
   We also rewind when a newer client takes our id, since it is given all that we have not answered, when
@@ -44,7 +44,7 @@ class Handling:
         self.rewinding = False
         self.rewinds = 0  # so far
         self.expired = 0  # messages dropped so far
-        self.missed = 0  # those of them that were published, so that no sender is told
+        self.missed = 0  # those of them that were published or acknowledged, so that no sender is told
         self._has_unclaimed = False
         self._started: str | None = None  # the suspect whose start the server is told of
         self._retries: dict[str, _Retries] = {}  # the head's, and those of heads that a rewind dropped
@@ -73,7 +73,7 @@ class Handling:
             self.attempt = 1
         elif self._clear_away(now, interest if remarks else None) or not self._prepare(head, now, remarks):
             return None
-        self.running = self._inbox.take()
+        self.running = self._inbox.hand_over(now)
         return head
 
     def take_for_receive(self, now: float, remarks: bool) -> Envelope | None:
@@ -85,7 +85,7 @@ class Handling:
             return None
         self._started = None
         self._retries.pop(head.id, None)
-        return self._inbox.take()
+        return self._inbox.hand_over(now)
 
     def pass_all(self, now: float) -> None:
         self._has_unclaimed |= self._clear_away(now, frozenset(), UNCLAIMED)
@@ -97,10 +97,10 @@ class Handling:
         while (head := inbox.peek()) is not None:
             if head.expires is not None and head.expires <= now:
                 self._leave(head, now)
-                inbox.drop(inbox.take())
                 self.expired += 1
-                if head.published:
+                if head.published or inbox.is_acknowledged(head):
                     self.missed += 1
+                inbox.drop(inbox.take())
             elif interest is not None and head.event not in interest:
                 self._pass(inbox.take(), now, outcome)
             else:
@@ -170,7 +170,7 @@ class Handling:
             retries.until = envelope.expires
         retries.count += 1
         retries.next_at = min(now + after, retries.until)
-        if self.rewinding:
+        if self.rewinding and not self._inbox.is_acknowledged(envelope):
             self._inbox.drop(envelope)
         else:
             self._inbox.put_back(envelope)
@@ -196,7 +196,7 @@ class Handling:
         self.rewinding, self._has_unclaimed = True, False
         if self.running is None:
             self.defer(now)
-        self._inbox.drop_all()
+        self._inbox.drop_unacknowledged()
         self._retries = {id: each for id, each in self._retries.items() if each.until > now}
 
     @property

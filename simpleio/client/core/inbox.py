@@ -6,9 +6,15 @@ also gives a cursor, which spares it from repeating. A cursor is only ever echoe
 Invariant: a message is in ``envelopes`` once, never after it has been answered, and takes a place in the
 window until its ack is confirmed. Without the first a handler would run twice, and without the second a slow
 handler or a dead connection would let memory grow without bound.
+
+The ``simpleio`` protocol acknowledges a message as it arrives, and its sender takes that for success. So one
+that could well expire while it waits is acknowledged only as it is handed over. Invariant: those that have
+been acknowledged are ahead of all that have not. Otherwise closing, which runs only the former, would
+reorder them.
 """
 
 from collections import deque
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -16,6 +22,8 @@ from ...protocol.limits import RECENT_IDS, WINDOW, WINDOW_BYTES
 from ...protocol.messages import PASSED, Ack, Envelope, Response, ack_weight
 from .answers import Answers, Journal
 from .queues import Queues
+
+SHORT_TTL = 3600.0  # seconds. A message with less left is not acknowledged on arrival.
 
 
 class Inbox:
@@ -84,12 +92,14 @@ class Inbox:
         for envelope in fresh:
             size += len(envelope.body)
             envelope.expires = None if envelope.ttl is None else asked + envelope.ttl
+        if self.ack_on_arrival and (not self.envelopes or self.is_acknowledged(self.envelopes[-1])):
+            lasting = takewhile(lambda each: each.expires is None or each.expires > now + SHORT_TTL, fresh)
+            for envelope in lasting:
+                self._acknowledge_early(envelope, now)
         self._bytes += size
         self.envelopes += fresh
         self.unhandled += len(fresh)
         self.received += len(fresh)
-        if self.ack_on_arrival:
-            self._acknowledge_early(fresh, now)
         return len(fresh)
 
     def _sift(self, envelopes: list[Envelope], room: int, now: float) -> list[Envelope]:
@@ -104,12 +114,19 @@ class Inbox:
                 self.owe(replace(ack, id=envelope.id), now)  # an id also carries its type on the wire
         return fresh
 
-    def _acknowledge_early(self, envelopes: list[Envelope], now: float) -> None:
-        for envelope in envelopes:
-            ack = self._known[envelope.id] = Ack(envelope.id)
-            self.owe(ack, now)
-            if self._journal is not None:
-                self._journal.acknowledged_early(envelope.id)
+    def _acknowledge_early(self, envelope: Envelope, now: float) -> None:
+        ack = self._known[envelope.id] = Ack(envelope.id)
+        self.owe(ack, now)
+        if self._journal is not None:
+            self._journal.acknowledged_early(envelope.id)
+
+    def is_acknowledged(self, envelope: Envelope) -> bool:
+        """Whether this unhandled message has had its ack, and so will not come again."""
+        return self.ack_on_arrival and not self.is_unanswered(envelope.id)
+
+    @property
+    def head_is_acknowledged(self) -> bool:
+        return bool(self.envelopes) and self.is_acknowledged(self.envelopes[0])
 
     def poll_answered(self) -> None:
         """No response can now repeat a message whose ack is confirmed, unless the server has lost that."""
@@ -123,6 +140,13 @@ class Inbox:
         """Take out what `peek` gave. It goes on to `handled`, `put_back` or `drop`."""
         return self.envelopes.popleft()
 
+    def hand_over(self, now: float) -> Envelope:
+        """Like `take`, for a message that the user's code is about to get."""
+        envelope = self.envelopes.popleft()
+        if self.ack_on_arrival and self.is_unanswered(envelope.id):
+            self._acknowledge_early(envelope, now)
+        return envelope
+
     def put_back(self, envelope: Envelope) -> None:
         self.envelopes.appendleft(envelope)
 
@@ -130,12 +154,12 @@ class Inbox:
         """Forget a message without answering it. If it comes again, it is new."""
         self.unhandled -= 1
         self._bytes -= len(envelope.body)
-        if not self.ack_on_arrival:
+        if not self.is_acknowledged(envelope):
             self._known.pop(envelope.id, None)
 
-    def drop_all(self) -> None:
-        while self.envelopes:
-            self.drop(self.take())
+    def drop_unacknowledged(self) -> None:
+        while self.envelopes and not self.is_acknowledged(self.envelopes[-1]):
+            self.drop(self.envelopes.pop())
 
     def forget_cursor(self) -> None:
         self.cursor = None

@@ -149,13 +149,13 @@ class ClientProtocol:
 
         A message that was confirmed as it arrived will not come again, so it is handled in any phase.
         """
-        if self.inbox.envelopes and (self.inbox.ack_on_arrival or self.accepting):
+        if self.inbox.envelopes and (self.accepting or self.inbox.head_is_acknowledged):
             return self.handling.ready_at()
         return NEVER
 
     def take_for_handler(self, interest: Interest, now: float) -> Envelope | None:
         """The message to run, as ``handling.attempt``. With None, there may be new acks to send."""
-        if self.accepting or self.inbox.ack_on_arrival:
+        if self.accepting or self.inbox.head_is_acknowledged:
             return self.handling.take(now, interest, self.offer.remarks)
         return None
 
@@ -165,9 +165,11 @@ class ClientProtocol:
 
     def take_for_receive(self, now: float) -> Envelope | None:
         """Once draining has begun an ack might not leave, and then the message would come again."""
-        if self.lifecycle.takes_messages or self.inbox.ack_on_arrival:
-            return self.handling.take_for_receive(now, self.offer.remarks)
-        return None
+        if not self.lifecycle.takes_messages:
+            if not self.inbox.head_is_acknowledged:
+                return None
+            self.inbox.drop_unacknowledged()  # or they would be next, if the head has expired
+        return self.handling.take_for_receive(now, self.offer.remarks)
 
     @property
     def may_pass_all(self) -> bool:
@@ -200,7 +202,7 @@ class ClientProtocol:
 
     def advance(self, now: float, *, handlers_can_run: bool, outbox_erased: bool = True) -> Wait | None:
         """Go on closing. Returns what to wait for, or None once the phase is CLOSED."""
-        confirmed_unhandled = self.inbox.ack_on_arrival and bool(self.inbox.envelopes)
+        confirmed_unhandled = self.inbox.head_is_acknowledged
         if confirmed_unhandled and now < self.handling.ready_at() < NEVER:  # closing waits for no `Retry`
             confirmed_unhandled = False
         progress = Progress(
@@ -483,11 +485,6 @@ class ClientProtocol:
         """A late answer's login counts for no more than its session does."""
         login, session = response.extra.login, response.extra.session
         if login is not None and session == self.peer.session and self.login.note(login):
-            self._give_back_messages(now)
-
-    def _give_back_messages(self, now: float) -> None:
-        """We can no longer answer those that we hold, so another client may be given them."""
-        if not self.inbox.ack_on_arrival:
             self.handling.rewind(now)
 
     def _set_peer(self, *, offered: bool, session: str | None) -> None:
@@ -541,7 +538,7 @@ class ClientProtocol:
         self.retry.note(error)
         is_displaced = isinstance(error, TransportError) and error.status == HTTPStatus.CONFLICT
         if is_displaced and self.peer.session is not None:
-            self._give_back_messages(now)
+            self.handling.rewind(now)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)
