@@ -16,7 +16,7 @@ from .multiplexer import Multiplexer
 class ClientSignals(PeerSignals):
     def __init__(self) -> None:
         super().__init__()
-        self.missed = Signal("The server no longer has something that this client never got: (client)")
+        self.missed = Signal("The server no longer has something that this client did not handle: (client)")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -48,7 +48,7 @@ class Status:
             self.missed()
 
     def missed(self) -> None:
-        text = "%s may have had messages that this client never got"
+        text = "%s may have had messages that this client did not handle"
         self._afterwards.log(logging.WARNING, text, self._config.endpoint.shown)
         self._dispatcher.submit(self._afterwards.run)  # no request need be ending, after which a lane would
         self._emit(self._signals.missed)

@@ -57,6 +57,7 @@ class _Message(Struct, omit_defaults=True, gc=False):
     date: Any = None
     data: Raw = NO_BODY
     ttl: Any = None  # only from our server, and only to our client
+    published: Any = False  # likewise
 
 
 class _Response(ResponseAdditions, kw_only=True):
@@ -129,6 +130,7 @@ class Simpleio:
                     envelope.date,
                     Raw(_encode(_Data(envelope.event, envelope.body))),
                     envelope.ttl,
+                    envelope.published,
                 )
                 for envelope in response.envelopes
             ],
@@ -194,12 +196,6 @@ def _open(message: _Message) -> Envelope:
     try:
         inner = _data(message.data)
     except _UNREADABLE:
-        return Envelope(id, message.data, None, date, None, ttl)
-    return Envelope(
-        id,
-        inner.data if inner.data or inner.event is not None else message.data,
-        inner.event,
-        date,
-        None,
-        ttl,
-    )
+        inner = _Data()
+    body = inner.data if inner.data or inner.event is not None else message.data
+    return Envelope(id, body, inner.event, date, ttl=ttl, published=message.published is True)

@@ -338,8 +338,10 @@ def test_a_change_of_user_fails_an_early_ack_and_leaves_the_first_users_messages
     assert ran.wait(3)[1:] == ["bob's", "second"]
 
 
-def test_a_published_message_that_expires_in_the_inbox_is_missed(running, server, new_client, monkeypatch):
-    client, got, go_on = new_client(running.url), Seen(), threading.Event()
+def test_a_published_message_that_expires_in_the_inbox_is_missed(
+    running, server, new_client, protocol, monkeypatch
+):
+    client, got, go_on = new_client(running.url, protocol=protocol), Seen(), threading.Event()
     missed = watch(client, "missed")
     client.on()(lambda message: got.body(message) or go_on.wait(PATIENCE))
     server.join(client.id, "news")

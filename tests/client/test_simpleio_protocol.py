@@ -296,6 +296,17 @@ def test_what_is_unconfirmed_at_close_goes_to_the_next_run_in_order(running, new
     assert busy.got == ["slow", "first"]
 
 
+def test_what_is_unconfirmed_can_be_withdrawn(running, server, new_client):
+    busy = Busy(running, new_client)
+    first, brief = busy.send(first=None, brief=600)
+    first.result(PATIENCE)
+    assert server.mailbox(7).drop(brief.id) == 1
+    eventually(lambda: busy.client.stats()["inbox"] == 2)
+    server.send(7, "last")
+    busy.go_on.set()
+    assert busy.got.wait(3) == ["slow", "first", "last"]
+
+
 def test_what_is_unconfirmed_stays_with_its_user(serve, new_client):
     running, user = serve(authenticate=lambda request: request.headers["User"]), ["7"]
     running.server.on()(lambda message: None)

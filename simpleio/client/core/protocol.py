@@ -360,7 +360,7 @@ class ClientProtocol:
         if self.peer.reads_additions:
             extra.session = self.peer.session
             extra.floor = self.sender.stream_floor
-            if self.asks_for_messages and not self.inbox.ack_on_arrival:
+            if self.asks_for_messages:
                 extra.rewinds = self.handling.rewinds
             extra.poll = lane is Lane.POLL
             if extra.poll:
