@@ -512,7 +512,7 @@ export class Client extends EventTarget {
       await this.#until(() => !this.#handling && !this.#acks.size, deadline - monotonic());
     }
     // `#hide` may have said goodbye. A second one could overtake it, and end the session before its messages run.
-    const needsGoodbye = this.#session && this.#phase !== "hidden" && this.#phase !== "closed";
+    const needsGoodbye = this.#session && !this.#hasLeft;
     this.#stop("the client was closed");
     if (!needsGoodbye) return;
     if (this.#isAway) return this.#sendLastRequest({ bye: true });
@@ -520,10 +520,15 @@ export class Client extends EventTarget {
     await this.#request({ bye: true }, acks, { timeout: 2 }).catch(error => this.#emit("error", error));
   }
 
+  /** Whether the page has been left or the client closed, after which no ordinary request may begin. */
+  get #hasLeft() {
+    return this.#phase === "hidden" || this.#phase === "closed";
+  }
+
   /** @param {string} why */
   #stop(why) {
     // With no session we cannot give up a place that we took over from an earlier page, so another tab must.
-    const keepsPlace = this.#login.name && !this.#session && this.#phase !== "hidden" && this.#phase !== "closed";
+    const keepsPlace = this.#login.name && !this.#session && !this.#hasLeft;
     if (inBrowser && keepsPlace) stored("localStorage", this.#noteKey(this.#id), Date.now());
     this.#phase = "closed";
     this.#closing ??= Promise.resolve();
@@ -762,7 +767,7 @@ export class Client extends EventTarget {
   async #probe(refused) {
     let passed = false;
     await this.#pause(Math.max(refused.retryAfter, 0.05));
-    if (this.#phase === "hidden" || this.#phase === "closed") return false;
+    if (this.#hasLeft) return false;
     await this.#request({}, [], { onAnswer: () => (passed = true) });
     return passed;
   }
@@ -849,7 +854,7 @@ export class Client extends EventTarget {
     };
     this.#hasNews = false;
     try {
-      if (this.#phase === "hidden" || this.#phase === "closed") return;
+      if (this.#hasLeft) return;
       // With no room this takes nothing. It shows the server that we are alive, and hears of a withdrawal.
       const poll = window > 0 || (this.#inbox.size > 0 && !this.#rewinding);
       await this.#request({ poll, window, idle }, [], { wait: release ? HOLD : 0, stream, control, onAnswer });

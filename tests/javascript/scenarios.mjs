@@ -47,6 +47,14 @@ const scenarios = {
     assert.deepEqual(replies.map(reply => reply.length), Array(20).fill(50_000));
   },
 
+  async largeOnALinkThatSlows() {
+    const real = globalThis.setTimeout;
+    globalThis.setTimeout = (action, delay, ...rest) => real(action, delay / 10, ...rest);
+    const large = "x".repeat(900_000);
+    for (let count = 0; count < 5; count++) await client.send(large, { event: "quick" });
+    await client.send(large, { event: "slow" });
+  },
+
   async backlog() {
     const bodies = Array.from({ length: 50 }, (_, number) => String(number).repeat(500));
     assert.deepEqual(await Promise.all(bodies.map(body => client.send(body, { event: "echo" }))), bodies);

@@ -165,6 +165,20 @@ def test_small_messages_with_long_replies_pass_a_link_that_cuts(site):
         assert link.cuts
 
 
+def test_a_lone_large_message_gets_more_time_once_the_link_has_slowed(site):
+    """The client's timers run ten times too fast, so an ordinary request has a second."""
+
+    def link(application, environ, start):
+        body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        if b'"slow"' in body:
+            time.sleep(1.5)
+        return application({**environ, "wsgi.input": io.BytesIO(body)}, start)
+
+    site.server.on()(lambda message: None)
+    site.proxy = link
+    node("largeOnALinkThatSlows", site.url, stream=False)
+
+
 def test_long_replies_pass_a_gateway_that_cuts_them_without_a_length(site):
     def gateway(application, environ, start):
         body = b"".join(application(environ, lambda status, headers: start(status, [])))
