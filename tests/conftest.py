@@ -28,7 +28,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if os.environ.get("SWITCH_INTERVAL"):  # a tiny one brings races out
     sys.setswitchinterval(float(os.environ["SWITCH_INTERVAL"]))
 
-RELEASED = "3a768a6"
+RELEASES = {"0.1": "3a768a6", "0.2": "0c25576"}
 NO_HISTORY = "this copy has no history"
 MODES = {"overlap": {}, "no-streams": {"stream": False}, "one-at-a-time": {"overlap": False}}
 LONGEST = ("test_through_kills", "test_ten_thousand", "test_a_thousand_apps")
@@ -175,12 +175,16 @@ def scripted(stack):
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The environment in which a program imports the released simpleio, taken from git's history."""
-    command = ["git", "-C", Path(__file__).parents[1], "archive", "--format=zip", RELEASED, "simpleio"]
+def released(request, tmp_path_factory):
+    """The environment in which a program imports a released simpleio, taken from git's history.
+
+    It is 0.1, unless a test names another of `RELEASES` as an indirect parameter.
+    """
+    commit = RELEASES[getattr(request, "param", "0.1")]
+    command = ["git", "-C", Path(__file__).parents[1], "archive", "--format=zip", commit, "simpleio"]
     archive = subprocess.run(command, capture_output=True) if shutil.which("git") else None
     if archive is None or archive.returncode:
-        pytest.skip(f"{NO_HISTORY}: needs git, and the released commit {RELEASED}")
+        pytest.skip(f"{NO_HISTORY}: needs git, and the released commit {commit}")
     folder = tmp_path_factory.mktemp("released")
     zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     return {"PYTHONPATH": str(folder)}

@@ -59,6 +59,12 @@ class Transaction(Protocol):
         It leaves the stage when this transaction commits. A second call gives nothing.
         """
 
+    def since_heartbeat(self, token: str) -> float:
+        """The age in seconds of the latest heartbeat of this request's process, if it names the request.
+
+        Otherwise infinity. It is read afresh at each call.
+        """
+
     def notes(self, keys: list[str]) -> list[bytes | None]: ...
 
     def set_note(self, key: str, value: bytes | None) -> None: ...

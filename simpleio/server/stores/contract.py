@@ -9,6 +9,8 @@ from ..core.transaction import Damaged, Transaction
 
 T = TypeVar("T")
 
+HEARTBEAT_KEPT = 600
+
 
 class Listener(Protocol):
     origin: str  # a token that names this process: it is told only what is announced to that name
@@ -64,6 +66,16 @@ class Store(Protocol):
     def set_member(self, channel: str, user: str, member: bool) -> None: ...
 
     def members(self, channel: str) -> list[str]: ...
+
+    def leave_channels(self, user: str) -> None:
+        """End all of a user's memberships. It costs no more for those of other users."""
+
+    def heartbeat(self, tokens: list[str]) -> None:
+        """Note, in one trip, that the listener's process is now running just these requests.
+
+        Each token is the listener's origin, a dot and a number. See `Transaction.since_heartbeat`. A full
+        store takes a heartbeat too. One that is `HEARTBEAT_KEPT` seconds old is removed, sooner or later.
+        """
 
     def close(self) -> None:
         """Let go of threads and connections. A request that is still running may yet call `update`."""
