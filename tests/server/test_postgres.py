@@ -307,3 +307,15 @@ def test_behind_pgbouncer_another_workers_send_is_delivered(stack, programs, sto
     client.connect().wait_connected(PATIENCE)
     sender = new_server(url)
     assert [sender.send(client.id, n).result(PATIENCE) for n in range(3)] == [1, 2, 3]
+
+
+def test_a_heartbeat_is_one_row_and_an_old_one_is_removed(handle, store):
+    opened, tokens = handle(), [f"{Listener.origin}.{n}" for n in range(5000)]
+    opened.heartbeat(tokens)
+    sql(store, "INSERT INTO simpleio.heartbeats SELECT 'dead', made - 601, '[]' FROM simpleio.heartbeats")
+    opened.heartbeat(tokens[1:])
+    assert sql(store, "SELECT origin FROM simpleio.heartbeats") == [(Listener.origin,)]
+    ages = opened.update(
+        "u", lambda t: [t.since_heartbeat(token) for token in (tokens[-1], tokens[0], "dead.1")]
+    )
+    assert 0 <= ages[0] < PATIENCE and ages[1:] == [float("inf")] * 2

@@ -4,6 +4,7 @@ Its tables are in a schema of their own, so it can share the application's datab
 only for the length of one statement.
 """
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -38,6 +39,7 @@ class PostgresStore:
         self._transactions = Optimistic("PostgreSQL", PostgresBackend(self._run, clock, schema), clock)
         self._watcher = Watcher(settings, schema, self._run, listener)
         self._sweeper = new_token()
+        self._origin = listener.origin
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         return self._transactions.update(user, action)
@@ -82,6 +84,12 @@ class PostgresStore:
 
     def members(self, channel: str) -> list[str]:
         return self._names(f"SELECT name FROM {self.schema}.memberships WHERE channel = $1", key_of(channel))
+
+    def leave_channels(self, user: str) -> None:
+        self._run(f"DELETE FROM {self.schema}.memberships WHERE owner = $1", key_of(user))
+
+    def heartbeat(self, tokens: list[str]) -> None:
+        self._run(f"SELECT FROM {self.schema}.heartbeat($1, $2)", self._origin, json.dumps(tokens))
 
     def close(self) -> None:
         self._watcher.stop()

@@ -72,6 +72,11 @@ class PostgresTransaction(RemoteTransaction):
         self.taken = [number for number, _, _ in rows]
         return [(made, sent) for _, made, sent in rows]
 
+    def since_heartbeat(self, token: str) -> float:
+        query = f"SELECT {self._schema}.clock() - made FROM {self._schema}.heartbeats"
+        rows = self._run(f"{query} WHERE origin = $1 AND requests ? $2", token.rpartition(".")[0], token)
+        return float(rows[0][0]) if rows else math.inf
+
     def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
         found = self._fetch(what, *details) if any(self._counts) else []
         if len(found) < at_least:

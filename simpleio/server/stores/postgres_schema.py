@@ -14,6 +14,7 @@ import hashlib
 import zlib
 
 from ...errors import StoreError
+from .contract import HEARTBEAT_KEPT
 from .postgres_connections import Run
 
 VERSION = 1
@@ -56,6 +57,8 @@ CREATE INDEX ON {schema}.staged (number) WHERE sent IS NULL;
 CREATE TABLE {schema}.staged_for_many (number bigint PRIMARY KEY, sent bytea NOT NULL);
 CREATE TABLE {schema}.handled (key bytea PRIMARY KEY, at timestamptz NOT NULL);
 CREATE INDEX ON {schema}.handled (at);
+CREATE INDEX ON {schema}.memberships (owner);
+CREATE TABLE {schema}.heartbeats (origin text PRIMARY KEY, made float8 NOT NULL, requests jsonb NOT NULL);
 """
 
 # A queue's tables swing between empty and large, and a plan made while they were empty would read all their
@@ -271,6 +274,18 @@ BEGIN
     ) SELECT name FROM claimed ORDER BY due;
 END $$;
 
+-- `running` is a list of requests. It also removes old heartbeats, and waits for no lock to do so.
+CREATE FUNCTION {schema}.heartbeat(process text, running jsonb) RETURNS void {plpgsql} AS $$
+DECLARE
+    moment float8 := {schema}.clock();
+BEGIN
+    INSERT INTO {schema}.heartbeats VALUES (process, moment, running)
+    ON CONFLICT (origin) DO UPDATE SET made = moment, requests = running;
+    DELETE FROM {schema}.heartbeats WHERE origin = ANY (ARRAY(
+        SELECT origin FROM {schema}.heartbeats WHERE made < moment - {heartbeat_kept} FOR UPDATE SKIP LOCKED
+    ));
+END $$;
+
 -- Runs in a caller's transaction, and gives its number and that of the savepoint that wrote the rows.
 -- `owners` is a list of keys with their names. Several share one copy of what is sent.
 CREATE FUNCTION {schema}.stage(owners jsonb, how_many bigint, how_large bigint, packed bytea)
@@ -394,6 +409,11 @@ class Schema:
         if not exists:  # IF NOT EXISTS would need the right to create schemas even so
             run(f"CREATE SCHEMA {self}")
         script = (_TABLES + _FUNCTIONS).format(
-            schema=self, version=VERSION, plpgsql=_PLPGSQL, channels=self.channels, news_kept=NEWS_KEPT
+            schema=self,
+            version=VERSION,
+            plpgsql=_PLPGSQL,
+            channels=self.channels,
+            news_kept=NEWS_KEPT,
+            heartbeat_kept=HEARTBEAT_KEPT,
         )
         run(f"DO $script$ BEGIN {script} END $script$")
