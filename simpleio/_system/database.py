@@ -2,6 +2,7 @@
 
 A file in an older format is migrated as it is opened, in one transaction that also sets its version. So it is
 wholly in one format or the other, whenever a process is killed, and of several processes only one migrates.
+Each transaction checks the version, so a process that is left behind by a migration fails at once.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ class Format:
     application_id: int
     version: int
     schema: tuple[str, ...]
-    #: Each leads from its key to the next version. It must not commit, as `executescript` does.
+    #: Each leads from its key to this version. It must not commit, as `executescript` does.
     migrations: Mapping[int, Callable[[sqlite3.Connection], None]] = field(default_factory=dict)
 
 
@@ -139,9 +140,7 @@ class Database:
             self._connect(thorough=True).close()
 
     def read(self, query: str, *values: object) -> list[Any]:
-        with self._in_use, self._translated():
-            connection = self._connected()
-            return patiently(lambda: connection.execute(query, values).fetchall())
+        return self.look(lambda connection: connection.execute(query, values).fetchall())
 
     def look(self, action: Callable[[sqlite3.Connection], T]) -> T:
         """Run ``action`` on one snapshot of the file, which keeps no writer waiting."""
@@ -149,6 +148,7 @@ class Database:
         def attempt() -> T:
             connection.execute("BEGIN")
             try:
+                self._require_format(connection)
                 return action(connection)
             finally:
                 connection.rollback()
@@ -227,6 +227,7 @@ class Database:
             connection = self._connected()
             free = self._space.before_write(connection)
             patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
+            self._require_format(connection)
         except BaseException:  # they all fail, so that nobody waits twice for a locked file
             self._take(jobs, None)
             raise
@@ -331,15 +332,24 @@ class Database:
 
     def _bring_up_to_date(self, connection: sqlite3.Connection) -> None:
         version = self._version(connection)  # another process may have got there first
+        if version == self._format.version:
+            return
         if version:
-            for step in range(version, self._format.version):
-                self._format.migrations[step](connection)
+            self._format.migrations[version](connection)
         else:
             for statement in self._format.schema:
                 connection.execute(statement)
             connection.execute(f"PRAGMA application_id = {self._format.application_id}")
+        connection.execute(f"PRAGMA user_version = {self._format.version}")
+
+    def _require_format(self, connection: sqlite3.Connection) -> None:
+        """Another program may have migrated or restored the file since it was opened."""
+        [(version,)] = connection.execute("PRAGMA user_version").fetchall()
         if version != self._format.version:
-            connection.execute(f"PRAGMA user_version = {self._format.version}")
+            raise self._other_format(version)
+
+    def _other_format(self, version: int) -> StoreError:
+        return self._failure(f"its format is version {version}; this simpleio reads {self._format.version}")
 
     def _version(self, connection: sqlite3.Connection) -> int:
         """0 for a new file."""
@@ -349,9 +359,7 @@ class Database:
         if application != self._format.application_id:
             raise self._failure("it is some other database")
         if version != self._format.version and version not in self._format.migrations:
-            raise self._failure(
-                f"its format is version {version}; this simpleio reads {self._format.version}"
-            )
+            raise self._other_format(version)
         return int(version)
 
 

@@ -457,7 +457,7 @@ def test_a_damaged_member_does_not_stop_a_publish(running, server, store, tmp_pa
     for name in "abc":
         server.join(name, "room"), server.send(name, 1)
     with contextlib.closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None)) as file:
-        file.execute("UPDATE mailboxes SET state = x'c1' WHERE name = 'b'")
+        file.execute("UPDATE records SET state = x'c1' WHERE name = 'b'")
     assert server.publish("room", 2) == ["b"]
     assert Device(running.url, "a").fetch() == Device(running.url, "c").fetch() == [1, 2]
 

@@ -238,8 +238,6 @@ finish()
     running = serve(authenticate=by_header)
     assert fetch(running.url, "ann") == early
     refusals, expected = ["refused", "refused"], ["ann"]
-    if store.startswith("redis") and not change.startswith("send"):  # channels are the same in both formats
-        refusals, expected = [], ["ann", "bob"] if change.startswith("join") else []
     assert worker.communicate("\n", timeout=PATIENCE)[0].split() == [*refusals, "null"]
     assert fetch(running.url, "ann") == early and fetch(running.url, "bob") == []
     assert sorted(members(running.server, "news")) == expected

@@ -274,7 +274,7 @@ def test_keys_have_tags_and_connections_are_few(running, server, admin, new_clie
 
 
 def test_a_newer_format_is_refused_and_left_alone(new_server, admin):
-    admin.set("simpleio:format", 3)
+    admin.set("simpleio:format", 4)
     with pytest.raises(simpleio.StoreError, match="simpleio:format"):
         new_server().send("c")
     assert admin.keys() == [b"simpleio:format"]

@@ -174,7 +174,7 @@ def test_a_full_disk_acknowledges_nothing_and_loses_nothing(programs):
 
 
 @on_sqlite
-@pytest.mark.parametrize("damage", ["DELETE FROM entries", "UPDATE mailboxes SET state = x'c1'"])
+@pytest.mark.parametrize("damage", ["DELETE FROM entries", "UPDATE records SET state = x'c1'"])
 def test_damage_to_one_user_is_refused_and_spares_the_others(running, server, tmp_path, damage):
     server.send("c")
     sql(tmp_path / "store.db", damage)
@@ -198,7 +198,7 @@ def test_a_damaged_body_is_named_and_can_be_dropped(running, server, tmp_path, c
 
 @on_sqlite
 @pytest.mark.parametrize(
-    "damage", ["UPDATE mailboxes SET state = x'c1'", "UPDATE notes SET value = x'c1'"], ids=["state", "note"]
+    "damage", ["UPDATE records SET state = x'c1'", "UPDATE notes SET value = x'c1'"], ids=["state", "note"]
 )
 def test_damage_to_one_user_does_not_stop_the_others_from_going_offline(serve, tmp_path, damage, caplog):
     running, gone = serve(offline_after=0.5), Seen()
@@ -309,7 +309,7 @@ def test_every_query_uses_an_index(statements, running, server, new_client, tmp_
         explain = [f"EXPLAIN QUERY PLAN {query}".replace("<= Inf", "<= 9e999") for query in queries]
         steps = {row[3] for query in explain for row in connection.execute(query)}
     slow = [step for step in steps if re.search("SCAN|TEMP B-TREE|entries.*\\(user=\\?\\)", step)]
-    assert len(steps) > 8 and all("mailboxes_online" in step for step in slow), slow
+    assert len(steps) > 8 and all("records_online" in step for step in slow), slow
 
 
 @on_sqlite

@@ -1,7 +1,9 @@
 """What every store provides, tested on the store itself."""
 
 import contextlib
+import math
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -188,6 +190,43 @@ def test_members(open_store):
     for user, member in [("a", True), ("a", True), ("b", True), ("b", False), ("c", False)]:
         store.set_member("room", user, member)
     assert (store.members("room"), store.members("other")) == (["a"], [])
+
+
+@on_every_store
+def test_a_user_leaves_all_channels_at_once(open_store):
+    store, channels = open_store(), ["", "room", "a {b} c"]
+    for channel in channels:
+        store.set_member(channel, "a", True), store.set_member(channel, "b", True)
+    store.leave_channels("a"), store.leave_channels("nobody")
+    assert [store.members(channel) for channel in channels] == [["b"]] * 3
+    store.set_member("room", "a", True), store.leave_channels("b")
+    assert [store.members(channel) for channel in channels] == [[], ["a"], []]
+
+
+@on_every_store
+def test_a_heartbeat_names_just_the_running_requests_of_its_process(open_store):
+    def ages(*tokens):
+        return reader.update("u", lambda t: [t.since_heartbeat(token) for token in tokens])
+
+    def named(*tokens):
+        return [age < math.inf for age in ages(*tokens)]
+
+    other = Listener()
+    other.origin = "Other-origin"
+    ours, theirs, reader = open_store(), open_store(other), open_store()
+    us, them = Listener.origin, other.origin
+    assert named(f"{us}.10", "a token with no number") == [False, False]
+    began = time.monotonic()
+    ours.heartbeat([f"{us}.{number}" for number in range(10, 5000)]), theirs.heartbeat([f"{them}.1"])
+    assert named(f"{us}.10", f"{us}.4999", f"{them}.1") == [True] * 3
+    assert named(f"{us}.1", f"{us}.5000", f"{them}.10") == [False] * 3
+    time.sleep(0.05)
+    assert 0.04 < ages(f"{us}.10")[0] < time.monotonic() - began + 0.01
+    began = time.monotonic()
+    ours.heartbeat([f"{us}.10"])
+    assert ages(f"{us}.10")[0] < time.monotonic() - began + 0.01 and named(f"{us}.11") == [False]
+    ours.heartbeat([])
+    assert named(f"{us}.10", f"{them}.1") == [False, True] and reader.users() == []
 
 
 @on_shared_stores

@@ -36,6 +36,11 @@ def unpack(packed: list[bytes]) -> list[Entry]:
     return decode(_entries, b"\xdd" + len(packed).to_bytes(4, "big") + b"".join(packed))
 
 
+def heartbeat_text(tokens: list[str]) -> str:
+    """The requests' numbers, each between spaces. So the text for one request is a part of it, or is not."""
+    return f" {' '.join(token.rpartition('.')[2] for token in tokens)} "
+
+
 def _intact(entry: Entry, body: bytes | None) -> bytes:
     """A body goes into a response unparsed, so one that is not JSON would spoil the whole response."""
     if body is None or not is_json(body):
@@ -76,6 +81,9 @@ class BufferedTransaction(ABC):
 
     @abstractmethod
     def fetch_notes(self, keys: list[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def since_heartbeat(self, token: str) -> float: ...
 
     # For the commit
 

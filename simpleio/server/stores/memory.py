@@ -12,18 +12,31 @@ from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
 from ..core.records import WAITING, Entry, State
 from ..core.transaction import Damaged, Transaction
-from .contract import Opener, T
+from .contract import HEARTBEAT_KEPT, Opener, T
+
+Heartbeats = dict[str, tuple[float, frozenset[str]]]  # for each origin, the time and the tokens
 
 
 class MemoryTransaction:
     """One user's data. Every transaction on that user is this one object."""
 
-    __slots__ = ("_deadlines", "_entries", "_indexed", "_notes", "_queues", "now", "scheduled", "state")
+    __slots__ = (
+        "_deadlines",
+        "_entries",
+        "_heartbeats",
+        "_indexed",
+        "_notes",
+        "_queues",
+        "now",
+        "scheduled",
+        "state",
+    )
 
     shared = False
     behind = False
 
-    def __init__(self) -> None:
+    def __init__(self, heartbeats: Heartbeats) -> None:
+        self._heartbeats = heartbeats
         self.now = 0.0
         self.state = State()
         self.scheduled = math.inf  # its place in the store's heap, which is no later than ``state.due``
@@ -93,6 +106,10 @@ class MemoryTransaction:
                     for seq in reversed(seqs):
                         del queue[bisect_left(queue, seq)]
 
+    def since_heartbeat(self, token: str) -> float:
+        at, tokens = self._heartbeats.get(token.rpartition(".")[0], (0.0, frozenset()))
+        return abs(self.now - at) if token in tokens else math.inf
+
     def notes(self, keys: list[str]) -> list[bytes | None]:
         return list(map(self._notes.get, keys))
 
@@ -113,6 +130,8 @@ class Data:
     def __init__(self) -> None:
         self.users: dict[str, MemoryTransaction] = {}
         self.channels: dict[str, set[str]] = {}
+        self.joined: dict[str, set[str]] = {}  # each user's channels
+        self.heartbeats: Heartbeats = {}
         self.schedule: list[tuple[float, str]] = []  # a heap; a pair counts if it is the user's `scheduled`
 
 
@@ -120,7 +139,12 @@ class MemoryStore:
     name = "memory://"
     shared = False
 
-    def __init__(self, data: Data, clock: Callable[[], float] = lambda: time.time()) -> None:
+    def __init__(
+        self, data: Data, clock: Callable[[], float] = lambda: time.time(), origin: str = ""
+    ) -> None:
+        self._origin = origin
+        self._heartbeats = data.heartbeats
+        self._joined = data.joined
         self._users = data.users
         self._channels = data.channels
         self._schedule = data.schedule
@@ -131,7 +155,7 @@ class MemoryStore:
         with self._lock:
             data = self._users.get(user)
             if data is None:
-                data = self._users[user] = MemoryTransaction()
+                data = self._users[user] = MemoryTransaction(self._heartbeats)
             data.now = self._now()
             try:
                 return action(data)
@@ -189,14 +213,28 @@ class MemoryStore:
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
         with self._lock:
-            members = self._channels.setdefault(channel, set())
-            (members.add if member else members.discard)(user)
-            if not members:
-                del self._channels[channel]
+            for index, key, name in (self._channels, channel, user), (self._joined, user, channel):
+                names = index.setdefault(key, set())
+                (names.add if member else names.discard)(name)
+                if not names:
+                    del index[key]
 
     def members(self, channel: str) -> list[str]:
         with self._lock:
             return list(self._channels.get(channel, ()))
+
+    def leave_channels(self, user: str) -> None:
+        with self._lock:
+            for channel in list(self._joined.get(user, ())):
+                self.set_member(channel, user, False)
+
+    def heartbeat(self, tokens: list[str]) -> None:
+        """It takes no lock, so a long transaction does not hold it up."""
+        now = self._now()
+        for origin, (at, _) in self._heartbeats.copy().items():
+            if at <= now - HEARTBEAT_KEPT:
+                self._heartbeats.pop(origin, None)
+        self._heartbeats[tokens[0].rpartition(".")[0] if tokens else self._origin] = now, frozenset(tokens)
 
     def close(self) -> None:
         """There is nothing to let go of."""
@@ -205,4 +243,4 @@ class MemoryStore:
 def opener() -> Opener:
     """A worker that is forked to serve carries on with a copy of the data, under a lock of its own."""
     data = Data()
-    return lambda listener: MemoryStore(data)
+    return lambda listener: MemoryStore(data, origin=listener.origin)

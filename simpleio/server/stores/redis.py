@@ -17,11 +17,13 @@ from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from . import redis_migration
 from . import redis_scripts as scripts
-from .contract import Listener, Opener, T
+from .buffered import heartbeat_text
+from .contract import HEARTBEAT_KEPT, Listener, Opener, T
 from .optimistic import Clock, Optimistic
 from .redis_backend import RedisBackend
-from .redis_connections import Connections, ReadOnly, Refused, Run, script
+from .redis_connections import Connections, ReadOnly, Refused, Run
 from .redis_nodes import Nodes
+from .redis_scripts import on_tag
 from .redis_url import Location, parse
 
 log = logging.getLogger("simpleio")
@@ -77,8 +79,10 @@ class RedisStore:
                 raise StoreError(f"cannot use {self.name}: {needs_migrating('store')}")
         if found is None:
             found = run([("SETNX", scripts.FORMAT_KEY, scripts.VERSION), ("GET", scripts.FORMAT_KEY)])[1]
-        if found in redis_migration.FORMATS and not self._is_cluster:  # version 1 never ran on a cluster
-            redis_migration.migrate(run)
+        if found in redis_migration.FORMATS:
+            nodes = self._connections
+            primaries = nodes.each_primary() if self._is_cluster and isinstance(nodes, Nodes) else [run]
+            redis_migration.migrate(run, primaries)
         elif found != scripts.VERSION:
             raise StoreError(
                 f"Redis has the format {found!r:.40} in {scripts.FORMAT_KEY}; "
@@ -123,17 +127,18 @@ class RedisStore:
             self._listener.announced((user, topic))
 
     def _each_tag(self, command: str, name: str, *arguments: object) -> list[Any]:
-        return self._run([(command, scripts.key(tag, name), *arguments) for tag in range(scripts.TAGS)])
+        keys = [scripts.key(tag, name) for tag in range(scripts.TAGS)]
+        return self._run([on_tag(scripts.COMMAND, [key], command, *arguments) for key in keys])
 
     def due(self, lag: float, limit: int) -> list[str]:
         tags = [[scripts.key(tag, "schedule"), scripts.key(tag, "sweeper")] for tag in range(scripts.TAGS)]
         found: list[tuple[float, bytes]] = []
-        for rows in self._run([script(scripts.DUE, keys, lag, limit, self._token) for keys in tags]):
+        for rows in self._run([on_tag(scripts.DUE, keys, lag, limit, self._token) for keys in tags]):
             found += zip(map(float, rows[1::2]), rows[::2], strict=True)
         return [user.decode() for _, user in sorted(found)[:limit]]
 
     def postpone(self, user: str, seconds: float) -> None:
-        self._run([script(scripts.POSTPONE, [scripts.key(scripts.tag_of(user), "schedule")], user, seconds)])
+        self._run([on_tag(scripts.POSTPONE, [scripts.key(scripts.tag_of(user), "schedule")], user, seconds)])
 
     def count(self) -> int:
         return int(sum(self._each_tag("ZCARD", "schedule")))
@@ -143,15 +148,27 @@ class RedisStore:
 
     def online(self) -> list[str]:
         found = self._run(
-            [script(scripts.ONLINE, [scripts.key(tag, "presence")]) for tag in range(scripts.TAGS)]
+            [on_tag(scripts.ONLINE, [scripts.key(tag, "presence")]) for tag in range(scripts.TAGS)]
         )
         return [user.decode() for users in found for user in users]
 
+    def _set_member(self, channels: list[str], user: str, member: bool) -> None:
+        keys = scripts.member_keys(user, channels)
+        self._run([on_tag(scripts.MEMBERSHIP, keys, "SADD" if member else "SREM", user, *channels)])
+
     def set_member(self, channel: str, user: str, member: bool) -> None:
-        self._run([("SADD" if member else "SREM", scripts.channel_key(channel), user)])
+        self._set_member([channel], user, member)
 
     def members(self, channel: str) -> list[str]:
-        return [user.decode() for user in self._run([("SMEMBERS", scripts.channel_key(channel))])[0]]
+        return [user.decode() for users in self._each_tag("SMEMBERS", f"members:{channel}") for user in users]
+
+    def leave_channels(self, user: str) -> None:
+        if joined := self._run([on_tag(scripts.COMMAND, scripts.member_keys(user, []), "SMEMBERS")])[0]:
+            self._set_member([channel.decode() for channel in joined], user, False)
+
+    def heartbeat(self, tokens: list[str]) -> None:
+        beat = self._listener.origin, heartbeat_text(tokens) if tokens else "", HEARTBEAT_KEPT
+        self._run([on_tag(scripts.HEARTBEAT, scripts.HEARTBEAT_KEYS, *beat)])
 
     def close(self) -> None:
         self._connections.close()

@@ -1,5 +1,6 @@
 """Turns optimistic transactions into calls of the Redis scripts: one script for each tag, all in one trip."""
 
+import math
 import time
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,10 +13,11 @@ from ...protocol.ids import TOKEN_LENGTH
 from ..core.records import Entry
 from ..core.transaction import damaged, decode
 from . import redis_scripts as scripts
-from .buffered import expiry_text, pack
+from .buffered import expiry_text, heartbeat_text, pack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from .queries import Fetch, Query
-from .redis_connections import Command, Refused, Run, script
+from .redis_connections import Command, Refused, Run
+from .redis_scripts import on_tag
 
 _json = msgspec.json.Encoder().encode
 _entries = msgspec.msgpack.Decoder(list[Entry]).decode
@@ -64,6 +66,15 @@ def _snapshot(value: bytes) -> Snapshot:
 
 
 class RedisTransaction(RemoteTransaction):
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, run: Run) -> None:
+        super().__init__(user, seen, now, fetch)
+        self._run = run
+
+    def since_heartbeat(self, token: str) -> float:
+        request = token.rpartition(".")[0], heartbeat_text([token])
+        [age] = self._run([on_tag(scripts.SINCE_HEARTBEAT, scripts.HEARTBEAT_KEYS, *request)])
+        return math.inf if age is None else float(age) / 1e6
+
     def _fetch_entries(self, what: str, *details: object) -> list[Entry]:
         if self.saved is None:
             return []
@@ -153,7 +164,7 @@ class _Commit:
         _refer(change, entries, 1)
 
     def command(self) -> Command:
-        return script(scripts.COMMIT, self._keys, _json(self._plan), b"".join(self._values), *self._bodies)
+        return on_tag(scripts.COMMIT, self._keys, _json(self._plan), b"".join(self._values), *self._bodies)
 
 
 def _refer(change: Change, entries: list[Entry], count: int) -> None:
@@ -165,7 +176,7 @@ def _refer(change: Change, entries: list[Entry], count: int) -> None:
 def _fetch_command(query: Query) -> Command:
     tag = scripts.tag_of(query.user)
     keys = [*scripts.user_keys(tag, query.user), scripts.key(tag, "bodies")]
-    return script(scripts.FETCH, keys, query.version, query.what, *query.details)
+    return on_tag(scripts.FETCH, keys, query.version, query.what, *query.details)
 
 
 class RedisBackend:
@@ -194,18 +205,18 @@ class RedisBackend:
 
     def read(self, users: Sequence[str]) -> list[Snapshot]:
         commands = [
-            (tag, script(scripts.READ, [scripts.key(tag, f"mailbox:{user}") for user in some]))
+            (tag, on_tag(scripts.READ, [scripts.key(tag, f"mailbox:{user}") for user in some]))
             for tag, some in groupby(users, scripts.tag_of)
         ]
         return list(map(_snapshot, self._timed(commands)))
 
     def lock(self, user: str, token: str) -> Snapshot | None:
         tag = scripts.tag_of(user)
-        found = self._timed([(tag, script(scripts.LOCK, scripts.user_keys(tag, user), token))])
+        found = self._timed([(tag, on_tag(scripts.LOCK, scripts.user_keys(tag, user), token))])
         return _snapshot(found[0]) if found else None
 
     def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> RedisTransaction:
-        return RedisTransaction(user, seen, now, fetch)
+        return RedisTransaction(user, seen, now, fetch, self._run)
 
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
         try:

@@ -57,10 +57,6 @@ def describe(error: Exception) -> str:
     return f"Redis: {str(error).partition(', with args beginning with')[0]}"
 
 
-def script(which: Script, keys: Sequence[str], *arguments: object) -> Command:
-    return (which, len(keys), *keys, *arguments)
-
-
 def _pool(url: str, **options: Any) -> Any:
     pool = redis.BlockingConnectionPool.from_url(
         url,

@@ -117,6 +117,10 @@ class Nodes:
 
     # Commands
 
+    def each_primary(self) -> list[Run]:
+        """For commands that have no key. The primaries are those of the latest look-up."""
+        return [self._node(address).run for address in set(self._primaries) if address is not None]
+
     def run(self, commands: Sequence[Command]) -> list[Any]:
         self._look_if_due()
         if self._check_data is not None and time.monotonic() >= self._check_data_at:

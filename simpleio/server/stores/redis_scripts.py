@@ -1,16 +1,22 @@
 """The Redis store's keys, and the scripts that read and commit users' data.
 
 Users are spread over hash tags. A script declares all its keys, and they have one tag, as a cluster requires.
+Each name here follows ``simpleio:{<tag>}:v3:``, where workers of the first two formats do not look.
 
     mailbox:<user>   hash: `state`, which starts with its version; `e<number>`, entries; `n<key>`, notes
     order:<user>     sorted set of the entries' fields, by status and then number
     expiry:<user>    the same fields, by when they expire
     held:<user>      the lock, which is taken only after repeated conflicts
+    joined:<user>    set of the user's channels
+    members:<name>   set of those of a channel's members who have this tag
     schedule         sorted set of all the tag's users, by when they are due
     presence         sorted set of its online users, by when they go offline
     sweeper          which process is tidying its due users, for a moment
     bodies           hash of the bodies that are kept apart from their entries
     references       hash of how many entries have each body
+    heartbeats       hash of each process's running requests; only in the first tag, as is the next
+    heartbeat-times  sorted set of those processes, by the time of their heartbeat
+    format           absent, until a later format's migration sets it: then every script on the tag fails
 
 A full Redis refuses a script only if its first write could add data. So the scripts start with a removal
 unless they add messages: a full store can still be drained.
@@ -18,10 +24,12 @@ unless they add messages: a full store can still be drained.
 
 import hashlib
 import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 TAGS = 16
 FORMAT_KEY = "simpleio:format"
-VERSION = b"2"
+VERSION = b"3"
 STATUS_STEP = 2**50  # an entry's score in `order` is its status times this, plus its number
 
 
@@ -36,11 +44,20 @@ def tag_of(user: str) -> int:
 
 
 def key(tag: int, name: str) -> str:
-    return f"simpleio:{{{tag}}}:{name}"
+    return f"simpleio:{{{tag}}}:v3:{name}"
 
 
-def channel_key(channel: str) -> str:
-    return f"simpleio:channel:{channel}"
+def on_tag(which: Script, keys: Sequence[str], *arguments: object) -> tuple[Any, ...]:
+    """The command that runs one of this module's scripts. It adds the key of their tag's format."""
+    return (which, len(keys) + 1, *keys, keys[0].partition("}")[0] + "}:v3:format", *arguments)
+
+
+def member_keys(user: str, channels: Iterable[str]) -> list[str]:
+    tag = tag_of(user)
+    return [key(tag, f"joined:{user}"), *(key(tag, f"members:{channel}") for channel in channels)]
+
+
+HEARTBEAT_KEYS = key(0, "heartbeats"), key(0, "heartbeat-times")
 
 
 def tag_keys(tag: int) -> list[str]:
@@ -57,6 +74,8 @@ def user_keys(tag: int, user: str) -> list[str]:
 # an absent user. What is plainly damaged reads as "?", which no state can be decoded from.
 _COMMON = """
 local call = redis.call
+local format = call('GET', table.remove(KEYS))
+if format then return redis.error_reply('ERR the store now has the format ' .. format .. ', not 3') end
 local function current(mailbox)
     local value = redis.pcall('HGET', mailbox, 'state')
     if not value then return '' end
@@ -77,6 +96,41 @@ READ = Script(f"""{_COMMON}
 local answer = {{clock()}}
 for at, mailbox in ipairs(KEYS) do answer[at + 1] = current(mailbox) end
 return answer
+""")
+
+#: Runs the command ARGV[1] on KEYS[1], with the rest of ARGV.
+COMMAND = Script(f"""{_COMMON}
+return call(ARGV[1], KEYS[1], unpack(ARGV, 2))
+""")
+
+#: KEYS are `member_keys`. ARGV is SADD or SREM, the user, and the channels.
+MEMBERSHIP = Script(f"""{_COMMON}
+for at = 2, #KEYS do
+    call(ARGV[1], KEYS[1], ARGV[at + 1])
+    call(ARGV[1], KEYS[at], ARGV[2])
+end
+""")
+
+#: KEYS are `HEARTBEAT_KEYS`. ARGV is the origin, its requests or nothing, and the seconds for which a
+#: heartbeat is kept. The keys have no expiry, since a full Redis may evict those that do.
+HEARTBEAT = Script(f"""{_COMMON}
+local heartbeats, times = unpack(KEYS)
+local now = clock()
+local ended = call('ZRANGEBYSCORE', times, '-inf', string.format('%.0f', now - ARGV[3] * 1000000))
+ended[#ended + 1] = ARGV[1]
+in_chunks('HDEL', heartbeats, ended)
+in_chunks('ZREM', times, ended)
+if ARGV[2] == '' then return end
+call('HSET', heartbeats, ARGV[1], ARGV[2])
+call('ZADD', times, string.format('%.0f', now), ARGV[1])
+""")
+
+#: KEYS are `HEARTBEAT_KEYS`. ARGV is an origin and one request. If the heartbeat names it, returns its age in
+#: microseconds, by the clock that wrote it, which may have stepped back.
+SINCE_HEARTBEAT = Script(f"""{_COMMON}
+local requests = call('HGET', KEYS[1], ARGV[1])
+if not requests or not requests:find(ARGV[2], 1, true) then return false end
+return math.abs(clock() - call('ZSCORE', KEYS[2], ARGV[1]))
 """)
 
 #: KEYS are a tag's schedule and sweeper. ARGV is the lag, the limit and the process's token. Returns each

@@ -19,11 +19,12 @@ from ..._system.database import Database, Format
 from ..._system.threads import Alarm, join
 from ...errors import StoreError
 from ..core.transaction import Damaged, Transaction
-from .contract import Listener, Opener, T
-from .sqlite_migration import from_version_1
+from .buffered import heartbeat_text
+from .contract import HEARTBEAT_KEPT, Listener, Opener, T
+from .sqlite_migration import from_version_1, from_version_2
 from .sqlite_tables import SCHEMA, SqliteTransaction
 
-FORMAT = Format("store", 0x53494F53, 2, SCHEMA, {1: from_version_1})
+FORMAT = Format("store", 0x53494F53, 3, SCHEMA, {1: from_version_1, 2: from_version_2})
 WATCH_IDLE = 0.008  # seconds between looks for news
 WATCH_BUSY = 0.001  # the same, for a second after there was some
 DOZE_AFTER = 0.25  # seconds with nothing waiting, so that the watcher stays up between one poll and the next
@@ -119,6 +120,7 @@ class SqliteStore:
 
     def __init__(self, path: Path, synced: bool, listener: Listener, access: Access = Access.OWN) -> None:
         self.name = str(path)
+        self._origin = listener.origin
         self._writer = Database(path, FORMAT, synced, access)
         self._reader = Database(path, FORMAT, synced, access)  # never waits for a commit
         self._watcher = _Watcher(self._reader, listener)
@@ -155,29 +157,43 @@ class SqliteStore:
         self._writer.write(lambda connection: connection.execute(statement, values).close(), grows=grows)
 
     def due(self, lag: float, limit: int) -> list[str]:
-        query = "SELECT name FROM mailboxes WHERE due <= ? ORDER BY due LIMIT ?"
+        query = "SELECT name FROM records WHERE due <= ? ORDER BY due LIMIT ?"
         return self._names(query, time.time() - lag, limit)
 
     def postpone(self, user: str, seconds: float) -> None:
-        self._change("UPDATE mailboxes SET due = ? WHERE name = ?", time.time() + seconds, user)
+        self._change("UPDATE records SET due = ? WHERE name = ?", time.time() + seconds, user)
 
     def count(self) -> int:
-        return int(self._reader.read("SELECT count(*) FROM mailboxes")[0][0])
+        return int(self._reader.read("SELECT count(*) FROM records")[0][0])
 
     def users(self) -> list[str]:
-        return self._names("SELECT name FROM mailboxes")
+        return self._names("SELECT name FROM records")
 
     def online(self) -> list[str]:
-        return self._names("SELECT name FROM mailboxes WHERE online AND online_until > ?", time.time())
+        return self._names("SELECT name FROM records WHERE online AND online_until > ?", time.time())
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
         if member:
-            self._change("INSERT OR IGNORE INTO memberships VALUES (?, ?)", channel, user, grows=True)
+            self._change("INSERT OR IGNORE INTO channels VALUES (?, ?)", channel, user, grows=True)
         else:
-            self._change("DELETE FROM memberships WHERE channel = ? AND user = ?", channel, user)
+            self._change("DELETE FROM channels WHERE channel = ? AND user = ?", channel, user)
 
     def members(self, channel: str) -> list[str]:
-        return self._names("SELECT user FROM memberships WHERE channel = ?", channel)
+        return self._names("SELECT user FROM channels WHERE channel = ?", channel)
+
+    def leave_channels(self, user: str) -> None:
+        self._change("DELETE FROM channels WHERE user = ?", user)
+
+    def heartbeat(self, tokens: list[str]) -> None:
+        origin, requests = self._origin, heartbeat_text(tokens)
+
+        def write(connection: Connection) -> None:
+            run, now = connection.execute, time.time()
+            run("DELETE FROM heartbeats WHERE origin = ? OR at <= ?", (origin, now - HEARTBEAT_KEPT))
+            if tokens:
+                run("INSERT INTO heartbeats VALUES (?, ?, ?)", (origin, now, requests))
+
+        self._writer.write(write)
 
     def close(self) -> None:
         self._watcher.stop()

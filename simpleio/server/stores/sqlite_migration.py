@@ -1,7 +1,8 @@
-"""Takes a SQLite store from format version 1 to version 2.
+"""Takes a SQLite store from an older format to the current one.
 
-A released worker checks the version only when it connects, so it may still have the file open. Each of its
-writes begins at the table ``users`` or ``members``. Neither name exists afterwards, so it can commit nothing.
+A worker of version 1 or 2 checks the format only when it connects, so it may still have the file open. Each
+of its writes begins at the table ``users`` or ``members``, or else at ``mailboxes`` or ``memberships``. None
+of those names exists afterwards, so it can commit nothing. Since version 3, each use checks the format.
 """
 
 from collections.abc import Iterator
@@ -14,13 +15,24 @@ from .sqlite_tables import SCHEMA, SqliteTransaction
 _UNREADABLE = b"\xc1"  # no MessagePack value starts with this
 
 
+def from_version_2(connection: Connection) -> None:
+    for statement in (
+        "ALTER TABLE mailboxes RENAME TO records",
+        "ALTER TABLE memberships RENAME TO channels",
+        "DROP INDEX mailboxes_due",
+        "DROP INDEX mailboxes_online",
+        *SCHEMA,
+    ):
+        connection.execute(statement)
+
+
 def from_version_1(connection: Connection) -> None:
     run = connection.execute
     run("DROP TABLE news")
     run("ALTER TABLE notes RENAME TO old_notes")
     for statement in SCHEMA:
         run(statement)
-    run("INSERT INTO memberships SELECT channel, user FROM members")
+    run("INSERT INTO channels SELECT channel, user FROM members")
     for user, state in _users(connection):
         run("SAVEPOINT one_user")
         try:
@@ -59,7 +71,7 @@ def _convert(connection: Connection, user: str, state: bytes) -> None:
 def _keep_damaged(connection: Connection, user: str, state: bytes) -> None:
     """The user stays damaged. The old bytes are kept as notes, for whoever wants to rescue them."""
     run = connection.execute
-    run("INSERT INTO mailboxes VALUES (?, 0, 0, 0, ?)", (user, _UNREADABLE + state))
+    run("INSERT INTO records VALUES (?, 0, 0, 0, ?)", (user, _UNREADABLE + state))
     run("INSERT INTO notes SELECT user, 'version 1 ' || key, value FROM old_notes WHERE user = ?", (user,))
     run(
         "INSERT INTO notes SELECT user, 'version 1 message ' || seq, entry FROM messages WHERE user = ?",

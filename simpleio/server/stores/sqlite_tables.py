@@ -11,28 +11,34 @@ from sqlite3 import Connection
 
 from ..core.records import STATUSES, Entry
 from ..core.transaction import damaged
-from .buffered import BufferedTransaction, pack, unpack
+from .buffered import BufferedTransaction, heartbeat_text, pack, unpack
 
+#: A migration runs this too, to add whatever an older file lacks.
 SCHEMA = (
-    """CREATE TABLE mailboxes (
+    """CREATE TABLE IF NOT EXISTS records (
         name TEXT PRIMARY KEY, due REAL NOT NULL, online INT NOT NULL, online_until REAL NOT NULL,
         state BLOB NOT NULL
     )""",
-    "CREATE INDEX mailboxes_due ON mailboxes (due)",
-    "CREATE INDEX mailboxes_online ON mailboxes (name) WHERE online",
-    """CREATE TABLE entries (
+    "CREATE INDEX IF NOT EXISTS records_due ON records (due)",
+    "CREATE INDEX IF NOT EXISTS records_online ON records (name) WHERE online",
+    """CREATE TABLE IF NOT EXISTS entries (
         user TEXT NOT NULL, status INT NOT NULL, seq INT NOT NULL, expires REAL NOT NULL, body_key TEXT,
         entry BLOB NOT NULL
     )""",
-    "CREATE INDEX entries_status ON entries (user, status, seq)",
-    "CREATE INDEX entries_expires ON entries (user, expires)",
-    "CREATE INDEX entries_body ON entries (body_key) WHERE body_key IS NOT NULL",
-    "CREATE TABLE bodies (key TEXT PRIMARY KEY, body BLOB NOT NULL)",
-    "CREATE TABLE notes (user TEXT, key TEXT, value BLOB, PRIMARY KEY (user, key))",
-    "CREATE TABLE memberships (channel TEXT, user TEXT, PRIMARY KEY (channel, user)) WITHOUT ROWID",
+    "CREATE INDEX IF NOT EXISTS entries_status ON entries (user, status, seq)",
+    "CREATE INDEX IF NOT EXISTS entries_expires ON entries (user, expires)",
+    "CREATE INDEX IF NOT EXISTS entries_body ON entries (body_key) WHERE body_key IS NOT NULL",
+    "CREATE TABLE IF NOT EXISTS bodies (key TEXT PRIMARY KEY, body BLOB NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS notes (user TEXT, key TEXT, value BLOB, PRIMARY KEY (user, key))",
+    """CREATE TABLE IF NOT EXISTS channels (
+        channel TEXT, user TEXT, PRIMARY KEY (channel, user)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX IF NOT EXISTS channels_user ON channels (user)",
+    "CREATE TABLE IF NOT EXISTS heartbeats (origin TEXT PRIMARY KEY, at REAL NOT NULL, requests TEXT)",
+    "CREATE INDEX IF NOT EXISTS heartbeats_at ON heartbeats (at)",
     # The random mark tells a row from one that had its id before a restore. The table is never empty.
-    "CREATE TABLE news (id INTEGER PRIMARY KEY, mark INT, user TEXT, topic TEXT)",
-    "INSERT INTO news VALUES (0, random(), '', '')",
+    "CREATE TABLE IF NOT EXISTS news (id INTEGER PRIMARY KEY, mark INT, user TEXT, topic TEXT)",
+    "INSERT OR IGNORE INTO news VALUES (0, random(), '', '')",
 )
 NEWS_KEPT = 4096  # announcements; a watcher that falls further behind wakes everything
 
@@ -71,7 +77,7 @@ class SqliteTransaction(BufferedTransaction):
 
     @classmethod
     def read(cls, connection: Connection, user: str) -> "SqliteTransaction":
-        query = "SELECT CAST(state AS BLOB), due, online FROM mailboxes WHERE name = ?"
+        query = "SELECT CAST(state AS BLOB), due, online FROM records WHERE name = ?"
         for state, due, online in connection.execute(query, (user,)).fetchall():
             return cls(connection, user, state, (due, online))
         return cls(connection, user)
@@ -109,6 +115,11 @@ class SqliteTransaction(BufferedTransaction):
     def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
         query = "SELECT CAST(value AS BLOB) FROM notes WHERE user = ? AND key = ?"
         return [next(iter(self._column(query, self.user, key)), None) for key in keys]
+
+    def since_heartbeat(self, token: str) -> float:
+        query = "SELECT at FROM heartbeats WHERE origin = ? AND instr(requests, ?)"
+        rows = self._connection.execute(query, (token.rpartition(".")[0], heartbeat_text([token]))).fetchall()
+        return abs(self.now - float(rows[0][0])) if rows else math.inf  # the clock may have stepped back
 
     def save(self) -> bool:
         """Write what has changed. Returns whether that adds messages."""
@@ -161,16 +172,16 @@ class SqliteTransaction(BufferedTransaction):
         user, state, packed, run = self.user, self.state, self.packed(), self._connection.execute
         if packed is None:
             if self.saved is not None or self.changed_notes:
-                run("DELETE FROM mailboxes WHERE name = ?", (user,))
+                run("DELETE FROM records WHERE name = ?", (user,))
                 run("DELETE FROM notes WHERE user = ?", (user,))
         elif self.saved is None:
             row = user, state.due, state.online, state.online_until, packed
-            run("INSERT INTO mailboxes VALUES (?, ?, ?, ?, ?)", row)
+            run("INSERT INTO records VALUES (?, ?, ?, ?, ?)", row)
         elif (state.due, state.online) != self._indexed:
-            change = "UPDATE mailboxes SET due = ?, online = ?, online_until = ?, state = ? WHERE name = ?"
+            change = "UPDATE records SET due = ?, online = ?, online_until = ?, state = ? WHERE name = ?"
             run(change, (state.due, state.online, state.online_until, packed, user))
         elif packed != self.saved:
-            change = "UPDATE mailboxes SET online_until = ?, state = ? WHERE name = ?"
+            change = "UPDATE records SET online_until = ?, state = ? WHERE name = ?"
             run(change, (state.online_until, packed, user))
 
     def _save_news(self, topic: str) -> None:
