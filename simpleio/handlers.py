@@ -8,6 +8,7 @@ saw.
 
 import inspect
 import logging
+import random
 import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -23,20 +24,26 @@ from .protocol import body_types
 from .protocol.bodies import Codec
 from .protocol.headers import checked
 from .protocol.limits import MAX_ERROR, MAX_EVENT
-from .protocol.messages import PASSED, Ack, Acknowledge, Envelope, Message, no_handler
+from .protocol.messages import PASSED, Ack, Acknowledge, Envelope, Failure, Message, no_handler
 from .signals import PeerSignals, require_plain, stops_the_worker
 
 Handler = Callable[[Message], Any]
 H = TypeVar("H", bound=Handler)
+ExceptionTypes = type[Exception] | tuple[type[Exception], ...]
+
+FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 30.0  # for ``retry_on``; the wait doubles from one to the other
 
 
 class Unfinished(Exception):
     """A handler is async. Its caller gives this to `Handlers.finish`, or else to `Handlers.refuse_async`."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], envelope: Envelope, replies: bool) -> None:
+    def __init__(
+        self, coroutine: Coroutine[Any, Any, Any], envelope: Envelope, replies: bool, attempt: int
+    ) -> None:
         self.coroutine = coroutine
         self.envelope = envelope
         self.replies = replies
+        self.attempt = attempt
         self.observed: observer.Run | None = None
 
 
@@ -55,6 +62,7 @@ class Handlers:
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
         self._decoders: dict[str | None, body_types.Decode] = {}  # of the handlers that have a ``body=``
+        self._retry_on: dict[str | None, ExceptionTypes] = {}
         self._events: frozenset[str | None] = frozenset()
         self._damper = Damper()
         self._takes_async = takes_async
@@ -79,12 +87,19 @@ class Handlers:
         return inspect.iscoroutinefunction(handler) and not self._signals.message.receivers
 
     def on(
-        self, event: str | None, added: Callable[[], object] = lambda: None, body: Any = None
+        self,
+        event: str | None,
+        added: Callable[[], object] = lambda: None,
+        body: Any = None,
+        retry_on: ExceptionTypes = (),
     ) -> Callable[[H], H]:
         if callable(event):
             raise TypeError("write @on() or @on('event'), with the brackets")
         if event is not None:
             options.text("event", event, MAX_EVENT)
+        kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise TypeError(f"retry_on must be a subclass of Exception or a tuple of them, not {retry_on!r}")
         decode = None if body is None else body_types.decoder(body)
 
         def register(handler: H) -> H:
@@ -94,6 +109,7 @@ class Handlers:
                 self._decoders.pop(event, None)
             else:
                 self._decoders[event] = decode
+            self._retry_on[event] = retry_on
             self._by_event[event] = handler
             added()
             return handler
@@ -171,11 +187,11 @@ class Handlers:
         try:
             reply = handler(message)
         except BaseException as error:
-            return self._raised(owner, envelope, error)
+            return self._raised(owner, envelope, error, attempt)
         if reply is None:
             return Ack(envelope.id)
         if type(reply) is CoroutineType and self._takes_async:
-            raise Unfinished(reply, envelope, replies)
+            raise Unfinished(reply, envelope, replies, attempt)
         return self._returned(owner, envelope, reply, replies)
 
     async def finish(self, owner: object, run: Unfinished) -> Ack | Retry:
@@ -192,7 +208,7 @@ class Handlers:
         except BaseException as error:
             if _is_being_cancelled(error):
                 raise
-            return self._raised(owner, run.envelope, error)
+            return self._raised(owner, run.envelope, error, run.attempt)
         return self._returned(owner, run.envelope, reply, run.replies)
 
     def refuse_async(self, owner: object, run: Unfinished) -> Ack:
@@ -203,16 +219,21 @@ class Handlers:
             run.observed.end(ack)
         return ack
 
-    def _raised(self, owner: object, envelope: Envelope, error: BaseException) -> Ack | Retry:
+    def _raised(self, owner: object, envelope: Envelope, error: BaseException, attempt: int) -> Ack | Retry:
         if stops_the_worker(error):
             raise error
         if not isinstance(error, Retry):
             kind = envelope.event, kind_of(error)
+            retry_on = self._retry_on[envelope.event if envelope.event in self._by_event else None]
             if isinstance(error, Reject):  # it is an answer, so only what caused it has a traceback to show
                 text = "The handler for event %r refused a message: %r"
                 self._damper.log(
                     kind, logging.WARNING, text, envelope.event, public_text(error), error=error.__cause__
                 )
+            elif isinstance(error, retry_on):
+                text = "The handler for event %r failed, and will run again"
+                self._damper.log(kind, logging.WARNING, text, envelope.event, error=error)
+                return _retry_for(error, attempt)
             else:
                 self._damper.log(
                     kind, logging.ERROR, "The handler for event %r failed", envelope.event, error=error
@@ -242,18 +263,26 @@ class Handlers:
         kind = envelope.event, kind_of(error)
         self._damper.log(kind, logging.WARNING, "A message failed: %s", error, error=error.__cause__)
         self._signals.error.emit(owner, error=error)
-        return Ack(envelope.id, error=str(error))
+        return Failure.of(envelope.id, str(error), error)
 
     def _failed(self, envelope: Envelope, error: BaseException) -> Ack | Retry:
         if isinstance(error, Retry):
             return error
-        ack = Ack(envelope.id, error=public_text(error))
+        ack = Failure.of(envelope.id, public_text(error), error)
         if isinstance(error, Reject) and getattr(error, "data", None) is not None:
             try:
                 ack.data = Raw(self._codec.encode(error.data))
             except Exception as why:
                 self._damper.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
         return ack
+
+
+def _retry_for(error: BaseException, attempt: int) -> Retry:
+    """The wait is shortened at random, or all the messages that one outage stopped would return at once."""
+    longest = min(FIRST_RETRY_S * 2 ** min(attempt - 1, 32), LONGEST_RETRY_S)
+    retry = Retry(random.uniform(longest / 2, longest))
+    retry.__cause__ = error
+    return retry
 
 
 def _check_headers(headers: dict[str, str]) -> None:

@@ -29,7 +29,7 @@ from .delivery import Delivery
 from .errors import Retry
 from .observer import Follower, Headers, Side
 from .protocol.headers import TRACING, checked
-from .protocol.messages import PASSED, Ack
+from .protocol.messages import PASSED, Ack, Failure
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -209,14 +209,16 @@ class _Telemetry:
         span = self._start("process", labels, trace.SpanKind.CONSUMER, parent, time.time_ns(), links)
         return _Run(trace.set_span_in_context(span, parent), partial(self._handled, span, labels))
 
-    def _handled(self, span: trace.Span, labels: Labels, outcome: str, seconds: float) -> None:
+    def _handled(self, span: trace.Span, labels: Labels, result: Ack | Retry | None, seconds: float) -> None:
+        outcome = _outcome_of(result)
         labels = {**labels, **_operation("process"), OUTCOME: outcome}
+        if (error_type := _error_type_of(result)) is not None:
+            labels["error.type"] = error_type
+            _mark_failed(span, error_type)
         if outcome != "passed":  # those are all reported to `passed`
             self._consumed.add(1, labels)
         self._handling.record(seconds, labels, trace.set_span_in_context(span))
         span.set_attribute(OUTCOME, outcome)
-        if outcome in ("refused", "interrupted"):
-            _mark_failed(span, outcome)
         span.end()
 
     def passed(self, count: int) -> None:
@@ -249,7 +251,7 @@ class _Telemetry:
 class _Run:
     """The `observer.Run`."""
 
-    def __init__(self, inside: context.Context, report: Callable[[str, float], None]) -> None:
+    def __init__(self, inside: context.Context, report: Callable[[Ack | Retry | None, float], None]) -> None:
         self._inside = inside
         self._report = report
         self._began = time.perf_counter()
@@ -263,7 +265,7 @@ class _Run:
             context.detach(token)
 
     def end(self, result: Ack | Retry | None) -> None:
-        self._report(_outcome_of(result), time.perf_counter() - self._began)
+        self._report(result, time.perf_counter() - self._began)
 
 
 def _deliveries_in(result: Any) -> list[Delivery | None]:
@@ -278,6 +280,15 @@ def _outcome_of(result: Ack | Retry | None) -> str:
     if result.outcome == PASSED:
         return "passed"
     return "handled" if result.error is None else "refused"
+
+
+def _error_type_of(result: Ack | Retry | None) -> str | None:
+    """None unless the attempt failed. A `Retry` is a failure only if an exception caused it."""
+    if result is None:
+        return "interrupted"
+    if isinstance(result, Retry):
+        return None if result.__cause__ is None else type(result.__cause__).__name__
+    return result.cause.__name__ if isinstance(result, Failure) else None
 
 
 def _observe(level: str, provider: object, _: metrics.CallbackOptions) -> list[metrics.Observation]:

@@ -1,6 +1,7 @@
 """What users' code may do when it is called."""
 
 import threading
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -66,6 +67,74 @@ def test_a_handler_raises(way, caplog):
             delivery.result(PATIENCE)
     assert [type(error) for error in errors] == [KeyError, simpleio.Reject, SystemExit]
     assert "Traceback" in caplog.text and "KeyError: 'secret'" in caplog.text
+
+
+def test_retry_on_runs_a_message_again_after_a_growing_wait(way, caplog):
+    receiver, send, _ = way
+    runs, times = [], []
+
+    @receiver.on(retry_on=(OSError, simpleio.Error))
+    def handler(message):
+        runs.append((message.body, message.attempt))
+        times.append(time.monotonic())
+        if message.body == "flaky" and message.attempt < 3:
+            raise ConnectionError("the database is away")
+        if message.body == "reject":
+            raise simpleio.Reject("no")
+        return {"flaky": "done"}[message.body]
+
+    flaky, rejected, broken = (send(body) for body in ["flaky", "reject", "broken"])
+    assert flaky.result(PATIENCE) == "done"
+    assert [str(each.exception(PATIENCE)) for each in (rejected, broken)] == ["no", "the handler failed"]
+    assert runs == [("flaky", 1), ("flaky", 2), ("flaky", 3), ("reject", 1), ("broken", 1)]
+    assert times[1] - times[0] > 0.12 and times[2] - times[1] > 0.24
+    assert "the database is away" in caplog.text
+
+
+@pytest.mark.parametrize("driver", ["asgi"], indirect=True)
+def test_retry_on_belongs_to_one_handler_which_may_be_async(running, server, new_client):
+    async def handler(message):
+        return 1 / (message.attempt - 1)
+
+    server.on(retry_on=ZeroDivisionError)(handler)
+    server.on("once")(handler)
+    client = new_client(running.url).connect()
+    assert client.send(event="any").result(PATIENCE) == 1
+    assert isinstance(client.send(event="once").exception(PATIENCE), simpleio.RemoteError)
+
+
+@pytest.mark.parametrize("bad", [[OSError], OSError(), (OSError, "KeyError"), KeyboardInterrupt, None])
+def test_retry_on_takes_only_exception_classes(new_server, bad):
+    with pytest.raises(TypeError, match="retry_on"):
+        new_server().on(retry_on=bad)
+
+
+@pytest.mark.slow
+def test_an_outage_of_the_store_fails_only_the_message_in_hand(
+    stack, postgres_server, new_server, new_client
+):
+    admin = stack.enter_context(pytest.importorskip("psycopg").connect(postgres_server.url, autocommit=True))
+    admin.execute("CREATE DATABASE outage")
+    server = new_server(postgres_server.url.rpartition("/")[0] + "/outage")
+    errors = watch(server, "error")
+
+    @server.on()
+    def handler(message):
+        if message.body == 5:
+            admin.execute("ALTER DATABASE outage ALLOW_CONNECTIONS false")
+            admin.execute(
+                "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = 'outage'"
+            )
+        server.send("somebody", message.body)
+
+    client = new_client(stack.enter_context(simpleio.serve(server)).url)
+    refusals = watch(client, "error")
+    deliveries = client.send_many(range(20))
+    client.connect()
+    refusals.wait(1)
+    admin.execute("ALTER DATABASE outage ALLOW_CONNECTIONS true")
+    assert [number for number, each in enumerate(deliveries) if each.exception(PATIENCE)] == [5]
+    assert isinstance(errors[0], simpleio.StoreError)
 
 
 @pytest.mark.parametrize("reply", [object(), float("nan"), "x" * 2**20], ids=["object", "nan", "large"])

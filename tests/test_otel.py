@@ -161,6 +161,33 @@ def test_outcomes(seen, new_client):
     assert "secret" not in span.to_json()
 
 
+def test_a_failed_attempt_has_the_type_of_its_error(seen):
+    with pair() as (server, client):
+
+        @server.on("divide", body=int, retry_on=OSError)
+        def divide(message):
+            if message.body == 2 and message.attempt == 1:
+                raise ConnectionError
+            return 1 / message.body
+
+        for sent in client.send_many([0, 1, 2, "three"], "divide"):
+            sent.exception(10)
+    expected = {
+        ("handled", None),
+        ("refused", "ZeroDivisionError"),
+        ("refused", "ProtocolError"),
+        ("retried", "ConnectionError"),
+    }
+    for found in (
+        seen.points("messaging.process.duration"),
+        seen.points(CONSUMED),
+        seen.spans("process divide", 5),
+    ):
+        assert {
+            (each.attributes[otel.OUTCOME], each.attributes.get("error.type")) for each in found
+        } == expected
+
+
 def test_labels_are_bounded(seen, monkeypatch):
     monkeypatch.setattr(otel, "MAX_EVENTS", 2)
     with pair() as (server, client):

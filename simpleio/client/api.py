@@ -10,7 +10,7 @@ from .. import observer, options
 from .._system import forks
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
-from ..handlers import H, Handlers
+from ..handlers import ExceptionTypes, H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.formats import WIRES
 from ..protocol.headers import checked
@@ -201,7 +201,9 @@ class Client:
         watcher = observer.current
         return send(carried) if watcher is None else watcher.send("client", event, carried, send)
 
-    def on(self, event: str | None = None, *, body: Any = None) -> Callable[[H], H]:
+    def on(
+        self, event: str | None = None, *, body: Any = None, retry_on: ExceptionTypes = ()
+    ) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
         It gets a `Message` on the dispatch thread, and what it returns is the reply. It also gets the
@@ -210,8 +212,11 @@ class Client:
 
         With ``body``, a type such as a dataclass, ``message.body`` is of that type, and a message that does
         not fit is refused. Raises ``TypeError`` for a type that JSON cannot be decoded as.
+
+        An exception in ``retry_on``, a class or a tuple of them, counts as `Retry`. The wait doubles with
+        each attempt, from about 0.25 s up to 30 s. A `Reject` still refuses the message.
         """
-        return self._config.handlers.on(event, self._handler_added, body)
+        return self._config.handlers.on(event, self._handler_added, body, retry_on)
 
     def _handler_added(self, *_: object, **__: object) -> None:
         # A connect that was left to uWSGI's workers cannot wait any longer: they might never use the client.

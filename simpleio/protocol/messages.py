@@ -1,7 +1,7 @@
 """What travels, whichever wire format carries it."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 
@@ -95,6 +95,19 @@ class Ack(Struct, tag_field="type", tag="ack", omit_defaults=True, gc=False):
     error: Annotated[str, Meta(max_length=2 * MAX_ERROR)] | None = None
     data: Raw = NO_BODY  # goes with an error
     outcome: str | None = None
+
+
+class Failure(Ack, dict=True, gc=True):
+    """The ack of a message that failed in this process. It travels and is stored as any other does."""
+
+    if TYPE_CHECKING:  # it is no field, so it is never encoded
+        cause: type[BaseException] = Exception
+
+    @classmethod
+    def of(cls, id: str, text: str, error: BaseException) -> "Failure":
+        failure = cls(id, error=text)
+        failure.cause = type(error)
+        return failure
 
 
 class RequestAdditions(Struct, kw_only=True, omit_defaults=True):

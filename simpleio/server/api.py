@@ -10,7 +10,7 @@ from .. import observer, options
 from .._system.process import Birthplace, PerProcess
 from ..delivery import Delivery
 from ..errors import Error
-from ..handlers import H, Handlers
+from ..handlers import ExceptionTypes, H, Handlers
 from ..protocol.bodies import Codec
 from ..protocol.headers import checked
 from ..protocol.ids import new_token
@@ -147,7 +147,9 @@ class Server:
         assert isinstance(body, bytes)
         return status, headers, body
 
-    def on(self, event: str | None = None, *, body: Any = None) -> Callable[[H], H]:
+    def on(
+        self, event: str | None = None, *, body: Any = None, retry_on: ExceptionTypes = ()
+    ) -> Callable[[H], H]:
         """Decorate the handler of ``event`` or, with no name, of whatever has no handler of its own.
 
         It gets a `Message`, and what it returns is the reply. Under WSGI it runs in the request's thread.
@@ -155,8 +157,11 @@ class Server:
 
         With ``body``, a type such as a dataclass, ``message.body`` is of that type, and a message that does
         not fit is refused. Raises ``TypeError`` for a type that JSON cannot be decoded as.
+
+        An exception in ``retry_on``, a class or a tuple of them, counts as `Retry`. The wait doubles with
+        each attempt, from about 0.25 s up to 30 s. A `Reject` still refuses the message.
         """
-        return self._handlers.on(event, body=body)
+        return self._handlers.on(event, body=body, retry_on=retry_on)
 
     def send(
         self,

@@ -4,6 +4,7 @@ Invariant: what has run is recorded before anything ends the request, even a sig
 Otherwise the client would send those messages again, and they would run twice.
 """
 
+import math
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,9 +12,9 @@ from functools import partial
 from itertools import islice
 
 from .._system.threads import running_handlers
-from ..errors import Retry
+from ..errors import Retry, StoreError
 from ..handlers import Unfinished
-from ..protocol.messages import Ack, Envelope, ack_weight
+from ..protocol.messages import Ack, Envelope, Failure, ack_weight
 from ..signals import exit_signals
 from .core.exchange import Exchange
 from .core.leases import GRACE, LEASE
@@ -161,6 +162,9 @@ class Handling:
         self._handled.acks.append(result)
         if result.body or result.error is not None:
             self._room -= ack_weight(result)
+            if isinstance(result, Failure) and issubclass(result.cause, StoreError):
+                # The rest would fail too. A batch with no time limit is one whose peer needs it run whole.
+                self._over |= math.isfinite(self._step.seconds)
         if self._room < 0 or self._lease.lost or time.monotonic() > self._until:
             self._over = True
 
