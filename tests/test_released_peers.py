@@ -1,14 +1,16 @@
-"""The released client works with this server, and this client with the released server."""
+"""Each released client works with this server, and this client with each released server."""
 
 import pytest
-from support import PATIENCE, Seen
+from support import PATIENCE, Seen, eventually
 
 import simpleio
+
+pytestmark = pytest.mark.parametrize("released", ["0.1", "0.2"], indirect=True)
 
 COUNT = 1000
 FAULTS = {"cut_after": (1, 30_000), "late_copies": 0.3, "seed": 1}
 PRELUDE = """
-import os, sys, simpleio
+import os, sys, time, simpleio
 assert simpleio.__file__.startswith(os.environ["PYTHONPATH"])
 """
 
@@ -42,10 +44,24 @@ with simpleio.serve(server) as running:
         assert replies == [None] * 1000
     else:
         assert replies == [[n] for n in range(1000)]
-        assert "no handler" in str(server.send(user, event="unknown").exception(20))
+        unknown = server.send(user, event="unknown")
+        if hasattr(server, "mailbox"):  # from 0.2 on, the server keeps it
+            while "no handler" not in str(server.mailbox(user).peek()[0].error):
+                time.sleep(0.01)
+        else:
+            assert "no handler" in str(unknown.exception(20))
     print("sent")
     input()
 assert got == list(range(1000))
+"""
+
+RELEASED_SERVER_WITH_A_BACKLOG = """
+server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous)
+server.on()(lambda message: None)
+server.send("7", "x" * 500_000)
+with simpleio.serve(server) as running:
+    print(running.url)
+    input()
 """
 
 
@@ -53,7 +69,7 @@ assert got == list(range(1000))
     params=[{}, {"overlap": False}, {"protocol": "simpleio"}], ids=["overlap", "alone", "simpleio"]
 )
 def any_mode(request):
-    """A released peer knows nothing of streams, so there is no mode that turns them off."""
+    """Release 0.1 knows nothing of streams, so there is no mode that turns them off."""
     return request.param
 
 
@@ -94,3 +110,14 @@ def test_this_client_with_the_released_server(released, programs, new_link, new_
     finish(process)
     assert got.wait(COUNT) == list(range(COUNT)) and link.cuts
     assert replies == [None if "protocol" in any_mode else -n for n in range(COUNT)]
+
+
+def test_a_released_servers_backlog_holds_up_no_send(released, programs, new_link, new_client, any_mode):
+    process = programs.python(PRELUDE + RELEASED_SERVER_WITH_A_BACKLOG, env=released)
+    link = new_link(process.stdout.readline().strip(), cut_after=(100_000, 200_000), seed=1)
+    client = new_client(link.url, client_id=7 if "protocol" in any_mode else "7", **any_mode)
+    client.on()(lambda message: None)
+    client.connect()
+    eventually(lambda: link.cuts)
+    assert client.send(1).exception(PATIENCE) is None and client.stats()["received"] == 0
+    finish(process)

@@ -131,21 +131,26 @@ def test_sends_that_pass_do_not_undo_the_shrinking_of_acks():
         batcher.answered(attempt(Lane.SEND, [], 10_000), 0.01)
 
 
-def test_a_greeting_that_carries_a_message_asks_for_less_after_timeouts(scripted, new_client):
-    client = new_client(scripted.url, ack_timeout=0.05, poll_timeout=1000)
+def test_a_greeting_asks_for_no_messages_even_when_it_carries_one(scripted, new_client):
+    client = new_client(scripted.url)
     client.send(1)
     client.connect()
-    window = scripted.next().json["window"]
-    assert scripted.next(lambda request: request.json["window"] < window).bodies == [1]
+    assert scripted.next().json["window"] == 0
+    assert scripted.next(lambda request: request.bodies == [1]).json["window"] == 0
 
 
-def test_a_short_script_gets_what_was_waiting(running, server, new_client, any_mode, monkeypatch):
-    await_greetings(monkeypatch)
-    client, got = new_client(running.url, **any_mode), Seen()
-    client.on()(got.body)
-    server.send_many(client.id, range(3))
-    client.connect().wait_connected(PATIENCE)
-    assert client.stats()["received"] == 3  # before a send could be confirmed, and the script end
+def test_a_message_that_cannot_come_down_holds_up_no_send(running, server, new_link, new_client, any_mode):
+    got, link = Seen(), new_link(running.url, cut_after=(100_000, 200_000), seed=1)
+    server.on()(got.body)
+    for_ever = simpleio.Backoff(min=1000, max=1000)
+    client = new_client(link.url, backoff=for_ever, **any_mode)
+    client.on()(lambda message: None)
+    server.send(client.id, "x" * 500_000)
+    client.connect()
+    for n in range(3):
+        eventually(lambda: "last error" in repr(client))  # a poll has failed, and its backoff has begun
+        client.send(n).result(PATIENCE)
+    assert got.wait(3) == [0, 1, 2] and client.stats()["received"] == 0
 
 
 def test_batch_size():

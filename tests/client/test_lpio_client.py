@@ -35,7 +35,7 @@ def test_headers_and_body(scripted, new_client, monkeypatch):
     stream = delivery.id.rpartition(".")[0]
     run = first.json["run"]
     fields = {"client": "abc", "stream": stream, "run": run, "chosen": True}
-    assert first.json == {**fields, "window": 20_000, "messages": []}
+    assert first.json == {**fields, "window": 0, "messages": []}
     assert second.json == {**fields, "messages": [user(delivery.id, {"n": 1})]}
     for request, wait in [(first, 0), (second, 25)]:
         assert (request.method, request.path) == ("POST", "/messages?a=b+c")

@@ -40,6 +40,7 @@ from .login import Login
 from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
 from .polling import Polling
+from .portion import may_be_for_size
 from .queues import Outgoing, Queues
 from .retry import MAX_RETRY_AFTER, RetryState
 from .send_pause import SendPause
@@ -368,9 +369,9 @@ class ClientProtocol:
                 extra.idle = not self.inbox.unhandled and self.inbox.owed == len(batch.acks)
                 room = min(self.inbox.room(len(batch.acks)), self.polling.portion.most)
                 extra.window = room if self.asks_for_messages else 0
-        elif lane is Lane.POLL and self.retry.doubtful:  # our server answers a greeting with its backlog too
-            extra.window = self.polling.portion.most
-        if not self.has_taker:
+        # Sending depends on the answer to a greeting or a batch, so a backlog must not make those fail.
+        sending_depends_on_it = not self.peer.reads_additions or (extra.poll and bool(batch.items))
+        if not self.has_taker or (self.retry.doubtful and sending_depends_on_it):
             extra.window = 0
         return extra
 
@@ -542,7 +543,10 @@ class ClientProtocol:
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error)) is not None:
                 return Outcome(refused=self._refuse(attempt, refusal, now), error=error)
-            self.retry.fail(error, attempt.round, now)
+            only_receives = bool(attempt.request.extra.window) and not attempt.items
+            self.retry.fail(
+                error, attempt.round, now, of_download=only_receives and left and may_be_for_size(error)
+            )
             if left:
                 self._shrink(attempt, error)
             if attempt.is_idle_poll:

@@ -3,6 +3,8 @@
 A client has several requests open, and one outage fails them all. Counting each would multiply the backoff
 and declare a disconnection too soon. Invariant: requests that began in the same round fail as one, and
 nothing but time ends a wait that the server asked for with ``Retry-After``.
+
+A poll may fail only because its answer is too long for the link. That delays the next poll, and no message.
 """
 
 import math
@@ -26,12 +28,17 @@ class RetryState:
         self.failures = 0  # in a row
         self.last_error: Error | None = None
         self.round = 0  # requests that began in the same round fail as one
-        self._retry_at = -math.inf
+        self._retry_at = self._send_at = -math.inf
         self._told_to_wait = -math.inf
 
     @property
     def retry_at(self) -> float:
         return max(self._retry_at, self._told_to_wait)
+
+    @property
+    def send_at(self) -> float:
+        """Like `retry_at`, for a request with messages."""
+        return max(self._send_at, self._told_to_wait)
 
     @property
     def doubtful(self) -> bool:
@@ -72,7 +79,7 @@ class RetryState:
             wait = min(self._spread.retry_after(error.retry_after), MAX_RETRY_AFTER)
             self._told_to_wait = max(self._told_to_wait, now + wait)
 
-    def fail(self, error: Error, round: int, now: float) -> None:
+    def fail(self, error: Error, round: int, now: float, *, of_download: bool = False) -> None:
         self.last_error = error
         self.obey(error, now)
         if round == self.round or self.failures == 0:
@@ -81,12 +88,15 @@ class RetryState:
             self.failures += 1
             if self.failures >= self._disconnected_after:
                 self.connected = False
+        if not of_download:
+            self._send_at = self._retry_at
 
     def delay(self, now: float) -> None:
+        """Put off the next poll."""
         self._retry_at = now + self._spread.delay(self._backoff, self.failures)
 
     def retry_now(self) -> None:
-        self._retry_at = -math.inf
+        self._retry_at = self._send_at = -math.inf
 
     def stop(self) -> None:
         self.connected = False

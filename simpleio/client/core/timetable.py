@@ -33,14 +33,16 @@ def ready_at(core: "ClientProtocol", lane: Lane) -> float:
     if core.lifecycle.goodbye_due:
         carrier = Lane.SEND if core.peer.overlapping else Lane.POLL
         return NOW if lane is carrier else NEVER
-    at = _overlapped_at(core, lane) if core.peer.overlapping else _alone_at(core, lane)
-    return max(at, core.retry.retry_at)
+    if not core.peer.overlapping:
+        return _alone_at(core, lane)
+    return max(_overlapped_at(core, lane), core.retry.send_at if lane is Lane.SEND else core.retry.retry_at)
 
 
 def _alone_at(core: "ClientProtocol", lane: Lane) -> float:
     if lane is not Lane.POLL or core.flying:
         return NEVER
-    return min(messages_at(core), max(min(_poll_at(core), acks_at(core)), _linger_until(core)))
+    poll_at = max(min(_poll_at(core), acks_at(core)), _linger_until(core), core.retry.retry_at)
+    return min(max(messages_at(core), core.retry.send_at), poll_at)
 
 
 def _overlapped_at(core: "ClientProtocol", lane: Lane) -> float:
