@@ -15,7 +15,7 @@ Rows = Sequence[Sequence[Any]]
 
 
 class Caller:
-    """Each statement given to `execute` returns rows."""
+    """Each statement given to `execute` returns rows, and has ``%s`` for its parameters."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -24,6 +24,10 @@ class Caller:
         raise NotImplementedError
 
     def commits_each_statement(self) -> bool:
+        raise NotImplementedError
+
+    def address(self) -> tuple[str, ...]:
+        """Its host, port, database, user and ``options``: all that a pooler may choose a database by."""
         raise NotImplementedError
 
     def execute(self, statement: str, parameters: Sequence[Any]) -> Rows:
@@ -50,7 +54,7 @@ def caller_of(connection: Any) -> Caller:
             return kind(connection)
     raise TypeError(
         "expected a psycopg 3 or Django connection, or a SQLAlchemy session or connection, "
-        f"and not an async one; got {type(connection).__name__}"
+        f"and not an async one (for SQLAlchemy's, use run_sync); got {type(connection).__name__}"
     )
 
 
@@ -58,9 +62,16 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_outside_transaction(driver: Any) -> bool:
-    """For a connection of psycopg 2 or 3, where the status 0 means idle."""
-    return bool(driver.autocommit and driver.info.transaction_status == 0)
+def _has_begun(driver: Any) -> bool:
+    """Whether a connection of psycopg 2 or 3, or of sqlite3, is in a transaction, even if in autocommit."""
+    status = getattr(getattr(driver, "info", None), "transaction_status", 0)  # which means idle
+    return bool(status) or getattr(driver, "in_transaction", None) is True
+
+
+def _address_of(driver: Any) -> tuple[str, ...]:
+    """For a connection of psycopg 2 or 3."""
+    info = driver.info
+    return info.host, str(info.port), info.dbname, info.user, info.options or ""
 
 
 def _fetch(cursor: Any, statement: str, parameters: Sequence[Any]) -> Rows:
@@ -74,7 +85,10 @@ class _Psycopg(Caller):
         return True
 
     def commits_each_statement(self) -> bool:
-        return _is_outside_transaction(self._connection)
+        return self._connection.autocommit and not _has_begun(self._connection)
+
+    def address(self) -> tuple[str, ...]:
+        return _address_of(self._connection)
 
     def execute(self, statement: str, parameters: Sequence[Any]) -> Rows:
         psycopg = sys.modules["psycopg"]  # the connection's own cursors may have other placeholders or rows
@@ -88,6 +102,9 @@ class _Django(Caller):
 
     def commits_each_statement(self) -> bool:
         return bool(self._connection.get_autocommit())
+
+    def address(self) -> tuple[str, ...]:
+        return _address_of(self._connection.connection)
 
     def execute(self, statement: str, parameters: Sequence[Any]) -> Rows:
         return _fetch(self._connection.cursor(), statement, parameters)
@@ -106,23 +123,63 @@ class _Django(Caller):
 
 class _Alchemy(Caller):
     def _core(self) -> Any:
-        return self._connection
+        return _require_usable(self._connection)
 
     def is_postgres(self) -> bool:
         return bool(self._core().dialect.name == "postgresql")
 
     def commits_each_statement(self) -> bool:
-        return _is_outside_transaction(self._core().connection.driver_connection)
+        core = self._core()
+        # No public name tells of an engine's AUTOCOMMIT, whichever way it was set and whatever the driver.
+        is_set = core._is_autocommit_isolation() or getattr(core.connection, "autocommit", None) is True
+        return is_set and not _has_begun(core.connection.driver_connection)
+
+    def address(self) -> tuple[str, ...]:
+        core = self._core()
+        if hasattr(driver := core.connection.driver_connection, "info"):
+            return _address_of(driver)
+        url = core.engine.url
+        return url.host, str(url.port or 5432), url.database, url.username, ""
 
     def execute(self, statement: str, parameters: Sequence[Any]) -> Rows:
-        return list(self._core().exec_driver_sql(statement, tuple(parameters)))
+        named = {f"p{place}": value for place, value in enumerate(parameters)}
+        text = sys.modules["sqlalchemy"].text(statement % tuple(f"(:{name})" for name in named))
+        return list(self._core().execute(text, named))  # which knows each driver's own placeholders
+
+
+def _require_usable(bind: Any) -> Any:
+    """An engine or connection with an async driver works only in the greenlet that ``run_sync`` makes."""
+    if bind.dialect.is_async and sys.modules["greenlet"].getcurrent().parent is None:
+        raise TypeError("with an async driver, make this call inside the session's or connection's run_sync")
+    return bind
 
 
 class _AlchemySession(_Alchemy):
+    def _binds(self) -> set[Any]:
+        try:
+            return {self._connection.get_bind()}
+        except Exception:  # it chooses by model, and a subclass may say so in any way
+            return set(getattr(self._connection, "binds", {}).values())
+
+    def _core_of(self, bind: Any) -> Any:
+        return self._connection.connection(bind_arguments={"bind": _require_usable(bind)})
+
     def _core(self) -> Any:
-        return self._connection.connection()
+        if len(binds := self._binds()) != 1:
+            raise TypeError(
+                "this session has no single database, so pass its connection to the store's: "
+                'session.connection(bind_arguments={"mapper": Model})'
+            )
+        return self._core_of(*binds)
+
+    def commits_each_statement(self) -> bool:
+        binds = self._binds()
+        return bool(binds) and all(_Alchemy(self._core_of(bind)).commits_each_statement() for bind in binds)
 
     def at_end(self, ended: Ended) -> None:
+        if self.commits_each_statement():
+            ended(True)
+            return
         session = self._connection
         if "simpleio" not in session.info:
             session.info["simpleio"] = _SessionHooks(session)

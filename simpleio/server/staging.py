@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -29,12 +29,12 @@ from ..protocol.messages import Message
 from .callers import Caller, caller_of
 from .core import aliases
 from .core.mailbox import Mailbox, Sent
+from .core.transaction import Damaged, Transaction
 from .sending import NO_ROOM
 from .stores.contract import Stage, StoreWithStage
 
 if TYPE_CHECKING:
     from .runtime import Runtime
-    from .stores.buffered import BufferedTransaction
 
 log = logging.getLogger("simpleio")
 
@@ -68,8 +68,12 @@ class Staging:
         caller, sending, sent.staged = caller_of(connection), self._runtime.sending, True
         if not sent.bodies:
             return []
-        if self._stage is not None and self._full(self._stage, caller, [user], sent):
-            raise QueueFull(NO_ROOM)  # before any delivery is made: the batch may be of any size
+        if self._stage is not None:  # before any delivery is made: the batch may be of any size
+            _require_database(self._stage, caller)
+            if isinstance(room := self._room(self._stage, caller, [user], sent)[user], Damaged):
+                raise room
+            if not room:
+                raise QueueFull(NO_ROOM)
         made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
         ttl = sent.ttl  # a commit shortens that
         try:
@@ -88,11 +92,13 @@ class Staging:
         if self._stage is None:
             self._after_commit(caller, sent, partial(self._publish, channel, sent))
             return []
-        members = sorted(self._runtime.store.members(channel))
-        full = self._full(self._stage, caller, members, sent)
-        if users := sorted(set(members) - set(full)):
+        _require_database(self._stage, caller)
+        members = sorted(self._stage.members(caller.execute, channel))
+        room = self._room(self._stage, caller, members, sent)
+        # The full ones too: by the commit they may have room, and if not, their clients are told of the gap.
+        if users := [user for user in members if not isinstance(room[user], Damaged)]:
             self._put(self._stage, caller, users, sent)
-        return full
+        return [user for user in members if room[user] is not True]
 
     def first_time(self, message: Message, connection: object) -> bool:
         if self._stage is None:
@@ -112,31 +118,20 @@ class Staging:
 
     # With a stage
 
-    def _full(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
-        """The users whose mailbox is full or damaged. Raises ValueError for another database's connection."""
-        _require_database(stage, caller)
-        full = self._without_room(stage, caller, users, sent)
-        if full:  # a row that was moved meanwhile has been counted twice
-            self._move(full)
-            full = self._without_room(stage, caller, full, sent)
-        return full
+    def _room(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> dict[str, bool | Damaged]:
+        """Whether each mailbox has room. One that changes too fast to be read is taken to have it."""
+        count, size = len(sent.bodies), sent.size()
+
+        def has_room(transaction: Transaction, staged_count: int, staged_size: int) -> bool:
+            box = Mailbox(transaction, self._runtime.rules, self._runtime.origin)
+            return box.has_room(staged_count + count, staged_size + size)
+
+        return {**dict.fromkeys(users, True), **stage.look(caller.execute, users, has_room)}
 
     def _put(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> None:
         self._open[sent.token] = Staged(stage.put(caller.execute, users, sent), users, _ids(sent))
         self._latest = time.monotonic()
         self._watcher.set(self._latest + FIRST_LOOK)
-
-    def _without_room(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> list[str]:
-        totals, count, size = stage.totals(caller.execute, users), len(sent.bodies), sent.size()
-
-        def has_room(box: Mailbox) -> bool:
-            staged_count, staged_size = totals.get(cast("BufferedTransaction", box.transaction).user, (0, 0))
-            return box.has_room(staged_count + count, staged_size + size)
-
-        if sent.origin:  # a send raises for a damaged mailbox, where a publish goes on
-            return [user for user in users if not self._runtime.transact(user, has_room)]
-        answers = self._runtime.transact_each(users, has_room)
-        return [user for user, answer in zip(users, answers, strict=True) if answer is not True]
 
     def _move(self, users: list[str]) -> None:
         if users:
@@ -233,4 +228,4 @@ def _ids(sent: Sent) -> list[str]:
 def _require_database(stage: Stage, caller: Caller) -> None:
     if not caller.is_postgres():
         raise ValueError("the connection must be to the store's database, and this one is not to PostgreSQL")
-    stage.require_same_database(caller.execute)
+    stage.require_same_database(caller.execute, caller.address)

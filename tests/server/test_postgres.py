@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import select
 import socket
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 import requests
+import trustme
 from support import PATIENCE, Seen, eventually, free_port
 from test_store_contract import Listener, add, allow_slow_commits, drop, silence_alarms
 
@@ -254,21 +256,59 @@ def test_nothing_at_the_address_is_down(new_server):
     assert caught.value.cause == "down" and "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("cannot use a.db as a simpleio store: database is locked", "locked"),
-        ("cannot use a.db as a simpleio store: its disk is full, or nearly", "full"),
-        ("cannot use a.db as a simpleio store: attempt to write a readonly database", "read-only"),
-        ("cannot use a.db as a simpleio store: file is not a database", "damaged"),
-        ("Redis: command not allowed when used memory > 'maxmemory'.", "full"),
-        ("Redis: You can't write against a read only replica.", "read-only"),
-        ("Redis: invalid username-password pair or user is disabled.", "login refused"),
-        ('PostgreSQL: FATAL: password authentication failed for user "app"', "login refused"),
-    ],
-)
-def test_each_stores_words_give_a_cause(text, cause):
-    assert simpleio.StoreError(text).cause == cause
+def test_a_name_in_an_error_does_not_choose_its_cause(handle, store):
+    for url, cause in [
+        (f"{store}%20authentication%20failed", "down"),
+        (store.replace("//test@", "//nobody@"), "login refused"),
+    ]:
+        with pytest.raises(simpleio.StoreError, match="does not exist") as caught:
+            put(handle(url))
+        assert caught.value.cause == cause
+
+
+def test_a_publication_of_all_tables_stops_nothing(handle, store):
+    sql(store, "CREATE PUBLICATION everything FOR ALL TABLES")
+    opened = handle()
+    opened.update("u", lambda t: add(t, b"x") or t.announce(Listener.origin, "topic"))
+    assert sql(store, "UPDATE simpleio.news SET made = 0 RETURNING 1") == [(1,)]
+    opened.due(0, 1)
+    assert sql(store, "SELECT count(*) FROM simpleio.news") == [(0,)]
+    for (table,) in sql(store, "SELECT tablename FROM pg_tables WHERE schemaname = 'simpleio'"):
+        sql(store, f"DELETE FROM simpleio.{table}")
+
+
+def test_an_answer_that_ends_in_a_large_tls_record_is_read_whole(stack, handle, store, postgres_server):
+    """libpq 16 takes only a part of such a record from OpenSSL, and the socket does not show the rest."""
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+
+    def relay():
+        plain = listener.accept()[0]
+        plain.recv(8)  # the request for TLS
+        plain.sendall(b"S")
+        with (
+            context.wrap_socket(plain, server_side=True) as near,
+            socket.create_connection(("127.0.0.1", postgres_server.port)) as far,
+            contextlib.suppress(OSError),
+        ):
+            answer = b""
+            while True:
+                source = select.select([near, far], [], [])[0][0]
+                if not (data := source.recv(65536)):
+                    return
+                if source is near:
+                    far.sendall(data)
+                elif (answer := answer + data)[-6:-1] == b"Z\0\0\0\5":  # the server is ready again
+                    near.sendall(answer)
+                    answer = b""
+
+    threading.Thread(target=relay, daemon=True).start()
+    url = store.replace(f":{postgres_server.port}/", f":{listener.getsockname()[1]}/")
+    opened = handle(f"{url}?sslmode=require&gssencmode=disable")
+    for size in range(14_000, 70_000, 2000):
+        opened.set_member(str(size), "u" * size, True)
+        assert opened.members(str(size)) == ["u" * size]
 
 
 def test_behind_pgbouncer_it_polls_only_while_something_waits(programs, handle, store, statements):

@@ -1,13 +1,17 @@
 """Messages that are sent inside the caller's transaction, and handlers that act exactly once."""
 
+import asyncio
 import contextlib
 import itertools
 import random
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+import sqlalchemy.ext.asyncio
 import sqlalchemy.orm
 from programs import Programs
 from support import PATIENCE, Seen, eventually, free_port
@@ -16,6 +20,8 @@ import simpleio
 from simpleio.server import staging
 
 ALICE = {"authenticate": lambda request: "alice"}
+MESSAGE = simpleio.Message("s.1", None, None)
+ORDERS, LOGS = (sqlalchemy.Table(name, sqlalchemy.MetaData()) for name in ("orders", "logs"))
 _names = itertools.count()
 
 
@@ -51,7 +57,7 @@ def connection(stack, database):
     return stack.enter_context(psycopg.connect(database, autocommit=True, row_factory=psycopg.rows.dict_row))
 
 
-@pytest.fixture(params=["psycopg", "session", "engine"])
+@pytest.fixture(params=["psycopg", "session", "binds", "engine"])
 def library(request, stack, database):
     """A connection, and what opens a transaction on it, or else a savepoint."""
     if request.param == "psycopg":
@@ -59,8 +65,9 @@ def library(request, stack, database):
         return connection, connection.transaction
     engine = sqlalchemy.create_engine(database.replace("postgresql", "postgresql+psycopg", 1))
     stack.callback(engine.dispose)
+    binding = {"binds": {ORDERS: engine}} if request.param == "binds" else {"bind": engine}
     ours = stack.enter_context(
-        sqlalchemy.orm.Session(engine) if request.param == "session" else engine.connect()
+        engine.connect() if request.param == "engine" else sqlalchemy.orm.Session(**binding)
     )
     return ours, lambda: ours.begin_nested() if ours.in_transaction() else ours.begin()
 
@@ -130,6 +137,92 @@ def test_first_time_is_false_only_after_a_commit(new_server, library):
 @pytest.mark.parametrize("library", ["session"], indirect=True)
 def test_other_stores_send_after_a_sessions_commit(alice, library):
     commit_and_roll_back(*alice, *library)
+
+
+@pytest.mark.parametrize("driver_name", ["asyncpg", "psycopg_async"])
+def test_an_async_session_works_inside_run_sync(alice, database, driver_name):
+    server, seen = alice
+
+    def work(session):
+        def atomic():
+            return session.begin_nested() if session.in_transaction() else session.begin()
+
+        commit_and_roll_back(server, seen, session, atomic)
+        act_once(server, session, atomic)
+
+    async def main():
+        url = database.replace("postgresql", f"postgresql+{driver_name}", 1)
+        engine = sqlalchemy.ext.asyncio.create_async_engine(url, poolclass=sqlalchemy.NullPool)
+        async with sqlalchemy.ext.asyncio.AsyncSession(engine) as session:
+            await session.run_sync(work)
+            for outside in (session, session.sync_session):
+                with pytest.raises(TypeError, match="run_sync"):
+                    server.send("alice", transaction=outside)
+        async with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+            with pytest.raises(ValueError, match="autocommit"):
+                await connection.run_sync(lambda ours: server.first_time(MESSAGE, ours))
+
+    asyncio.run(main())
+
+
+def test_a_session_with_several_databases_is_asked_for_a_connection(alice, database):
+    server, seen = alice
+    url = database.replace("postgresql", "postgresql+psycopg", 1)
+    shop, logs = (
+        sqlalchemy.create_engine(each, poolclass=sqlalchemy.NullPool) for each in (url, "sqlite://")
+    )
+    with sqlalchemy.orm.Session(binds={ORDERS: shop, LOGS: logs}) as session, session.begin():
+        with pytest.raises(TypeError, match="bind_arguments"):
+            server.send("alice", 0, transaction=session)
+        server.send("alice", 1, transaction=session.connection(bind_arguments={"clause": ORDERS}))
+    assert seen.wait(1) == [1]
+
+
+@pytest.mark.parametrize("store", ["memory"], indirect=True)
+@pytest.mark.parametrize("where", ["engine", "options", "session", "driver"])
+def test_other_stores_send_at_once_in_autocommit(new_server, database, where):
+    server, autocommit = new_server(), {"isolation_level": "AUTOCOMMIT"}
+    url = database.replace("postgresql", "postgresql+psycopg", 1) if where == "driver" else "sqlite://"
+    options = {
+        "engine": autocommit,
+        "options": {"execution_options": autocommit},
+        "driver": {"connect_args": {"autocommit": True}},
+    }
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options.get(where, {}))
+    with sqlalchemy.orm.Session(engine) as session:
+        session.connection(execution_options=autocommit if where == "session" else None)
+        server.send("alice", "at once", transaction=session)
+        session.execute(sqlalchemy.text("BEGIN"))
+        server.send("alice", "rolled back", transaction=session)
+    assert [message.body for message in server.mailbox("alice").peek()] == ["at once"]
+
+
+@pytest.mark.parametrize("is_first_use", [False, True])
+def test_transactions_that_hold_all_of_a_poolers_connections_need_no_other(
+    programs, new_server, database, is_first_use
+):
+    url, earlier = programs.pgbouncer(database).url, new_server(max_mailbox=1)
+    earlier.join("bob", "news")
+    earlier.send("full")
+    server, all_taken = new_server(url, max_mailbox=1), threading.Barrier(3, timeout=PATIENCE)
+    if not is_first_use:
+        server.check()
+        url += "?user=site"  # so only the database itself shows that it is the store's
+
+    def view(n):
+        with psycopg.connect(url, prepare_threshold=None) as connection:
+            connection.execute("SELECT")
+            all_taken.wait()
+            assert server.first_time(simpleio.Message(f"s.{n}", None, None), connection)
+            server.send(f"u{n}", n, transaction=connection)
+            assert server.publish("news", n, transaction=connection) == []
+            with pytest.raises(simpleio.QueueFull):
+                server.send("full", transaction=connection)
+            all_taken.wait()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(view, range(3)))
+    eventually(lambda: {"bob", "u0", "u1", "u2"} <= set(server.users()))
 
 
 DJANGO = """
@@ -225,19 +318,62 @@ def test_a_transaction_that_commits_after_a_later_one_is_not_skipped(alice, conn
 def test_limits_are_checked_at_staging_and_the_move_never_refuses(serve, new_client, connection):
     running, seen = serve(max_mailbox=3, **ALICE), Seen()
     server = running.server
-    server.join("alice", "news")
     server.send("alice", 0)
     with connection.transaction():
         server.send_many("alice", [3, 4], transaction=connection)
         with pytest.raises(simpleio.QueueFull):
             server.send("alice", "too many", transaction=connection)
-        assert server.publish("news", "too many", transaction=connection) == ["alice"]
         server.send_many("alice", [1, 2])
     client = new_client(running.url)
     eventually(lambda: server._runtime().transact("alice", lambda box: sum(box.state.counts) == 5))
     client.on()(seen.body)
     client.connect()
     assert seen.wait(5) == [0, 1, 2, 3, 4]
+
+
+def test_what_would_make_room_counts_as_room_and_is_left_until_the_commit(serve, new_client, connection):
+    running = serve(max_mailbox=1, **ALICE)
+    server, client = running.server, new_client(running.url)
+    client.on()(lambda message: 1 / 0)
+    client.connect()
+    assert isinstance(server.send("alice").exception(PATIENCE), simpleio.RemoteError)
+    with connection.transaction(force_rollback=True):
+        server.send("alice", transaction=connection)
+    assert len(server.mailbox("alice").failed()) == 1
+
+
+def test_a_publish_reaches_a_full_member_who_has_room_by_the_commit(new_server, connection):
+    server = new_server(max_mailbox=1)
+    server.join("alice", "news")
+    server.send("alice")
+    with connection.transaction():
+        assert server.publish("news", "late", transaction=connection) == ["alice"]
+        server.mailbox("alice").drop()
+    assert [message.body for message in eventually(server.mailbox("alice").peek)] == ["late"]
+
+
+def test_a_publish_goes_to_the_members_at_the_call_whatever_the_snapshot(new_server, connection):
+    server = new_server()
+    server.join("alice", "news")
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    with connection.transaction():
+        connection.execute("SELECT")
+        server.leave("alice", "news")
+        server.join("bob", "news")
+        server.publish("news", transaction=connection)
+    assert eventually(server.users) == ["bob"]
+
+
+def test_a_damaged_mailbox_fails_a_send_and_is_left_out_of_a_publish(new_server, connection):
+    server = new_server()
+    server.join("alice", "news")
+    server.send("alice")
+    connection.execute("UPDATE simpleio.mailboxes SET state = 'x'")
+    with connection.transaction():
+        with pytest.raises(simpleio.StoreError, match="damaged"):
+            server.send("alice", transaction=connection)
+        assert server.publish("news", transaction=connection) == ["alice"]
+        assert column(connection, "SELECT number FROM simpleio.staged") == []
 
 
 def test_a_connection_that_gives_text_as_bytes(alice, database):
@@ -269,13 +405,13 @@ def test_old_records_and_published_bodies_are_pruned(alice, connection):
     old, new = (simpleio.Message(id, None, None) for id in ("s.1", "s.2"))
     with connection.transaction():
         server.first_time(old, connection)
-        connection.execute("UPDATE simpleio.handled SET at = at - interval '31 days'")
+        connection.execute("UPDATE simpleio.first_times SET at = at - interval '31 days'")
         server.first_time(new, connection)
         server.publish("news", 1, transaction=connection)
     assert seen.wait(1) == [1]
     eventually(lambda: not column(connection, "SELECT number FROM simpleio.staged"))
     server._runtime().store.stage.prune()
-    left = "SELECT (SELECT count(*) FROM simpleio.staged_for_many) AS a, count(*) AS b FROM simpleio.handled"
+    left = "SELECT (SELECT count(*) FROM simpleio.staged_for_many) a, count(*) b FROM simpleio.first_times"
     eventually(lambda: column(connection, left) == [0, 1])  # it skips the rows that the sweep is pruning
     with connection.transaction():
         assert (server.first_time(old, connection), server.first_time(new, connection)) == (True, False)

@@ -86,13 +86,24 @@ Execute = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
 
 
 class Stage(Protocol):
-    """Where messages wait between a caller's transaction and `Transaction.take_staged`."""
+    """Where messages wait between a caller's transaction and `Transaction.take_staged`.
 
-    def require_same_database(self, execute: Execute) -> None:
-        """Raises ``ValueError``, and leaves the caller's transaction usable."""
+    A method that is given ``execute`` works on the caller's connection, and avoids waiting for another.
+    """
 
-    def totals(self, execute: Execute, users: list[str]) -> dict[str, tuple[int, int]]:
-        """The count and size of the staged messages that the caller can see, for those who have any."""
+    def require_same_database(self, execute: Execute, address: Callable[[], tuple[str, ...]]) -> None:
+        """Raises ``ValueError`` or StoreError, and leaves the caller's transaction usable."""
+
+    def members(self, execute: Execute, channel: str) -> list[str]: ...
+
+    def look(
+        self, execute: Execute, users: list[str], action: Callable[[Transaction, int, int], T]
+    ) -> dict[str, T | Damaged]:
+        """Run ``action`` on each user's data as the caller sees it, and commit nothing.
+
+        It is also given the count and size of the user's staged messages. A user is left out whose data
+        changed each time that it was being read.
+        """
 
     def put(self, execute: Execute, users: list[str], sent: Sent) -> int:
         """Returns the number of the caller's transaction, or of its savepoint."""

@@ -4,7 +4,6 @@ Its tables are in a schema of their own, so it can share the application's datab
 only for the length of one statement.
 """
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,8 +15,8 @@ from ...protocol.ids import new_token
 from ..core.transaction import Damaged, Transaction
 from .contract import Listener, Opener, T
 from .optimistic import Clock, Optimistic
-from .postgres_backend import PostgresBackend
-from .postgres_connections import Pool, settings_of
+from .postgres_backend import PostgresBackend, json_of
+from .postgres_connections import Connection, Pool, address_of, settings_of
 from .postgres_news import Watcher
 from .postgres_schema import Schema, key_of
 from .postgres_staging import PostgresStage
@@ -31,15 +30,19 @@ class PostgresStore:
 
     def __init__(self, settings: dict[str, Any], schema: Schema, listener: Listener) -> None:
         self.name = _name_of(settings, schema)
-        self.schema = schema
-        self._pool = Pool(settings, schema.prepare)
-        self._run = self._pool.run
-        self.stage = PostgresStage(self._run, schema)
+        self._schema = schema
+        self._pool = Pool(settings, self._check)
+        self._call = partial(schema.call, self._pool.run)
+        self.stage = PostgresStage(self._pool.run, schema, address_of(settings))
         clock = Clock()
-        self._transactions = Optimistic("PostgreSQL", PostgresBackend(self._run, clock, schema), clock)
-        self._watcher = Watcher(settings, schema, self._run, listener)
+        self._transactions = Optimistic("PostgreSQL", PostgresBackend(self._call, clock), clock)
+        self._watcher = Watcher(settings, schema, self._pool.run, listener)
         self._sweeper = new_token()
         self._origin = listener.origin
+
+    def _check(self, connection: Connection) -> None:
+        self._schema.prepare(connection)
+        self.stage.identify(connection.run)
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         return self._transactions.update(user, action)
@@ -53,43 +56,39 @@ class PostgresStore:
     def listen(self) -> None:
         self._watcher.wake()
 
-    def _names(self, query: str, *values: object) -> list[str]:
-        return [row[0].decode() for row in self._run(query, *values)]
+    def _names(self, function: str, *values: object) -> list[str]:
+        return [name.decode() for (name,) in self._call(function, *values)]
 
     def due(self, lag: float, limit: int) -> list[str]:
         """Leaves out the users whom another process has just been given."""
-        return self._names(f"SELECT * FROM {self.schema}.claim_due($1, $2, $3)", self._sweeper, lag, limit)
+        return self._names("claim_due", self._sweeper, lag, limit)
 
     def postpone(self, user: str, seconds: float) -> None:
-        change = f"UPDATE {self.schema}.mailboxes SET due = {self.schema}.clock() + $1 WHERE owner = $2"
-        self._run(change, seconds, key_of(user))
+        self._call("postpone", key_of(user), seconds)
 
     def count(self) -> int:
-        return int(self._run(f"SELECT count(*) FROM {self.schema}.mailboxes WHERE state IS NOT NULL")[0][0])
+        return int(self._call("count")[0][0])
 
     def users(self) -> list[str]:
-        return self._names(f"SELECT name FROM {self.schema}.mailboxes WHERE state IS NOT NULL")
+        return self._names("users")
 
     def online(self) -> list[str]:
-        return self._names(
-            f"SELECT name FROM {self.schema}.mailboxes WHERE online AND online_until > {self.schema}.clock()"
-        )
+        return self._names("online")
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
-        table, keys = f"{self.schema}.memberships", (key_of(channel), key_of(user))
         if member:
-            self._run(f"INSERT INTO {table} VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", *keys, user.encode())
+            self._call("join", key_of(channel), key_of(user), user.encode())
         else:
-            self._run(f"DELETE FROM {table} WHERE channel = $1 AND owner = $2", *keys)
+            self._call("leave", key_of(channel), key_of(user))
 
     def members(self, channel: str) -> list[str]:
-        return self._names(f"SELECT name FROM {self.schema}.memberships WHERE channel = $1", key_of(channel))
+        return self._names("members", key_of(channel))
 
     def leave_channels(self, user: str) -> None:
-        self._run(f"DELETE FROM {self.schema}.memberships WHERE owner = $1", key_of(user))
+        self._call("leave_channels", key_of(user))
 
     def heartbeat(self, tokens: list[str]) -> None:
-        self._run(f"SELECT FROM {self.schema}.heartbeat($1, $2)", self._origin, json.dumps(tokens))
+        self._call("heartbeat", self._origin, json_of(tokens))
 
     def close(self) -> None:
         self._watcher.stop()
@@ -124,4 +123,4 @@ def opener(url: str, access: Access = Access.OWN) -> Opener:
             "write postgresql://[user[:password]@]host[:port]/database, percent-encoded, "
             "with only schema= and libpq's options after it"
         )
-    return partial(PostgresStore, settings, Schema(name, may_create=access is Access.OWN))
+    return partial(PostgresStore, settings, Schema(name, may_migrate=access is Access.OWN))

@@ -15,9 +15,9 @@ from ..core.records import Entry
 from ..core.transaction import damaged
 from .buffered import expiry_text, pack, unpack
 from .optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
-from .postgres_connections import Json, Rows, Run
+from .postgres_connections import Call, Json, Rows
 from .postgres_news import payload_of
-from .postgres_schema import Schema, key_of
+from .postgres_schema import key_of
 from .queries import Fetch, Query
 
 _encode = msgspec.json.Encoder().encode
@@ -49,32 +49,30 @@ class PlannedAttempt(Struct, omit_defaults=True):
     change: Change | None = None
 
 
-def _json(value: object) -> Json:
+def json_of(value: object) -> Json:
     return Json(_encode(value))
 
 
-def _snapshot(version: bytes | None, state: bytes | None) -> Snapshot:
+def snapshot_of(version: bytes | None, state: bytes | None) -> Snapshot:
     return Snapshot(version, state) if version else ABSENT
 
 
 class PostgresTransaction(RemoteTransaction):
-    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, run: Run, schema: Schema) -> None:
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, call: Call) -> None:
         super().__init__(user, seen, now, fetch)
-        self._run = run
-        self._schema = schema
+        self._call = call
         self._counts = self.state.counts.copy()  # of the entries in the table
         self.taken: list[int] | None = None  # the numbers of the staged rows, once it has looked
 
     def take_staged(self) -> list[tuple[float, bytes]]:
         if self.taken is not None:
             return []
-        rows = self._run(f"SELECT * FROM {self._schema}.staged_of($1)", key_of(self.user))
+        rows = self._call("staged_of", key_of(self.user))
         self.taken = [number for number, _, _ in rows]
         return [(made, sent) for _, made, sent in rows]
 
     def since_heartbeat(self, token: str) -> float:
-        query = f"SELECT {self._schema}.clock() - made FROM {self._schema}.heartbeats"
-        rows = self._run(f"{query} WHERE origin = $1 AND requests ? $2", token.rpartition(".")[0], token)
+        rows = self._call("since_heartbeat", token.rpartition(".")[0], token)
         return float(rows[0][0]) if rows else math.inf
 
     def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
@@ -137,45 +135,44 @@ def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapsh
 
 
 class PostgresBackend:
-    def __init__(self, run: Run, clock: Clock, schema: Schema) -> None:
-        self._run = run
+    def __init__(self, call: Call, clock: Clock) -> None:
+        self._call = call
         self._clock = clock
         self._behind: set[str] = set()  # users whose next append has to look for staged rows
-        self._schema = schema
 
     def group(self, user: str) -> int:
         return 0
 
-    def _timed(self, call: str, *values: object) -> Rows:
+    def _timed(self, function: str, *values: object) -> Rows:
         """Calls a function whose rows start with the time, and gives the rest of them."""
         asked = time.monotonic()
-        rows = self._run(f"SELECT * FROM {self._schema}.{call}", *values)
+        rows = self._call(function, *values)
         if rows:
             self._clock.learn(rows[-1][0], asked)
         return [row[1:] for row in rows]
 
     def read(self, users: Sequence[str]) -> list[Snapshot]:
-        return [_snapshot(*row) for row in self._timed("read($1)", _json(list(map(key_of, users))))]
+        return [snapshot_of(*row) for row in self._timed("read", json_of(list(map(key_of, users))))]
 
     def lock(self, user: str, token: str) -> Snapshot | None:
-        found = self._timed("lock($1, $2, $3)", key_of(user), user.encode(), token)
-        return _snapshot(*found[0]) if found else None
+        found = self._timed("lock", key_of(user), user.encode(), token)
+        return snapshot_of(*found[0]) if found else None
 
     def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> PostgresTransaction:
-        transaction = PostgresTransaction(user, seen, now, fetch, self._run, self._schema)
+        transaction = PostgresTransaction(user, seen, now, fetch, self._call)
         transaction.behind = user in self._behind
         return transaction
 
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
-        wanted = _json([(key_of(each.user), each.version, each.what, each.details) for each in queries])
+        wanted = json_of([(key_of(each.user), each.version, each.what, each.details) for each in queries])
         answers: list[Any] = []
         found = []
-        for value, version in self._run(f"SELECT * FROM {self._schema}.fetch($1)", wanted):
+        for value, version in self._call("fetch", wanted):
             if version is None:
                 found.append(value)
             else:
                 is_current = version == queries[len(answers)].version
-                answers.append(found if is_current else Conflict(_snapshot(version, value)))
+                answers.append(found if is_current else Conflict(snapshot_of(version, value)))
                 found = []
         return answers
 
@@ -186,7 +183,7 @@ class PostgresBackend:
             if attempt.transaction is not None:
                 bodies.update(attempt.transaction.new_bodies)
         ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted.owner)  # of locking
-        rows = self._timed("commit($1, $2)", _json(ordered), _json(bodies))
+        rows = self._timed("commit", json_of(ordered), json_of(bodies))
         answers = {wanted.owner: row for wanted, row in zip(ordered, rows, strict=True)}
         verdicts = []
         for attempt, (wanted, after) in zip(attempts, plans, strict=True):
@@ -196,5 +193,5 @@ class PostgresBackend:
                     self._behind.discard(attempt.user)
             elif wanted.change and wanted.change.may_overtake and (version or b"") == wanted.version:
                 self._behind.add(attempt.user)  # it was not refused for being out of date
-            verdicts.append(Verdict(accepted, after if accepted else _snapshot(version, state)))
+            verdicts.append(Verdict(accepted, after if accepted else snapshot_of(version, state)))
         return verdicts

@@ -10,6 +10,7 @@ Nothing is prepared and no session is set up, so a pooler may give each statemen
 """
 
 import contextlib
+import re
 import select
 import socket
 import struct
@@ -32,17 +33,19 @@ ANSWER_PATIENCE = 10.0  # seconds of silence before a statement is given up; lon
 TRUSTED_IDLE = 5.0  # seconds; after longer, a firewall may have forgotten the connection
 PING_PATIENCE = 1.0  # seconds
 RECHECK = 30.0  # seconds
+TLS_LOOK = 0.005  # seconds between looks for bytes that the socket does not show
 TRIES = 10  # of a statement that the database's own isolation level keeps rolling back
 
 Rows = list[tuple[Any, ...]]
 
-# By type: boolean, bytea, bigint, text and double precision.
+# By type: boolean, bytea, bigint, text, double precision and void.
 _LOADERS: dict[int, Callable[[bytes], object]] = {
     16: lambda data: data == b"\1",
     17: bytes,
     20: lambda data: struct.unpack("!q", data)[0],
     25: lambda data: data.decode(errors="replace"),
     701: lambda data: struct.unpack("!d", data)[0],
+    2278: lambda data: None,
 }
 # By SQLSTATE.
 _CAUSES = {
@@ -57,12 +60,22 @@ _CAUSES = {
     "XX002": "damaged",
 }
 _ROLLED_BACK = ("40001", "40P01")
-_MISPLACED = ("25006", "3F000")  # the server has been demoted, or the schema dropped
+_MISPLACED = ("25006", "3F000", "42883")  # the server has been demoted, or the schema dropped or migrated
+# libpq gives no SQLSTATE for a failure to connect, only its own words and those of the server or pooler.
+_LOGIN_REFUSED = re.compile(
+    "authentication failed|no password supplied|pg_hba.conf|not permitted to log in|permission denied for"
+    '|role "" does not exist|no such user'
+)
 
 
 class Run(Protocol):
     def __call__(self, statement: str, /, *values: object) -> Rows:
         """One trip. ``values`` are for $1, $2 and so on: bytes for a bytea, and anything else as text."""
+
+
+class Call(Protocol):
+    def __call__(self, function: str, /, *values: object) -> Rows:
+        """Likewise, for one of the schema's functions."""
 
 
 class Json(bytes):
@@ -85,15 +98,21 @@ def settings_of(url: str) -> dict[str, Any] | None:
     return {**defaults, **given, "client_encoding": "UTF8"}
 
 
-def _down(why: object) -> StoreError:
-    return StoreError(f"PostgreSQL: {' '.join(str(why).split())}")
+def address_of(settings: dict[str, Any]) -> tuple[str, ...]:
+    """As `Caller.address`, with libpq's defaults for what the settings leave out."""
+    defaults = {each.keyword.decode(): (each.val or b"").decode() for each in pq.Conninfo.get_defaults()}
+    return tuple({**defaults, **settings}[part] for part in ("host", "port", "dbname", "user", "options"))
+
+
+def _failure(why: object, cause: str = "down") -> StoreError:
+    return StoreError(f"PostgreSQL: {' '.join(str(why).split())}", cause)
 
 
 def _rows(result: pq.abc.PGresult) -> Rows:
     if result.status == pq.ExecStatus.FATAL_ERROR:
         code = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()
         text = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
-        error = Refused(f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code))
+        error = Refused(f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code, "down"))
         error.code = code
         raise error
     columns = [_column(result, at) for at in range(result.nfields)]
@@ -112,7 +131,10 @@ class Connection:
         try:
             self._owner = psycopg.connect(autocommit=True, **settings)
         except psycopg.Error as error:
-            raise _down(error) from None
+            without_names = re.sub('"[^"]*"', '""', str(error))
+            raise _failure(
+                error, "login refused" if _LOGIN_REFUSED.search(without_names) else "down"
+            ) from None
         self._pq = self._owner.pgconn
         self._number = self._pq.socket
         self.backend = self._pq.backend_pid  # as the other end gave it; a pooler makes one up
@@ -129,10 +151,15 @@ class Connection:
         poll.register(self._number, select.POLLIN | select.POLLOUT if to_write else select.POLLIN)
         return bool(poll.poll(timeout * 1000))
 
-    def _await(self, patience: float, to_write: bool = False) -> None:
-        if not self._ready(patience, to_write):
-            raise _down(f"no answer for {patience:g} s")
-        self._pq.consume_input()
+    def _await(self, is_waiting: Callable[[], object], patience: float, to_write: bool = False) -> None:
+        """libpq can leave the end of a TLS record in OpenSSL's buffer, so a quiet socket is read too."""
+        heard = time.monotonic()
+        while is_waiting():
+            if self._ready(TLS_LOOK, to_write):
+                heard = time.monotonic()
+            elif time.monotonic() - heard > patience:
+                raise _failure(f"no answer for {patience:g} s")
+            self._pq.consume_input()
 
     def run(self, statement: str, /, *values: object, patience: float = ANSWER_PATIENCE) -> Rows:
         data = [value if isinstance(value, bytes) else str(value).encode() for value in values]
@@ -140,16 +167,14 @@ class Connection:
         results = []
         try:
             self._pq.send_query_params(statement.encode(), data, None, formats, pq.Format.BINARY)
-            while self._pq.flush():
-                self._await(patience, to_write=True)
+            self._await(self._pq.flush, patience, to_write=True)
             while True:  # until the server is ready again: a commit can fail after the rows have come
-                while self._pq.is_busy():
-                    self._await(patience)
+                self._await(self._pq.is_busy, patience)
                 if (result := self._pq.get_result()) is None:
                     break
                 results.append(result)
         except psycopg.Error as error:
-            raise _down(error) from None
+            raise _failure(error) from None
         self.used_at = time.monotonic()
         return _rows(results[-1])
 
@@ -165,11 +190,12 @@ class Connection:
     def notifications(self, timeout: float) -> list[str]:
         """The payloads that have come, after waiting for one at most this long."""
         try:
-            if not (found := list(iter(self._pq.notifies, None))) and self._ready(timeout):
+            if not (found := list(iter(self._pq.notifies, None))):
+                self._ready(timeout)  # whatever it says: see `_await`
                 self._pq.consume_input()
                 found = list(iter(self._pq.notifies, None))
         except psycopg.Error as error:
-            raise _down(error) from None
+            raise _failure(error) from None
         return [notification.extra.decode(errors="replace") for notification in found]
 
     def close(self) -> None:
@@ -178,9 +204,9 @@ class Connection:
 
 
 class Pool:
-    """``check`` is given a connection's own `Run`, and raises StoreError if that database will not do."""
+    """``check`` is given each connection now and then, and raises StoreError if that database will not do."""
 
-    def __init__(self, settings: dict[str, Any], check: Callable[[Run], None]) -> None:
+    def __init__(self, settings: dict[str, Any], check: Callable[[Connection], None]) -> None:
         self._settings = settings
         self._check = check
         self._idle: list[Connection] = []
@@ -202,11 +228,11 @@ class Pool:
 
     def _run(self, statement: str, values: tuple[object, ...]) -> Rows:
         if not self._free.acquire(timeout=PATIENCE):
-            raise _down(f"no connection came free in {PATIENCE:g} s")
+            raise _failure(f"no connection came free in {PATIENCE:g} s")
         try:
             with self._borrowed() as connection:
                 if connection.check_at <= time.monotonic():
-                    self._check(connection.run)
+                    self._check(connection)
                     connection.check_at = time.monotonic() + RECHECK
                 return connection.run(statement, *values)
         finally:

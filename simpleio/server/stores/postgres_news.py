@@ -102,7 +102,7 @@ class Watcher:
                 [(snapshot,)] = self._run("SELECT pg_current_snapshot()::text")
                 self._listener.announced(None)
             else:
-                *news, (snapshot,) = self._run(f"SELECT * FROM {self._schema}.news_since($1)", snapshot)
+                *news, (snapshot,) = self._schema.call(self._run, "news_since", snapshot)
                 self._tell([payload for (payload,) in news])
             self._stopped.wait(POLL)
 

@@ -1,10 +1,8 @@
-"""The PostgreSQL store's tables, the functions that read and commit users' data, and their making.
+"""The PostgreSQL store's tables, and how a schema is made or brought to the current format.
 
-Each trip is one statement outside any transaction, so no lock outlives it and a pooler may give each to
-another backend. The work is in PL/pgSQL functions, whose plans the server keeps without prepared statements.
-A commit locks its users in the order of their keys, and then bodies in the order of theirs. Since every
-commit does, none can deadlock with another. A body counts its entries under that lock, so exactly one commit
-sees the count reach zero.
+A new schema and an old one take the same path, in one transaction: the steps that its tables lack, and then
+all the functions anew. Workers reach the tables only through those functions, whose names begin with the
+format's number. So once a migration has dropped them, every statement of an older worker fails.
 
 PostgreSQL's text cannot hold NUL, and its indexes cannot hold long values. So names are bytes, and rows are
 found by `key_of` a name.
@@ -13,18 +11,20 @@ found by `key_of` a name.
 import hashlib
 import zlib
 
+from ..._system.access import needs_migrating
 from ...errors import StoreError
 from .contract import HEARTBEAT_KEPT
-from .postgres_connections import Run
+from .postgres_connections import Connection, Rows, Run
+from .postgres_functions import FUNCTIONS, PLPGSQL
 
-VERSION = 1
 LONGEST_KEY = 200  # bytes
 NEWS_KEPT = 60  # seconds
+MIGRATION_PATIENCE = 600.0  # seconds; an index on a large table takes longer than a statement usually may
 
 # A mailbox without a state only carries a lock, which is taken after repeated conflicts.
-_TABLES = """
+_FORMAT_1 = """
 CREATE TABLE {schema}.simpleio_format (version int NOT NULL);
-INSERT INTO {schema}.simpleio_format VALUES ({version});
+INSERT INTO {schema}.simpleio_format VALUES (1);
 CREATE TABLE {schema}.mailboxes (
     owner bytea PRIMARY KEY, name bytea NOT NULL, version bytea NOT NULL DEFAULT '', state bytea,
     due float8 NOT NULL, online bool NOT NULL DEFAULT false, online_until float8 NOT NULL DEFAULT 0,
@@ -57,301 +57,32 @@ CREATE INDEX ON {schema}.staged (number) WHERE sent IS NULL;
 CREATE TABLE {schema}.staged_for_many (number bigint PRIMARY KEY, sent bytea NOT NULL);
 CREATE TABLE {schema}.handled (key bytea PRIMARY KEY, at timestamptz NOT NULL);
 CREATE INDEX ON {schema}.handled (at);
-CREATE INDEX ON {schema}.memberships (owner);
+"""
+
+# Workers of format 1 write to two tables without a function, so those get new names.
+# Where a publication covers a table, no row can be changed or deleted without a key or a replica identity.
+_FORMAT_2 = """
+ALTER TABLE {schema}.handled RENAME TO first_times;
+ALTER TABLE {schema}.memberships RENAME TO members;
+CREATE INDEX ON {schema}.members (owner);
+ALTER TABLE {schema}.news REPLICA IDENTITY FULL;
+ALTER TABLE {schema}.simpleio_format REPLICA IDENTITY FULL;
 CREATE TABLE {schema}.heartbeats (origin text PRIMARY KEY, made float8 NOT NULL, requests jsonb NOT NULL);
 """
 
-# A queue's tables swing between empty and large, and a plan made while they were empty would read all their
-# rows. These settings leave the planner only the indexes. For the same reason a list of rows is looked up
-# one by one, and changed by address (`ctid`): given `seq = ANY (...)`, it may filter a whole mailbox.
-_PLPGSQL = """LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
-SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'"""
+#: Each makes its format's tables from those of the one before. A step that has been released never changes.
+_STEPS = [_FORMAT_1, _FORMAT_2]
+VERSION = len(_STEPS)
 
-_FUNCTIONS = """
-CREATE FUNCTION {schema}.clock() RETURNS float8 LANGUAGE sql
-AS $$ SELECT date_part('epoch', clock_timestamp()) $$;
+# The functions of format 1 have no number. Any that an operator has added are left alone.
+_OUR_FUNCTIONS = """SELECT p.oid::regprocedure::text FROM pg_catalog.pg_proc p
+JOIN pg_catalog.pg_namespace n ON pronamespace = n.oid WHERE nspname = $1 AND (proname ~ '^v[0-9]+_'
+OR proname IN ('clock', 'read', 'lock', 'fetch', 'commit', 'claim_due', 'stage', 'staged_totals', 'staged_of',
+'staged_users', 'prune', 'news_since'))"""
 
--- The time, version and state for each owner in a JSON list.
-CREATE FUNCTION {schema}.read(owners jsonb)
-RETURNS TABLE (told float8, current_version bytea, current_state bytea) {plpgsql} AS $$
-BEGIN
-    RETURN QUERY SELECT {schema}.clock(), m.version, m.state
-    FROM jsonb_array_elements_text(owners) AS wanted LEFT JOIN LATERAL (
-        SELECT * FROM {schema}.mailboxes WHERE owner = decode(wanted, 'base64') LIMIT 1
-    ) m ON true;
-END $$;
-
--- Likewise for one owner, or no row if another has the lock. A killed worker's lock lasts three seconds.
-CREATE FUNCTION {schema}.lock(who bytea, called bytea, token text)
-RETURNS TABLE (told float8, current_version bytea, current_state bytea)
-{plpgsql} AS $$
-DECLARE
-    moment float8 := {schema}.clock();
-BEGIN
-    PERFORM FROM {schema}.mailboxes WHERE owner = who AND held_until > moment AND holder <> token;
-    IF FOUND THEN RETURN; END IF;
-    RETURN QUERY INSERT INTO {schema}.mailboxes AS m (owner, name, due, holder, held_until)
-    VALUES (who, called, moment + 3, token, moment + 3)
-    ON CONFLICT (owner) DO UPDATE SET holder = token, held_until = moment + 3
-    WHERE m.held_until <= moment OR m.holder = token
-    RETURNING {schema}.clock(), m.version, m.state;
-END $$;
-
--- For each query, the values that were asked for, and then a row with the version. That has the state too
--- if the query's version is stale.
--- The function is stable, so that all of it sees one moment of the database.
-CREATE FUNCTION {schema}.fetch(queries jsonb)
-RETURNS TABLE (found_value bytea, current_version bytea) STABLE {plpgsql} AS $$
-DECLARE
-    box record; one_query jsonb; who bytea; seen bytea; what text; details jsonb;
-BEGIN
-    FOR place IN 0 .. jsonb_array_length(queries) - 1 LOOP
-        one_query := queries->place;
-        who := decode(one_query->>0, 'base64');
-        seen := decode(one_query->>1, 'base64');
-        what := one_query->>2;
-        details := one_query->3;
-        SELECT version, state INTO box FROM {schema}.mailboxes WHERE owner = who;
-        IF coalesce(box.version, '') <> seen THEN
-            RETURN QUERY SELECT box.state, coalesce(box.version, '');
-            CONTINUE;
-        ELSIF what = 'entries' THEN
-            RETURN QUERY SELECT entry, NULL::bytea FROM jsonb_array_elements(details) AS wanted, LATERAL (
-                SELECT entry FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint LIMIT 1
-            ) AS one;
-        ELSIF what = 'status' THEN
-            RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-            WHERE owner = who AND status <> -1 AND status <= (details->0)::int
-            AND (status, seq) > ((details->0)::int, (details->1)::bigint)
-            ORDER BY status, seq LIMIT (details->2)::bigint;
-        ELSIF what = 'expiring' THEN
-            RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
-            WHERE owner = who AND expires <> 'NaN' AND expires <= (details->>0)::float8
-            ORDER BY expires, seq LIMIT (details->1)::bigint;
-        ELSIF what = 'bodies' THEN
-            RETURN QUERY SELECT (SELECT body FROM {schema}.bodies WHERE key = wanted), NULL::bytea
-            FROM jsonb_array_elements_text(details) AS wanted;
-        ELSE
-            RETURN QUERY
-            SELECT (SELECT value FROM {schema}.notes WHERE owner = who AND key = decode(wanted, 'base64')),
-                NULL::bytea
-            FROM jsonb_array_elements_text(details) AS wanted;
-        END IF;
-        RETURN QUERY SELECT NULL::bytea, seen;
-    END LOOP;
-END $$;
-
--- `attempts` is a list of `PlannedAttempt`, by owner, and `new_bodies` has bodies by key. Gives for each
--- attempt the time, whether it is committed and, if it is not, the current version and state.
-CREATE FUNCTION {schema}.commit(attempts jsonb, new_bodies jsonb)
-RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$
-DECLARE
-    attempt jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
-    box {schema}.mailboxes; is_ours bool; is_free bool; taken bigint[];
-    keys text[]; gained text[] := '{{}}'; freed text[] := '{{}}';
-BEGIN
-    FOR place IN 0 .. jsonb_array_length(attempts) - 1 LOOP
-        attempt := attempts->place;
-        change := attempt->'change';
-        who := decode(attempt->>'owner', 'base64');
-        seen := decode(attempt->>'version', 'base64');
-        IF change IS NULL THEN
-            SELECT * INTO box FROM {schema}.mailboxes WHERE owner = who;
-        ELSE
-            LOOP
-                SELECT * INTO box FROM {schema}.mailboxes WHERE owner = who FOR UPDATE;
-                EXIT WHEN FOUND OR seen <> '';
-                INSERT INTO {schema}.mailboxes (owner, name, due)
-                VALUES (who, decode(change->>'name', 'base64'), 0) ON CONFLICT DO NOTHING;
-            END LOOP;
-        END IF;
-        moment := {schema}.clock();
-        is_ours := coalesce(box.holder = attempt->>'lock', false);
-        is_free := is_ours OR coalesce(box.held_until, 0) <= moment;
-        accepted := coalesce(box.version, '') = seen AND (is_free OR change IS NULL)
-            AND abs(moment - (attempt->'now')::float8) <= (attempt->'tolerance')::float8;
-        IF accepted AND change ? 'may_overtake' THEN
-            accepted := NOT EXISTS (SELECT FROM {schema}.staged WHERE owner = who);
-        ELSIF accepted AND change ? 'taken' THEN
-            taken := ARRAY(SELECT jsonb_array_elements(change->'taken')::bigint);
-            -- The version does not show that another has moved them, if the user has been forgotten since.
-            accepted := cardinality(taken)
-                = (SELECT count(*) FROM {schema}.staged WHERE owner = who AND number = ANY (taken));
-            DELETE FROM {schema}.staged WHERE accepted AND owner = who AND number = ANY (taken);
-        END IF;
-
-        IF NOT accepted OR change IS NULL THEN
-            IF is_ours THEN
-                UPDATE {schema}.mailboxes SET holder = NULL, held_until = 0
-                WHERE owner = who AND holder = box.holder;
-            END IF;
-            IF box.version = '' THEN
-                DELETE FROM {schema}.mailboxes WHERE owner = who AND version = '' AND held_until <= moment;
-            END IF;
-        ELSIF NOT change ? 'state' THEN
-            DELETE FROM {schema}.mailboxes WHERE owner = who;
-            DELETE FROM {schema}.notes WHERE owner = who;
-            WITH gone AS (DELETE FROM {schema}.entries WHERE owner = who RETURNING body_key)
-            SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
-            freed := freed || keys;
-        ELSE
-            UPDATE {schema}.mailboxes SET version = decode(change->>'version', 'base64'),
-                state = decode(change->>'state', 'base64'), due = (change->>'due')::float8,
-                online = change ? 'online_until',
-                online_until = coalesce((change->>'online_until')::float8, 0),
-                holder = NULL, held_until = 0, swept_until = 0
-            WHERE owner = who;
-            IF change ? 'dropped' THEN
-                WITH gone AS (
-                    DELETE FROM {schema}.entries WHERE ctid = ANY (ARRAY(
-                        SELECT (SELECT ctid FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint)
-                        FROM jsonb_array_elements(change->'dropped') AS wanted
-                    )) RETURNING body_key
-                ) SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
-                freed := freed || keys;
-            END IF;
-            IF change ? 'entries' THEN
-                INSERT INTO {schema}.entries
-                SELECT who, (e->0)::bigint, (e->1)::int, (e->>2)::float8, e->>3, decode(e->>4, 'base64')
-                FROM jsonb_array_elements(change->'entries') AS e;
-            END IF;
-            IF change ? 'body_keys' THEN
-                gained := gained || ARRAY(SELECT jsonb_array_elements_text(change->'body_keys'));
-            END IF;
-            IF change ? 'notes' THEN
-                FOR note IN SELECT jsonb_array_elements(change->'notes') LOOP
-                    DELETE FROM {schema}.notes WHERE owner = who AND key = decode(note->>0, 'base64');
-                    INSERT INTO {schema}.notes
-                    SELECT who, decode(note->>0, 'base64'), decode(note->>1, 'base64')
-                    WHERE note->>1 IS NOT NULL;
-                END LOOP;
-            END IF;
-        END IF;
-
-        IF accepted AND attempt ? 'news' THEN
-            FOR announcement IN SELECT jsonb_array_elements_text(attempt->'news') LOOP
-                INSERT INTO {schema}.news VALUES (pg_current_xact_id(), moment, announcement);
-                PERFORM pg_notify('{channels}' || split_part(announcement, ' ', 1), announcement);
-            END LOOP;
-        END IF;
-        current_version := CASE WHEN NOT accepted THEN box.version END;
-        current_state := CASE WHEN NOT accepted THEN box.state END;
-        RETURN NEXT;
-    END LOOP;
-
-    IF cardinality(gained) + cardinality(freed) = 0 THEN RETURN; END IF;
-    FOR body_change IN
-        SELECT key, sum(step) AS step FROM (
-            SELECT unnest(gained) COLLATE "C", 1 UNION ALL SELECT unnest(freed), -1
-        ) AS steps (key, step) GROUP BY key HAVING sum(step) <> 0 ORDER BY key
-    LOOP
-        UPDATE {schema}.bodies SET entries = entries + body_change.step WHERE key = body_change.key;
-        IF body_change.step < 0 THEN
-            DELETE FROM {schema}.bodies WHERE key = body_change.key AND entries <= 0;
-        ELSIF NOT FOUND AND new_bodies ? body_change.key THEN
-            INSERT INTO {schema}.bodies AS b
-            VALUES (body_change.key, body_change.step, decode(new_bodies->>body_change.key, 'base64'))
-            ON CONFLICT (key) DO UPDATE SET entries = b.entries + excluded.entries;
-        END IF;
-    END LOOP;
-END $$;
-
--- Users who are due. Other sweepers are not given them until they change, or for two seconds.
--- It also trims the news. It waits for no lock, so it cannot deadlock.
-CREATE FUNCTION {schema}.claim_due(token text, lag float8, most bigint) RETURNS SETOF bytea {plpgsql} AS $$
-DECLARE
-    moment float8 := {schema}.clock();
-BEGIN
-    DELETE FROM {schema}.news WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM {schema}.news WHERE made < moment - {news_kept} LIMIT 50000 FOR UPDATE SKIP LOCKED
-    ));
-    RETURN QUERY WITH claimed AS (
-        UPDATE {schema}.mailboxes SET sweeper = token, swept_until = moment + 2 WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM {schema}.mailboxes
-            WHERE due <= moment - lag AND (swept_until <= moment OR sweeper = token)
-            ORDER BY due LIMIT most FOR UPDATE SKIP LOCKED
-        )) RETURNING name, due
-    ) SELECT name FROM claimed ORDER BY due;
-END $$;
-
--- `running` is a list of requests. It also removes old heartbeats, and waits for no lock to do so.
-CREATE FUNCTION {schema}.heartbeat(process text, running jsonb) RETURNS void {plpgsql} AS $$
-DECLARE
-    moment float8 := {schema}.clock();
-BEGIN
-    INSERT INTO {schema}.heartbeats VALUES (process, moment, running)
-    ON CONFLICT (origin) DO UPDATE SET made = moment, requests = running;
-    DELETE FROM {schema}.heartbeats WHERE origin = ANY (ARRAY(
-        SELECT origin FROM {schema}.heartbeats WHERE made < moment - {heartbeat_kept} FOR UPDATE SKIP LOCKED
-    ));
-END $$;
-
--- Runs in a caller's transaction, and gives its number and that of the savepoint that wrote the rows.
--- `owners` is a list of keys with their names. Several share one copy of what is sent.
-CREATE FUNCTION {schema}.stage(owners jsonb, how_many bigint, how_large bigint, packed bytea)
-RETURNS TABLE (whole bigint, part bigint) {plpgsql} AS $$
-DECLARE
-    place bigint := nextval('{schema}.staged_numbers');
-BEGIN
-    IF jsonb_array_length(owners) > 1 THEN
-        INSERT INTO {schema}.staged_for_many VALUES (place, packed);
-        packed := NULL;
-    END IF;
-    RETURN QUERY WITH added AS (
-        INSERT INTO {schema}.staged
-        SELECT decode(one->>0, 'base64'), place, decode(one->>1, 'base64'), {schema}.clock(),
-            how_many, how_large, packed
-        FROM jsonb_array_elements(owners) AS one RETURNING xmin AS writer
-    ) SELECT pg_current_xact_id()::text::bigint, writer::text::bigint FROM added LIMIT 1;
-END $$;
-
--- For each owner who has staged rows: the place in the list, and the count and size of the messages.
-CREATE FUNCTION {schema}.staged_totals(owners jsonb)
-RETURNS TABLE (its_place bigint, how_many bigint, how_large bigint) {plpgsql} AS $$
-BEGIN
-    RETURN QUERY SELECT place, total.*
-    FROM jsonb_array_elements_text(owners) WITH ORDINALITY AS wanted (key, place), LATERAL (
-        SELECT sum(messages)::bigint AS messages, sum(size)::bigint FROM {schema}.staged
-        WHERE owner = decode(key, 'base64')
-    ) total WHERE total.messages > 0;
-END $$;
-
-CREATE FUNCTION {schema}.staged_of(who bytea)
-RETURNS TABLE (place bigint, moment float8, packed bytea) {plpgsql} AS $$
-BEGIN
-    RETURN QUERY SELECT number, made,
-        coalesce(sent, (SELECT many.sent FROM {schema}.staged_for_many many WHERE many.number = s.number))
-    FROM {schema}.staged s WHERE owner = who ORDER BY number;
-END $$;
-
-CREATE FUNCTION {schema}.staged_users(most bigint) RETURNS SETOF bytea {plpgsql} AS $$
-BEGIN
-    RETURN QUERY SELECT DISTINCT ON (owner) name FROM {schema}.staged ORDER BY owner LIMIT most;
-END $$;
-
--- Removes old records of `first_time`, and what was staged for many once all have it. It waits for no lock.
-CREATE FUNCTION {schema}.prune(kept float8) RETURNS void {plpgsql} AS $$
-BEGIN
-    DELETE FROM {schema}.handled WHERE key = ANY (ARRAY(
-        SELECT key FROM {schema}.handled WHERE at < now() - make_interval(secs => kept)
-        LIMIT 50000 FOR UPDATE SKIP LOCKED
-    ));
-    DELETE FROM {schema}.staged_for_many WHERE number = ANY (ARRAY(
-        SELECT number FROM {schema}.staged_for_many many
-        WHERE NOT EXISTS (SELECT FROM {schema}.staged s WHERE s.number = many.number AND s.sent IS NULL)
-        ORDER BY number LIMIT 50000 FOR UPDATE SKIP LOCKED
-    ));
-END $$;
-
--- The announcements committed since a snapshot, and in a last row the snapshot to ask with next time.
--- Numbers would not do, since they become visible out of order.
-CREATE FUNCTION {schema}.news_since(earlier pg_snapshot) RETURNS SETOF text STABLE {plpgsql} AS $$
-BEGIN
-    RETURN QUERY SELECT payload FROM {schema}.news WHERE writer >= pg_snapshot_xmax(earlier)
-    UNION ALL SELECT payload FROM {schema}.news WHERE writer = ANY (ARRAY(SELECT pg_snapshot_xip(earlier)));
-    RETURN NEXT pg_current_snapshot()::text;
-END $$;
-"""
+# Others queue behind a migration's locks, so it neither waits long for one nor keeps them if it is paused.
+_MIGRATION_LIMITS = """SELECT set_config('lock_timeout', '4s', true),
+set_config('statement_timeout', '0', true), set_config('idle_in_transaction_session_timeout', '10s', true)"""
 
 # One row for each relation in a schema, one with NULL if it is empty, and none if there is no such schema.
 _RELATIONS = """SELECT relname::text FROM pg_catalog.pg_namespace n
@@ -367,53 +98,64 @@ def key_of(name: str) -> bytes:
 class Schema:
     """``name`` has only letters, digits and underscores. In a format string, this gives it quoted."""
 
-    def __init__(self, name: str, may_create: bool = True) -> None:
+    def __init__(self, name: str, may_migrate: bool = True) -> None:
         self.name = name
-        self._may_create = may_create
+        self._may_migrate = may_migrate
         self._number = zlib.crc32(name.encode())
         self.channels = f"simpleio_{self._number}_"  # for NOTIFY, with an origin after it
+        self.prefix = f"{self}.v{VERSION}_"  # of its functions
 
     def __str__(self) -> str:
         return f'"{self.name}"'
 
-    def prepare(self, run: Run) -> None:
-        """Make the tables unless they are there, and refuse any that are not ours to read.
+    def call(self, run: Run, function: str, /, *values: object) -> Rows:
+        places = ", ".join([f"${number}" for number in range(1, len(values) + 1)])
+        return run(f"SELECT * FROM {self.prefix}{function}({places})", *values)
 
-        ``run`` keeps to one connection, which the caller closes if this raises.
-        """
-        relations = self._relations(run)
+    def prepare(self, connection: Connection) -> None:
+        """Make or migrate the tables, or refuse them. The caller closes the connection if this raises."""
+        run = connection.run
+        if (found := self._format(run)) == VERSION:
+            return
+        if not self._may_migrate:
+            if found:
+                raise StoreError(f"cannot use PostgreSQL's schema {self}: {needs_migrating('store')}")
+            raise StoreError(f"there is no simpleio store in PostgreSQL's schema {self}")
+        run("BEGIN ISOLATION LEVEL READ COMMITTED")
+        run("SELECT FROM pg_advisory_xact_lock($1, $2)", 0x53494F53, self._number >> 1)
+        if (found := self._format(run)) < VERSION:
+            run(_MIGRATION_LIMITS)
+            run(f"DO $script$ BEGIN {self._script(run, found)} END $script$", patience=MIGRATION_PATIENCE)
+        run("COMMIT")
+
+    def _format(self, run: Run) -> int:
+        """0 if there are no tables. Raises if they are not ours to read."""
+        relations = [name for (name,) in run(_RELATIONS, self.name)]
         if not any(relations):
-            if not self._may_create:
-                raise StoreError(f"there is no simpleio store in PostgreSQL's schema {self}")
-            run("BEGIN ISOLATION LEVEL READ COMMITTED")
-            run("SELECT FROM pg_advisory_xact_lock($1, $2)", 0x53494F53, self._number >> 1)
-            if not any(relations := self._relations(run)):
-                self._create(run, exists=bool(relations))
-                relations = self._relations(run)
-            run("COMMIT")
+            return 0
         if "simpleio_format" not in relations:
             raise StoreError(
                 f"PostgreSQL's schema {self} has tables that are not simpleio's: "
                 "choose another with ?schema= in the store's URL"
             )
-        found = run(f"SELECT max(version)::bigint FROM {self}.simpleio_format")[0][0]
-        if found != VERSION:
+        [(found,)] = run(f"SELECT max(version)::bigint FROM {self}.simpleio_format")
+        if found not in range(1, VERSION + 1):
             raise StoreError(
                 f"PostgreSQL's schema {self} has the format {found}; this simpleio reads {VERSION}"
             )
+        return int(found)
 
-    def _relations(self, run: Run) -> list[str | None]:
-        return [row[0] for row in run(_RELATIONS, self.name)]
-
-    def _create(self, run: Run, exists: bool) -> None:
-        if not exists:  # IF NOT EXISTS would need the right to create schemas even so
-            run(f"CREATE SCHEMA {self}")
-        script = (_TABLES + _FUNCTIONS).format(
+    def _script(self, run: Run, found: int) -> str:
+        if found:
+            first = [f"DROP FUNCTION {each};" for (each,) in run(_OUR_FUNCTIONS, self.name)]
+        else:  # IF NOT EXISTS would need the right to create schemas even so
+            first = [] if run(_RELATIONS, self.name) else [f"CREATE SCHEMA {self};"]
+        rest = "".join([*_STEPS[found:], FUNCTIONS]).format(
             schema=self,
-            version=VERSION,
-            plpgsql=_PLPGSQL,
+            prefix=self.prefix,
+            plpgsql=PLPGSQL,
             channels=self.channels,
             news_kept=NEWS_KEPT,
             heartbeat_kept=HEARTBEAT_KEPT,
         )
-        run(f"DO $script$ BEGIN {script} END $script$")
+        return "\n".join([*first, rest, f"UPDATE {self}.simpleio_format SET version = {VERSION};"])
