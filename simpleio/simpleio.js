@@ -24,6 +24,7 @@ const STREAM_AGAIN = 600;
 const IDLE_POLL = 5; // between the polls of a client that holds no request
 const HOLDERS = 2; // tabs that may hold a request, of a browser's six connections
 const RETURN_WITHIN = 300; // after this, another tab may give up the place of a page that has left
+const KNOWN_FOR = 3500; // a little under the hour after which the server forgets a page that has left
 
 /** Throw this in a handler to refuse a message. The sender gets its text and `data`. */
 export class Reject extends Error {
@@ -80,14 +81,14 @@ export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
  * @typedef {{id: string, event: string | null, body: any, date: string | null, attempt: number,
  *   headers: Record<string, string>}} Message
  * @typedef {(message: Message) => any} Handler
- * @typedef {Message & {deadline: number, size: number}} Incoming
+ * @typedef {Message & {deadline: number, size: number, published: boolean}} Incoming
  * @typedef {{id: string, json: string, size: number}} Encoded A message or an ack, as it travels.
  * @typedef {{resolve: (reply: any) => void, reject: (error: Error) => void}} Promised
  * @typedef {Encoded & {deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
  * @typedef {Record<string, string> | Headers} HeaderList
  * @typedef {{session?: string, cursor?: string, missed?: boolean, rewind?: boolean,
  *   pause?: number, retry?: number,
- *   clock?: number, login?: string, offers?: string[], messages: any[]}} Answer
+ *   clock?: number, login?: string, offers?: string[], messages: any[], size: number}} Answer
  */
 
 const inBrowser = typeof document !== "undefined";
@@ -100,20 +101,67 @@ const LONE_SURROGATES = /\p{Surrogate}/gu;
 /** @param {() => void} action @param {number} seconds */
 const later = (action, seconds) => setTimeout(action, Math.min(seconds * 1000, 2 ** 31 - 1));
 
+// JSON has integers of any size, but not every engine's JSON.stringify and JSON.parse can keep one exact. So a
+// large integer passes through them as a string: a random mark, which no other string has, and then its digits.
+const MAY_HAVE_LARGE_INTEGER = /[[:,\s]-?\d{16}/;
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
+
 /** Throws for what JSON.stringify would change in silence, or the server could not read. @param {any} body */
 function toJson(body) {
-  const json = JSON.stringify(body ?? null, (key, value) => {
+  let mark = "";
+  /** @this {any} @param {string} key @param {any} value What `toJSON` gave, if `this[key]` has that method. */
+  function replace(key, value) {
+    checkText(key);
+    if (value == null) {
+      if (this[key] != null) throw new TypeError("an invalid Date, or whatever toJSON drops, is not JSON");
+      return value;
+    }
     const type = typeof value;
-    if (type === "number" && !Number.isFinite(value)) throw new TypeError(`${value} is not JSON`);
-    if (["bigint", "function", "symbol"].includes(type)) throw new TypeError(`a ${type} is not JSON`);
-    if (value instanceof Map || value instanceof Set) throw new TypeError("a Map or a Set is not JSON");
-    const texts = type === "string" ? [key, value] : [key];
-    if (texts.some(text => text.search(LONE_SURROGATES) >= 0)) throw new TypeError("a lone surrogate is not JSON");
+    if (type === "string") checkText(value);
+    else if (type === "object") checkObject(value);
+    else if (type === "function" || type === "symbol") throw new TypeError(`a ${type} is not JSON`);
+    else if (type === "number" && !Number.isFinite(value)) throw new TypeError(`${value} is not JSON`);
+    else if (type === "bigint" || hasRoundedDigits(value)) return (mark ||= token()) + BigInt(value);
     return value;
-  });
-  const size = utf8.encode(json ?? "").length;
+  }
+  let json = JSON.stringify(body ?? null, replace);
+  if (mark) json = json.replace(new RegExp(`"${mark}(-?\\d+)"`, "g"), "$1");
+  const size = utf8.encode(json).length;
   if (size > MAX_MESSAGE) throw new MessageTooLarge(`the body has ${size} bytes; the limit is ${MAX_MESSAGE}`);
-  return json ?? "null";
+  return json;
+}
+
+/** Whether JSON.stringify may write it as a different integer. From 1e21 it writes a float. @param {number} number */
+const hasRoundedDigits = number => Math.abs(number) > Number.MAX_SAFE_INTEGER && Math.abs(number) < 1e21;
+
+/** @param {string} text */
+function checkText(text) {
+  if (text.search(LONE_SURROGATES) >= 0) throw new TypeError("a lone surrogate is not JSON");
+}
+
+/** JSON takes only an object's own enumerable properties, so this refuses one that has its data elsewhere.
+ * @param {object} value */
+function checkObject(value) {
+  let prototype = Object.getPrototypeOf(value);
+  if (prototype === Object.prototype || prototype === null || Array.isArray(value)) return;
+  let hidesData = Object.prototype.toString.call(value) !== "[object Object]"; // as every built-in class does
+  // The last prototype is Object's, perhaps of another frame.
+  for (; !hidesData && Object.getPrototypeOf(prototype); prototype = Object.getPrototypeOf(prototype)) {
+    const inherited = Object.values(Object.getOwnPropertyDescriptors(prototype));
+    hidesData = !Object.keys(value).length || inherited.some(property => property.get);
+  }
+  if (hidesData) throw new TypeError(`a ${value.constructor?.name} is not JSON: send its data, or give it toJSON`);
+}
+
+/** JSON.parse, except that an integer past Number.MAX_SAFE_INTEGER is a BigInt. @param {string} json */
+function fromJson(json) {
+  if (!MAY_HAVE_LARGE_INTEGER.test(json)) return JSON.parse(json);
+  const mark = token();
+  const isLarge = (/** @type {string} */ text) => /^-?\d+$/.test(text) && !Number.isSafeInteger(Number(text));
+  const marked = json.replace(STRING_OR_NUMBER, text => (isLarge(text) ? `"${mark}${text}"` : text));
+  return JSON.parse(marked, (_, value) =>
+    typeof value === "string" && value.startsWith(mark) ? BigInt(value.slice(mark.length)) : value,
+  );
 }
 
 /** @param {{id: string} & Record<string, any>} fields @param {string} [name] @param {any} [value] */
@@ -202,7 +250,8 @@ async function* textsOf(response, onProgress) {
 /** @param {string} text @param {Response} response @returns {Answer} */
 function parseAnswer(text, response) {
   try {
-    const answer = JSON.parse(text);
+    const answer = fromJson(text);
+    answer.size = text.length;
     if (answer.messages.every((/** @type {any} */ each) => typeof each.id === "string")) return answer;
   } catch {
     // reported below
@@ -878,12 +927,14 @@ export class Client extends EventTarget {
 
   /** @param {Answer} answer @param {number} asked When the poll was made: each ttl counts from then. */
   #take(answer, asked) {
-    for (const { type, id, event = null, body = null, date = null, attempt = 1, ttl, headers } of answer.messages) {
+    const size = answer.size / answer.messages.length; // only the inbox's total matters
+    for (const each of answer.messages) {
+      const { type, id, event = null, body = null, date = null, attempt = 1, ttl, headers, published = false } = each;
       if (type !== "user" || this.#inbox.has(id)) continue;
       const answered = this.#answers.get(id);
-      const [deadline, size] = [asked + (ttl ?? Infinity), JSON.stringify(body).length];
+      const deadline = asked + (ttl ?? Infinity);
       if (answered) this.#acks.add(answered);
-      else this.#inbox.set(id, { id, event, body, date, attempt, headers: headers ?? {}, deadline, size });
+      else this.#inbox.set(id, { id, event, body, date, attempt, headers: headers ?? {}, deadline, size, published });
     }
     const isNewLoss = answer.missed && answer.cursor !== this.#cursor;
     this.#cursor = answer.cursor ?? this.#cursor;
@@ -926,7 +977,7 @@ export class Client extends EventTarget {
   /** Runs a message until it is answered or has expired, or this run ends.
    * @param {Incoming} incoming @param {Handler} handler */
   async #handle(incoming, handler) {
-    const { deadline, size, ...message } = incoming;
+    const { deadline, size, published, ...message } = incoming;
     const { id } = message;
     const isSuspect = message.attempt > 1; // it may have killed a process, so the server counts its starts
     const remark = (/** @type {string} */ outcome) => {
@@ -949,7 +1000,8 @@ export class Client extends EventTarget {
         await this.#until(() => !this.#clock.doubt);
       }
       if (isSuspect && this.#rewinding) return remark("deferred");
-      if (isOver() || this.#clock.now >= deadline) return;
+      if (isOver()) return;
+      if (this.#clock.now >= deadline) return this.#dropExpired();
       this.#handling = true;
       const outcome = await this.#call(handler, { ...message });
       this.#handling = false;
@@ -958,6 +1010,17 @@ export class Client extends EventTarget {
       const due = Math.min(this.#clock.now + outcome.after, deadline);
       this.#putOff = { id, due, attempt: message.attempt + 1 };
     }
+  }
+
+  /** Drops the expired messages at the head of the inbox. No sender hears of a published one, so that is `missed`. */
+  #dropExpired() {
+    let missed = false;
+    for (const { id, event, deadline, published } of this.#inbox.values()) {
+      if (deadline > this.#clock.now) break;
+      this.#inbox.delete(id);
+      missed ||= published && (this.#handlers.has(event) || this.#handlers.has(null));
+    }
+    if (missed) this.#emit("missed");
   }
 
   /** @param {Handler} handler @param {Message} message @returns {Promise<Encoded | Retry>} */
@@ -1005,7 +1068,7 @@ export class Client extends EventTarget {
   // A page cannot tell a reload from a closed tab. So its goodbye says `chosen`, which takes it offline but
   // keeps its place, whatever other tabs confirm meanwhile. The tab's next page finds the id, the owed acks and
   // the unconfirmed messages in sessionStorage. They are there only between two pages, so a duplicated tab
-  // copies nothing. The server would keep a closed tab's place for ever, so the id is also noted in localStorage,
+  // copies nothing. The server keeps a closed tab's place for an hour, so the id is also noted in localStorage,
   // and whoever changes that note owns the id: the next page, or a later tab that says a final goodbye for it.
 
   get #pageKey() { return `simpleio page ${this.#url} ${this.#options.clientId ?? ""}`; }
@@ -1119,7 +1182,9 @@ export class Client extends EventTarget {
     if (!page) return false;
     stored("sessionStorage", this.#pageKey, null);
     const note = this.#noteKey(page.id);
-    const isOurs = stored("localStorage", note) === page.at;
+    const away = Math.max(0, Date.now() - page.at) / 1000;
+    const isForgotten = away > KNOWN_FOR && this.#options.clientId === undefined;
+    const isOurs = stored("localStorage", note) === page.at && !isForgotten;
     const kept = new Map(isOurs ? page.queue.map((/** @type {Encoded} */ each) => [each.id, each]) : []);
     // These events wait until the page has added its listeners.
     if (page.dropped || kept.size < page.queue.length) later(() => this.#emit("error", leftBehind()), 0);
@@ -1133,7 +1198,6 @@ export class Client extends EventTarget {
     [this.#id, this.#stream, this.#nextNumber] = [page.id, page.stream, page.next];
     this.#login = { name: page.login, below: page.next };
     this.#acks = new Set(page.acks);
-    const away = Math.max(0, Date.now() - page.at) / 1000;
     for (const { ttl, ...encoded } of kept.values()) {
       if (!this.#queue.has(encoded.id)) this.#enqueue(encoded, (ttl ?? Infinity) - away);
     }

@@ -357,6 +357,36 @@ def test_a_page_that_returns_after_its_dismissal_is_told_missed(new_site, new_ta
     assert tab.js("client.send(1, { event: 'up' })") == "alice"
 
 
+def test_a_page_that_returns_after_an_hour_is_told_missed(new_site, new_tab):
+    site = new_site()
+    tab = connected(new_tab(site.url + "login"))
+    id = tab.js("client.id")
+    tab.js("void (Date.now = (now => () => now() - 3_600_000)(Date.now)), location.reload()")
+    eventually(lambda: tab.js("window.missed"))
+    assert tab.js("client.id") != id
+
+
+def test_values_that_json_would_change_are_refused_or_kept_exact(new_site, new_tab):
+    site, id = new_site(), 1234567890123456789
+    tab = connected(new_tab(site.url + "login"))
+    lossy = "[new FormData(), new File(['a'], 'a'), new ArrayBuffer(1), new Date(NaN), document.body]"
+    names = tab.js(
+        f"Promise.all({lossy}.map(a => client.send({{ a }}, {{ event: 'up' }}).catch(e => e.name)))"
+    )
+    assert names == ["TypeError"] * 5
+
+    # While the server refuses them, a reply and a message can reach the next page only through its storage.
+    site.refused_client = str(id + 1)
+    tab.js("void client.on('next', ({ body }) => (client.send(body + 1n, { event: 'up' }), body + 1n))")
+    delivery = site.server.send("alice", id, "next")
+    site.refusals.wait(2)
+    tab.js("window.isOld = true, location.reload()")
+    eventually(lambda: tab.js("!window.isOld && Boolean(window.client)"))
+    site.refused_client = None
+    assert delivery.result(PATIENCE) == id + 1
+    assert site.got.wait(1) == [id + 1]
+
+
 def test_a_page_on_another_origin_works_only_if_listed(new_site, new_tab):
     listed, other = new_site(), new_site()  # they differ only in port, so the login's cookie goes with both
     site = new_site(cors_origins=[listed.url])

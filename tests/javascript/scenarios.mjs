@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
+import { runInNewContext } from "node:vm";
 import * as simpleio from "../../simpleio/simpleio.js";
 
 const { Client, Reject, Retry } = simpleio;
@@ -73,7 +74,7 @@ const scenarios = {
   async badBodies() {
     const cycle = {};
     cycle.self = cycle;
-    for (const body of [NaN, [Infinity], cycle, 1n, "\ud800", { "\udc00": 1 }, () => {}, new Map()]) {
+    for (const body of [NaN, [Infinity], cycle, "\ud800", { "\udc00": 1 }, () => {}, new Map()]) {
       await assert.rejects(client.send(body), TypeError);
     }
     await assert.rejects(client.send("é".repeat(600_000)), simpleio.MessageTooLarge);
@@ -83,6 +84,64 @@ const scenarios = {
     assert.equal(await client.send("😀", { event: "echo" }), "😀");
     client.send(1, { event: "unknown" }); // nobody reads this failure
     await assert.rejects(client.send(1, { event: "unknown" }), { name: "RemoteError", message: /no handler/ });
+  },
+
+  async lossyValues() {
+    class Money {
+      currency = "EUR";
+      #amount = 7;
+      get amount() { return this.#amount; }
+    }
+    const values = [
+      new FormData(), new File(["text"], "a.txt"), new Blob(["text"]), new ArrayBuffer(8), new Float32Array(2),
+      new Date(NaN), new Error("why"), /a/, new URLSearchParams("a=1"), new Headers({ a: "1" }), new WeakMap(),
+      [Promise.resolve(1)], [1].values(), new Number(NaN), new Money(), new (class { #hidden = 1; })(),
+    ];
+    client.on("reply", ({ body }) => values[body]);
+    client.on("reject", ({ body }) => Promise.reject(new Reject("no", { data: values[body] })));
+    for (const [index, value] of values.entries()) {
+      for (const body of [value, { a: [value] }]) await assert.rejects(client.send(body, { event: "echo" }), TypeError);
+      for (const event of ["reply", "reject"]) assert.match((await outcome(await push(event, index)))[1], /not JSON/);
+    }
+    const bare = Object.assign(Object.create(null), { a: 1, absent: undefined });
+    const instance = new (class { x = 1; method() {} })();
+    const whole = [new Date(0), new URL("http://a.test/"), instance, bare, runInNewContext("({})")];
+    const expected = ["1970-01-01T00:00:00.000Z", "http://a.test/", { x: 1 }, { a: 1 }, {}];
+    assert.deepEqual(await client.send(whole, { event: "echo" }), expected);
+  },
+
+  async largeIntegers() {
+    const id = 1234567890123456789n;
+    const large = [id, -id, 2n ** 53n, 10n ** 400n];
+    const others = [2 ** 53 - 1, 0.1234567890123456, 1e21, `${id}`, `\\":${id},"\\`, { [id]: `[${id}]` }];
+    assert.deepEqual(await client.send([large, others], { event: "echo" }), [large, others]);
+    assert.deepEqual(await client.send([1n, 2 ** 60], { event: "echo" }), [1, 2n ** 60n]);
+    await assert.rejects(client.send(null, { event: "refuse" }), { data: id });
+    client.on("next", ({ body }) => body + 1n);
+    client.on("reject", ({ body }) => Promise.reject(new Reject("no", { data: [body] })));
+    await outcome(await push("next", id));
+    assert.deepEqual(await outcome(await push("reject", id)), ["RemoteError", "no", [id]]);
+  },
+
+  async expiredInTheInbox() {
+    const got = [];
+    client.addEventListener("missed", () => got.push("missed"));
+    client.on(async ({ body }) => {
+      got.push(body);
+      if (body !== "slow") return;
+      await client.send(null, { event: "publish" });
+      await sleep(1100);
+    });
+    client.connect();
+    await until(() => got.includes("last"));
+    assert.deepEqual(got, ["slow", "missed", "last"]);
+  },
+
+  async sendingWhileNothingCanBeReceived() {
+    client.on(() => assert.fail("the link cannot carry it"));
+    assert.equal(await client.send(1, { event: "echo" }), 1);
+    await nextError();
+    assert.equal(await client.send(2, { event: "echo" }), 2);
   },
 
   async failingHandlers() {
@@ -213,6 +272,7 @@ const scenarios = {
 
   async ttl() {
     const got = [];
+    client.addEventListener("missed", () => got.push("missed")); // never, since the sender is told
     client.on(async ({ body }) => {
       got.push(body);
       if (body === "slow") await pushed.then(() => sleep(400));

@@ -242,6 +242,7 @@ def test_it_polls_behind_a_buffering_proxy(site):
     "scenario",
     [
         "badBodies",
+        "lossyValues",
         "failingHandlers",
         "passing",
         "retry",
@@ -253,6 +254,34 @@ def test_it_polls_behind_a_buffering_proxy(site):
 )
 def test_scenario(site, scenario):
     node(scenario, site.url)
+
+
+def test_large_integers_stay_exact(site):
+    id = 1234567890123456789
+
+    @site.server.on("refuse")
+    def refuse(message):
+        raise simpleio.Reject("no", data=id)
+
+    node("largeIntegers", site.url)
+    assert site.deliveries[0].result(PATIENCE) == id + 1
+
+
+def test_published_messages_that_expire_in_the_inbox_are_missed_once(site):
+    @site.server.on("publish")
+    def publish(message):
+        for body, ttl in [("brief", 1), ("brief", 1), ("last", None)]:
+            site.server.publish("all", body, ttl=ttl)
+
+    site.server.join("ann", "all")
+    site.server.send("ann", "slow")
+    node("expiredInTheInbox", site.url)
+
+
+def test_a_waiting_message_that_the_link_cannot_carry_does_not_stop_sending(site):
+    site.server.send("ann", "x" * 700_000)
+    with FaultyLink(site.url, cut_after=(100_000, 100_000)) as link:
+        node("sendingWhileNothingCanBeReceived", link.url)
 
 
 def test_time_spent_asleep_counts_towards_a_ttl(site, tmp_path, monkeypatch):
