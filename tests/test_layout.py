@@ -67,6 +67,7 @@ def test_imports_point_one_way():
         "flask": {"flask"},
         "opentelemetry": {"otel"},
         "psycopg": {"server/stores/postgres_connections"},
+        "pydantic_core": {"protocol/models"},
         "redis": {"server/stores/redis_connections", "server/stores/redis_discovery"},
         "requests": {"client/endpoint", "client/transport"},
         "tqdm": {"cli/send"},

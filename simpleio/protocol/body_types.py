@@ -13,8 +13,9 @@ import msgspec
 import msgspec.inspect
 
 from ..errors import ProtocolError
+from . import models
 from .limits import MAX_DEPTH
-from .values import is_model, require_finite
+from .values import require_finite
 
 Decode = Callable[[Any], Any]
 
@@ -73,11 +74,26 @@ def _parts(info: object, seen: set[int]) -> Iterator[object]:
 
 
 def _require_checkable(part: object) -> None:
-    """msgspec takes any class, and would then refuse every message, or skip a pydantic dataclass's checks."""
-    if isinstance(part, msgspec.inspect.CustomType) and not (is_model(part.cls) or part.cls is object):
-        raise TypeError(f"JSON cannot be decoded as {part.cls!r}")
-    if isinstance(part, _WITH_FIELDS) and hasattr(part.cls, "__pydantic_validator__"):
-        raise TypeError(f"the checks of {part.cls!r} would be skipped: make it a pydantic model")
+    """msgspec takes any class, and would then refuse every message, or skip the checks of pydantic's."""
+    if isinstance(part, msgspec.inspect.CustomType) and part.cls is not object:
+        if not models.is_model(part.cls):
+            raise TypeError(f"JSON cannot be decoded as {part.cls!r}")
+        models.require_checks(part.cls)
+    if isinstance(part, _WITH_FIELDS):
+        kind = get_origin(part.cls) or part.cls
+        members = [member for base in kind.__mro__ for member in vars(base).values()]
+        members += [field.default for field in part.fields]
+        if hasattr(kind, "__pydantic_validator__") or any(map(_is_pydantic_check, members)):
+            raise TypeError(f"the checks of {part.cls!r} would be skipped: make it a pydantic model")
+        for field in getattr(kind, "__attrs_attrs__", ()):
+            if field.name.startswith("_") and field.init:
+                raise TypeError(f"{kind.__name__}.{field.name} is private, so msgspec would not send it")
+
+
+def _is_pydantic_check(value: object) -> bool:
+    """Whether it is a ``Field`` or a validator, and not data such as a model or a URL."""
+    checks = "pydantic.fields", "pydantic._internal._decorators", "sqlmodel.main"
+    return not isinstance(value, type) and type(value).__module__ in checks
 
 
 def _require_no_pydantic_constraints(hint: object) -> None:
@@ -94,9 +110,11 @@ def _to_model(kind: Any, value: Any) -> Any:
     if kind is object:
         return value
     try:
-        return kind.model_validate_json(msgspec.json.encode(value))  # a strict model takes dates only so
+        return models.read(kind, value)
     except ValueError as error:
-        first = error.errors()[0]  # type: ignore[attr-defined]
+        if not hasattr(error, "errors"):
+            raise
+        first = error.errors()[0]
         raise ValueError(
             f"Invalid field `{'.'.join(map(str, first['loc'])) or '$'}` ({first['type']})"
         ) from None

@@ -20,17 +20,13 @@ from uuid import UUID
 
 import msgspec
 
+from . import models
 from .limits import SAFE_RECURSION
 
 Default = Callable[[Any], Any] | None
 
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 _AS_TEXT = (bytes, bytearray, memoryview, datetime, date, time, timedelta, UUID, Decimal)
-
-
-def is_model(kind: object) -> bool:
-    """Whether it is a pydantic model's class. We never import pydantic."""
-    return hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_dump")
 
 
 def is_plain(value: Any, depth: int) -> bool:
@@ -106,9 +102,11 @@ def _convert(value: Any, default: Default, room: int) -> Any:
             return default(value)
         except TypeError as error:
             declined = error
-    if is_model(type(value)):
-        require_finite(value.model_dump(), room)  # the dump below may turn NaN into None
-        return value.model_dump(mode="json", by_alias=True)
+    if models.is_model(type(value)):
+        require_finite(
+            value, room
+        )  # pydantic may turn NaN into None. This also loads an expired SQLModel row
+        return models.write(value)
     if isinstance(value, Decimal):
         return str(_finite(value))
     if isinstance(value, Enum):
@@ -149,6 +147,8 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.astuple(value)
     kind = type(value)
+    if models.is_model(kind):
+        return models.written_values(value)
     fields = (
         dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else getattr(kind, "__attrs_attrs__", ())
     )
