@@ -16,12 +16,13 @@ from typing import Any, TypeVar, cast
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.contrib import auth
-from django.db import connections, transaction
+from django.db import transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.utils.functional import SimpleLazyObject
 from django.views.decorators.csrf import csrf_exempt
 
 from .server import Server, asgi, http, wsgi
+from .server.django_orm import release_connections
 
 __all__ = ["async_view", "view"]
 
@@ -41,7 +42,7 @@ def view(server: Server, *, stream: bool = False) -> Callable[..., HttpResponseB
         environ = {**request.META, "wsgi.input_terminated": False}  # Django reads no body without a length
         current = _Request(request)
         site = wsgi.Site(
-            environ, request, current.read, current.reloaded, _release_connections, current.before_wait
+            environ, request, current.read, current.reloaded, release_connections, current.before_wait
         )
         # Under ASGI, Django would gather all the events before it sent any.
         site.streams = stream and "wsgi.version" in environ
@@ -73,6 +74,7 @@ def _exempt(view: V) -> V:
 
 
 class _AsyncSite(asgi.Site):
+    starts_early = False
     borrows = True
     lends_to_handlers = True  # the thread on which the async ORM runs
 
@@ -98,10 +100,10 @@ class _AsyncSite(asgi.Site):
         try:
             return job()
         finally:
-            _release_connections()
+            release_connections()
 
     async def release(self) -> None:
-        await sync_to_async(_release_connections)()  # on the thread where this request's ORM calls run
+        await sync_to_async(release_connections)()  # on the thread where this request's ORM calls run
 
     async def before_wait(self) -> None:
         await sync_to_async(self.current.before_wait)()
@@ -126,14 +128,14 @@ class _Request:
 
     def before_wait(self) -> None:
         self._waited = True
-        _release_connections()
+        release_connections()
 
     @contextmanager
     def reloaded(self) -> Iterator[HttpRequest]:
         try:
             yield self.fresh_copy()
         finally:
-            _release_connections()
+            release_connections()
 
     def fresh_copy(self) -> HttpRequest:
         """A copy, so that nothing which a check does to the session is saved."""
@@ -171,13 +173,3 @@ class _Request:
     def _has_new_session_key(self) -> bool:
         key = getattr(self._session, "session_key", None)
         return key is not None and key != self._request.COOKIES.get(settings.SESSION_COOKIE_NAME)
-
-
-def _release_connections() -> None:
-    """Close this thread's connections, or return them to their pools. Django opens others when needed.
-
-    One that is in a transaction stays, as in a ``TestCase``: closing it would lose the site's work.
-    """
-    for connection in connections.all(initialized_only=True):
-        if connection.connection is not None and connection.get_autocommit():
-            connection.close()

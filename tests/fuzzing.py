@@ -61,6 +61,8 @@ def ask_asgi(server, chunks, method="POST", query=b"", headers=()):
     assert [part.get("more_body", False) for part in rest] == [True] * (len(rest) - 1) + [False]
     if dict(start["headers"])[b"content-type"] == b"text/event-stream":
         bodies = event_bodies(bodies, 1 << 20)
+    else:
+        bodies = [b"".join(bodies)]
     answers = [json.loads(body) for body in bodies]
     assert answers and (status == 200 or (400 <= status < 500 and answers[0]["error"]))
     return status

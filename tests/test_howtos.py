@@ -2,9 +2,11 @@
 
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
+import requests
 from browser.conftest import chromium, new_tab  # noqa: F401
 from support import PATIENCE, eventually, free_port
 
@@ -120,3 +122,34 @@ def test_django_with_celery(programs, copy, postgres_server, redis_server, new_c
     assert client.send("tea", "order").result(PATIENCE) == "accepted"
     message = client.receive(3 * PATIENCE)
     assert (message.event, message.body) == ("shipped", "tea")
+
+
+SESSION_FOR_EACH_REQUEST = """
+from fastapi import Request
+
+with Session.begin() as session:
+    session.execute(text("create table logins as select 'alice' as name, 'secret' as token"))
+
+def with_session(inner):
+    async def middleware(scope, receive, send):
+        with Session() as scope["db"]:
+            await inner(scope, receive, send)
+    return middleware
+
+app.add_middleware(with_session)
+
+@app.get("/page")
+def page(request: Request):
+    taken = request.scope["db"].get_bind().pool.checkedout()
+    return [server.stats()["held"], taken, request.scope["db"].scalar(text("select name from logins"))]
+"""
+
+
+def test_idle_clients_of_fastapi_take_nothing_from_its_pool(programs, new_client):
+    howto = (EXAMPLES.parent / "docs/howto/fastapi.rst").read_text()
+    block = howto.rpartition(".. code-block:: python\n")[2].partition("\nThe ")[0]
+    programs.write("app.py", textwrap.dedent(block) + SESSION_FOR_EACH_REQUEST)
+    url = programs.uvicorn("app:app", env={"DATABASE_URL": "sqlite:///site.db"}).url
+    for _ in range(20):  # the pool has 15
+        new_client(url + "messages", cookies={"token": "secret"}).connect()
+    eventually(lambda: requests.get(url + "page", timeout=PATIENCE).json() == [20, 0, "alice"])

@@ -61,9 +61,9 @@ def test_imports_point_one_way():
         for library in others - sys.stdlib_module_names - {"msgspec"}:
             users.setdefault(library, set()).add(name.replace(".", "/"))
     assert users == {
-        "asgiref": {"django"},
+        "asgiref": {"django", "server/django_orm"},
         "blinker": {"signals"},
-        "django": {"django"},
+        "django": {"django", "server/django_orm"},
         "flask": {"flask"},
         "opentelemetry": {"otel"},
         "psycopg": {"server/stores/postgres_connections"},

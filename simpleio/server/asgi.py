@@ -2,25 +2,29 @@
 
 A client that hangs up ends a wait, and nothing else. A request that brings messages runs in a task of its
 own, so that a framework which cancels ours cannot come between a handler and the record of its result.
+
+A request's response starts before it is held. Middleware writes its cookies then, and by the end of the wait
+they could undo a logout.
 """
 
 import asyncio
 import inspect
+import sys
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping, MutableMapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
-from ..errors import ProtocolError, StoreError
+from ..errors import Closed, ProtocolError, StoreError, TransportError
 from ..protocol.messages import Request
 from ..protocol.wire import Wire
 from . import hosts, http
 from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, login_failure, never_blocks
 from .browsers import Browsers
 from .core.steps import Authenticate as Check
-from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
-from .event_loop import Host, LoopWaiter, Pool
+from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, WaitFailed, Woke, Write
+from .event_loop import Host, LoopWaiter, Pool, detach
 from .handling import HandlerSteps
 from .outflows import WATCH_FROM, Outflow
 from .runtime import Runtime
@@ -32,16 +36,6 @@ Send = Callable[[Any], Awaitable[None]]
 Body = bytes | AsyncGenerator[bytes, None]
 
 MAX_HELD = 100_000
-
-_detached: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
-
-
-def _detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Run ``work`` to its end, whatever becomes of the request."""
-    task = asyncio.create_task(work)
-    _detached.add(task)
-    task.add_done_callback(_detached.discard)
-    return task
 
 
 class Headers(Mapping[str, str]):
@@ -86,6 +80,7 @@ class Site:
 
     streams = True
     holds = True  # false where a held request would occupy one of the site's threads after all
+    starts_early = True  # false where the view itself keeps a held request from setting cookies
     borrows = False  # whether an async `authenticate` takes something scarce, which `release` gives back
     lends_to_handlers = False  # whether they use what ends with the request, which must then wait for them
 
@@ -120,11 +115,46 @@ class Site:
         """Run the site's plain code, on one of our threads."""
         return job()
 
+    async def prepare(self) -> None:
+        """The site's async code is about to run."""
+
     async def release(self) -> None:
         """Give back what the site's async code has borrowed."""
 
     async def before_wait(self) -> None:
         """This request is about to be held."""
+
+
+class _BesideDjango(Site):
+    """A request that Django does not see, although the site's code may use its ORM."""
+
+    def call(self, job: Callable[[], T]) -> T:
+        try:
+            return job()
+        finally:
+            _django_orm().release_connections()
+
+    async def prepare(self) -> None:
+        await _django_orm().drop_dead_connections()
+
+
+@cache
+def _django_orm() -> Any:
+    from . import django_orm
+
+    return django_orm
+
+
+def _host_of(runtime: Runtime) -> Host:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise TransportError(
+            "simpleio needs asyncio: use the web server's asyncio worker, not trio", 500
+        ) from None
+    if (host := runtime.hosts.get(loop)) is None:
+        host = runtime.hosts[loop] = Host(runtime.waiters)
+    return host
 
 
 class Application:
@@ -153,7 +183,8 @@ class Application:
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             raise ValueError(f"simpleio serves HTTP, not {scope['type']!r}")
-        site = Site(AsgiRequest(scope), scope["method"], scope["query_string"].decode("latin-1"), receive)
+        kind = _BesideDjango if "django.db" in sys.modules else Site
+        site = kind(AsgiRequest(scope), scope["method"], scope["query_string"].decode("latin-1"), receive)
         status, headers, body = await self.respond(site, scope.get(AUTHENTICATE_KEY))
         pairs = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
         try:
@@ -201,6 +232,7 @@ class Application:
 class _Driver:
     def __init__(self, runtime: Runtime, site: Site, authenticate: Authenticate, max_held: int) -> None:
         self._runtime = runtime
+        self._host = _host_of(runtime)
         self._site = site
         self._authenticate = authenticate
         self._max_held = max_held if site.holds else 0
@@ -225,7 +257,7 @@ class _Driver:
 
     async def _identify_in_turn(self) -> None:
         """A crowd must not exhaust the site's database. For a plain function, the pool's size sees to it."""
-        async with self._host().logins:
+        async with self._host.logins:
             try:
                 self._login.note(await self._run_authenticate(self._site.request))
             finally:
@@ -233,7 +265,7 @@ class _Driver:
 
     async def _still_valid(self) -> bool:
         with self._login.later_check():
-            async with self._host().checks:
+            async with self._host.checks:
                 with self._site.reloaded() as request:
                     self._login.note_again(await self._run_authenticate(request))
                 await self._site.release()
@@ -245,16 +277,13 @@ class _Driver:
             user = job()
         else:
             user = await self._on_thread(self._runtime.pools.logins, job)
-        return await user if inspect.isawaitable(user) else user
+        if not inspect.isawaitable(user):
+            return user
+        await self._site.prepare()
+        return await user
 
     def _on_thread(self, pool: Pool, job: Callable[[], T]) -> Awaitable[T]:
         return pool(partial(self._site.call, job))
-
-    def _host(self) -> Host:
-        loop = asyncio.get_running_loop()
-        if (host := self._runtime.hosts.get(loop)) is None:
-            host = self._runtime.hosts[loop] = Host(self._runtime.waiters)
-        return host
 
     # The exchange
 
@@ -268,7 +297,11 @@ class _Driver:
         self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
         writes = self._writes()
         if request.envelopes:
-            task = _detach(self._first(writes))
+            if any(map(runtime.handlers.never_blocks, {each.event for each in request.envelopes})):
+                await self._site.prepare()
+            if self._host.finishing:
+                raise Closed("the web server is stopping")
+            task = detach(self._first(writes))
             try:
                 return await asyncio.shield(task)
             except asyncio.CancelledError:
@@ -278,54 +311,67 @@ class _Driver:
         return await self._first(writes)
 
     async def _first(self, writes: AsyncGenerator[Any, None]) -> tuple[int, http.Headers, Body]:
-        if (whole := await anext(writes)) is None:
-            return 200, http.stream_headers(), writes
+        if not isinstance(first := await anext(writes), bytes):
+            return 200, first, writes
         await writes.aclose()
-        return http.reply(200, whole)
+        return http.reply(200, first)
 
     async def _writes(self) -> AsyncGenerator[Any, None]:
-        """First the whole body, or None for a stream; then each of its events."""
+        """The whole body; or else the headers, and then the body in parts."""
         runtime, exchange, wire = self._runtime, self._exchange, self._wire
-        streaming, result = False, None
+        started = streaming = False
+        result: object = None
         try:
             steps = exchange.steps(self._enter())
             while True:
-                step = steps.send(result)
+                step = steps.throw(WaitFailed()) if result is WaitFailed else steps.send(result)
                 if type(step) is Write:
                     data = wire.encode_response(step.response, exchange.request)
                     more, result = step.more, None
                     del step
                     if more and not streaming:
-                        streaming = True
+                        started = streaming = True
                         await self._before_wait()
-                        yield None
+                        yield http.stream_headers()
                     self._written += len(data)
                     if self._written >= WATCH_FROM:
                         self._watch_write(streaming)
-                    yield http.event(data) if streaming else data
+                    if not streaming:
+                        break
+                    yield http.event(data)
                     if self._outflow is not None:
                         self._outflow.writer = None
                     del data
-                elif type(step) is Transact and not runtime.store.shared:
-                    result = runtime.transact_for(exchange, self._user, step.action)
-                elif type(step) is Check and not self._login.stale:
-                    result = True
-                else:
-                    result = await self._perform(step)
+                    continue
+                if type(step) is Wait and not started and self._waiter and self._site.starts_early:
+                    started = True
+                    yield http.held_headers()
+                    yield b""  # compressing middleware keeps the headers back until it has seen a part
+                try:
+                    if type(step) is Transact and not runtime.store.shared:
+                        result = runtime.transact_for(exchange, self._user, step.action)
+                    elif type(step) is Check and not self._login.stale:
+                        result = True
+                    else:
+                        result = await self._perform(step)
+                except http.REFUSALS:
+                    if not started:
+                        raise
+                    if streaming:  # too late for a status, so the client's next request is told
+                        return
+                    result = WaitFailed
         except StopIteration:
             return
         except asyncio.CancelledError:  # how Django tells of a hang-up
             if self._listener is not None:
-                _detach(self._note_hang_up())
+                detach(self._note_hang_up())
             raise
-        except http.REFUSALS:
-            if not streaming:  # or else the client's next request is told
-                raise
         finally:
             self._leave()
+        yield data  # after leaving, so that a client that reads slowly keeps no place
 
     def _watch_write(self, streaming: bool) -> None:
-        host = self._host()
+        host = self._host
         if self._outflow not in host.outflows.open:
             hold_ends = self._started + self._exchange.hold if streaming else time.monotonic()
             self._outflow = host.outflows.add(getattr(self._site.request, "scope", {}), hold_ends)
@@ -342,7 +388,7 @@ class _Driver:
     def _enter(self) -> bool:
         if not self._exchange.polls:
             return False
-        host, waiter = self._host(), LoopWaiter()
+        host, waiter = self._host, LoopWaiter()
         limit = self._max_held if self._exchange.hold and not host.stopping else 0
         if not self._runtime.hold(self._user, self._exchange, waiter, limit):
             return False
@@ -370,14 +416,14 @@ class _Driver:
         match step:
             case Wait(until):
                 if self._waiter is None:
-                    if not self._host().stopping:
+                    if not self._host.stopping:
                         runtime.turned_away(self._max_held)
                     return Woke.NO_ROOM
                 if self._listener is None:
                     await self._before_wait()
                 return await self._waiter.wait(self._started + until)
             case Transact(action, light=True):
-                return await self._host().groups.transact(runtime, self._user, action)
+                return await self._host.groups.transact(runtime, self._user, action)
             case Transact(action):
                 return await self._blocking(partial(runtime.transact_for, exchange, self._user, action))
             case Gather():

@@ -8,7 +8,7 @@ so that one kind cannot starve another.
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from .._system.loops import bridge_to
 from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
 from .core.steps import Woke
 from .groups import Groups
+from .hosts import CHECK_EVERY, Worker
 from .outflows import Outflow, Outflows
 from .waiters import Waiters
 
@@ -23,7 +24,16 @@ T = TypeVar("T")
 
 STORE_THREADS = 16  # their transactions share commits
 HANDLER_THREADS = 64  # batches of plain handlers that run at once; others wait for a turn
-SHUTDOWN_CHECK = 0.2  # seconds
+
+_detached: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
+
+
+def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Run ``work`` to its end, whatever becomes of the request."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
+    task.add_done_callback(_detached.discard)
+    return task
 
 
 class Pool:
@@ -111,29 +121,36 @@ class LoopWaiter:
 
 
 class Host:
-    """The ASGI server on one event loop.
-
-    uvicorn waits for open requests before it tells an application of a shutdown, and a mounted one is never
-    told. So a held request would keep it waiting. While there are any, we watch uvicorn's own flag instead.
-    """
+    """The ASGI server on one event loop. When its worker retires, the held requests are released."""
 
     def __init__(self, waiters: Waiters) -> None:
         self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
         self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
         self.groups = Groups()
         self._waiters = waiters
-        self._uvicorn = _find_uvicorn()
-        self.outflows = Outflows(self._uvicorn)
+        self._worker = Worker([task.get_coro() for task in asyncio.all_tasks()])
+        self._worker.before_loop_stops(self._finish)
+        self.outflows = Outflows(self._worker)
+        self.finishing = False  # the loop is about to stop, so no more handlers may start
         self._watching = False
 
     @property
     def stopping(self) -> bool:
-        return self._uvicorn is not None and bool(self._uvicorn.should_exit)
+        return self.finishing or self._worker.is_retiring()
+
+    async def _finish(self, patience: float) -> None:
+        """Let running batches be recorded. One that is cancelled records the messages that it has done."""
+        self.finishing, loop = True, asyncio.get_running_loop()
+        if running := {task for task in _detached if task.get_loop() is loop}:
+            _, late = await asyncio.wait(running, timeout=patience)
+            for task in late:
+                task.cancel()
+            await asyncio.wait(running, timeout=patience)
 
     def watch(self) -> None:
         if not self._watching:
             self._watching = True
-            asyncio.get_running_loop().call_later(SHUTDOWN_CHECK, self._check, context=contextvars.Context())
+            asyncio.get_running_loop().call_later(CHECK_EVERY, self._check, context=contextvars.Context())
 
     def _check(self) -> None:
         self._watching = False
@@ -142,13 +159,3 @@ class Host:
         self.outflows.check(self.stopping)
         if self._waiters.count or self.outflows.open:
             self.watch()
-
-
-def _find_uvicorn() -> Any:
-    for task in asyncio.all_tasks():
-        coroutine: Any = task.get_coro()
-        while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-            if frame.f_globals.get("__name__") == "uvicorn.server" and frame.f_code.co_name == "serve":
-                return frame.f_locals["self"]
-            coroutine = coroutine.cr_await
-    return None

@@ -1,18 +1,22 @@
-"""What the web server that hosts us can spare.
+"""What we know of the web server that hosts us. No other module reads a web server's internals.
 
-A held poll occupies one of the host's threads. If polls took them all, the site would freeze, so some are
-always left free. WSGI does not say how many there are, and its ``multiprocess`` flag is always true under
-some adapters. So both are read from the servers that we know, whose objects stand in the call stack. Where
-nothing can be learned, the answer is the careful one.
+Neither WSGI nor ASGI says how many threads or workers there are, or that a worker is retiring. WSGI's
+``multiprocess`` flag is always true under some adapters, and never under granian. So these are read from the
+servers that we know, whose objects stand in the call stack. Where nothing can be learned, the answer is the
+careful one.
 """
 
 import contextlib
 import math
+import os
+import re
+import select
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from types import CoroutineType, FrameType
 from typing import Any
 
 from .._system import forks
@@ -23,28 +27,152 @@ HELD_ON_THREADS = 1000
 HELD_ON_GREENLETS = 10_000
 HELD_SHARE = 0.75  # of the requests that a process can run at once
 FEWEST_THREADS = 2  # in a server that says only that it has several
+CHECK_EVERY = 0.2  # seconds between looks at a `Worker`, while it has requests held
 
 _ALWAYS_CLAIM_MULTIPROCESS = ("a2wsgi", "asgiref", "django.test", "starlette", "uvicorn")
 _THREAD_STARTERS = ("threading", "gevent.thread", "gevent.threading")
 _SERVERS_WITH_WORKERS = ("gunicorn", "hypercorn", "uvicorn")
+_LOOP_RUNNERS = ("asyncio.runners", "uvloop", "uvicorn._compat")
 
 
-def max_held(environ: Mapping[str, Any], chosen: int | None, held_elsewhere: int) -> int:
+class Worker:
+    """The web server that runs this thread or the main one, or else one of ``coroutines``.
+
+    A retiring worker takes no new connections, and is not replaced until its open requests have ended. Its
+    application is told only after that, if at all. So each server's own state is watched instead.
+    """
+
+    def __init__(self, coroutines: Iterable[object] = ()) -> None:
+        self._signs: dict[str, Callable[[], object]] = {}  # of retiring, by server: one may run in another
+        self._backlog: Callable[[], int] = lambda: 0
+        self._uvicorn: Any = None
+        self._daphne: Any = None
+        for module, frame in _server_frames(coroutines):
+            with contextlib.suppress(AttributeError, LookupError, TypeError, OSError):  # another version
+                self._recognise(module, frame)
+        if (pipe := _uwsgi_stop_pipe()) is not None:
+            self._signs["uwsgi"] = lambda: _is_closed(pipe)
+
+    def _recognise(self, module: str, frame: FrameType) -> None:
+        match module.split("."), frame.f_code.co_name:
+            case ["gunicorn", "workers", _], "run" | "handle":
+                worker = frame.f_locals["self"]
+                self._signs["gunicorn"] = lambda: not worker.alive or worker.ppid != os.getppid()
+                if queue := getattr(getattr(worker, "tpool", None), "_work_queue", None):
+                    self._backlog = queue.qsize
+            case ["uvicorn", "server"], "serve" if self._uvicorn is None:
+                self._uvicorn = server = frame.f_locals["self"]
+                limit = getattr(server, "limit_max_requests", server.config.limit_max_requests) or math.inf
+                state = server.server_state
+                self._signs["uvicorn"] = lambda: server.should_exit or state.total_requests >= limit
+            case ["hypercorn", "asyncio", "run"], "worker_serve":
+                self._signs["hypercorn"] = frame.f_locals["context"].terminated.is_set
+            case ["granian", "server", "mp"], "wrapped":
+                if listeners := _granian_listeners(*frame.f_locals["sock"]):
+                    self._signs["granian"] = lambda: any(_inode(fd) != was for fd, was in listeners.items())
+            case ["daphne", "server"], "run":
+                self._daphne = frame.f_locals["self"]
+            case ["waitress", "server"], "run":
+                self._backlog = frame.f_locals["self"].task_dispatcher.queue.__len__
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `is_retiring` can ever be true."""
+        return bool(self._signs)
+
+    def is_retiring(self) -> bool:
+        return any(sign() for sign in self._signs.values())
+
+    def is_backed_up(self) -> bool:
+        """Whether a request is waiting for a thread."""
+        return self._backlog() > 0
+
+    def before_loop_stops(self, finish: Callable[[float], Awaitable[None]]) -> None:
+        """Have daphne await ``finish(patience)``. Other servers wait for open requests; it does not."""
+        if self._daphne is not None:
+            import asyncio  # only now: a WSGI site has no need of it
+
+            daphne, seconds = sys.modules["daphne.server"], self._daphne.application_close_timeout
+            wait_for, loop = daphne.defer.Deferred.fromFuture, asyncio.get_running_loop()
+            daphne.reactor.addSystemEventTrigger(
+                "before", "shutdown", lambda: wait_for(asyncio.ensure_future(finish(seconds), loop=loop))
+            )
+
+    def unsent(self) -> dict[int, Any]:
+        """uvicorn's transports that have bytes to write, by the ``id`` of their latest request's state."""
+        found = {}
+        for connection in () if self._uvicorn is None else self._uvicorn.server_state.connections:
+            cycle = getattr(connection, "cycle", None)  # a WebSocket has none
+            if cycle is not None and "state" in cycle.scope and connection.transport.get_write_buffer_size():
+                found[id(cycle.scope["state"])] = connection.transport
+        return found
+
+
+def _server_frames(coroutines: Iterable[object]) -> Iterator[tuple[str, FrameType]]:
+    """The frames of this thread and the main one, and of the coroutines that they were started to run."""
+    suspended = list(coroutines)
+    for module, frame in (*_stack(sys._getframe()), *_stack(_main_frame())):
+        yield module, frame
+        if module in _LOOP_RUNNERS:
+            suspended += frame.f_locals.values()
+    for each in suspended:
+        while isinstance(each, CoroutineType) and each.cr_frame is not None:
+            yield each.cr_frame.f_globals.get("__name__", ""), each.cr_frame
+            each = each.cr_await
+
+
+def _granian_listeners(address: Any, inherited: Any) -> dict[int, int | None]:
+    """The inode of each listening descriptor. Closing one is all that a retiring granian worker shows."""
+    if inherited is not None:
+        return {inherited.get_fd(): _inode(inherited.get_fd())}
+    port = f":{address.__getstate__()[1]:04X}"  # on Linux, each worker binds for itself
+    rows = [row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines()]
+    listening = {int(row[9]) for row in rows if row[1].endswith(port) and row[3] == "0A"}
+    ours = [int(each.name) for each in Path("/proc/self/fd").glob("*")]
+    return {fd: inode for fd in ours if (inode := _inode(fd)) in listening}
+
+
+def _inode(descriptor: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.fstat(descriptor).st_ino
+    return None
+
+
+def _uwsgi_stop_pipe() -> int | None:
+    """uWSGI stops a worker's threads by closing a pipe, which each watches along with the listening sockets.
+
+    Its API does not tell of that, but Linux lists what each epoll watches.
+    """
+    listening = set(getattr(sys.modules.get("uwsgi"), "sockets", ()))
+    for description in Path("/proc/self/fdinfo").glob("*") if listening else ():
+        with contextlib.suppress(OSError):  # it has been closed meanwhile
+            watched = set(map(int, re.findall(r"^tfd: *(\d+)", description.read_text(), re.MULTILINE)))
+            for each in watched if watched & listening else ():
+                if Path(f"/proc/self/fd/{each}").is_fifo():
+                    return each
+    return None
+
+
+def _is_closed(pipe: int) -> bool:
+    poll = select.poll()
+    poll.register(pipe, select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+def max_held(threads: float | None, chosen: int | None, held_elsewhere: int) -> int:
     """How many polls one `Server` may hold. Even a ``chosen`` number leaves one thread to the site."""
-    most = HELD_ON_GREENLETS if forks.green() else HELD_ON_THREADS
-    if MAX_HELD_KEY in environ:
-        return most if chosen is None else chosen
-    capacity = _capacity(environ)
-    if capacity is None and chosen is not None:
+    if threads is None and chosen is not None:
         return chosen
-    available = max(1, (capacity or FEWEST_THREADS) - held_elsewhere)
+    available = max(1, (threads or FEWEST_THREADS) - held_elsewhere)
     if chosen is not None:
         return int(min(chosen, available - 1))
-    return int(min(most, available * HELD_SHARE))
+    return int(min(HELD_ON_GREENLETS if forks.green() else HELD_ON_THREADS, available * HELD_SHARE))
 
 
-def _capacity(environ: Mapping[str, Any]) -> float | None:
+def capacity(environ: Mapping[str, Any]) -> float | None:
     """How many requests this process can run at once, if that can be learned."""
+    if MAX_HELD_KEY in environ:
+        return math.inf
     threaded = environ.get("wsgi.multithread")
     if "uwsgi.version" in environ:  # its cores are threads, or else coroutines, which only gevent switches
         return int(sys.modules["uwsgi"].cores) if threaded or forks.green() else 1
@@ -94,7 +222,7 @@ def _swap_stall_limit(connection: Any, milliseconds: int) -> int:
 
 def has_several_workers(environ: Mapping[str, Any]) -> bool:
     if not environ.get("wsgi.multiprocess"):
-        return False
+        return environ.get("SERVER_SOFTWARE") == "Granian" and worker_count() > 1
     adapted = any(module.startswith(_ALWAYS_CLAIM_MULTIPROCESS) for module, _ in _stack(sys._getframe()))
     return worker_count() > 1 if adapted else True
 
@@ -105,7 +233,26 @@ def worker_count() -> int:
 
 
 def _count_workers() -> int:
-    return _setting(sys._current_frames().get(threading.main_thread().ident or 0), "workers") or 1
+    return _setting(_main_frame(), "workers") or _granian_workers()
+
+
+def _granian_workers() -> int:
+    """A forked worker has its parent's stack. A spawned one has only its number and the parent's options."""
+    number = None
+    for module, frame in _stack(_main_frame()):
+        if module.startswith("granian.server."):
+            if workers := getattr(frame.f_locals.get("self"), "workers", None):
+                return 1 if number is None else int(workers)  # without a number, its workers are threads
+            if module == "granian.server.mp":
+                number = frame.f_locals.get("worker_id", number)
+    if number is None:
+        return 1
+    option = re.search(r" --workers[ =](\d+)", " ".join(sys.argv))
+    return max(int(number), int(option[1] if option else os.environ.get("GRANIAN_WORKERS") or 1))
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 _worker_count = PerProcess(_count_workers)

@@ -20,6 +20,7 @@ REFUSALS = (TransportError, ProtocolError, Closed, StoreError)
 SHARED_STORES = "use a sqlite:///, postgresql:// or redis:// store"
 
 _WAIT = re.compile(r"\bwait\s*=\s*\"?(\d{1,9}(?:\.\d{1,9})?)", re.IGNORECASE)
+_JSON = ("Content-Type", "application/json;charset=UTF-8")
 _EXTRA_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 405: ("Allow", "GET, POST")}
 
 
@@ -59,7 +60,7 @@ def decode(body: bytes | None, query: str, headers: Mapping[str, str], rules: Ru
 
 def reply(status: int, body: bytes) -> Reply:
     headers = [
-        ("Content-Type", "application/json;charset=UTF-8"),
+        _JSON,
         ("Content-Length", str(len(body))),
         ("Cache-Control", "no-store"),
     ]
@@ -73,6 +74,11 @@ def stream_headers() -> Headers:
         ("Cache-Control", "no-store, no-transform"),
         ("X-Accel-Buffering", "no"),
     ]
+
+
+def held_headers() -> Headers:
+    """For a reply whose head goes out before its body is known. A proxy must not keep that back."""
+    return [_JSON, ("Cache-Control", "no-store"), ("X-Accel-Buffering", "no")]
 
 
 def event(response: bytes) -> bytes:

@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .hosts import Worker
+
 WATCH_FROM = 16_384  # bytes; a socket takes a smaller response whether or not it is read
 STALL = 10.0  # seconds without progress, once the hold is over
 GRACE = 0.3  # seconds for a released response to be read
@@ -35,9 +37,9 @@ class Outflow:
 
 
 class Outflows:
-    def __init__(self, uvicorn: Any) -> None:
+    def __init__(self, worker: Worker) -> None:
         self.open: set[Outflow] = set()
-        self._uvicorn = uvicorn
+        self._worker = worker
 
     def add(self, scope: Mapping[str, Any], hold_ends: float) -> Outflow:
         """Looks fall on whole seconds, because each round of them goes through all the connections."""
@@ -51,7 +53,7 @@ class Outflows:
                 outflow.release()
         now = time.monotonic()
         due = [outflow for outflow in self.open if outflow.due <= now]
-        transports = self._backed_up() if due else {}
+        transports = self._worker.unsent() if due else {}
         for outflow in due:
             transport = transports.get(id(outflow.state))
             buffered = 0 if transport is None else transport.get_write_buffer_size()
@@ -64,12 +66,3 @@ class Outflows:
                 transport.abort()
             elif outflow.writer is not None:
                 outflow.writer.cancel()
-
-    def _backed_up(self) -> dict[int, asyncio.WriteTransport]:
-        """The connections that have bytes to write, by the ``id`` of their latest request's state."""
-        found = {}
-        for connection in () if self._uvicorn is None else self._uvicorn.server_state.connections:
-            cycle = getattr(connection, "cycle", None)  # a WebSocket has none
-            if cycle is not None and "state" in cycle.scope and connection.transport.get_write_buffer_size():
-                found[id(cycle.scope["state"])] = connection.transport
-        return found

@@ -63,6 +63,9 @@ class Waiters:
         """The requests that this process's other servers hold, as a rule on the same threads."""
         return sum(waiters.count for waiters in list(_occupied) if waiters is not self)
 
+    def holds(self, user: str, client: str) -> bool:
+        return client in self._by_user.get(user, ())
+
     def enter(self, user: str, client: str, waiter: Waiter, limit: int) -> bool:
         """Release this client's older poll, and take a place if fewer than ``limit`` are taken."""
         with self._lock:

@@ -1,6 +1,7 @@
 """Drives an exchange in a WSGI request's own thread, where each step simply blocks."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from . import hosts, http
 from .auth import AUTHENTICATE_KEY, CLIENT_ID, Authenticate, Login, Reload, login_failure
 from .core.steps import Gather, Handle, Isolate, Record, Step, Transact, Wait, Woke, Write
 from .handling import HandlerSteps
+from .host_threads import host_threads
 from .runtime import Runtime
 from .waiters import ThreadWaiter
 
@@ -130,6 +132,7 @@ class _Driver:
         self._waiter: ThreadWaiter | None = None
         self._waited = False
         self._max_held = 0
+        self._threads = host_threads.get()
 
     # The login
 
@@ -179,15 +182,21 @@ class _Driver:
         of two that reach for the last one, at least one sees the other and steps back.
         """
         runtime, exchange, waiters = self._runtime, self._exchange, self._runtime.waiters
-        elsewhere = waiters.elsewhere
-        self._max_held = hosts.max_held(self._site.environ, chosen, elsewhere) if exchange.hold else 0
-        if not runtime.hold(self._user, exchange, waiter, self._max_held):
+        elsewhere, capacity, limit = waiters.elsewhere, None, 0
+        if exchange.hold:
+            capacity = hosts.capacity(self._site.environ)
+            limit = self._max_held = hosts.max_held(capacity, chosen, elsewhere)
+            needed = 1 if waiters.holds(self._user, exchange.key) else 2  # one stays free
+            if self._threads.worker.is_retiring() or self._threads.free(capacity or math.inf) < needed:
+                limit = 0
+        if not runtime.hold(self._user, exchange, waiter, limit):
             return False
         if waiters.elsewhere > elsewhere:
-            self._max_held = hosts.max_held(self._site.environ, chosen, waiters.elsewhere)
+            self._max_held = hosts.max_held(capacity, chosen, waiters.elsewhere)
             if waiters.count > self._max_held:
                 waiters.leave(self._user, exchange.key, waiter)
                 return False
+        self._threads.hold(waiter, capacity or math.inf)
         return True
 
     def _writes(self, max_held: int | None) -> Generator[Any, None, None]:
@@ -231,7 +240,9 @@ class _Driver:
         finally:
             stream_limits.close()
             self._handler_steps.close()
+            self._threads.handling.pop(self, None)
             if self._waiter is not None:
+                del self._threads.held[waiter]
                 runtime.waiters.leave(self._user, exchange.key, waiter)
 
     def _perform(self, step: Step) -> Any:
@@ -241,13 +252,15 @@ class _Driver:
                 return runtime.transact_for(exchange, self._user, action)
             case Wait(until):
                 if self._waiter is None:
-                    runtime.turned_away(self._max_held)
+                    if not self._threads.worker.is_retiring():
+                        runtime.turned_away(self._max_held)
                     return Woke.NO_ROOM
                 self._before_wait()
                 return self._waiter.wait(self._started + until)
             case Gather():
                 return time.sleep(max(0, step.seconds(time.monotonic() - self._started)))
             case Handle():
+                self._threads.handling.setdefault(self, time.monotonic())
                 return self._handler_steps.begin(step).run()
             case Isolate():
                 return self._handler_steps.isolate()

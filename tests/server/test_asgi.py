@@ -18,6 +18,8 @@ import pytest
 import requests
 import uvicorn
 from raw_streams import bodies, events, is_stream, open_stream
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.middleware.sessions import SessionMiddleware
 from support import PATIENCE, Seen, eventually, our_threads, watch
 
 import simpleio
@@ -430,3 +432,42 @@ def test_a_task_that_outlives_its_handler_waits_without_a_limit(host, new_server
     client.connect().send().result(PATIENCE)
     confirmed.set()
     assert replies.wait(1) == ["late"]
+
+
+@pytest.mark.parametrize("front", ["nothing", "gzip", "nginx"])
+def test_a_held_poll_cannot_undo_a_logout(host, new_server, programs, front):
+    def authenticate(request):
+        request.scope["session"]["seen"] = time.time()  # newer Starlettes write only a changed session
+        return request.scope["session"].get("user")
+
+    server, app = new_server(authenticate=authenticate), fastapi.FastAPI()
+    app.add_route("/messages", server.asgi)
+    app.add_route("/login", lambda request: request.session.update(user="alice") or fastapi.Response())
+    app.add_route("/logout", lambda request: request.session.clear() or fastapi.Response())
+    if front == "gzip":
+        app.add_middleware(GZipMiddleware)
+    app.add_middleware(SessionMiddleware, secret_key="key")
+    url = programs.nginx(host(app).url) if front == "nginx" else host(app).url
+    with requests.Session() as browser:
+        browser.get(url + "login")
+        poll = browser.post(url + "messages", json={"client": "tab"}, stream=True, timeout=PROMPT)
+        assert browser.cookies and server.stats()["held"] == 1
+        browser.get(url + "logout")
+        server.send("alice", "news")
+        assert bodies(poll.json()) == ["news"] and not browser.cookies
+
+
+@on_sqlite
+def test_a_store_that_fails_during_a_hold_ends_it_with_an_empty_answer(host, new_server, store):
+    server = new_server()
+    url, body = host(server.asgi).url, {"client": "c", "stream": "s", "run": "r"}
+    body["session"] = requests.post(url, json=body, timeout=PATIENCE).json()["session"]
+    poll = requests.post(url, json=body, stream=True, timeout=PROMPT)
+    server.join("c", "room")
+    with contextlib.closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as database:
+        database.execute("alter table records rename to lost")
+    with pytest.raises(simpleio.StoreError):
+        server.publish("room", "news")  # which wakes the poll all the same
+    answer = poll.json()
+    assert (answer["messages"], answer["session"]) == ([], body["session"])
+    assert post(url, "c").status_code == 503

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -57,7 +58,7 @@ def postgres(tmp_path_factory):
         process = programs.postgres()
         process.env = {
             "DATABASE_PORT": str(process.port),
-            "PYTHONPATH": str(Path(__file__).parents[1] / "sites"),
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "sites"), *sys.path]),
         }
         migrate = "import django_site, django.core.management as m; m.call_command('migrate', verbosity=0)"
         assert programs.start(sys.executable, "-c", migrate, env=process.env).wait(3 * PATIENCE) == 0
@@ -232,7 +233,7 @@ def test_two_servers_that_reach_for_the_last_spare_thread_do_not_both_get_it(sta
 
     pool = stack.enter_context(ThreadPoolExecutor(1))
     slow, quick, max_held = new_server(), new_server(), hosts.max_held
-    monkeypatch.setattr(hosts, "_capacity", lambda environ: 2)
+    monkeypatch.setattr(hosts, "capacity", lambda environ: 2)
     monkeypatch.setattr(hosts, "max_held", overtaken)
     assert poll(slow).get("pause") and slow.stats()["held"] == 0
 
@@ -303,3 +304,33 @@ def test_a_client_that_stops_reading_gives_its_thread_back(programs):
         with open_stream(url + "idle", "other tab", post=browser.post) as stream:
             assert is_stream(stream) and stream.content
         assert browser.get(url + "limit", timeout=PATIENCE).text == "0"
+
+
+AHEAD_OF_DJANGO = """
+    import os, django_site, simpleio
+    from django.contrib.auth.models import User
+
+    def plain(_):
+        return User.objects.count() >= 0 and "one"
+
+    async def on_loop(_):
+        return await User.objects.acount() >= 0 and "one"
+
+    uses_orm = globals()[os.environ["KIND"]]
+    in_login = os.environ["PLACE"] == "authenticate"
+    server = simpleio.Server("memory://", authenticate=uses_orm if in_login else simpleio.server.anonymous)
+    server.on()((lambda message: "one") if in_login else uses_orm)
+"""
+
+
+@pytest.mark.parametrize("place", ["authenticate", "handler"])
+@pytest.mark.parametrize("kind", ["plain", "on_loop"])
+def test_the_orm_recovers_from_lost_connections_ahead_of_django(programs, postgres, query, kind, place):
+    programs.write("app.py", AHEAD_OF_DJANGO)
+    url = programs.uvicorn("app:server.asgi", env={**postgres.env, "KIND": kind, "PLACE": place}).url
+    others = "backend_type = 'client backend' and pid != pg_backend_pid()"
+    for id in "123":
+        body = {"client": "c", "messages": [{"type": "user", "id": id}]}
+        answer = requests.post(url, json=body, timeout=PATIENCE).json()
+        assert answer.get("messages") == [{"type": "ack", "id": id, "body": "one"}]
+        query(f"select count(pg_terminate_backend(pid, 5000)) from pg_stat_activity where {others}")

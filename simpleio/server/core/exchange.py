@@ -25,7 +25,19 @@ from .batches import Batch, Progress
 from .mailbox import Mailbox
 from .polls import Found, Poll
 from .rules import Rules
-from .steps import Authenticate, Gather, Handled, Isolate, Record, Steps, Transact, Wait, Woke, Write
+from .steps import (
+    Authenticate,
+    Gather,
+    Handled,
+    Isolate,
+    Record,
+    Steps,
+    Transact,
+    Wait,
+    WaitFailed,
+    Woke,
+    Write,
+)
 
 UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
 REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
@@ -106,7 +118,10 @@ class Exchange:
             turn = yield Record(partial(record, True), partial(record, False))
         if self._streams and turn.found.worth_waiting:
             return (yield from self._stream(turn))
-        turn = yield from self._wait(turn)
+        try:
+            turn = yield from self._wait(turn)
+        except WaitFailed:
+            turn.found, turn.now = Found(), math.nan
         if turn.found.envelopes and not (yield Authenticate()):
             turn.found = Found()
         yield Write(self._response(turn))

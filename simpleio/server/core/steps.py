@@ -82,6 +82,10 @@ class Woke(Enum):
     NO_ROOM = "this process cannot hold another request"
 
 
+class WaitFailed(Exception):
+    """Thrown in after a `Wait`, if a step fails when it is too late to refuse. An empty `Write` follows."""
+
+
 class Authenticate(Struct):
     """Send back whether the request's credentials still hold."""
 
