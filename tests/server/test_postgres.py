@@ -306,9 +306,10 @@ def test_an_answer_that_ends_in_a_large_tls_record_is_read_whole(stack, handle, 
     threading.Thread(target=relay, daemon=True).start()
     url = store.replace(f":{postgres_server.port}/", f":{listener.getsockname()[1]}/")
     opened = handle(f"{url}?sslmode=require&gssencmode=disable")
-    for size in range(14_000, 70_000, 2000):
-        opened.set_member(str(size), "u" * size, True)
-        assert opened.members(str(size)) == ["u" * size]
+    users = [letter * 6400 for letter in "abcde"]  # two records, with a row across their border
+    for user in users:
+        opened.set_member("news", user, True)
+    assert sorted(opened.members("news")) == users
 
 
 def test_behind_pgbouncer_it_polls_only_while_something_waits(programs, handle, store, statements):
