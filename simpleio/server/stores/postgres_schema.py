@@ -119,8 +119,8 @@ class Schema:
             return
         if not self._may_migrate:
             if found:
-                raise StoreError(f"cannot use PostgreSQL's schema {self}: {needs_migrating('store')}")
-            raise StoreError(f"there is no simpleio store in PostgreSQL's schema {self}")
+                raise StoreError(f"cannot use PostgreSQL's schema {self}: {needs_migrating('store')}", "down")
+            raise StoreError(f"there is no simpleio store in PostgreSQL's schema {self}", "down")
         run("BEGIN ISOLATION LEVEL READ COMMITTED")
         run("SELECT FROM pg_advisory_xact_lock($1, $2)", 0x53494F53, self._number >> 1)
         if (found := self._format(run)) < VERSION:
@@ -136,12 +136,13 @@ class Schema:
         if "simpleio_format" not in relations:
             raise StoreError(
                 f"PostgreSQL's schema {self} has tables that are not simpleio's: "
-                "choose another with ?schema= in the store's URL"
+                "choose another with ?schema= in the store's URL",
+                "down",
             )
         [(found,)] = run(f"SELECT max(version)::bigint FROM {self}.simpleio_format")
         if found not in range(1, VERSION + 1):
             raise StoreError(
-                f"PostgreSQL's schema {self} has the format {found}; this simpleio reads {VERSION}"
+                f"PostgreSQL's schema {self} has the format {found}; this simpleio reads {VERSION}", "down"
             )
         return int(found)
 
