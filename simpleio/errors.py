@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import math
-import re
 from typing import Any
 
 
@@ -56,38 +55,16 @@ class ProtocolError(Error):
     """The other side sent something that the protocol does not allow."""
 
 
-# How SQLite, Redis, libpq and our own stores word each cause. Often the words are all that they give.
-_STORE_CAUSES = {
-    "login refused": (
-        "authentication|password supplied|pg_hba.conf|not permitted to log in|permission denied for"
-        '|role ".*" does not exist|no such user|invalid username-password|invalid password|no permissions'
-    ),
-    "damaged": "is damaged|is malformed|not a database",
-    "read-only": "read.?only (replica|database|transaction|file system)",
-    "full": "(is|nearly) full|no space left|> 'maxmemory'",
-    "locked": "(is|stayed) locked|outlasting its lock",
-}
-
-
 class StoreError(Error):
     """A store or an outbox cannot be opened, read or written.
 
-    The text is for the operator, and may name a host, a path or an account. `cause` is for anybody.
+    The text is for the operator, and may name a host, a path or an account. ``cause`` is for anybody:
+    ``read-only``, ``full``, ``locked``, ``login refused``, ``damaged``, or for all else ``down``.
     """
 
     def __init__(self, text: str = "", cause: str | None = None) -> None:
         super().__init__(text)
-        self._cause = cause
-
-    @property
-    def cause(self) -> str:
-        """``read-only``, ``full``, ``locked``, ``login refused``, ``damaged``, or for all else ``down``."""
-        if self._cause is not None:
-            return self._cause
-        for cause, words in _STORE_CAUSES.items():
-            if re.search(words, str(self), re.IGNORECASE):
-                return cause
-        return "down"
+        self.cause = cause or "down"
 
 
 class TransportError(Error):

@@ -3,9 +3,16 @@
 A file in an older format is migrated as it is opened, in one transaction that also sets its version. So it is
 wholly in one format or the other, whenever a process is killed, and of several processes only one migrates.
 Each transaction checks the version, so a process that is left behind by a migration fails at once.
+
+A commit goes to the write-ahead log, but people copy the file alone. So the log is moved into the file once
+writes pause, on closing and at exit. The pause is short because a web server may end without running exit
+hooks: uvicorn kills itself with SIGTERM, a tenth of a second after it stops taking requests.
 """
 
+import atexit
 import contextlib
+import errno
+import math
 import os
 import random
 import sqlite3
@@ -22,6 +29,7 @@ from . import forks
 from .access import Access, needs_migrating
 from .disk_space import LOG_KEPT, LOG_PAGES, PLENTY, TIGHT, DiskSpace, empty_log, pages
 from .process import PerProcess
+from .threads import Alarm, join
 
 T = TypeVar("T")
 
@@ -29,6 +37,18 @@ BUSY = 5.0  # seconds to wait while another process writes
 GROUP_BYTES = 1 << 20  # a commit that has added this much takes no more writes
 GROUP_STEP = 4  # writes between looks at that
 MIGRATION_PAUSE = 0.02  # seconds between looks at a file that another process is migrating
+CHECKPOINT_PAUSE = 0.05  # seconds without a write, after which the log is moved into the file
+
+#: SQLite's result codes. Python 3.10 does not give the code, only the fixed text that SQLite has for it.
+_SQLITE_CAUSES = (
+    (5, "database is locked", "locked"),
+    (6, "database table is locked", "locked"),
+    (8, "attempt to write a readonly database", "read-only"),
+    (11, "database disk image is malformed", "damaged"),
+    (13, "database or disk is full", "full"),
+    (26, "file is not a database", "damaged"),
+)
+_SYSTEM_CAUSES = {errno.ENOSPC: "full", errno.EDQUOT: "full", errno.EROFS: "read-only"}
 
 _IDENTITY = """
     SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
@@ -91,10 +111,20 @@ def application_of(path: Path) -> int:
         with contextlib.closing(_connect_existing(path, read_only=True)) as connection:
             return int(patiently(lambda: connection.execute(_IDENTITY).fetchall())[0][0])
     except (sqlite3.Error, OSError) as error:
-        raise StoreError(f"cannot read {path}: {_cause(error)}") from error
+        raise StoreError(f"cannot read {path}: {_text(error)}", cause_of(error)) from error
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: sqlite3.Error | OSError) -> str:
+    """Its `StoreError.cause`."""
+    if isinstance(error, OSError):
+        return _SYSTEM_CAUSES.get(error.errno or 0, "down")
+    found = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the higher bits only refine it
+    return next(
+        (cause for code, text, cause in _SQLITE_CAUSES if code == found or text == str(error)), "down"
+    )
+
+
+def _text(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
@@ -111,7 +141,7 @@ def patiently(attempt: Callable[[], T], seconds: float = BUSY) -> T:
             return attempt()
         except sqlite3.OperationalError as error:
             waited = time.monotonic() - started
-            if "locked" not in str(error) or waited > seconds:
+            if cause_of(error) != "locked" or waited > seconds:
                 raise
             time.sleep(random.uniform(0, 0.0005 if waited < 0.5 else 0.01))
 
@@ -131,6 +161,8 @@ class Database:
         self._turn = threading.Condition()
         self._jobs: list[_Job] = []
         self._leader: int | None = None
+        self._checkpoint_at = math.inf  # infinite while the file itself has all our commits
+        self._alarm = Alarm("checkpoint", self._checkpoint_if_due)
         with _gate.get():
             _databases.add(self)
 
@@ -195,17 +227,43 @@ class Database:
         return job.result
 
     def close(self) -> None:
+        """A later use opens it again."""
         with self._in_use:
-            connection, self._connection = self._connection, None
-            if connection is not None:
-                connection.close()
+            self._disconnect()
+            alarm, self._alarm = self._alarm, Alarm("checkpoint", self._checkpoint_if_due)
+        alarm.stop()
+        join([alarm.thread], 1)
+
+    def _disconnect(self) -> None:
+        """SQLite itself moves the log only when the last connection of all processes closes."""
+        self._checkpoint()
+        connection, self._connection, self._checkpoint_at = self._connection, None, math.inf
+        if connection is not None:
+            connection.close()
+
+    def _checkpoint_if_due(self) -> float:
+        with self._in_use:
+            if time.monotonic() >= self._checkpoint_at:
+                self._checkpoint()
+            return self._checkpoint_at
+
+    def _checkpoint(self) -> None:
+        """If another connection is in the way, it is due again. If it fails, the log keeps the commits."""
+        if self._connection is None or self._checkpoint_at == math.inf:
+            return
+        self._checkpoint_at = math.inf
+        with contextlib.suppress(sqlite3.Error):
+            self._connection.rollback()
+            [(is_busy, _, _)] = self._connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
+            if is_busy:
+                self._checkpoint_at = time.monotonic() + CHECKPOINT_PAUSE
 
     def _lead(self) -> None:
         if forks.green():
             time.sleep(0)  # nothing below gives other greenlets a turn to join in
         jobs: list[_Job] = []
         finished = 0
-        failure: Error | None = None
+        failure: StoreError | None = None
         try:
             with self._in_use, self._translated():
                 self._commit(jobs)
@@ -217,7 +275,8 @@ class Database:
             failure = error
         finally:
             for job in jobs[finished:]:
-                job.error = StoreError(str(failure or self._failure("the write was interrupted")))
+                failure = failure or self._failure("the write was interrupted")
+                job.error = StoreError(str(failure), failure.cause)
             for job in jobs:
                 job.done = True
 
@@ -232,13 +291,18 @@ class Database:
             self._take(jobs, None)
             raise
         self._take(jobs, 1 if free < TIGHT else None)  # so that a refusal takes no removal with it
+        changes = connection.total_changes
         self._run(connection, jobs)
         if free < PLENTY and any(map(_Job.has_grown, jobs)) and not self._space.allows_growth(connection):
             connection.execute("ROLLBACK")
             for job in jobs:
-                job.error = self._failure("its disk is full, or nearly")
+                job.error = self._failure("its disk is full, or nearly", "full")
         else:
             connection.execute("COMMIT")
+            if connection.total_changes != changes:
+                self._checkpoint_at = time.monotonic() + CHECKPOINT_PAUSE
+                with contextlib.suppress(RuntimeError):  # no thread can start, but the commit stands
+                    self._alarm.set(self._checkpoint_at)
         self._space.after_write(connection, free)
 
     def _take(self, jobs: list[_Job], most: int | None) -> None:
@@ -265,16 +329,16 @@ class Database:
         try:
             yield
         except BaseException as error:
-            self.close()  # which rolls back
+            self._disconnect()  # which rolls back
             is_full = isinstance(error, sqlite3.OperationalError) and "disk" in str(error)
             if is_full and self._access is not Access.LOOK:
                 self._space.lend()  # a quota, say, which the free space does not show
             if isinstance(error, sqlite3.Error | OSError):
-                raise self._failure(_cause(error)) from error
+                raise self._failure(_text(error), cause_of(error)) from error
             raise
 
-    def _failure(self, why: str) -> StoreError:
-        return StoreError(f"cannot use {self.path} as a simpleio {self._format.name}: {why}")
+    def _failure(self, why: str, cause: str = "down") -> StoreError:
+        return StoreError(f"cannot use {self.path} as a simpleio {self._format.name}: {why}", cause)
 
     def _connected(self) -> sqlite3.Connection:
         if self._connection is None:
@@ -309,7 +373,7 @@ class Database:
         if self._access is Access.LOOK:
             return
         if thorough and (found := run("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
-            raise self._failure(f"it is damaged: {' '.join(found.split())}")
+            raise self._failure(f"it is damaged: {' '.join(found.split())}", "damaged")
         run("PRAGMA journal_mode = WAL")
         run(f"PRAGMA synchronous = {'FULL' if self._synced else 'NORMAL'}")
         run(f"PRAGMA fullfsync = {self._synced}")  # on macOS a plain sync stops at the drive's cache
@@ -320,7 +384,7 @@ class Database:
             try:
                 run("BEGIN IMMEDIATE")
             except sqlite3.OperationalError as error:
-                if "locked" not in str(error) or not version:
+                if cause_of(error) != "locked" or not version:
                     raise
                 time.sleep(MIGRATION_PAUSE)  # with no limit, for a migration takes as long as it takes
             else:
@@ -376,13 +440,22 @@ def _all() -> list[Database]:
             return list(_databases)
 
 
+def _ours() -> list[Database]:
+    return [database for database in _all() if database._pid == os.getpid()]
+
+
 def _before_fork() -> None:
     stack = _held.stack = contextlib.ExitStack()
     stack.enter_context(_gate.get())
-    for database in _all():
-        if database._pid == os.getpid():
-            stack.enter_context(database._in_use)
-            database.close()
+    for database in _ours():
+        stack.enter_context(database._in_use)
+        database._disconnect()
+
+
+@atexit.register
+def _close_all() -> None:
+    for database in _ours():
+        database.close()
 
 
 forks.around_fork(before=_before_fork, after_in_parent=lambda: _held.stack.close())

@@ -17,7 +17,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from .._system.database import Database, connect_private, patiently
+from .._system.database import Database, cause_of, connect_private, patiently
 from ..errors import Closed, StoreError
 from ..protocol.ids import new_token, split
 from ..protocol.messages import NO_BODY, Ack
@@ -84,12 +84,14 @@ class Outbox:
         try:
             lock = connect_private(path)
         except (OSError, sqlite3.Error) as error:
-            raise StoreError(f"cannot lock the outbox {self.path}: {error}") from error
+            raise StoreError(f"cannot lock the outbox {self.path}: {error}", cause_of(error)) from error
         try:
             patiently(lambda: lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"), LOCK_WAIT)
         except sqlite3.Error as error:
             lock.close()
-            raise InUse(f"the outbox {self.path} is in use by another client: give each its own") from error
+            raise InUse(
+                f"the outbox {self.path} is in use by another client: give each its own", "locked"
+            ) from error
         return lock
 
     def _open(self, connection: sqlite3.Connection, wire: Wire, given: str | int | None) -> str | int:

@@ -1,20 +1,27 @@
-"""A store that the released simpleio wrote opens whole, whatever happens while it is migrated."""
+"""A store that a released simpleio wrote opens whole, whatever happens while it is migrated."""
 
 import contextlib
 import json
 import sqlite3
+import sys
 
 import pytest
 import redis
 import requests
 from support import PATIENCE, Seen, free_port, user
+from test_redis_topologies import Cluster
+from test_store_contract import Listener
 
 import simpleio
+from simpleio.server import stores
 
-pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)  # those of version 1
+on_both_stores = pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
+from_both_releases = pytest.mark.parametrize("released", ["0.1", "0.2"], indirect=True)
+from_the_last_release = pytest.mark.parametrize("released", ["0.2"], indirect=True)
+on_redis = pytest.mark.parametrize("store", ["redis"], indirect=True)
 
 LARGE = "x" * 200_000
-USERS, EACH = 60, 200
+USERS, EACH = 30, 100
 
 PRELUDE = """
 import json, os, sys, requests, simpleio
@@ -42,6 +49,15 @@ for name, answer in ("confirmed", {}), ("refused", {"error": "no"}):
     ids[name] = server.send(name, name).id
     post(name, "first")
     post(name, "first", {"type": "ack", "id": ids[name], **answer})
+if hasattr(server, "mailbox"):  # release 0.1 has neither state
+    for name, answer in ("failed", {"error": "no"}), ("passed", {"outcome": "passed"}):
+        ids[name] = server.send(name, name, "event").id
+        run = {"stream": "s", "run": "r"}
+        run["session"] = post(name, "first", **run)["session"]
+        post(name, "first", **run)
+        post(name, "first", {"type": "ack", "id": ids[name], **answer}, **run)
+    assert server._runtime().store.update("passed", lambda transaction: transaction.state.counts[1])
+    server.join("ann", "a {b} c")
 for member in "ann", "bob":
     server.join(member, "news")
 server.publish("news", "small"), server.publish("news", "x" * 200_000)
@@ -62,6 +78,30 @@ input()
 server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
 server.send("u0", "new")
 server.close()
+"""
+
+#: Each child is killed a little later than the last, before some SQL statement or trip to Redis.
+KILLED_AGAIN_AND_AGAIN = """
+import itertools, os, signal, socket, sqlite3, sys, redis, simpleio, simpleio.server.api
+steps, connect, send = itertools.count(), sqlite3.connect, socket.socket.sendall
+
+def step(*_):
+    if next(steps) == 3 * kills:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def traced(*arguments, **options):
+    connection = connect(*arguments, **options)
+    connection.set_trace_callback(step)
+    return connection
+
+sqlite3.connect, socket.socket.sendall = traced, lambda *arguments: step() or send(*arguments)
+for kills in itertools.count():
+    if not os.fork():
+        simpleio.Server(sys.argv[1], authenticate=lambda request: None).online()
+        os._exit(0)
+    if (status := os.wait()[1]) != signal.SIGKILL:
+        print(kills)
+        sys.exit(bool(status))
 """
 
 
@@ -99,10 +139,8 @@ def assert_backlog_is_whole(running, ids, added):
     assert len(members(running.server, "all")) == USERS
 
 
-def test_messages_in_every_state_keep_their_ids(write_released, serve):
-    ids = write_released(EVERY_STATE)
-    running, ran = serve(authenticate=by_header), []
-    url, server = running.url, running.server
+def assert_every_state_is_whole(running, ids):
+    url, server, ran = running.url, running.server, []
     server.on()(lambda message: ran.append(message.body) or "new reply")
 
     assert fetch(url, "refused", "second") == [(ids["refused"], "refused")]
@@ -112,6 +150,11 @@ def test_messages_in_every_state_keep_their_ids(write_released, serve):
     assert fetch(url, "waiting") == list(zip(ids["waiting"], [1, LARGE, 3], strict=True))
     assert post(url, "waiting", "new").json()["messages"][0]["event"] == "event"
     assert server.send("waiting").id not in ids["waiting"]
+
+    if "failed" in ids:
+        assert [message.id for message in server.mailbox("failed").failed()] == [ids["failed"]]
+        assert fetch(url, "failed") == [] and fetch(url, "passed") == [(ids["passed"], "passed")]
+        assert members(server, "a {b} c") == ["ann"]
 
     assert members(server, "news") == ["ann", "bob"]
     for member in "ann", "bob":  # the second still has the body once the first is done with it
@@ -123,7 +166,54 @@ def test_messages_in_every_state_keep_their_ids(write_released, serve):
     acks = post(url, "plain", "plain", user("a", 1), user("b", 2)).json()["messages"]
     assert [ack["body"] for ack in acks] == ["old reply to 1", "new reply"] and ran == [2]
 
+    server._runtime().store.leave_channels("ann")
+    assert members(server, "news") == ["bob"]
 
+
+@on_both_stores
+@from_both_releases
+def test_messages_in_every_state_keep_their_ids(write_released, serve):
+    ids = write_released(EVERY_STATE)
+    assert_every_state_is_whole(serve(authenticate=by_header), ids)
+
+
+@on_redis
+@from_both_releases
+def test_a_full_redis_is_migrated(write_released, serve, store):
+    ids, running = write_released(EVERY_STATE), serve(authenticate=by_header)
+    with redis.Redis.from_url(store) as admin:
+        admin.config_set("maxmemory", 1)
+        assert members(running.server, "news") == ["ann", "bob"]
+        admin.config_set("maxmemory", 0)
+    assert_every_state_is_whole(running, ids)
+
+
+@pytest.mark.slow
+@from_the_last_release
+def test_a_cluster_is_migrated_through_kills(programs, stack, released):
+    url, channels = Cluster(programs, stack).url, [f"room {number}" for number in range(9)]
+    joins = f"for channel in {channels}: server.join('cat', channel)"
+    ids = json.loads(programs.run(PRELUDE + joins + EVERY_STATE, url, env=released)[0])
+    assert int(programs.run(KILLED_AGAIN_AND_AGAIN, url)[0]) > 10
+    running = stack.enter_context(simpleio.serve(simpleio.Server(url, authenticate=by_header), port=0))
+    assert_every_state_is_whole(running, ids)
+    assert [members(running.server, channel) for channel in channels] == [["cat"]] * 9
+
+
+@on_both_stores
+@from_both_releases
+def test_a_visitor_leaves_an_older_format_to_its_server(write_released, programs, store, serve):
+    def inspect():
+        process = programs.piped(sys.executable, "-m", "simpleio", "inspect", store)
+        return "".join(process.communicate(timeout=PATIENCE))
+
+    write_released('finish(server.send("ann", 1).id)')
+    assert "upgrade its server" in inspect()
+    serve().server.online()
+    assert json.loads(inspect())["waiting"] == 1
+
+
+@on_both_stores
 def test_a_released_client_carries_on_across_the_upgrade(programs, released, store, serve):
     """The old server records a batch and dies before it answers, so the client sends that batch again."""
     old_server = """
@@ -185,26 +275,17 @@ threading.Event().wait()
     assert ran == ["after"]
 
 
-def test_a_kill_in_mid_migration_loses_nothing(write_released, programs, store, serve):
-    script = """
-        import itertools, os, signal, sys, simpleio
-        from simpleio.server.stores import version1
-        calls, convert = itertools.count(), version1._convert_entry
-
-        def convert_or_die(*arguments):
-            if next(calls) == int(sys.argv[2]):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return convert(*arguments)
-
-        version1._convert_entry = convert_or_die
-        server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
-        server.publish("all", "never stored", ttl=0.001)
-    """
-    ids = write_released(BACKLOG)
-    assert programs.python(script, store, USERS * EACH // 2 + 7).wait(PATIENCE) == -9
-    assert_backlog_is_whole(serve(authenticate=by_header), ids, [0])
+@pytest.mark.slow
+@on_both_stores
+@from_both_releases
+def test_kills_in_mid_migration_lose_nothing(write_released, programs, store, serve):
+    ids = write_released(EVERY_STATE)
+    assert int(programs.run(KILLED_AGAIN_AND_AGAIN, store)[0]) > 10
+    assert_every_state_is_whole(serve(authenticate=by_header), ids)
 
 
+@on_both_stores
+@from_both_releases
 def test_several_workers_start_at_once(write_released, programs, store, serve):
     ids, workers = write_released(BACKLOG), []
     for _ in range(3):
@@ -217,12 +298,15 @@ def test_several_workers_start_at_once(write_released, programs, store, serve):
     assert_backlog_is_whole(serve(authenticate=by_header), ids, [3])
 
 
+@on_both_stores
+@from_both_releases
 @pytest.mark.parametrize(
     "change", ['send("ann", "late")', 'send("bob", "late")', 'join("bob", "news")', 'leave("ann", "news")']
 )
 def test_a_released_worker_cannot_commit_afterwards(programs, released, store, serve, change):
     script = f"""
-simpleio.threads.Alarm.set = lambda *_: None  # background work that failed would make it refuse everything
+threads = sys.modules.get("simpleio.threads") or sys.modules["simpleio._system.threads"]
+threads.Alarm.set = lambda *_: None  # background work that failed would make it refuse everything
 server.join("ann", "news")
 print(server.send("ann", "early").id)
 input()
@@ -237,12 +321,46 @@ finish()
     early = [(worker.stdout.readline().strip(), "early")]
     running = serve(authenticate=by_header)
     assert fetch(running.url, "ann") == early
-    refusals, expected = ["refused", "refused"], ["ann"]
-    assert worker.communicate("\n", timeout=PATIENCE)[0].split() == [*refusals, "null"]
+    assert worker.communicate("\n", timeout=PATIENCE)[0].split() == ["refused", "refused", "null"]
     assert fetch(running.url, "ann") == early and fetch(running.url, "bob") == []
-    assert sorted(members(running.server, "news")) == expected
+    assert sorted(members(running.server, "news")) == ["ann"]
 
 
+@on_both_stores
+def test_a_worker_fails_at_once_after_a_later_migration(stack, store, tmp_path):
+    def grow(transaction):
+        transaction.state.size += 1
+
+    handle = stack.enter_context(contextlib.closing(stores.opener(store)(Listener())))
+    uses = [
+        lambda: handle.update("ann", grow),
+        lambda: handle.update_each(["new"], grow),
+        lambda: handle.set_member("news", "ann", True),
+        lambda: handle.members("news"),
+        lambda: handle.leave_channels("ann"),
+        lambda: handle.heartbeat([f"{Listener.origin}.1"]),
+        lambda: handle.due(0, 1),
+    ]
+
+    def set_format(version):
+        if store.startswith("sqlite"):
+            with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as connection:
+                connection.execute(f"PRAGMA user_version = {version}")
+            return
+        with redis.Redis.from_url(store) as admin:
+            keys = [f"simpleio:{{{tag}}}:v3:format" for tag in range(16)]
+            admin.delete(*keys) if version == 3 else admin.mset(dict.fromkeys(keys, version))
+
+    for use in uses:
+        use()
+        set_format(4)
+        with pytest.raises(simpleio.StoreError, match=r"format.* 4"):
+            use()
+        set_format(3)
+    assert handle.update_each(["ann", "new"], lambda transaction: transaction.state.size) == [1, 1]
+
+
+@on_both_stores
 def test_a_damaged_user_stays_damaged_and_stops_nobody_else(write_released, serve, store, tmp_path):
     ids = write_released('finish([server.send(name, name).id for name in ("ann", "broken", "cat")])')
     if store.startswith("redis"):

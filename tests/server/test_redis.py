@@ -283,13 +283,16 @@ def test_a_newer_format_is_refused_and_left_alone(new_server, admin):
 def test_an_account_that_may_not_publish_is_refused(new_server, store, admin):
     """Redis 7 gives a new account no channels, and without them no reply or wake-up crosses processes."""
     admin.execute_command("ACL SETUSER app on >secret ~* resetchannels +@all")
-    with pytest.raises(simpleio.StoreError, match="channel"):
+    with pytest.raises(simpleio.StoreError, match="channel") as caught:
         new_server(store.replace("://", "://app:secret@")).send("c")
+    assert caught.value.cause == "login refused"
 
 
-def test_an_account_that_may_not_ask_for_info_works(new_server, store, admin):
+def test_an_account_that_may_not_ask_for_info_works_with_a_warning(new_server, store, admin, caplog):
     admin.execute_command("ACL SETUSER app on >secret ~simpleio:* &simpleio:* +@all -@dangerous")
-    assert new_server(store.replace("://", "://app:secret@")).send("c").id
+    url = store.replace("://", "://app:secret@")
+    assert new_server(f"{url}?eviction=allow").send("c").id and not caplog.text
+    assert new_server(url).send("c").id and caplog.text.count("eviction policy") == 1
 
 
 def test_a_policy_that_evicts_mailboxes_is_refused_by_name(new_server, store, admin):
@@ -309,14 +312,26 @@ def test_a_full_redis_refuses_messages_and_can_be_drained(running, server, admin
     deliveries = server.send_many("c", ["x" * 10_000] * 1000)
     admin.config_set("maxmemory", 5_000_000)
     for user in ("c", "new"):
-        with pytest.raises(simpleio.StoreError, match="memory"):
+        with pytest.raises(simpleio.StoreError, match="memory") as caught:
             server.send(user, "refused")
+        assert caught.value.cause == "full"
     got = []
     client = new_client(running.url, client_id="c")
     client.on()(lambda message: got.append(message.body))
     client.connect()
     deliveries[-1].result(PATIENCE), server.send("c", "after").result(PATIENCE)
     assert got[999:] == ["x" * 10_000, "after"]
+
+
+def test_a_full_redis_keeps_heartbeats_and_removes_old_ones(open_store, admin):
+    store, token = open_store(), f"{Listener.origin}.1"
+    store.count()
+    requests, times = redis_scripts.HEARTBEAT_KEYS
+    admin.hset(requests, "dead", " 1 "), admin.zadd(times, {"dead": (time.time() - 601) * 1e6})
+    admin.config_set("maxmemory", 1, "maxmemory-policy", "volatile-lru")
+    store.heartbeat([token])
+    assert store.update("u", lambda t: t.since_heartbeat(token)) < PATIENCE
+    assert admin.hkeys(requests) == admin.zrange(times, 0, -1) == [Listener.origin.encode()]
 
 
 def test_tls_with_a_password(programs, new_server, tmp_path, caplog):
@@ -330,6 +345,7 @@ def test_tls_with_a_password(programs, new_server, tmp_path, caplog):
     url = f"rediss://:hunter2@127.0.0.1:{port}/3"
     trusted = f"?ssl_ca_certs={tmp_path}/ca.pem"
     assert new_server(url + trusted).send("c").id and "appendonly" in caplog.text
+    assert new_server(f"{url}?ssl_cert_reqs=none").send("c").id
     for wrong in (url, url.replace("hunter2", "hunter3") + trusted):
         with pytest.raises(simpleio.StoreError) as caught:
             new_server(wrong).send("c")
@@ -409,8 +425,9 @@ def test_a_demoted_primary_is_named_and_sends_work_again_once_it_is_promoted(new
     server = new_server()
     server.send("c")
     admin.replicaof("127.0.0.1", programs.redis("--appendonly", "no").port)
-    with pytest.raises(simpleio.StoreError, match="replica"):
+    with pytest.raises(simpleio.StoreError, match="replica") as caught:
         server.send("c")
+    assert caught.value.cause == "read-only"
     admin.replicaof("NO", "ONE")
     assert stored(server, "after").id
 

@@ -269,6 +269,8 @@ def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stac
     store, users = open_store(stack, cluster.url), [f"u{n}" for n in range(100)]
     assert store.update_each(users, count_up) == [1] * 100 and sorted(store.users()) == sorted(users)
     assert all(node.admin.dbsize() for node in cluster.primaries)
+    store.heartbeat([token := f"{Listener.origin}.1"])
+    assert max(store.update_each(users, lambda transaction: transaction.since_heartbeat(token))) < PATIENCE
 
     assert store.update("alice", count_up) == 1
     monkeypatch.setattr(redis_connections, "_trip", lose_answer)
@@ -324,14 +326,15 @@ def test_tls_to_sentinels_and_to_a_cluster(programs, stack, tmp_path):
     for count, url in enumerate(urls, 1):
         assert open_store(stack, f"{url}?ssl_ca_certs={tmp_path}/ca.pem").update("alice", count_up) == count
         assert refusal(stack, url)  # the certificate is not trusted
+        assert open_store(stack, f"{url}?ssl_cert_reqs=none").count() == 1
 
 
 def test_what_is_down_or_is_no_cluster_is_named(stack, redis_server):
     assert "down: Redis: no sentinel" in refusal(
         stack, f"rediss+sentinel://:hunter2@127.0.0.1:{free_port()}/shop"
     )
-    assert "Cluster" in refusal(stack, f"rediss+cluster://:hunter2@127.0.0.1:{free_port()}")
-    assert "not enabled" in refusal(stack, redis_server.url.replace("redis", "redis+cluster"))
+    assert "cluster's slots" in refusal(stack, f"rediss+cluster://:hunter2@127.0.0.1:{free_port()}")
+    assert "cluster support disabled" in refusal(stack, redis_server.url.replace("redis", "redis+cluster"))
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,11 @@ def test_a_file_that_is_not_ours_to_read_is_refused_and_left_alone(open_file, tm
         path.write_bytes(spoilt.get(fault, data[:-20_000] + b"\xff" * 20_000))
     before = path.read_bytes()
     causes = {"newer": "version 99", "foreign": "other database", "text": "not a database"}
-    with pytest.raises(simpleio.StoreError, match=rf"file\.db.*({causes.get(fault, 'damaged|malformed')})"):
+    with pytest.raises(
+        simpleio.StoreError, match=rf"file\.db.*({causes.get(fault, 'damaged|malformed')})"
+    ) as caught:
         open_file(path).__enter__()
+    assert caught.value.cause == ("down" if fault in ("newer", "foreign") else "damaged")
     assert path.read_bytes() == before
 
 
@@ -120,6 +123,33 @@ def test_a_relative_path_stays_put_and_a_missing_folder_is_named(new_server, tmp
         new_server("sqlite:///nowhere/app.db")
 
 
+@pytest.mark.parametrize("folder", ["authentication", "it is locked", "no space left"])
+def test_a_files_name_has_no_bearing_on_the_cause(new_server, tmp_path, folder):
+    path = tmp_path / folder / "a.db"
+    with pytest.raises(simpleio.StoreError) as missing:
+        new_server(f"sqlite:///{path}")
+    path.parent.mkdir()
+    path.write_text("notes" * 100)
+    with pytest.raises(simpleio.StoreError) as foreign:
+        new_server(f"sqlite:///{path}")
+    assert (missing.value.cause, foreign.value.cause) == ("down", "damaged")
+
+
+@pytest.mark.parametrize(
+    ("pragma", "cause"), [("query_only = 1", "read-only"), ("max_page_count = 2", "full")]
+)
+def test_sqlites_errors_have_a_cause_with_or_without_their_code(tmp_path, pragma, cause):
+    with pytest.raises(sqlite3.Error) as caught:
+        sql(
+            tmp_path / "a.db",
+            "CREATE TABLE a (b)",
+            f"PRAGMA {pragma}",
+            "INSERT INTO a VALUES (zeroblob(9999))",
+        )
+    as_in_python_3_10 = type(caught.value)(*caught.value.args)
+    assert database.cause_of(caught.value) == database.cause_of(as_in_python_3_10) == cause
+
+
 @on_sqlite
 def test_a_locked_file_refuses_and_then_recovers(running, server, tmp_path):
     got = []
@@ -127,8 +157,9 @@ def test_a_locked_file_refuses_and_then_recovers(running, server, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as other, ThreadPoolExecutor() as pool:
         other.execute("BEGIN IMMEDIATE")
         answer = pool.submit(post, running.url, user("1"))
-        with pytest.raises(simpleio.StoreError, match="locked"):
+        with pytest.raises(simpleio.StoreError, match="locked") as caught:
             server.send("c", "refused")
+        assert caught.value.cause == "locked"
         assert answer.result().status_code == 503 and not got and not server.stats()["pending"]
     assert post(running.url, user("1")).json()["messages"] == [{"type": "ack", "id": "1"}]
 

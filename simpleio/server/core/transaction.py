@@ -19,7 +19,7 @@ class Damaged(StoreError):
 
 
 def damaged(what: object = "messages are missing") -> Damaged:
-    return Damaged(f"a user's data in the store is damaged: {what}")
+    return Damaged(f"a user's data in the store is damaged: {what}", "damaged")
 
 
 class Transaction(Protocol):

@@ -187,7 +187,7 @@ class Optimistic(Generic[B]):
         with self._lock:  # this process's threads take turns, and so do not conflict with each other
             turn = self._turns.setdefault(user, threading.RLock())
         if not turn.acquire(timeout=PATIENCE):
-            raise StoreError(f"{self._name}: a user's data stayed locked")
+            raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
         try:
             attempt = self._run_until_committed(user, action)
         finally:
@@ -212,13 +212,13 @@ class Optimistic(Generic[B]):
             attempt, verdict = self._run_and_commit(user, seen, token, action)
             if verdict.committed:
                 return attempt
-        raise StoreError(f"{self._name}: the transaction kept outlasting its lock")
+        raise StoreError(f"{self._name}: the transaction kept outlasting its lock", "locked")
 
     def _await_lock(self, user: str, token: str, deadline: float) -> Snapshot:
         started = time.monotonic()
         while (seen := self._backend.lock(user, token)) is None:
             if (now := time.monotonic()) > deadline:
-                raise StoreError(f"{self._name}: a user's data stayed locked")
+                raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
             time.sleep(random.uniform(0, min(0.0005 + (now - started) / 10, 0.01)))
         return seen
 

@@ -49,7 +49,7 @@ class RedisStore:
         self._clocks = clocks
         backend = RedisBackend(self._run, clocks, channels)
         self._transactions = Optimistic("Redis", backend, lambda user: clocks[scripts.tag_of(user)])
-        self._warned = False
+        self._warned: set[str] = set()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
 
@@ -91,7 +91,7 @@ class RedisStore:
 
     def _check_settings(self, info: dict[str, str]) -> None:
         if info.get("role") == "slave":
-            raise ReadOnly("Redis: this is a read only replica, and the store needs the primary")
+            raise ReadOnly("Redis: this is a read only replica, and the store needs the primary", "read-only")
         policy = info.get("maxmemory_policy", "")
         may_evict = policy.startswith("allkeys-") and info.get("maxmemory", "0") != "0"
         if may_evict and not self._allow_eviction:
@@ -99,9 +99,18 @@ class RedisStore:
                 f"Redis has `maxmemory-policy {policy}`, so it would delete mailboxes in silence when it is "
                 "full: set `noeviction`, or accept that with ?eviction=allow in the store's URL"
             )
-        if info.get("aof_enabled") == "0" and not self._warned:
-            self._warned = True
-            log.warning("Redis has `appendonly no`: if it crashes, it loses messages that it has taken")
+        if not policy and not self._allow_eviction:
+            self._warn(
+                "Redis does not tell its eviction policy, so it may delete mailboxes when it is full: give "
+                "the account `+info`, or check for `noeviction` and add ?eviction=allow to the store's URL"
+            )
+        if info.get("aof_enabled") == "0":
+            self._warn("Redis has `appendonly no`: if it crashes, it loses messages that it has taken")
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning(text)
 
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
         return self._transactions.update(user, action)

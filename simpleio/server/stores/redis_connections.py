@@ -16,7 +16,16 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
-from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
+from redis.exceptions import (
+    AskError,
+    AuthenticationError,
+    MovedError,
+    NoPermissionError,
+    NoScriptError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    TryAgainError,
+)
 from redis.retry import Retry
 
 from ..._system.forks import keep_from_children
@@ -55,6 +64,19 @@ class NotSent(StoreError):
 def describe(error: Exception) -> str:
     """Redis quotes the arguments of a command that it does not know, and a login's include the password."""
     return f"Redis: {str(error).partition(', with args beginning with')[0]}"
+
+
+def cause_of(error: Exception) -> str:
+    """Its `StoreError.cause`. Redis 6 gives a script's error as a plain one, which quotes the real code."""
+    if isinstance(error, AuthenticationError | NoPermissionError):
+        return "login refused"
+    if isinstance(error, ReadOnlyError) or " -READONLY " in str(error):
+        return "read-only"
+    if isinstance(error, OutOfMemoryError) or " -OOM " in str(error):
+        return "full"
+    if "MISCONF " in str(error) and "No space left" in str(error):
+        return "full"
+    return "down"
 
 
 def _pool(url: str, **options: Any) -> Any:
@@ -122,8 +144,9 @@ def _refusal(error: redis.ResponseError) -> Refused:
         )
         redirected.address, redirected.once = error.node_addr, not isinstance(error, MovedError)
         return redirected
-    kind = ReadOnly if "read only" in str(error) else Refused
-    return kind(describe(error).partition(" script: ")[0])
+    cause = cause_of(error)
+    kind = ReadOnly if cause == "read-only" else Refused
+    return kind(describe(error).partition(" script: ")[0], cause)
 
 
 def _exchange(connection: Any, commands: Sequence[Command], asking: bool = False) -> list[Any]:
@@ -176,7 +199,7 @@ class Connections:
                 self._borrowers += 1
             yield
         except redis.RedisError as error:
-            raise StoreError(describe(error)) from None
+            raise StoreError(describe(error), cause_of(error)) from None
         finally:
             with self._lock:
                 self._borrowers -= 1
@@ -215,7 +238,7 @@ class Connections:
         try:
             return self._pool.get_connection()
         except redis.RedisError as error:
-            raise NotSent(describe(error)) from None
+            raise NotSent(describe(error), cause_of(error)) from None
 
     def _give_back(self, connection: Any) -> None:
         with self._lock:
@@ -237,7 +260,7 @@ class Connections:
             self._check_at = {}
             raise
         except redis.RedisError as error:
-            raise NotSent(describe(error)) from None
+            raise NotSent(describe(error), cause_of(error)) from None
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
         """Runs until `close`. ``hear`` gets each message, and None whenever some may have been lost."""

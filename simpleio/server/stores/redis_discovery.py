@@ -1,7 +1,7 @@
-"""Finds the primaries, with redis-py's Sentinel and Cluster clients.
+"""Finds the primaries, by asking the sentinels or a node of the cluster.
 
-Those clients only say where the data is. The store's commands do not go through them, because their retries
-cannot tell a commit that never ran from one whose answer was lost.
+redis-py's clients only say where the data is. The store's commands do not go through them, because their
+retries cannot tell a commit that never ran from one whose answer was lost.
 """
 
 from collections.abc import Sequence
@@ -9,15 +9,13 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
-from redis.cluster import ClusterNode, RedisCluster
 from redis.connection import parse_url
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from ...errors import StoreError
-from .redis_connections import describe
+from .redis_connections import cause_of, describe
 from .redis_url import Address, Location
 
 PATIENCE = 1.0  # seconds to wait for one sentinel or node, before asking the next
@@ -73,15 +71,26 @@ def _ask_sentinels(location: Location) -> Address:
 
 
 def _ask_cluster(location: Location, addresses: list[Address]) -> Primaries:
-    nodes = [ClusterNode(host, port) for host, port in addresses]  # type: ignore[no-untyped-call]
-    try:
-        client: Any = RedisCluster(
-            startup_nodes=nodes, require_full_coverage=False, **_client_options(location)
-        )
-    except (redis.RedisError, RedisClusterException) as error:
-        raise StoreError(describe(error)) from None
+    """The view of the first node that knows a primary for every slot, or else of the last that answers."""
+    primaries: Primaries = []
+    failure = StoreError()
+    for address in addresses:
+        try:
+            primaries = _ask_node(location, address)
+        except redis.RedisError as error:
+            failure = StoreError(f"{describe(error)} (asked for the cluster's slots)", cause_of(error))
+        if primaries and None not in primaries:
+            break
+    if not primaries:
+        raise failure
+    return primaries
+
+
+def _ask_node(location: Location, address: Address) -> Primaries:
+    primaries: Primaries = [None] * REDIS_CLUSTER_HASH_SLOTS
+    client: Any = redis.Redis(*address, **_client_options(location))
     with client:
-        primaries: Primaries = [None] * REDIS_CLUSTER_HASH_SLOTS
-        for slot, (primary, *_) in client.nodes_manager.slots_cache.items():
-            primaries[slot] = (primary.host, primary.port)
-        return primaries
+        for first, last, (host, port, *_), *_ in client.execute_command("CLUSTER", "SLOTS"):
+            primary = host.decode() if host else address[0], port
+            primaries[first : last + 1] = [primary] * (last + 1 - first)
+    return primaries

@@ -70,6 +70,8 @@ def _read(scheme: str, topology: str, rest: str) -> Location:
     if location.options.get("eviction") == "allow":
         location.allow_eviction = True
         del location.options["eviction"]
+    if location.options.get("ssl_cert_reqs") == "none":  # redis-py 6.0 would still ask for the name check
+        location.options["ssl_check_hostname"] = "false"
     location.database = path.strip("/")
     if topology == "sentinel":
         service, _, location.database = location.database.partition("/")
