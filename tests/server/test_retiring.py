@@ -98,6 +98,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows 
             f"uwsgi wsgi --master --threads=4 -R{LIMIT} --min-worker-lifetime=0", None, marks=on_linux
         ),
         ("hypercorn asgi", signal.SIGTERM),
+        (f"hypercorn asgi --max-requests={LIMIT}", None),
         ("granian asgi --interface=asgi", signal.SIGTERM),
         ("granian wsgi --interface=wsgi --blocking-threads=4", signal.SIGTERM),
     ],
