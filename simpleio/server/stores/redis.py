@@ -169,11 +169,14 @@ class RedisStore:
         self._set_member([channel], user, member)
 
     def members(self, channel: str) -> list[str]:
-        return [user.decode() for users in self._each_tag("SMEMBERS", f"members:{channel}") for user in users]
+        return self._names_in(scripts.channel_key(channel))
+
+    def _names_in(self, key: str) -> list[str]:
+        return [name.decode() for name in self._run([on_tag(scripts.COMMAND, [key], "SMEMBERS")])[0]]
 
     def leave_channels(self, user: str) -> None:
-        if joined := self._run([on_tag(scripts.COMMAND, scripts.member_keys(user, []), "SMEMBERS")])[0]:
-            self._set_member([channel.decode() for channel in joined], user, False)
+        if joined := self._names_in(*scripts.member_keys(user, [])):
+            self._set_member(joined, user, False)
 
     def heartbeat(self, tokens: list[str]) -> None:
         beat = self._listener.origin, heartbeat_text(tokens) if tokens else "", HEARTBEAT_KEPT

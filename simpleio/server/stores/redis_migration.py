@@ -10,8 +10,8 @@ changes needs. What they write before they come to the fence is never read.
 2. Each version 1 user's hash is set aside, and its new state is marked as unconverted. The conversion is an
    ordinary commit on that mark, so it happens once and whole. A damaged user keeps the mark, which reads as
    damage, and the old hash, for the operator.
-3. Each channel's set becomes a sorted set, which older workers cannot use. Its members are copied to their
-   tags, and then it is fenced.
+3. Each channel's set becomes a sorted set, which older workers cannot use. Its members are copied, and
+   then it is fenced.
 """
 
 from collections.abc import Iterator, Sequence
@@ -79,8 +79,8 @@ if redis.call('TYPE', KEYS[1]).ok ~= 'zset' then return {} end
 return redis.call('ZRANGE', KEYS[1], 0, -1)
 """)
 
-#: KEYS are the tag's old schedule and `member_keys`. ARGV is `MIGRATING`, the user and the channel. Once
-#: another worker has ended the migration, the user may have left, and so is not added again.
+#: KEYS are the first tag's old schedule and `member_keys`. ARGV is `MIGRATING`, the user and the channel.
+#: Once another worker has ended the migration, the user may have left, and so is not added again.
 _COPY_MEMBER = Script("""
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return end
 redis.call('SREM', KEYS[2], ARGV[3])
@@ -167,7 +167,7 @@ def _scan_users(primaries: list[Run]) -> list[set[str]]:
 def _migrate_channel(run: Run, key: str) -> None:
     channel, copies = key.removeprefix(CHANNEL), []
     for user in map(bytes.decode, run([_script(_FREEZE_CHANNEL, [key])])[0]):
-        keys = [_old_key(scripts.tag_of(user), "schedule"), *scripts.member_keys(user, [channel])]
+        keys = [_old_key(0, "schedule"), *scripts.member_keys(user, [channel])]
         copies.append(_script(_COPY_MEMBER, keys, MIGRATING, user, channel))
     for start in range(0, len(copies), STEP):
         run(copies[start : start + STEP])

@@ -7,16 +7,19 @@ Each name here follows ``simpleio:{<tag>}:v3:``, where workers of the first two 
     order:<user>     sorted set of the entries' fields, by status and then number
     expiry:<user>    the same fields, by when they expire
     held:<user>      the lock, which is taken only after repeated conflicts
-    joined:<user>    set of the user's channels
-    members:<name>   set of those of a channel's members who have this tag
     schedule         sorted set of all the tag's users, by when they are due
     presence         sorted set of its online users, by when they go offline
     sweeper          which process is tidying its due users, for a moment
     bodies           hash of the bodies that are kept apart from their entries
     references       hash of how many entries have each body
-    heartbeats       hash of each process's running requests; only in the first tag, as is the next
-    heartbeat-times  sorted set of those processes, by the time of their heartbeat
     format           absent, until a later format's migration sets it: then every script on the tag fails
+
+The first tag also has these, so that one script can change a membership in both directions:
+
+    members:<name>   set of a channel's members
+    joined:<user>    set of a user's channels
+    heartbeats       hash of each process's running requests
+    heartbeat-times  sorted set of those processes, by the time of their heartbeat
 
 A full Redis refuses a script only if its first write could add data. So the scripts start with a removal
 unless they add messages: a full store can still be drained.
@@ -52,9 +55,12 @@ def on_tag(which: Script, keys: Sequence[str], *arguments: object) -> tuple[Any,
     return (which, len(keys) + 1, *keys, keys[0].partition("}")[0] + "}:v3:format", *arguments)
 
 
+def channel_key(channel: str) -> str:
+    return key(0, f"members:{channel}")
+
+
 def member_keys(user: str, channels: Iterable[str]) -> list[str]:
-    tag = tag_of(user)
-    return [key(tag, f"joined:{user}"), *(key(tag, f"members:{channel}") for channel in channels)]
+    return [key(0, f"joined:{user}"), *map(channel_key, channels)]
 
 
 HEARTBEAT_KEYS = key(0, "heartbeats"), key(0, "heartbeat-times")
