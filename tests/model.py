@@ -50,7 +50,7 @@ class Network(RuleBasedStateMachine):
     def set_up(self, protocol, overlap):
         self.wire, self.overlap = WIRES[protocol], overlap
         self.now = self.skew = 0.0
-        self.tokens = itertools.count()
+        self.tokens, self.token_of = itertools.count(), {}
         self.cores, self.requests, self.history, self.exchanges, self.responses = [], [], [], [], []
         self.open_store(Data())
 
@@ -167,12 +167,19 @@ class Network(RuleBasedStateMachine):
             else:
                 return step
 
+    def has_lease(self, steps):
+        """It has none if the store has gone back to before its batch began."""
+        clients = self.transact(lambda box: [*box.state.clients.values(), *box.roster.clients.values()])
+        return any(each.lease == self.token_of[steps] for c in clients for each in c.sessions.values())
+
     @precondition(lambda self: self.requests)
     @rule(pick=picks)
     def a_request_arrives(self, pick):
         attempt, encoded, wait = self.requests.pop(pick % len(self.requests))
         request = replace(self.wire.decode_request(encoded), wait=wait)
-        steps = Exchange(request, RULES, f"here.{next(self.tokens)}").steps()
+        token = f"here.{next(self.tokens)}"
+        steps = Exchange(request, RULES, token).steps()
+        self.token_of[steps] = token
         try:
             self.exchanges.append((attempt, request, steps, self.drive(steps, None)))
         except simpleio.TransportError as error:
@@ -183,7 +190,7 @@ class Network(RuleBasedStateMachine):
     def the_server_works(self, pick, reach):
         attempt, request, steps, step = self.exchanges.pop(pick % len(self.exchanges))
         while isinstance(step, Handle):
-            step = self.drive(steps, self.run_handlers(step, reach))
+            step = self.drive(steps, self.run_handlers(step, reach if self.has_lease(steps) else 0))
         for woke in (Woke.NEWS, Woke.TIMEOUT):
             if isinstance(step, Wait):
                 step = self.drive(steps, woke)
@@ -214,9 +221,7 @@ class Network(RuleBasedStateMachine):
         self.tidy()
 
     def tidy(self):
-        for *_, step in self.exchanges:
-            if isinstance(step, Handle):
-                self.transact(step.renew)
+        self.store.heartbeat([self.token_of[steps] for _, _, steps, _ in self.exchanges] or ["here.idle"])
         if self.store.due(0, 1):
             self.transact(sessions.tidy)
 

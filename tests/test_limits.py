@@ -17,7 +17,7 @@ import simpleio
 from simpleio.client.core.passes import MOST_EVENTS, Passes
 from simpleio.client.events import event_bodies
 from simpleio.protocol.limits import MAX_ERROR, MAX_HEADER_NAME, MAX_HEADERS, MAX_HEADERS_SIZE, MAX_REQUEST
-from simpleio.server.core.sessions import MAX_ABSENT, MAX_RUNS
+from simpleio.server.core.sessions import MAX_IDLE, MAX_RUNS
 from simpleio.testing import pair
 
 MB = 1 << 20
@@ -79,13 +79,11 @@ def test_a_rejects_text_is_cut_and_its_data_left_out(direction, caplog):
     assert "data cannot be sent" in caplog.text and f"the limit is {MB}" in caplog.text
 
 
-def test_absent_clients(alice):
-    server = alice()
-    first, second, *_ = [Run(server, f"c{n}") for n in range(MAX_ABSENT)]
+def test_live_clients_with_no_request_open(alice):
+    server = alice(offline_after=3600)
+    first, *_ = [Run(server, f"c{n}") for n in range(MAX_IDLE)]
+    assert f"{MAX_IDLE} live clients" in first.post(client="one more", session=None)["error"]
     assert "session" in first.post()
-    Run(server, "one more")
-    assert "session" in first.post() and "session" not in second.post()
-    assert len(server.mailbox("alice").status().clients) == MAX_ABSENT
 
 
 def test_runs_of_one_client_id(alice):

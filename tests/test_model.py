@@ -165,7 +165,7 @@ class Conversation(Network):
     def memory_is_bounded(self):
         assert self.inbox.unhandled <= WINDOW and self.inbox.owed <= 2 * WINDOW
         assert len(self.core.queues.messages) <= 2 * len(self.sender.pending)
-        assert len(self.notes()) <= self.transact(lambda box: len(box.state.clients)) <= 1
+        assert len(self.notes()) / 2 <= self.transact(lambda box: box.state.known_clients) <= 1
         assert self.core.peer.overlapping or len(self.core.flying) <= 1
 
     @invariant()

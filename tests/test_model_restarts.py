@@ -100,8 +100,6 @@ class Restarts(Network):
 
     def run_handlers(self, step, reach):
         acks = []
-        if not self.transact(step.renew):  # the store has gone back to before this batch began
-            return Handled(acks)
         for envelope in step.envelopes[:reach]:
             if envelope.expires is not None and envelope.expires <= self.now + self.skew:
                 break
@@ -127,7 +125,7 @@ class Restarts(Network):
         if busy := [each for each in self.exchanges if isinstance(each[-1], Handle)]:
             self.exchanges.remove(exchange := busy[pick % len(busy)])
             recorded = list(self.on_record)
-            self.run_handlers(exchange[-1], reach)
+            self.run_handlers(exchange[-1], reach if self.has_lease(exchange[2]) else 0)
             self.on_record = recorded
             self.fail(exchange[0], simpleio.TransportError("cut"))
 

@@ -330,18 +330,34 @@ class Server:
         return mailboxes.MailboxHandle(self._runtime, self._name("user", user))
 
     def check(self) -> None:
-        """For a health check: commit a message to the store, and remove it. It blocks for both commits.
+        """For a health check: commit a message to the store, remove it, and do a step of routine tidying.
 
-        Raises ``StoreError`` if the store cannot take messages, and ``Closed``.
+        It blocks for those commits. Raises ``StoreError`` if the store cannot do all that, and ``Closed``.
         """
-        mailboxes.check(self._runtime())
+        runtime = self._runtime()
+        mailboxes.check(runtime)
+        runtime.tidy()
 
     def disconnect(self, user: str | int | UUID) -> None:
         """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
 
         Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.
         """
-        self._runtime().transact(self._name("user", user), sessions.end_polls)
+        self._runtime().transact(self._name("user", user), sessions.disconnect)
+
+    def forget(self, user: str | int | UUID, client: str | int | None = None) -> None:
+        """Remove a user with their clients, messages and memberships, or just the client with this id.
+
+        Unsettled deliveries of the removed messages fail with ``Expired``. A client that is still running,
+        and may still log in, comes back as a new one. Raises ``StoreError`` and ``Closed``.
+        """
+        name, runtime = self._name("user", user), self._runtime()
+        id = None if client is None else self._name("client", client)
+        if id is None:
+            runtime.store.leave_channels(name)
+        runtime.transact(name, partial(sessions.forget, id=id))
+        if id is None:
+            self.mailbox(name).drop()
 
     def stats(self) -> dict[str, int]:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""

@@ -290,8 +290,8 @@ class _Driver:
     async def answer(self, wire: Wire, request: Request) -> tuple[int, http.Headers, Body]:
         runtime, anonymous = self._runtime, self._login.user is CLIENT_ID
         self._user = request.client if anonymous else self._login.user
-        if anonymous and request.extra.session is None:  # a request in a session never makes a user
-            await self._blocking(partial(runtime.anonymous_users.admit, self._user))
+        if runtime.admission.is_needed(request, anonymous):
+            await self._blocking(partial(runtime.admission.admit, self._user, request, anonymous))
         self._wire = wire
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
@@ -349,7 +349,7 @@ class _Driver:
                     yield b""  # compressing middleware keeps the headers back until it has seen a part
                 try:
                     if type(step) is Transact and not runtime.store.shared:
-                        result = runtime.transact_for(exchange, self._user, step.action)
+                        result = runtime.transact(self._user, step.action)
                     elif type(step) is Check and not self._login.stale:
                         result = True
                     else:
@@ -412,7 +412,7 @@ class _Driver:
         return await self._runtime.pools.store(job) if self._runtime.store.shared else job()
 
     async def _perform(self, step: Step) -> object:
-        runtime, exchange = self._runtime, self._exchange
+        runtime = self._runtime
         match step:
             case Wait(until):
                 if self._waiter is None:
@@ -425,7 +425,7 @@ class _Driver:
             case Transact(action, light=True):
                 return await self._host.groups.transact(runtime, self._user, action)
             case Transact(action):
-                return await self._blocking(partial(runtime.transact_for, exchange, self._user, action))
+                return await self._blocking(partial(runtime.transact, self._user, action))
             case Gather():
                 if (seconds := step.seconds(time.monotonic() - self._started)) > 0:
                     await asyncio.sleep(seconds)

@@ -4,7 +4,6 @@ Invariant: what has run is recorded before anything ends the request, even a sig
 Otherwise the client would send those messages again, and they would run twice.
 """
 
-import math
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -16,20 +15,18 @@ from ..errors import Retry, StoreError
 from ..handlers import Unfinished
 from ..protocol.messages import Ack, Envelope, Failure, ack_weight
 from ..signals import exit_signals
+from .core.batches import SLICE
 from .core.exchange import Exchange
-from .core.leases import GRACE, LEASE
 from .core.polls import date
 from .core.steps import Handle, Handled, Record
 from .runtime import Runtime
-
-TAKEN_OVER_AFTER = LEASE + GRACE
 
 #: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
 OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
 
 
 class HandlerSteps:
-    """One request's `Handle`, `Isolate` and `Record`. Make it before the request's first transaction."""
+    """One request's `Handle`, `Isolate` and `Record`. Make it before the first transaction, and close it."""
 
     __slots__ = ("_asked", "_exchange", "_handling", "_isolated", "_replies", "_runtime", "_user")
 
@@ -41,6 +38,8 @@ class HandlerSteps:
         self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
         self._handling: Handling | None = None
         self._isolated = False
+        if exchange.request.envelopes:
+            runtime.heartbeat.add(exchange.token)
 
     def begin(self, step: Handle) -> "Handling":
         self._handling = Handling(self._runtime, self._user, self._exchange, step, self._replies, self._asked)
@@ -66,12 +65,14 @@ class HandlerSteps:
             self._raise_stop()
 
     def close(self) -> None:
+        if self._exchange.request.envelopes:
+            self._runtime.recorder.finish(self._exchange.token)
         if self._isolated:
             self._runtime.isolation.release()
 
     def _commit(self, step: Record) -> object:
         self._asked = time.monotonic()
-        return self._runtime.renewal.record(self._exchange.token, step.action, step.later)
+        return self._runtime.recorder.record(self._exchange.token, self._user, step)
 
     def _raise_stop(self) -> None:
         if self._handling is not None and self._handling.stop is not None:
@@ -79,21 +80,20 @@ class HandlerSteps:
 
 
 class Handling:
-    """One batch. Making it starts the renewal of its lease. ``stop`` is what ended the worker meanwhile."""
+    """One batch. ``stop`` is what ended the worker meanwhile."""
 
     def __init__(
         self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool, asked: float
     ) -> None:
         self._runtime = runtime
         self._step = step
-        self._lease = runtime.renewal.begin(exchange.token, user, step.renew)
         self._about = replies, date(int(step.now * 1000)), user, exchange.request.client
-        self._until = time.monotonic() + step.seconds
+        self._until = time.monotonic() + SLICE
         # ``asked`` is when the lease was asked for, which is before ``step.now`` was read.
         waited = time.monotonic() - asked
         self._skew = step.now + waited - time.time()  # the wall clock, so that time spent suspended counts
         self._room = step.room
-        self._over = waited > TAKEN_OVER_AFTER  # a worker that was paused may have lost its lease
+        self._over = not runtime.heartbeat.has_upheld(asked)
         self._handled = Handled([])
         self.stop: BaseException | None = None
 
@@ -163,9 +163,8 @@ class Handling:
         if result.body or result.error is not None:
             self._room -= ack_weight(result)
             if isinstance(result, Failure) and issubclass(result.cause, StoreError):
-                # The rest would fail too. A batch with no time limit is one whose peer needs it run whole.
-                self._over |= math.isfinite(self._step.seconds)
-        if self._room < 0 or self._lease.lost or time.monotonic() > self._until:
+                self._over = True  # the rest would fail too
+        if self._room < 0 or time.monotonic() > self._until:
             self._over = True
 
     def _stopped(self, error: BaseException) -> None:

@@ -11,9 +11,9 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import observer
 from .._system.echoes import Damper
@@ -22,9 +22,9 @@ from ..errors import Closed, Error, StoreError, TransportError
 from ..handlers import Handlers
 from ..protocol.bodies import Codec
 from ..protocol.ids import new_token
-from ..protocol.messages import Ack, Request
+from ..protocol.messages import Request
 from ..signals import PeerSignals
-from .anonymous_users import AnonymousUsers
+from .admission import Admission
 from .auth import Turns
 from .core import sessions
 from .core.batches import SLICE
@@ -32,7 +32,9 @@ from .core.exchange import UNHELD_PAUSE, Exchange
 from .core.mailbox import POLLS, Effects, Mailbox, Sent
 from .core.rules import Rules
 from .core.transaction import Damaged, Transaction
-from .renewal import Renewal
+from .heartbeat import Heartbeat
+from .presence import Presence
+from .recorder import Recorder
 from .sending import Sending
 from .staging import Staging
 from .stores.contract import Opener
@@ -40,7 +42,6 @@ from .waiters import Waiter, Waiters
 
 if TYPE_CHECKING:
     from .event_loop import Host, Pools
-    from .stores.buffered import BufferedTransaction
 
 log = logging.getLogger("simpleio")
 
@@ -69,11 +70,12 @@ class Runtime:
         self.origin = new_token()
         self.store = opener(self)
         self.waiters = Waiters()
-        self.renewal = Renewal(self.transact, self._another_handle if self.store.shared else None)
-        self.isolation = threading.Lock()  # held by the request that is running a suspect
+        self.heartbeat = Heartbeat(partial(opener, self) if self.store.shared else None)
+        self.recorder = Recorder(self.transact, self.heartbeat)
+        self.isolation = threading.Lock()  # held by the request that is running an isolated suspect
         self.turns = Turns()
         self.hosts: weakref.WeakKeyDictionary[object, Host] = weakref.WeakKeyDictionary()  # by event loop
-        self.anonymous_users = AnonymousUsers(rules.max_anonymous, self.store.count, self._is_new)
+        self.admission = Admission(self.store, rules.max_anonymous, self._is_new)
         self._dispatcher = Dispatcher()
         self.sending = Sending(self, self._dispatcher, codec)
         self.staging = Staging(self)
@@ -81,13 +83,11 @@ class Runtime:
         self.store_error: StoreError | None = None
         self.serving = False
         self.closed = False
-        self._opener = opener
-        self._signals = signals
         self._started = False
         self._damper = Damper()
         self._numbers = itertools.count()
         self._logged: set[object] = set()  # what is logged only once
-        self._presence = threading.RLock()  # keeps the signals in the order of the changes
+        self._presence = Presence(owner, signals, self._dispatcher)
         self._sweeper = Alarm("sweep", self._sweep)
         observer.register(self)
 
@@ -112,7 +112,7 @@ class Runtime:
 
     def exchange(self, user: str, request: Request, anonymous: bool, can_stream: bool) -> Exchange:
         token = f"{self.origin}.{next(self._numbers)}"
-        return Exchange(request, self.rules, token, self.renewal, anonymous, can_stream, user)
+        return Exchange(request, self.rules, token, self.heartbeat.running, anonymous, can_stream, user)
 
     def hold(self, user: str, exchange: Exchange, waiter: Waiter, limit: int) -> bool:
         """Start listening for news on a poll's behalf, unless ``limit`` others are held."""
@@ -146,78 +146,77 @@ class Runtime:
 
     def transact(self, user: str, action: Callable[[Mailbox], T]) -> T:
         """One transaction on one user's mailbox."""
-        latest = None
-
-        def run(transaction: Transaction) -> T:
-            nonlocal latest
-            latest = Mailbox(transaction, self.rules, self.origin)
-            return self._act(action, latest)
-
+        latest: dict[str, Effects] = {}
         try:
-            result = self.store.update(user, run)
-        except StoreError as error:
-            if latest is not None:
-                self.sending.settle_in_doubt(latest.effects.outcomes)
-            self._failed(user, error)
+            result = self.store.update(user, partial(self._act, latest, action))
+        except BaseException as error:
+            self._not_committed(user, latest.get(user), error)
             raise
-        assert latest is not None
-        self._committed(user, latest.effects)
+        self._committed(user, latest[user])
         return result
 
     def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
         """Likewise for each user. One whose data is damaged does not stop the others."""
-        found: list[Ack] = []
-
-        def run(transaction: Transaction) -> tuple[T, Effects]:
-            box = Mailbox(transaction, self.rules, self.origin)
-            result = self._act(action, box)
-            found.extend(box.effects.outcomes)
-            return result, box.effects
-
+        latest: dict[str, Effects] = {}
         try:
-            updates = self.store.update_each(users, run)
-        except StoreError:
-            self.sending.settle_in_doubt(found)
+            results = self.store.update_each(users, partial(self._act, latest, action))
+        except BaseException as error:
+            for user, effects in latest.items():
+                self._not_committed(user, effects, error)
             raise
-        results: list[T | Damaged] = []
-        for user, outcome in zip(users, updates, strict=True):
-            if isinstance(outcome, Damaged):
-                self._failed(user, outcome)
-                results.append(outcome)
-            else:
-                self._committed(user, outcome[1])
-                results.append(outcome[0])
+        self._conclude(dict(zip(users, results, strict=True)), latest)
         return results
 
     def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> dict[str, T | Error]:
         """`Store.try_each` on a shared store, with an action for each user. A refusal is a result too."""
-        latest: dict[str, Effects] = {}
 
-        def run(transaction: Transaction) -> T | Error:
-            user = cast("BufferedTransaction", transaction).user
-            box = Mailbox(transaction, self.rules, self.origin)
-            latest[user] = box.effects
+        def action(box: Mailbox) -> T | Error:
             try:
-                return self._act(actions[user], box)
+                return actions[box.transaction.user](box)
             except TransportError as refusal:
                 return refusal
 
-        results: dict[str, T | Error] = {**self.store.try_each(list(actions), run)}
-        for user, result in results.items():
-            if isinstance(result, StoreError):
-                self.sending.settle_in_doubt(latest.get(user, Effects()).outcomes)
-                self._failed(user, result)
-            else:
-                self._committed(user, latest[user])
+        latest: dict[str, Effects] = {}
+        results: dict[str, T | Error] = {}
+        try:
+            results.update(self.store.try_each(list(actions), partial(self._act, latest, action)))
+        finally:
+            for user in latest.keys() - results.keys():
+                self._not_committed(user, latest[user], None)
+        self._conclude(results, latest)
         return results
 
-    def _act(self, action: Callable[[Mailbox], T], box: Mailbox) -> T:
+    def _act(self, latest: dict[str, Effects], action: Callable[[Mailbox], T], transaction: Transaction) -> T:
+        """``latest`` gets the effects of each user's latest run, since a store may run an action again."""
+        user, box = transaction.user, Mailbox(transaction, self.rules, self.origin)
+        if user in latest:
+            self._not_committed(user, latest[user], None)
+        effects = latest[user] = box.effects
         result = action(box)
-        if box.effects.outcomes:
-            self.sending.note_causes(box.effects.outcomes)
+        if effects.outcomes:
+            self.sending.note_causes(effects.outcomes)
+        if effects.presence:
+            self._presence.expect(user, effects.presence)
         return result
 
+    def _conclude(self, results: Mapping[str, object], latest: dict[str, Effects]) -> None:
+        for user, result in results.items():
+            if isinstance(result, StoreError):
+                self._not_committed(user, latest.get(user), result)
+            else:
+                self._committed(user, latest[user])
+
+    def _not_committed(self, user: str, effects: Effects | None, error: BaseException | None) -> None:
+        """After a StoreError, it may have been committed all the same."""
+        if effects is not None and effects.presence:
+            self._presence.resolve(user, effects.presence, committed=False)
+        if isinstance(error, StoreError):
+            self.sending.settle_in_doubt([] if effects is None else effects.outcomes)
+            self._failed(user, error)
+
     def _committed(self, user: str, effects: Effects) -> None:
+        if effects.presence:
+            self._presence.resolve(user, effects.presence, committed=True)
         if self.store_error is not None:
             self.store_error = None
             log.info("The store works again")
@@ -225,8 +224,9 @@ class Runtime:
             self.sending.settle(effects.outcomes)
         if effects.woken:
             self.waiters.wake(user)
-        if effects.presence is not None:
-            self._announce_presence(user, effects.presence)
+        if effects.is_gone:
+            with contextlib.suppress(StoreError):  # the commit stands, so its caller must not hear otherwise
+                self.store.leave_channels(user)
         if effects.expired:
             self.counts["expired"] += effects.expired
         for event in effects.fatal:
@@ -241,27 +241,6 @@ class Runtime:
             watcher.store_failed(damaged=True)
         if self._first(("damaged", user)):
             log.error("Refusing one user's requests and messages: %s", error)
-
-    @contextlib.contextmanager
-    def _another_handle(self) -> Iterator[Callable[[str, Callable[[Mailbox], T]], T]]:
-        """Transactions that share no lock or connection with this runtime's, and have no effects."""
-        with contextlib.closing(self._opener(self)) as store:
-            yield lambda user, action: store.update(
-                user, lambda t: action(Mailbox(t, self.rules, self.origin))
-            )
-
-    def transact_for(self, exchange: Exchange, user: str, action: Callable[[Mailbox], T]) -> T:
-        """`transact`, for a request. A goodbye may take its user offline."""
-        if not exchange.request.extra.bye:
-            return self.transact(user, action)
-        with self._presence:
-            return self.transact(user, action)
-
-    def _announce_presence(self, user: str, online: bool) -> None:
-        signal = self._signals.connected if online else self._signals.disconnected
-        if signal.receivers:
-            with self._presence:
-                self._dispatcher.submit(partial(signal.emit, self.owner, user=user))
 
     def _store_failed(self, error: StoreError) -> None:
         earlier, self.store_error = self.store_error, error  # first, for a logging handler may send
@@ -302,22 +281,24 @@ class Runtime:
     def _tick(self) -> float:
         return min(1.0, self.rules.offline_after / 4)
 
+    def tidy(self) -> bool:
+        """One step of the sweep. Returns whether any user was due. Raises StoreError."""
+        is_bystander = self.store.shared and not self.serving
+        self.staging.sweep()
+        users = self.store.due(BYSTANDER_LAG if is_bystander else 0, SWEEP_STEP)
+        for user, result in zip(users, self.transact_each(users, sessions.tidy), strict=True):
+            if isinstance(result, Damaged):
+                self.store.postpone(user, DAMAGED_PAUSE)
+        return bool(users)
+
     def _sweep(self) -> float:
-        bystander = self.store.shared and not self.serving
+        started, had_work = time.monotonic(), False
         try:
-            self.staging.sweep()
-            users = self.store.due(BYSTANDER_LAG if bystander else 0, SWEEP_STEP)
-            started = time.monotonic()
-            with self._presence:
-                results = self.transact_each(users, sessions.tidy) if users else []
-            for user, result in zip(users, results, strict=True):
-                if isinstance(result, Damaged):
-                    self.store.postpone(user, DAMAGED_PAUSE)
+            had_work = self.tidy()
         except StoreError as error:
             self._store_failed(error)
-            users = []
         now = time.monotonic()
-        if not users:
+        if not had_work:
             return now + self._tick
         return now + min(self._tick, now - started + 0.001)  # others get a turn of the same length
 
@@ -325,7 +306,7 @@ class Runtime:
         """Release the polls, and give running batches a moment to be recorded."""
         self.closed = True
         self.waiters.close()
-        self.renewal.close(0 if in_handler() else 2 * SLICE)
+        self.recorder.close(0 if in_handler() else 2 * SLICE)
         self._sweeper.stop()
         join([self._sweeper.thread], 1)
         self.staging.close()

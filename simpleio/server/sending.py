@@ -276,8 +276,8 @@ def _whereabouts(box: Mailbox, id: str, store: str) -> str:
     if entry is None:
         return f"it is no longer in the user's mailbox in {store}, which may have been restored or wiped"
     why = hindrance(entry) or "no client has answered yet"
-    if not box.state.clients:
+    if not box.state.known_clients:
         why = "this user has no known client: check the name, and that the server uses this store"
-    elif entry.client and not any(client.id == entry.client for client in box.receivers()):
+    elif entry.client and entry.client not in [each.id for each in box.receivers() + box.absent_receivers()]:
         why = "this user has no known client with the id that it is for"
     return f"it is in the user's mailbox in {store}, and {why}"

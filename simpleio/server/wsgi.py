@@ -164,8 +164,8 @@ class _Driver:
     def answer(self, wire: Wire, request: Request, max_held: int | None) -> tuple[int, http.Headers, Body]:
         runtime, anonymous = self._runtime, self._login.user is CLIENT_ID
         self._user = request.client if anonymous else self._login.user
-        if anonymous and request.extra.session is None:  # a request in a session never makes a user
-            runtime.anonymous_users.admit(self._user)
+        if runtime.admission.is_needed(request, anonymous):
+            runtime.admission.admit(self._user, request, anonymous)
         self._wire = wire
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
         self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
@@ -246,10 +246,10 @@ class _Driver:
                 runtime.waiters.leave(self._user, exchange.key, waiter)
 
     def _perform(self, step: Step) -> Any:
-        runtime, exchange = self._runtime, self._exchange
+        runtime = self._runtime
         match step:
             case Transact(action):
-                return runtime.transact_for(exchange, self._user, action)
+                return runtime.transact(self._user, action)
             case Wait(until):
                 if self._waiter is None:
                     if not self._threads.worker.is_retiring():

@@ -11,8 +11,9 @@ import requests
 from support import PATIENCE, Seen, eventually, on_every_store_and_mode, on_shared_stores
 
 import simpleio
-from simpleio.server import renewal
+from simpleio.server import heartbeat
 from simpleio.server.core import leases
+from simpleio.server.stores.sqlite import SqliteStore
 from simpleio.server.stores.sqlite_tables import SqliteTransaction
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -20,10 +21,10 @@ on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 APP = """
 import ctypes, gc, os, simpleio, time
 from gunicorn.workers.base import Worker
-from simpleio.server import renewal
+from simpleio.server import handling, heartbeat
 from simpleio.server.core import batches, leases
-leases.LEASE, leases.GRACE, renewal.RENEW = float(os.environ["LEASE"]), 0.2, 0.1
-batches.SLICE = 60  # a batch ends only where its worker does
+leases.LEASE, leases.GRACE, heartbeat.BEAT = float(os.environ["LEASE"]), 0.2, 0.1
+batches.SLICE = handling.SLICE = 60  # a batch ends only where its worker does
 server = simpleio.Server(os.environ["STORE"], authenticate=lambda request: "alice", max_attempts=2)
 
 @server.on()
@@ -167,9 +168,9 @@ def throw(error):
 @on_sqlite
 def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
     monkeypatch.setattr(leases, "LEASE", 2 * PATIENCE), monkeypatch.setattr(leases, "GRACE", 0)
-    monkeypatch.setattr(renewal, "RENEW", 0.01)
-    renewed, renew, finish = Seen(), leases.renew, threading.Event()
-    monkeypatch.setattr(leases, "renew", lambda session, now: renew(session, now) or renewed.add(now))
+    monkeypatch.setattr(heartbeat, "BEAT", 0.01)
+    renewed, beat, finish = Seen(), SqliteStore.heartbeat, threading.Event()
+    monkeypatch.setattr(SqliteStore, "heartbeat", lambda *arguments: beat(*arguments) or renewed.add(1))
     closing, other, runs = serve(authenticate=lambda request: closing.server.close() or "c"), serve(), Seen()
     for each in (closing, other):
         each.server.on()(lambda message: runs.add(message.id) or finish.wait(PATIENCE))
@@ -179,28 +180,30 @@ def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
         runs.wait(1)
         for _ in range(3):  # which outlasts the lease
             monkeypatch.setattr(time, "time", lambda now=time.time: now() + PATIENCE)
-            renewed.wait(len(renewed) + 2)  # the first may have read the clock already
+            renewed.wait(len(renewed) + 3)  # the first may have read the clock already
             assert requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"] == []
         finish.set()
         eventually(lambda: requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"])
     assert runs == ["x"]
 
 
+@on_sqlite
 def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, server, monkeypatch):
-    monkeypatch.setattr("simpleio.server.handling.TAKEN_OVER_AFTER", 0.2)
+    monkeypatch.setattr(heartbeat, "TAKEN_OVER_AFTER", 0.2)
+    monkeypatch.setattr(heartbeat, "BEAT", PATIENCE)  # the pause stops that thread too
     runs, pauses, runtime = [], [0.3], server._runtimes.get()
-    transact = runtime.transact_for
+    transact = runtime.transact
 
     def pausing(*arguments):
         result = transact(*arguments)
         time.sleep(pauses.pop() if pauses else 0)
         return result
 
-    monkeypatch.setattr(runtime, "transact_for", pausing)
+    monkeypatch.setattr(runtime, "transact", pausing)
     server.on()(runs.append)
     body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] == runs == []
-    monkeypatch.setattr("simpleio.server.handling.TAKEN_OVER_AFTER", PATIENCE)
+    monkeypatch.setattr(heartbeat, "TAKEN_OVER_AFTER", PATIENCE)
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] and len(runs) == 1
 
 

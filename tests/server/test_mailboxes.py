@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores
 
 import simpleio
-from simpleio.server.core import answers, mailbox, operations, polls, sessions
+from simpleio.server.core import answers, mailbox, operations, polls
 from simpleio.server.core.records import FAILED
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -90,9 +90,9 @@ def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
     store, act, update = runtime.store, runtime._act, runtime.store.update
     refused = threading.local()
 
-    def note_refusal(action, box):
-        result = act(action, box)
-        refused.here = bool(box.effects.outcomes)
+    def note_refusal(latest, action, transaction):
+        result = act(latest, action, transaction)
+        refused.here = bool(latest[transaction.user].outcomes)
         return result
 
     def lose_answer(user, action):
@@ -209,9 +209,16 @@ def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice
     settle, index_deadlines = sending.settle, sending._index_deadlines
     monkeypatch.setattr(sending, "settle", lambda acks: (found.set(), go_on.wait(PATIENCE), settle(acks)))
     monkeypatch.setattr(sending, "_index_deadlines", lambda: (found.wait(PATIENCE), index_deadlines()))
+    held, due = threading.Lock(), runtime.store.due
+
+    def due_in_turn(*arguments):
+        with held:
+            return due(*arguments)
+
+    monkeypatch.setattr(runtime.store, "due", due_in_turn)
     monkeypatch.setattr(mailbox, "hindrance", lambda entry: "the cause")
     try:
-        with runtime._presence:  # the sweeper finds nothing before there is a delivery
+        with held:  # the sweeper finds nothing before there is a delivery
             sent = server.send("alice", ttl=0.05)
         assert "the cause" in str(sent.exception(PATIENCE))
     finally:
@@ -348,23 +355,6 @@ def test_clients_that_are_alive_or_end_in_good_order_do_not_count_as_deaths(alic
     assert device().post()["pause"] and not slow.done()
     run.ack(slow, body="done")
     assert slow.result(PATIENCE) == "done"
-
-
-@on_every_store
-def test_a_crowd_of_absent_clients_neither_shuts_newcomers_out_nor_evicts_one_that_is_owed(
-    alice, monkeypatch
-):
-    monkeypatch.setattr(sessions, "MAX_ABSENT", 8)
-    server, device = alice(max_clients=4)
-    runs = []
-    server.on()(lambda message: runs.append(message.id) or "paid")
-    victim, chosen, first = device(), device("laptop"), device()
-    pay = {"type": "user", "id": f"{victim.fields['stream']}.1"}
-    victim.post(pay, floor=1)
-    for _ in range(20):
-        device()
-    assert victim.post(pay, floor=1)["messages"][0]["body"] == "paid" and len(runs) == 1
-    assert "session" in chosen.post() and "session" not in first.post()
 
 
 @pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)

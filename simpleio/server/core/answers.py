@@ -4,23 +4,27 @@ The first success settles a message. It then stays only for the other clients th
 
 A refusal settles it once no client that is at hand could still succeed. The message is then withdrawn from
 all, or a client that came back tomorrow would run a command whose sender was told that it failed. Nobody
-waits for the outcome of a published message, so there a refusal is just that client's answer.
+waits for the outcome of a published message, so there a refusal is just that client's answer, and
+is kept for the operator.
 
 To pass is not to answer. The message stays owed, and a poll without a cursor gets it again.
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import islice
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from ...protocol import messages
+from ...protocol.ids import new_token
 from ...protocol.limits import MAX_ERROR
 from ...protocol.messages import NO_BODY, Ack
 from ...queues import KEEP_FAILED
 from . import aliases
-from .mailbox import STEP, Mailbox, awaits, has_in_hand, is_owed
+from .mailbox import STEP, Mailbox, Sent, awaits, is_owed
 from .records import CONFIRMED, DELIVERABLE, FAILED, PASSED, REFUSED, WAITING, Client, Entry
 
 AT_HAND = 2.0  # seconds after its last request for which a client's answer is waited for
@@ -37,8 +41,7 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
     seqs = seqs[bisect_right(seqs, client.floor) : bisect_left(seqs, box.state.next)]
     answers: list[tuple[Entry, Ack]] = []
     remarks: list[tuple[Entry, Entry]] = []
-    has_remarks = any(ack.outcome is not None for ack in acks)
-    other_runs = _other_runs(box, client) if has_remarks else set()
+    other_runs = cache(partial(_other_runs, box, client)) if any(ack.outcome for ack in acks) else set[str]
     for entry in box.transaction.get(seqs) if seqs and box.state.size else ():
         ack = by_id.get(entry.alias or f"{entry.token}.{entry.seq}")
         if ack is None or not is_owed(client, entry):
@@ -54,21 +57,22 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
         settle_refusals(box)
 
 
-def _remark(client: Client, entry: Entry, outcome: str, other_runs: set[str]) -> Entry:
+def _remark(client: Client, entry: Entry, outcome: str, other_runs: Callable[[], set[str]]) -> Entry:
     starts = _without(entry.starts, client.run)
     if outcome == messages.STARTED:
         client.started = entry.seq
         return replace(entry, starts=(*starts, client.run))
     if outcome in (messages.PASSED, messages.UNCLAIMED) and client.passer not in entry.passed:
         status = PASSED if entry.status == WAITING and outcome == messages.PASSED else entry.status
-        passed = (*(each for each in entry.passed if each.partition(" ")[0] in other_runs), client.passer)
+        passed = (*(each for each in entry.passed if each.partition(" ")[0] in other_runs()), client.passer)
         return replace(entry, starts=starts, status=status, passed=passed)
     return replace(entry, starts=starts)
 
 
 def _other_runs(box: Mailbox, client: Client) -> set[str]:
     """Those whose passes may still count. One that was displaced can come back."""
-    return {run for each in box.receivers() for run in (each.run, *each.displaced)} - {client.run}
+    receivers = box.receivers() + box.absent_receivers()
+    return {run for each in receivers for run in (each.run, *each.displaced)} - {client.run}
 
 
 def _without(runs: tuple[str, ...], run: str) -> tuple[str, ...]:
@@ -82,7 +86,8 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
     if last - client.floor == len(answers):  # as nearly always, so most entries need no mark
         client.floor = last
     others = [other for other in box.receivers() if other is not client]
-    outcomes, done, changes = [], [], []
+    is_alone = not others and box.state.absent is None
+    outcomes, done, changes, refused = [], [], [], []
     for entry, ack in answers:
         status = CONFIRMED
         if entry.origin and entry.status != CONFIRMED:
@@ -90,13 +95,17 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
                 outcomes.append((entry.origin, ack))
             else:
                 status = REFUSED
-        if status == CONFIRMED and not (others and any(is_owed(other, entry) for other in others)):
+        elif ack.error is not None and not entry.origin:
+            refused.append((entry, ack.error))
+        if status == CONFIRMED and (is_alone or not _is_still_owed(box, others, entry)):
             done.append(entry)
         elif (changed := _answered(box, client, entry, ack, status)) != entry:
             changes.append((entry, changed))
     box.report(outcomes)
-    box.drop(done)
     box.replace(changes)
+    if refused:
+        done = _keep_refused(box, "" if is_alone else client.id, refused, done)
+    box.drop(done)
     if targeted := [entry for _, entry in changes if entry.status == REFUSED and entry.client]:
         fail(box, [(entry, entry.error or "") for entry in targeted])  # no other client could succeed
     # A wide gap with as many unsettled messages is a backlog that this client has passed: spare the read.
@@ -104,6 +113,35 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
     is_backlog = gap > STEP and box.state.counts[WAITING] + box.state.counts[PASSED] > gap / 2
     if client.floor < last and not is_backlog:
         _raise_floor(box, client, len(answers) + 8)
+
+
+def _is_still_owed(box: Mailbox, present: list[Client], entry: Entry) -> bool:
+    return any(is_owed(client, entry) for client in present) or box.is_owed_to_absent(entry)
+
+
+def _keep_refused(
+    box: Mailbox, client: str, refused: list[tuple[Entry, str]], done: list[Entry]
+) -> list[Entry]:
+    """Keep published messages as failed, for a retry to go to this ``client``. Returns the rest of ``done``.
+
+    One that other clients are still owed stays as it is, and a copy fails in its place if that fits.
+    """
+    spare = {entry.seq: entry for entry in done}
+    for entry, why in refused:
+        kept = spare.pop(entry.seq, None) or _copy(box, entry)
+        if kept is not None:
+            failed = replace(kept, status=FAILED, error=why, expires=box.now + KEEP_FAILED, client=client)
+            box.replace([(kept, failed)])
+    return list(spare.values())
+
+
+def _copy(box: Mailbox, entry: Entry) -> Entry | None:
+    state, rules = box.state, box.rules
+    if sum(state.counts) >= rules.max_mailbox or state.size + entry.size > rules.max_mailbox_bytes:
+        return None
+    bodies = box.transaction.bodies([entry])
+    seq = box.append(Sent(new_token(), "", bodies, entry.event, KEEP_FAILED, headers=entry.headers))
+    return box.transaction.get([seq])[0] if seq else None
 
 
 def _answered(box: Mailbox, client: Client, entry: Entry, ack: Ack, status: int) -> Entry:
@@ -159,7 +197,7 @@ def settle_refusals(box: Mailbox) -> None:
 
 
 def _refusal(box: Mailbox, entry: Entry) -> str:
-    if any(has_in_hand(client, entry) for client in box.receivers()):
+    if box.holders([entry]):
         return f"{(entry.error or '')[:MAX_ERROR]} (another client had fetched it, and may have run it)"
     return entry.error or ""
 
@@ -202,7 +240,7 @@ def tidy(box: Mailbox) -> None:
         settle_refusals(box)
     if state.releasing is not None:
         entries, receivers = list(islice(box.walk([CONFIRMED], state.releasing, STEP), STEP)), box.receivers()
-        box.drop([entry for entry in entries if not any(is_owed(client, entry) for client in receivers)])
+        box.drop([entry for entry in entries if not _is_still_owed(box, receivers, entry)])
         state.releasing = entries[-1].seq if len(entries) == STEP else None
     if state.releasing is not None:
         box.tidy_at(box.now)

@@ -15,7 +15,7 @@ from .mailbox import Mailbox
 from .records import Session
 from .steps import Handle, Handled
 
-SLICE = 1.0  # seconds of handling after which a batch is answered as far as it got
+SLICE = 1.0  # seconds of handling after which a batch is recorded, and as a rule answered, as far as it got
 SUSPECTS_A_REQUEST = 200  # each is a commit that repeats the replies of those before it
 CARRIED = 64_000  # bytes of recorded acks, at most, in a response that also has new ones
 BUSY_PAUSE = 0.25  # seconds that a client is told to wait while its batch cannot start
@@ -29,7 +29,7 @@ class Progress(Struct):
     acks: list[Ack] = []  # of the first of those
     began: float = 0.0
     next: Handle | None = None  # under the lease
-    needs_isolation: bool = False  # the next message is a suspect
+    needs_isolation: bool = False
     pause: float = 0
     retry: float = 0
 
@@ -49,15 +49,15 @@ class Batch:
         self._deduplication = deduplication.for_request(request)
 
     def begin(self, box: Mailbox, session: Session, isolated: bool) -> Progress:
-        """``isolated`` says that this request is the one in its process that may run a suspect."""
+        """``isolated`` says that this request is the one in its process that may run an isolated suspect."""
         recorded, todo = self._deduplication.sort(box.transaction, session)
         progress = Progress(recorded, todo, [], box.now)
         repeats_much = bool(recorded) and progress.weight > min(CARRIED, box.rules.response_budget)
         if repeats_much and self._deduplication.partial:
             progress.todo = []  # or with each answer that is lost, the next would be larger
-        elif todo and not leases.is_free(session, box.now, self._running):
+        elif todo and not leases.is_free(box.transaction, session, self._running):
             progress.pause = BUSY_PAUSE
-        elif todo and session.suspects and not isolated:
+        elif todo and not isolated and leases.needs_isolation(session, box.rules.max_attempts):
             progress.needs_isolation, progress.pause = True, BUSY_PAUSE
         else:
             self._start_next(box, session, progress)
@@ -80,15 +80,9 @@ class Batch:
             envelopes = [first] if session.suspects else progress.todo[at:]
             tries.runs += 1
             leases.take(session, self._token, len(envelopes), box.now)
-            seconds = SLICE if self._deduplication.partial else math.inf
             room = box.rules.response_budget if self._request.has_ids else math.inf
             room -= progress.weight
-            progress.next = Handle(envelopes, tries.runs, box.now, self.renew, seconds, room)
-
-    def renew(self, box: Mailbox) -> bool:
-        if (session := self._leased(box)) is not None:
-            leases.renew(session, box.now)
-        return session is not None
+            progress.next = Handle(envelopes, tries.runs, box.now, room)
 
     def record(self, box: Mailbox, before: Progress, handled: Handled, go_on: bool) -> Progress:
         progress = Progress(before.recorded, before.todo, before.acks, before.began)
@@ -101,7 +95,7 @@ class Batch:
             self._note_unfinished(box, session, progress, handled)
         elif not handled.acks:
             leases.note_no_start(session)
-        elif was_alone and go_on and self._has_time(box, progress):
+        elif (was_alone or not self._deduplication.partial) and go_on and self._has_time(box, progress):
             self._start_next(box, session, progress)
         return progress
 
@@ -136,5 +130,5 @@ class Batch:
 
     def _leased(self, box: Mailbox) -> Session | None:
         """None if the lease has passed to another request."""
-        session = sessions.find(box, self._request)
+        _, session = sessions.find(box, self._request)
         return session if session is not None and session.lease == self._token else None

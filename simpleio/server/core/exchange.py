@@ -60,7 +60,7 @@ class Turn(Struct):
 class Exchange:
     """``token`` is unique to the request, and is its process's origin, a dot and a number.
 
-    ``running`` has the tokens whose handlers are running in this process. ``anonymous`` says that the
+    ``running`` has the tokens of this process's requests that brought messages. ``anonymous`` says that the
     client's id is the user, and ``can_stream`` that the driver can write a response in parts.
     """
 
@@ -209,7 +209,7 @@ class Exchange:
                 answers.acknowledge(box, client, request.acks)
             turn.progress = self._batch.begin(box, session, isolated)
             if request.extra.bye:
-                sessions.dismiss(box, request, client, session)
+                sessions.dismiss(box, client, session)
         if self.polls and client.run == sessions.run_of(request):
             self._poll.begin(box, client, held)
             if turn.progress.next is None and not turn.progress.needs_isolation:

@@ -1,34 +1,50 @@
 """Lets one request at a time run a session's messages, and keeps a fatal message from blocking the line.
 
 A client that hears nothing sends its batch again, perhaps to another worker, while the first is still
-running it. So a request takes the session's lease before its handlers start, renews it while they run, and
-gives it up in the transaction that records their acks.
+running it. So a request takes the session's lease before its handlers start, and gives it up in the
+transaction that records their acks. Nobody renews a lease. Its process has one heartbeat, which names all
+the requests that it is running, and whoever finds the lease run out consults that.
 
-A lease that runs out means that its worker died. Any message of that batch may have been the cause, so each
-is now a suspect, and runs alone. Only a death while it runs alone counts against a message.
+A lease that no heartbeat upholds means that its worker died. Any message of that batch may have been the
+cause, so each is now a suspect, and runs alone. Only a death while it runs alone counts against a message.
+Other clients' messages may still be the cause of that, so from then on it is also isolated: its process
+runs no other such message beside it.
 """
 
 import math
 from collections.abc import Container
 
 from .records import Session, Tries
+from .transaction import Transaction
 
 LEASE = 3.0  # seconds for which a killed worker keeps others from its client's messages
 GRACE = 2.0  # seconds more, once that is noticed: it may be the store that was away, and not the worker
 
 
-def is_free(session: Session, now: float, running: Container[str]) -> bool:
-    """``running`` has the tokens whose handlers are running in this process, whatever the clock says."""
+def is_free(transaction: Transaction, session: Session, running: Container[str]) -> bool:
+    """``running`` has the tokens of this process's requests, which are alive whatever the clock says."""
     if not session.lease:
         return True
-    if session.lease_until <= now and not session.overdue:
-        session.overdue, session.lease_until = True, now + GRACE
+    if session.lease in running:
+        return False
+    now = transaction.now
+    if session.lease_until <= now:
+        beat = now - transaction.since_heartbeat(session.lease)
+        if not session.overdue or beat > session.lease_until - GRACE:  # it has beaten since that was noticed
+            session.overdue = beat + LEASE <= now
+            session.lease_until = now + GRACE if session.overdue else beat + LEASE
     session.lease_until = min(session.lease_until, now + LEASE)  # in case the clock has stepped back
-    if session.lease_until > now or session.lease in running:
+    if session.lease_until > now:
         return False
     note_death(session, session.leased)
     give_up(session)
     return True
+
+
+def needs_isolation(session: Session, max_attempts: int) -> bool:
+    """Whether the next message has been in hand at two deaths, or is a suspect that has one try left."""
+    deaths = 0 if session.tries is None else session.tries.deaths
+    return session.suspects > 0 and deaths >= min(1, max_attempts - 1)
 
 
 def note_death(session: Session, suspects: int) -> None:
@@ -64,10 +80,6 @@ def note_retry(tries: Tries, now: float, after: float, ttl: float) -> bool:
 
 def take(session: Session, token: str, count: int, now: float) -> None:
     session.lease, session.leased = token, count
-    renew(session, now)
-
-
-def renew(session: Session, now: float) -> None:
     session.lease_until, session.overdue = now + LEASE, False
 
 

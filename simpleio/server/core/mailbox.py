@@ -16,8 +16,8 @@ from msgspec import Struct
 from ...protocol.headers import wire_size
 from ...protocol.limits import OVERHEAD
 from ...protocol.messages import EXPIRED, Ack
-from . import aliases
-from .records import CONFIRMED, FAILED, PASSED, UNSETTLED, WAITING, Client, Entry, Uncollected
+from . import absent, aliases
+from .records import CONFIRMED, FAILED, PASSED, REFUSED, UNSETTLED, WAITING, Client, Entry, Uncollected
 from .rules import Rules
 from .transaction import Transaction, damaged, decode, load_acks, save_acks
 
@@ -29,6 +29,7 @@ STEP = 2000  # entries that one transaction tidies away, so that nobody else wai
 EXPIRY_SLACK = 3600.0  # seconds, at most, for which expired published messages gather before they are removed
 
 TOO_LATE = "no client confirmed it within its ttl"
+NO_ROOM = "it was dropped to make room in a full mailbox"
 UNKNOWN = "if one had fetched it, the outcome is unknown"
 
 _seq = attrgetter("seq")
@@ -38,7 +39,8 @@ class Effects(Struct, gc=False):
     """What the process has to do once a transaction is committed."""
 
     outcomes: list[Ack] = []  # for its deliveries
-    presence: bool | None = None  # the user came online, or went offline
+    presence: list[bool] = []  # the user came online (True), or went offline
+    is_gone: bool = False  # an anonymous user has been forgotten, and is to leave their channels
     woken: bool = False  # its waiters should look again
     expired: int = 0
     fatal: list[str | None] = []  # the events of messages that were given up for killing their processes
@@ -89,7 +91,7 @@ def has_in_hand(client: Client, entry: Entry) -> bool:
 class Mailbox:
     """``origin`` names this process. It learns what happened from ``effects``."""
 
-    __slots__ = ("effects", "now", "origin", "rules", "state", "transaction")
+    __slots__ = ("_roster", "effects", "now", "origin", "rules", "state", "transaction")
 
     def __init__(self, transaction: Transaction, rules: Rules, origin: str) -> None:
         self.transaction = transaction
@@ -98,9 +100,46 @@ class Mailbox:
         self.rules = rules
         self.origin = origin
         self.effects = Effects()
+        self._roster: absent.Roster | None = None
+
+    # Clients
+
+    @property
+    def roster(self) -> absent.Roster:
+        """The absent clients. To read them may take a trip, and after a change they must be saved."""
+        if self._roster is None:
+            self._roster = absent.load(self.transaction)
+        return self._roster
+
+    def save_roster(self) -> None:
+        absent.save(self.transaction, self.roster)
 
     def receivers(self) -> list[Client]:
+        """Those that are not in the roster."""
         return [client for client in self.state.clients.values() if client.receives]
+
+    def absent_receivers(self) -> list[Client]:
+        return [client for client in self.roster.clients.values() if client.receives]
+
+    def absent_holders(self, entries: list[Entry]) -> list[Client]:
+        """The absent clients that have one of these in hand."""
+        handed = 0 if self.state.absent is None else self.state.absent.handed
+        held = [entry for entry in entries if entry.seq <= handed]
+        candidates = self.absent_receivers() if held else []
+        return [client for client in candidates if any(has_in_hand(client, entry) for entry in held)]
+
+    def holders(self, entries: list[Entry]) -> list[Client]:
+        present = [each for each in self.receivers() if any(has_in_hand(each, entry) for entry in entries)]
+        return present + self.absent_holders(entries)
+
+    def is_owed_to_absent(self, entry: Entry) -> bool:
+        last = None if self.state.absent is None else self.state.absent.last
+        if last is None or entry.seq <= last.floor or self._is_for_one_present(entry):
+            return False
+        return is_owed(last, entry) or any(is_owed(client, entry) for client in self.absent_receivers())
+
+    def _is_for_one_present(self, entry: Entry) -> bool:
+        return bool(entry.client) and entry.client in self.state.clients
 
     def tidy_at(self, moment: float) -> None:
         if moment < self.state.due:
@@ -128,7 +167,10 @@ class Mailbox:
             self.append(sent, promised=True)
 
     def append(self, sent: Sent, promised: bool = False) -> int:
-        """Store all the bodies and return the first one's number, or store none and return 0."""
+        """Store all the bodies and return the first one's number, or store none and return 0.
+
+        A published message that finds no room is lost like any other, so its clients are told ``missed``.
+        """
         if self.transaction.behind and not promised:
             self.move_staged()
         state, rules, now, bodies = self.state, self.rules, self.now, sent.bodies
@@ -138,7 +180,8 @@ class Mailbox:
         for body in bodies:
             size += len(body)
         fits = sum(state.counts) + count <= rules.max_mailbox and state.size + size <= rules.max_mailbox_bytes
-        if not fits and not self._make_room(count, size) and not promised:
+        fits = fits or self._make_room(count, size)
+        if not fits and not promised and sent.origin:
             return 0
         first, expires = state.next, now + sent.ttl
         token, origin, event = sent.token, sent.origin, sent.event
@@ -159,6 +202,9 @@ class Mailbox:
         if expires < state.expiry:
             self._expire_after(entries[0])
         self.wake()
+        if not fits and not origin:
+            self.abandon(self.transaction.get(list(range(first, seq))), NO_ROOM)
+            return 0
         return first
 
     def walk(self, statuses: Sequence[int], after: int, step: int) -> Iterator[Entry]:
@@ -205,23 +251,29 @@ class Mailbox:
         """Remove entries that may still be owed, and tell those who wait for them."""
         entries = sorted(entries, key=_seq, reverse=True)
         for client in self.receivers() if entries else ():
-            for entry in entries:
-                if entry.seq <= max(client.floor, client.lost):
-                    break
-                if awaits(client, entry):
-                    client.lost = entry.seq
-            if any(has_in_hand(client, entry) for entry in entries):
-                client.lost_in_hand = True
+            _note_loss(client, entries)
+        self._note_loss_of_absent(entries)
         unsettled = [entry for entry in reversed(entries) if entry.origin and entry.status in UNSETTLED]
         self.report([(entry.origin, _giving_up(entry, why)) for entry in unsettled])
         self.drop(entries)
 
+    def _note_loss_of_absent(self, entries: list[Entry]) -> None:
+        untold = None if self.state.absent is None else self.state.absent.untold
+        if untold is None or all(each.seq <= untold or self._is_for_one_present(each) for each in entries):
+            return
+        losers = [client for client in self.absent_receivers() if _note_loss(client, entries)]
+        for client in losers:
+            client.lost_while_absent = client.lost > client.handed  # what it had fetched, it may yet run
+        if losers:
+            self.save_roster()
+
     def recall(self, entries: list[Entry]) -> None:
         """These are being withdrawn. A client that has one in hand is to drop its inbox, and fetch anew."""
-        for client in self.receivers() if entries else ():
-            if any(has_in_hand(client, entry) for entry in entries):
-                client.rewinds_due = client.rewinds + 1
-                self.wake()
+        for client in self.holders(entries) if entries else ():
+            client.rewinds_due = client.rewinds + 1
+            self.wake()
+        if self.absent_holders(entries):
+            self.save_roster()
 
     # Outcomes, for the processes that sent the messages
 
@@ -263,7 +315,7 @@ class Mailbox:
     def _make_room(self, count: int, size: int) -> bool:
         spare = self._in_the_way(count, size)
         if spare is not None:
-            self.abandon(spare, "it was dropped to make room in a full mailbox")
+            self.abandon(spare, NO_ROOM)
         return spare is not None
 
     def _in_the_way(self, count: int, size: int) -> list[Entry] | None:
@@ -276,7 +328,8 @@ class Mailbox:
         while max(excess()) > 0 and state.expiry <= self.now + EXPIRY_SLACK and self.expire():
             pass
         too_many, too_large = excess()
-        if too_many > state.counts[FAILED] + state.counts[CONFIRMED] + state.counts[PASSED]:
+        may_be_published = min(state.counts[WAITING], state.next - 1 - state.direct_until)
+        if too_many > sum(state.counts) - state.counts[WAITING] - state.counts[REFUSED] + may_be_published:
             return None
         spare, taken = self._spare(max(too_many, 16)), list[Entry]()
         while too_many > len(taken) or too_large > 0:
@@ -291,8 +344,15 @@ class Mailbox:
         yield from self.walk([CONFIRMED], 0, step)
         live = [client for client in self.receivers() if client.live_until > self.now]
         for entry in self.walk([PASSED], 0, step):
-            if not any(has_in_hand(client, entry) for client in live):
+            if not (entry.origin and any(has_in_hand(client, entry) for client in live)):
                 yield entry
+        all_direct = True
+        for entry in self.walk([WAITING], self.state.direct_until, step):
+            if not entry.origin:
+                all_direct = False
+                yield entry
+            elif all_direct:  # so that no later search reads it
+                self.state.direct_until = entry.seq
 
     def expire(self) -> bool:
         """Remove one step of expired entries. Returns whether there may be more."""
@@ -327,6 +387,18 @@ class Mailbox:
                 self._discard_outcomes(origin)
             else:
                 self.tidy_at(left.since + UNCOLLECTED)
+
+
+def _note_loss(client: Client, entries: list[Entry]) -> bool:
+    """``entries`` are being removed, the latest first. Returns whether that concerns this client."""
+    before = client.lost, client.lost_in_hand
+    for entry in entries:
+        if entry.seq <= max(client.floor, client.lost):
+            break
+        if awaits(client, entry) and entry.expires > client.since:
+            client.lost = entry.seq
+    client.lost_in_hand |= any(has_in_hand(client, entry) for entry in entries)
+    return (client.lost, client.lost_in_hand) != before
 
 
 def envelope_size(event: str | None, headers: dict[str, str] | None) -> int:

@@ -33,7 +33,7 @@ def status(box: Mailbox) -> QueueStatus:
         failed=state.counts[FAILED],
         clients=tuple(
             ClientStatus(client.id, client.live_until > box.now, client.seen)
-            for client in state.clients.values()
+            for client in [*state.clients.values(), *box.roster.clients.values()]
         ),
     )
 

@@ -22,7 +22,7 @@ from ...protocol.limits import BATCH
 from ...protocol.messages import Ack, Envelope, Request
 from . import answers, cursors, sessions
 from .cursors import Position
-from .mailbox import Mailbox, awaits, has_in_hand, is_owed
+from .mailbox import Mailbox, awaits, is_owed
 from .records import CONFIRMED, DELIVERABLE, REFUSED, Client, Entry
 
 DISCONNECT_PAUSE = 1.0  # seconds for a logout's response to clear the cookie, before the next poll carries it
@@ -224,7 +224,7 @@ def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry
 def _attempt(box: Mailbox, client: Client, entry: Entry) -> int:
     fetched_before = entry.seq <= client.handed_before
     if not (fetched_before or entry.starts) and entry.seq <= client.handed_to_others:
-        fetched_before = any(has_in_hand(other, entry) for other in box.receivers() if other is not client)
+        fetched_before = any(other is not client for other in box.holders([entry]))
     return 2 + len(entry.starts) if fetched_before or entry.starts else 1
 
 

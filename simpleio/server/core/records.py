@@ -120,6 +120,9 @@ class Client(Struct, array_like=True, omit_defaults=True):
     rewinds: int = 0  # times that this run has asked again for what it had passed
     rewinds_due: int = 0  # it is to rewind until it has done so this often, since a message was taken from it
     lost_in_hand: bool = False  # it held a message that was removed, and will miss it if it fetches anew
+    since: float = 0.0  # when it became known
+    is_page: bool = False  # it has left, and the tab's next page may resume here
+    lost_while_absent: bool = False  # so it will be told `missed`, whatever else it loses before it returns
 
     @property
     def passer(self) -> str:
@@ -134,6 +137,16 @@ class Uncollected(Struct, array_like=True):
     count: int = 0
 
 
+class Absent(Struct, array_like=True):
+    """What most transactions need to know of a user's absent clients: see `absent`."""
+
+    count: int
+    due: float  # when one of them next needs tidying
+    last: Client | None = None  # the number and the floor of the receiver that is furthest behind
+    handed: int = 0  # none has a message in hand above this number
+    untold: int | None = None  # the lowest floor of those that have lost nothing in their absence
+
+
 class State(Struct, array_like=True):
     token: str = field(default_factory=new_token)  # of this mailbox, for cursors
     next: int = 1
@@ -141,7 +154,7 @@ class State(Struct, array_like=True):
     counts: Counts = field(default_factory=lambda: [0] * len(STATUSES))
     size: Amount = 0
     expiry: float = math.inf  # when to look for expired messages
-    clients: dict[str, Client] = {}
+    clients: dict[str, Client] = {}  # those that are live, or were at the last tidying
     births: int = 0  # numbers clients and sessions
     uncollected: dict[str, Uncollected] = {}  # by origin
     online: bool = False
@@ -149,10 +162,16 @@ class State(Struct, array_like=True):
     releasing: int | None = None  # confirmed entries after this number may no longer be owed to anybody
     aliased: int = 0  # entries that have an alias
     disconnected: float = 0.0  # when its polls were last ended by the site
+    absent: Absent | None = None
+    direct_until: int = 0  # no waiting entry up to this number was published
 
     @property
     def empty(self) -> bool:
-        return not (self.size or self.clients or self.uncollected or self.online)
+        return not (self.size or self.known_clients or self.uncollected or self.online)
+
+    @property
+    def known_clients(self) -> int:
+        return len(self.clients) + (0 if self.absent is None else self.absent.count)
 
     @property
     def online_until(self) -> float:

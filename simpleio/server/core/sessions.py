@@ -1,7 +1,8 @@
 """Which clients a user has, which of them are live, and so whether the user is online.
 
 A client is known from its first session until its goodbye, and messages wait for it all that time. One whose
-id was chosen stays known after that, so that its next run resumes where this one stopped.
+id was chosen stays known after that, so that its next run resumes where this one stopped. So does a page,
+for a while: it cannot tell a reload from a closed tab, and says ``chosen`` only with its goodbye.
 
 A request in a session that we do not know changes nothing: it may be a late copy from a client that we have
 forgotten, and would run its messages again. A live client answers by asking for a new session.
@@ -13,12 +14,16 @@ from itertools import islice
 from ...errors import TransportError
 from ...protocol.ids import new_token
 from ...protocol.messages import Request
-from . import answers, deduplication
+from . import absent, answers, deduplication
 from .mailbox import STEP, Mailbox, awaits
 from .records import DELIVERABLE, PASSED, STATUSES, WAITING, Client, Session
 
 REMEMBER = 7 * 86_400.0  # seconds for which an absent client's session is kept, unless the ttl is longer
-MAX_ABSENT = 1024  # clients with no request open that one user keeps
+MAX_ABSENT = 1024  # clients that one user keeps after they have ceased to be live
+MAX_IDLE = 2048  # live clients of one user that have no request open
+PAGE_LIVE = 10.0  # seconds for which a page that has left stays live, so that a link does not flap presence
+PAGE_KNOWN = 3600.0  # seconds for which messages wait for it
+RETURN_WITHIN = 5.0  # seconds for a client to come back after a disconnect, before it ceases to be live
 MAX_RUNS = 16  # of one client id, whose sessions are kept
 
 
@@ -31,25 +36,40 @@ def run_of(request: Request) -> str:
     return request.extra.run or request.extra.stream or ""
 
 
-def find(box: Mailbox, request: Request) -> Session | None:
-    client = box.state.clients.get(key_of(request))
-    return None if client is None else client.sessions.get(request.extra.stream or "")
+def only_for_logins() -> TransportError:
+    return TransportError(
+        "this store has served users who log in, so an anonymous client could read their messages: "
+        "give the anonymous server a store of its own",
+        403,
+    )
+
+
+def find(box: Mailbox, request: Request) -> tuple[Client | None, Session | None]:
+    """An absent client leaves the roster, until the next tidying."""
+    key, clients = key_of(request), box.state.clients
+    if (client := clients.get(key)) is None and (client := box.roster.clients.pop(key, None)) is not None:
+        clients[key], client.lost_while_absent = client, False
+        box.save_roster()
+        box.tidy_at(box.now + 1)
+    return client, None if client is None else client.sessions.get(request.extra.stream or "")
 
 
 def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Session] | None:
     """Note that this client is live. None if its session is unknown. Raises TransportError."""
     state, extra, now = box.state, request.extra, box.now
-    client, session = state.clients.get(key_of(request)), find(box, request)
+    if extra.session is None:
+        _keep_visitors_out(box, request, anonymous)
+    client, session = find(box, request)
     if extra.session is not None and (session is None or session.token != extra.session):
         return None
     live = client is not None and client.live_until > now
     if client is not None and live and run_of(request) in client.displaced:
         raise TransportError("displaced: a newer live client has the same client id; give each its own", 409)
     if not live:
-        _make_way(box, client)
-    client = client or _enrol(box, request, anonymous)
+        _require_room(box, client)
+    client = client or _enrol(box, request)
     session = session or _open_session(box, client, extra.stream or "")
-    session.seen = now
+    session.seen, client.anonymous = now, anonymous
     if client.run != run_of(request):
         if live and extra.session is None:  # it may be a late copy, so it must first use its session
             return client, session
@@ -58,13 +78,28 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
         answers.stop_waiting_for(box, client)
     elif not client.receives:
         _resume_receiving(box, client)
-    client.receives, client.chosen = extra.receive, extra.chosen
+    if not live:
+        _note_if_offline(box)  # which `online()` has shown, although the sweep has yet to
+    client.is_page = extra.bye and extra.chosen and not client.chosen
+    client.receives, client.chosen = extra.receive, extra.chosen and not client.is_page
     client.rewinds = max(client.rewinds, extra.rewinds or 0)
     client.seen, client.live_until = now, now + box.rules.offline_after
     box.tidy_at(client.live_until)
     if not state.online:
-        state.online = box.effects.presence = True
+        state.online = True
+        box.effects.presence.append(True)
     return client, session
+
+
+def _keep_visitors_out(box: Mailbox, request: Request, anonymous: bool) -> None:
+    """An anonymous user's only client id is its name, so any other shows that the mailbox is a login's."""
+    known = {**box.roster.clients, **box.state.clients} if anonymous else box.state.clients
+    if anonymous and any(client.id != request.client for client in known.values()):
+        raise only_for_logins()
+    if not anonymous and (visitors := [key for key, client in known.items() if client.anonymous]):
+        for key in visitors:
+            _release(box, box.state.clients.pop(key))
+        box.wake()
 
 
 def _resume_receiving(box: Mailbox, client: Client) -> None:
@@ -74,39 +109,37 @@ def _resume_receiving(box: Mailbox, client: Client) -> None:
         client.lost = last
 
 
-def _make_way(box: Mailbox, newcomer: Client | None) -> None:
-    clients = box.state.clients
-    if len(clients) < min(box.rules.max_clients, MAX_ABSENT):
+def _require_room(box: Mailbox, newcomer: Client | None) -> None:
+    if len(box.state.clients) < min(box.rules.max_clients, MAX_IDLE):
         return
-    others = [(key, client) for key, client in clients.items() if client is not newcomer]
-    absent = [(key, client) for key, client in others if _busy_until(client) <= box.now]
-    if len(others) - len(absent) >= box.rules.max_clients:
+    live = [each for each in box.state.clients.values() if each is not newcomer and each.live_until > box.now]
+    busy = sum(_has_request_open(client, box.now) for client in live)
+    if busy >= box.rules.max_clients:
         why = f"this user already has max_clients={box.rules.max_clients} clients with a request open"
         raise TransportError(why, 429)
-    if len(absent) >= MAX_ABSENT:
-        absent.sort(key=lambda pair: (_is_owed_acks(pair[1]), pair[1].chosen, pair[1].seen))
-        for key, _ in absent[: 1 + len(absent) - MAX_ABSENT]:
-            _forget(box, key)
+    if len(live) - busy >= MAX_IDLE:
+        raise TransportError(f"this user already has {MAX_IDLE} live clients with no request open", 429)
 
 
-def _busy_until(client: Client) -> float:
-    polling = min(client.poll_until, client.live_until)
-    return max([polling, *(session.lease_until for session in client.sessions.values())])
+def _has_request_open(client: Client, now: float) -> bool:
+    return client.poll_until > now or any(session.lease for session in client.sessions.values())
 
 
 def _is_owed_acks(client: Client) -> bool:
     return any(session.owed or session.lease for session in client.sessions.values())
 
 
-def _enrol(box: Mailbox, request: Request, anonymous: bool) -> Client:
+def _enrol(box: Mailbox, request: Request) -> Client:
     """A new client gets what nobody has answered."""
     state = box.state
     first = next(box.walk([WAITING, PASSED], 0, 1), None)
     floor = (state.next if first is None else first.seq) - 1
     state.births += 1
-    client = Client(request.client, state.births, run_of(request), {}, floor, floor, anonymous=anonymous)
-    client.handed_to_others = max([other.handed for other in box.receivers()], default=0)
-    if request.extra.cursor is not None:  # we had forgotten it, so nothing was kept for it
+    client = Client(request.client, state.births, run_of(request), {}, floor, floor, since=box.now)
+    handed = [other.handed for other in box.receivers()]
+    client.handed_to_others = max([*handed, 0 if state.absent is None else state.absent.handed])
+    had_a_place = request.extra.chosen and absent.fingerprint(client.id) in box.roster.forgotten
+    if had_a_place or request.extra.cursor is not None:  # we had forgotten it, so nothing was kept for it
         client.lost = state.next - 1
     state.clients[key_of(request)] = client
     return client
@@ -144,65 +177,130 @@ def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
     return any(entry.seq <= client.handed_before and awaits(client, entry) for entry in later)
 
 
-def dismiss(box: Mailbox, request: Request, client: Client, session: Session) -> None:
+def dismiss(box: Mailbox, client: Client, session: Session) -> None:
     """The client said goodbye."""
     box.wake()
     answers.forget_start(box, client)
-    client.live_until = client.poll_until = box.now
+    client.poll, client.poll_until = "ended", box.now
+    client.live_until = min(client.live_until, box.now + (PAGE_LIVE if client.is_page else 0))
     client.handed = client.floor  # it has run nothing that it has not answered
     session.token = new_token()  # so that a request which the goodbye has overtaken cannot bring it back
-    resumes = client.chosen and not (client.anonymous and not box.state.size)
+    resumes = client.is_page or (client.chosen and not (client.anonymous and not box.state.size))
     if not resumes:
-        answers.stop_waiting_for(box, client)
-        if not _is_owed_acks(client):
-            _forget(box, key_of(request))
+        _end(box, client)
     tidy(box)
 
 
-def end_polls(box: Mailbox) -> None:
+def _end(box: Mailbox, client: Client) -> None:
+    """It will not be back, unless to ask for acks that it never got."""
+    answers.stop_waiting_for(box, client)
+    if not _is_owed_acks(client):
+        _release(box, client)
+
+
+def disconnect(box: Mailbox) -> None:
     """Open polls are ended by name, whatever the clock does. The time is for a client between two polls."""
     box.wake()
     box.state.disconnected = box.now
     for client in box.state.clients.values():
-        client.poll = ""
+        client.poll, client.live_until = "", min(client.live_until, box.now + RETURN_WITHIN)
+        box.tidy_at(client.live_until)
+
+
+def forget(box: Mailbox, id: str | None) -> None:
+    """Remove the client with this id, or all of them, live or not."""
+    roster = box.roster
+    for clients in (box.state.clients, roster.clients):
+        for key in [key for key, client in clients.items() if id in (None, client.id)]:
+            _evict(box, clients.pop(key))
+    if id is None:
+        roster.forgotten.clear()
+    box.save_roster()
+    box.wake()
+    tidy(box)
 
 
 def tidy(box: Mailbox) -> None:
     """Do what the passing of time calls for, and say when there will be more."""
     state = box.state
     state.due = math.inf
+    _tidy_clients(box)
+    box.tidy()
+    answers.tidy(box)
+    if box.effects.presence == [True] and state.online_until <= box.now:
+        state.online, box.effects.presence = False, []  # a goodbye from an offline user changes nothing
+    _note_if_offline(box)
+
+
+def _note_if_offline(box: Mailbox) -> None:
+    if box.state.online and box.state.online_until <= box.now:
+        box.state.online = False
+        box.effects.presence.append(False)
+
+
+def _tidy_clients(box: Mailbox) -> None:
+    """Clients that have ceased to be live go to the roster, unless there is nothing to keep them for."""
+    state, leaving = box.state, {}
     for key, client in list(state.clients.items()):
         if client.live_until > box.now:
             box.tidy_at(client.live_until)
+        elif _age(box, state.clients.pop(key)) is not None:
+            leaving[key] = client
+    if leaving or (state.absent is not None and state.absent.due <= box.now):
+        box.roster.clients.update(leaving)
+        _tidy_roster(box)
+    if state.absent is not None:
+        box.tidy_at(state.absent.due)
+    box.effects.is_gone &= not state.known_clients
+
+
+def _tidy_roster(box: Mailbox) -> None:
+    roster, clients = box.roster, box.roster.clients
+    roster.due = math.inf
+    for key, client in list(clients.items()):
+        if (due := _age(box, client)) is None:
+            del clients[key]
         else:
-            _tidy_absent(box, key, client)
-    box.tidy()
-    answers.tidy(box)
-    if state.online and state.online_until <= box.now:
-        state.online = False
-        just_came = box.effects.presence  # then this is a goodbye from an offline user, and changes nothing
-        box.effects.presence = None if just_came else False
+            roster.due = min(roster.due, due)
+    by_worth = sorted(
+        clients, key=lambda key: (clients[key].chosen, _is_owed_acks(clients[key]), clients[key].seen)
+    )
+    for key in by_worth[:-MAX_ABSENT]:
+        _evict(box, clients.pop(key))
+    box.save_roster()
 
 
-def _tidy_absent(box: Mailbox, key: str, client: Client) -> None:
+def _age(box: Mailbox, client: Client) -> float | None:
+    """Drop what an absent client no longer needs. Returns when to look again, or None if that was all."""
+    due = math.inf
     if not client.run:
         answers.stop_waiting_for(box, client)
+    elif client.is_page and client.seen + PAGE_KNOWN <= box.now:
+        _end(box, client)
+    elif client.is_page:
+        due = client.seen + PAGE_KNOWN
     for stream, session in list(client.sessions.items()):
-        worth_keeping = bool(stream) or session.owed or bool(session.lease)
-        until = max(
-            session.lease_until, session.seen + (max(REMEMBER, box.rules.ttl) if worth_keeping else 0)
-        )
-        if until <= box.now:
+        is_worth_keeping = stream or session.owed or session.lease
+        if (until := session.seen + (max(REMEMBER, box.rules.ttl) if is_worth_keeping else 0)) <= box.now:
             deduplication.forget(box.transaction, client.sessions.pop(stream))
         else:
-            box.tidy_at(until)
+            due = min(due, until)
     if client.sessions or (client.chosen and client.receives and not client.anonymous):
-        return
-    _forget(box, key)
+        return due
+    _release(box, client)
+    box.effects.is_gone |= client.anonymous
+    return None
 
 
-def _forget(box: Mailbox, key: str) -> None:
-    client = box.state.clients.pop(key)
+def _evict(box: Mailbox, client: Client) -> None:
+    """It loses its place, although it may be back. Save the roster afterwards."""
+    if client.chosen and client.receives:
+        box.roster.forgotten.add(absent.fingerprint(client.id))
+    _release(box, client)
+
+
+def _release(box: Mailbox, client: Client) -> None:
+    """Remove all that is kept for this client."""
     answers.stop_waiting_for(box, client)
-    for session in client.sessions.values():
-        deduplication.forget(box.transaction, session)
+    while client.sessions:
+        deduplication.forget(box.transaction, client.sessions.popitem()[1])

@@ -25,16 +25,13 @@ class Transact(Struct):
 class Handle(Struct):
     """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `Record` always follows.
 
-    Until then, run ``renew`` every second. It returns False if the lease is lost: then start no more.
-    Start no more, too, after ``seconds``, once the acks weigh more than ``room``, or at one that has
-    expired. ``now`` is the store's time, and ``attempt`` is that of the first envelope.
+    Start no more after `SLICE` seconds, once the acks weigh more than ``room``, or at one that has expired.
+    ``now`` is the store's time, and ``attempt`` is that of the first envelope.
     """
 
     envelopes: list[Envelope]
     attempt: int
     now: float
-    renew: Callable[[Mailbox], bool]
-    seconds: float
     room: float
 
 

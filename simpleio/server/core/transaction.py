@@ -25,6 +25,7 @@ def damaged(what: object = "messages are missing") -> Damaged:
 class Transaction(Protocol):
     """Reads see this transaction's own changes. No call costs more for the entries that it leaves alone."""
 
+    user: str
     shared: bool  # as its store
     now: float  # the store's clock, which all its processes share
     state: State  # saved when the transaction ends; if it is then empty, the user is forgotten

@@ -30,12 +30,14 @@ class MemoryTransaction:
         "now",
         "scheduled",
         "state",
+        "user",
     )
 
     shared = False
     behind = False
 
-    def __init__(self, heartbeats: Heartbeats) -> None:
+    def __init__(self, user: str, heartbeats: Heartbeats) -> None:
+        self.user = user
         self._heartbeats = heartbeats
         self.now = 0.0
         self.state = State()
@@ -155,7 +157,7 @@ class MemoryStore:
         with self._lock:
             data = self._users.get(user)
             if data is None:
-                data = self._users[user] = MemoryTransaction(self._heartbeats)
+                data = self._users[user] = MemoryTransaction(user, self._heartbeats)
             data.now = self._now()
             try:
                 return action(data)

@@ -16,7 +16,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -36,6 +36,7 @@ TOLERANCE = 1.0  # seconds by which `now` may be off at the commit
 LOCKED_TOLERANCE = 5.0  # likewise under the lock, which leaves time for the largest transaction
 PATIENCE = 5.0  # seconds to wait for a user's data
 USERS_A_COMMIT = 1000
+CROWD = 100  # users
 ENTRIES_A_COMMIT = 5000
 
 B = TypeVar("B", bound=BufferedTransaction)
@@ -183,9 +184,13 @@ class Optimistic(Generic[B]):
         self._lock = threading.RLock()
         self._turns: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
 
+    def _turn_at(self, key: str) -> threading.RLock:
+        """This process's threads take turns, and so do not conflict with each other."""
+        with self._lock:
+            return self._turns.setdefault(key, threading.RLock())
+
     def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        with self._lock:  # this process's threads take turns, and so do not conflict with each other
-            turn = self._turns.setdefault(user, threading.RLock())
+        turn = self._turn_at(user)
         if not turn.acquire(timeout=PATIENCE):
             raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
         try:
@@ -208,17 +213,18 @@ class Optimistic(Generic[B]):
                 break
         token, deadline = new_token(), time.monotonic() + PATIENCE
         for _ in range(FREE_RUNS):
-            seen = self._await_lock(user, token, deadline)
-            attempt, verdict = self._run_and_commit(user, seen, token, action)
+            if (locked := self._await_lock(user, token, deadline)) is None:
+                raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
+            attempt, verdict = self._run_and_commit(user, locked, token, action)
             if verdict.committed:
                 return attempt
         raise StoreError(f"{self._name}: the transaction kept outlasting its lock", "locked")
 
-    def _await_lock(self, user: str, token: str, deadline: float) -> Snapshot:
+    def _await_lock(self, user: str, token: str, deadline: float) -> Snapshot | None:
         started = time.monotonic()
         while (seen := self._backend.lock(user, token)) is None:
             if (now := time.monotonic()) > deadline:
-                raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
+                return None
             time.sleep(random.uniform(0, min(0.0005 + (now - started) / 10, 0.01)))
         return seen
 
@@ -257,16 +263,38 @@ class Optimistic(Generic[B]):
         ordered = sorted(users, key=self._backend.group)
         for start in range(0, len(ordered), USERS_A_COMMIT):
             left = ordered[start : start + USERS_A_COMMIT]
-            for _ in range(FREE_RUNS):
-                if left:
-                    self._update_together(left, action, results)
-                    left = [user for user in left if user not in results]
+            with self._alone_with(left):
+                for _ in range(FREE_RUNS):
+                    if left:
+                        self._update_together(left, action, results)
+                        left = [user for user in left if user not in results]
             for user in left:
                 try:
                     results[user] = self.update(user, action)
                 except Damaged as error:
                     results[user] = error
         return cast("list[T | Damaged]", [results[user] for user in users])  # any other error was raised
+
+    @contextlib.contextmanager
+    def _alone_with(self, users: list[str]) -> Iterator[None]:
+        """Two publishes to one channel would each make the other run again for every member.
+
+        So they take turns, under a name that they derive from the members. Other processes join in for a
+        crowd, where the two trips for the store's lock are worth it. Nothing but speed depends on this, so
+        whoever has waited too long goes ahead.
+        """
+        key = f"\0crowd {len(users) > CROWD} {users[0]}"
+        turn, token = self._turn_at(key), new_token()
+        with contextlib.ExitStack() as held:
+            if turn.acquire(timeout=PATIENCE):
+                held.callback(turn.release)
+            if len(users) > CROWD and (seen := self._await_lock(key, token, time.monotonic() + PATIENCE)):
+                held.callback(self._unlock, key, seen, token)
+            yield
+
+    def _unlock(self, key: str, seen: Snapshot, token: str) -> None:
+        with contextlib.suppress(StoreError):  # it lapses by itself
+            self._backend.commit([Attempt(key, seen, self._clock_of(key).now(), token)])
 
     def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
         results: dict[str, T | StoreError] = {}
