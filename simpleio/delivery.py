@@ -19,13 +19,13 @@ from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from types import MethodType
 from typing import Any, Protocol
 
 from ._system.echoes import Damper
 from ._system.process import Birthplace
-from ._system.threads import Dispatcher, in_handler, patience
+from ._system.threads import Condition, Dispatcher, in_handler, patience
 from ._system.turnstile import Turnstile
 from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .observer import Follower
@@ -79,7 +79,7 @@ class Delivery(Future[Any]):
             with self._table.lock:
                 if self._watch is None:
                     self._waiters = []
-                    self._watch = threading.Condition()
+                    self._watch = Condition()
         return self._watch
 
     @property
@@ -244,8 +244,8 @@ class Delivery(Future[Any]):
         if self._callbacks:
             if self._watch is not None:  # the dispatch thread may get there before the settling one does
                 jobs.append(self._publish)
-            for callback in self._callbacks:
-                jobs.append(MethodType(callback, self))  # one object to collect, where `partial` is three
+            # In one step, so that none is queued twice. A method is one object, where `partial` is three.
+            jobs += map(MethodType, self._callbacks, repeat(self))
             self._callbacks = ()
 
     def _publish(self) -> None:
@@ -253,6 +253,7 @@ class Delivery(Future[Any]):
         with self._condition:
             if self.done():
                 return
+            self._condition.notify_all()
             self._state = self._outcome
             for waiter in self._waiters:
                 if self._state != FINISHED:
@@ -261,7 +262,6 @@ class Delivery(Future[Any]):
                     waiter.add_result(self)
                 else:
                     waiter.add_exception(self)
-            self._condition.notify_all()
             wakers, self._wakers = self._wakers, ()
         for wake in wakers:
             with contextlib.suppress(RuntimeError):  # its event loop has been closed
@@ -332,18 +332,15 @@ class Deliveries:
     def followed(self, id: str, follower: Follower) -> None:
         """This pending delivery is being observed. Needs the lock."""
 
+    def _find(self, id: str) -> Delivery | None:
+        return self.pending.get(id)
+
     def _take(self, ids: list[str]) -> list[Delivery | None]:
         take = self.pending.pop
         return [take(id, None) for id in ids]
 
     def _orphaned(self, ack: Ack, unread: _Unread) -> None:
         """This failure has no delivery."""
-
-    def forget(self, delivery: Delivery) -> None:
-        """Its `send` raised, so nobody has it."""
-        with self.lock:
-            if self.pending.get(delivery.id) is delivery:
-                del self.pending[delivery.id]
 
     def waiting(self) -> list[Delivery]:
         return list(self.pending.copy().values())
@@ -380,26 +377,47 @@ class Deliveries:
 
     def fail(self, failures: Iterable[tuple[str, bool, Error]], *, told: bool = False) -> list[Delivery]:
         """Fail each ``(id, was sent, error)``. ``told`` says that the caller reports them itself."""
-        failed = []
-        unread = None if told else _Unread(self._damper)
-        with self._batch() as (jobs, watched):
-            for id, sent, error in failures:
-                if (delivery := self._take([id])[0]) is not None:
-                    delivery._sent = sent
-                    _blame(delivery, error, unread)
-                    delivery._settle(FINISHED, jobs, watched)
-                    failed.append(delivery)
-        return failed
+        return self._end(list(failures), FINISHED, None if told else _Unread(self._damper))
 
     def cancel(self, id: str) -> None:
-        with self._batch() as (jobs, watched):
-            if (delivery := self._take([id])[0]) is not None:
-                delivery._sent = False
-                delivery._settle(CANCELLED_AND_NOTIFIED, jobs, watched)
+        self._end([(id, False, None)], CANCELLED_AND_NOTIFIED, None)
+
+    def _end(
+        self, endings: list[tuple[str, bool, Error | None]], outcome: str, unread: _Unread | None
+    ) -> list[Delivery]:
+        """Callers' threads come here, so each step can be repeated, and is after an interrupt."""
+        ended: list[Delivery] = []
+        jobs: list[Job] = []
+        watched: list[Delivery] = []
+        unqueued = iter(jobs)
+
+        def settle() -> None:
+            with self.lock:
+                for id, sent, error in endings:
+                    if (delivery := self._find(id)) is not None:
+                        delivery._sent = sent
+                        if error is not None:
+                            _blame(delivery, error, unread)
+                        delivery._settle(outcome, jobs, watched)
+                        del self.pending[id]
+                        ended.append(delivery)
+                if jobs:
+                    self.dispatcher.submit_all(unqueued)
+
+        try:
+            settle()
+            _publish_all(watched)
+        except BaseException:
+            try:
+                settle()
+            finally:
+                _publish_all(watched)
+            raise
+        return ended
 
     @contextlib.contextmanager
     def _batch(self) -> Iterator[tuple[list[Job], list[Delivery]]]:
-        """Hold the lock while deliveries are settled. Then queue their callbacks, and wake their waiters."""
+        """Hold the lock while deliveries are confirmed. Then queue their callbacks, and wake waiters."""
         jobs: list[Job] = []
         watched: list[Delivery] = []
         try:
@@ -410,8 +428,12 @@ class Deliveries:
                     if jobs:
                         self.dispatcher.submit_all(jobs)
         finally:
-            for delivery in watched:
-                delivery._publish()
+            _publish_all(watched)
+
+
+def _publish_all(deliveries: list[Delivery]) -> None:
+    for delivery in deliveries:
+        delivery._publish()
 
 
 class WeakDeliveries(Deliveries):
@@ -439,6 +461,10 @@ class WeakDeliveries(Deliveries):
         if len(self.followers) > MAX_FOLLOWED:
             self.followers.popitem(last=False)
 
+    def _find(self, id: str) -> Delivery | None:
+        found: Delivery | None = self.pending.get(id, _nothing)()
+        return found
+
     def _take(self, ids: list[str]) -> list[Delivery | None]:
         take = self.pending.pop
         return [take(id, _nothing)() for id in ids]
@@ -447,7 +473,7 @@ class WeakDeliveries(Deliveries):
         unread.add(ack.id, self._failure(ack))
 
     def find(self, ids: Iterable[str]) -> list[Delivery]:
-        return [delivery for id in ids if (delivery := self.pending.get(id, _nothing)()) is not None]
+        return [delivery for id in ids if (delivery := self._find(id)) is not None]
 
     def waiting(self) -> list[Delivery]:
         return self.find(self.pending.copy())

@@ -29,7 +29,7 @@ from . import forks
 from .access import Access, needs_migrating
 from .disk_space import LOG_KEPT, LOG_PAGES, PLENTY, TIGHT, DiskSpace, empty_log, pages
 from .process import PerProcess
-from .threads import Alarm, join
+from .threads import RETRY, Alarm, Condition, join
 
 T = TypeVar("T")
 
@@ -158,7 +158,7 @@ class Database:
         self._pid = os.getpid()
         self._connection: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
-        self._turn = threading.Condition()
+        self._turn = Condition()
         self._jobs: list[_Job] = []
         self._leader: int | None = None
         self._checkpoint_at = math.inf  # infinite while the file itself has all our commits
@@ -210,7 +210,7 @@ class Database:
             with self._turn:
                 self._jobs.append(job)
                 while self._leader is not None and not job.done:
-                    self._turn.wait()
+                    self._turn.wait(RETRY)  # an interrupted leader may wake nobody
                 if not job.done:
                     self._leader = me
             while not job.done:

@@ -3,6 +3,9 @@
 Nobody waits on a background thread, so if an exception ended one, its owner would look healthy and do
 nothing. Hence every thread starts through `spawn`, which logs whatever escapes the thread's work and then
 lets the owner recover. A thread that serves many jobs survives the failure of one, and tells `report`.
+
+Ctrl-C can stop a caller after any call. So a caller wakes a thread first and gives it its work second, in one
+hold of the lock: a thread that is woken for nothing sleeps again, but work that wakes nobody is stranded.
 """
 
 import contextlib
@@ -16,6 +19,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 
 from . import forks
 from .echoes import Damper, kind_of
@@ -61,6 +65,24 @@ def patience(timeout: float | None) -> float | None:
     return min(timeout, threading.TIMEOUT_MAX)
 
 
+class Condition(threading.Condition):
+    """One whose lock an interrupt can neither leak nor lose. Use `notify_all`, which may be repeated.
+
+    The standard one enters and leaves ``with`` through Python code, which Ctrl-C can cut short.
+    """
+
+    __enter__ = property(attrgetter("_lock.__enter__"))
+    __exit__ = property(attrgetter("_lock.__exit__"))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            if not self._is_owned():  # type: ignore[attr-defined]
+                self.acquire()
+            raise
+
+
 def sleep_until(condition: threading.Condition, moment: float) -> None:
     """Wait for a notification, or until the monotonic clock reaches ``moment``."""
     condition.wait(None if moment == math.inf else min(moment - time.monotonic(), threading.TIMEOUT_MAX))
@@ -91,7 +113,11 @@ def report(text: str, error: BaseException, damper: Damper = _faults) -> None:
 def spawn(
     name: str, target: Callable[[], object], recover: Callable[[BaseException], object] | None = None
 ) -> threading.Thread:
-    """Start a daemon thread. If ``target`` raises, that is logged and ``recover`` gets it, on that thread."""
+    """Start a daemon thread. If ``target`` raises, that is logged and ``recover`` gets it, on that thread.
+
+    After an interrupt the thread may run although nobody has it. So one that must have no twin first checks,
+    under the lock that its starter held, that it is the thread on record.
+    """
 
     def work() -> None:
         error = _attempt(target, f"The thread simpleio-{name} failed unexpectedly")
@@ -158,7 +184,7 @@ class Dispatcher:
     """Runs users' code one job at a time, in order, on a thread that exists only while it is needed."""
 
     def __init__(self) -> None:
-        self._wake = threading.Condition()
+        self._wake = Condition()
         self._jobs: deque[Callable[[], object]] = deque()
         self._stay = False
         self._damper = Damper()
@@ -178,18 +204,25 @@ class Dispatcher:
     def submit_all(self, jobs: Iterable[Callable[[], object]]) -> None:
         """Queue jobs together. Taking the lock and waking the thread cost far more than a job does."""
         with self._wake:
+            try:
+                if self.thread is None:
+                    self.thread = spawn("dispatch", self._run)
+                self._wake.notify_all()
+            except RuntimeError:  # no thread can be started now, so the next one gets them
+                self._jobs.extend(jobs)
+                raise
             self._jobs.extend(jobs)
-            if self.thread is None:
-                self.thread = spawn("dispatch", self._run)
-            self._wake.notify()
 
     def stay(self, stay: bool) -> None:
         """Say whether the thread should wait for more work when it runs out."""
         with self._wake:
+            self._wake.notify_all()
             self._stay = stay
-            self._wake.notify()
 
     def _run(self) -> None:
+        with self._wake:
+            if not self.is_current:
+                return
         running_handlers().__enter__()  # for good, so that a child forked in a job still knows as it unwinds
         generation = forks.generation
         while self._jobs or self._wait():  # only this thread takes jobs, so that needs no lock
@@ -219,7 +252,7 @@ class Alarm:
     def __init__(self, name: str, ring: Callable[[], float]) -> None:
         self._name = name
         self._ring = ring
-        self._wake = threading.Condition()
+        self._wake = Condition()
         self._at = math.inf
         self._stopped = False
         self.thread: threading.Thread | None = None
@@ -229,17 +262,20 @@ class Alarm:
         if moment >= self._at:
             return
         with self._wake:
-            self._at = min(self._at, moment)
             if self.thread is None and not self._stopped:
                 self.thread = spawn(self._name, self._run)
-            self._wake.notify()
+            self._wake.notify_all()
+            self._at = min(self._at, moment)
 
     def stop(self) -> None:
         with self._wake:
+            self._wake.notify_all()
             self._stopped = True
-            self._wake.notify()
 
     def _run(self) -> None:
+        with self._wake:
+            if self.thread is not threading.current_thread():
+                return
         while self._wait():
             if _attempt(lambda: self.set(self._ring()), _WILL_RETRY) is not None:
                 self.set(time.monotonic() + RETRY)

@@ -5,6 +5,10 @@ Two kinds of thread wait for the core to change: the lanes of the poller, and ca
 Invariant: the core is changed only under the lock, and whoever changes it calls `progressed`, or a lane
 would sleep through its turn. The lock is never held for I/O or for users' code, logging handlers included,
 because those may call `send`.
+
+Ctrl-C, or any signal handler that raises, can stop a caller in the middle of a change. So callers change
+the core only inside ``with monitor.lock, monitor.changing``. If that block raises, the runtime works out
+again all that follows from the messages that it holds, before another thread can look: see `Runtime._mend`.
 """
 
 import math
@@ -23,10 +27,31 @@ T = TypeVar("T")
 CLOSED = "the client is closed: make a new one"
 
 
+class _OnFailure:
+    """A ``with`` block that calls ``mend`` if it raises. A generator would cost each send a microsecond."""
+
+    def __init__(self, mend: Callable[[], None]) -> None:
+        self._mend = mend
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is not None:
+            self._mend()
+
+
 class Monitor:
     """A part of the runtime. Its methods need the lock once a runtime is in use, except for `explain`."""
 
-    def __init__(self, core: ClientProtocol, lock: "threading.RLock", changed: threading.Condition) -> None:
+    def __init__(
+        self,
+        core: ClientProtocol,
+        lock: "threading.RLock",
+        changed: threading.Condition,
+        mend: Callable[[], None],
+    ) -> None:
+        self.changing = _OnFailure(mend)
         self.lock = lock
         self.changed = changed
         self.poller: Poller | None = None  # from `connect` to `disconnect`
@@ -39,13 +64,12 @@ class Monitor:
     def start_on_first_use(self) -> None:
         self.dormant = True
 
-    def start(self, new_poller: Callable[[], Poller]) -> bool:
-        """Start the lanes. Returns False if they were running."""
+    def start(self, new_poller: Callable[[], Poller]) -> None:
+        """Start the lanes, unless they are running."""
         self.dormant = False
-        if self.poller is not None:
-            return False
-        self.poller = new_poller()
-        return True
+        if self.poller is None:
+            self.poller = new_poller()
+        self.poller.start()
 
     def restart(self, new_poller: Callable[[], Poller], delay: float) -> None:
         """Replace the stopped lanes after ``delay``, unless the client is disconnected meanwhile."""
@@ -53,14 +77,14 @@ class Monitor:
         self.changed.notify_all()
         if not self.changed.wait_for(lambda: self.poller is not stopped, delay):
             self.poller = new_poller()
+            self.poller.start()
 
     def stop(self) -> list[threading.Thread]:
         """Stop the lanes, and return their threads."""
-        self.dormant = False
-        poller, self.poller = self.poller, None
-        if poller is None:
+        if (poller := self.poller) is None:
             return []
         poller.stop()
+        self.poller = None
         return poller.threads
 
     @property

@@ -2,6 +2,7 @@
 
 Invariant: a lane sleeps until the moment that the core last gave it, and `kick` wakes it if that moment has
 moved closer. Waking every lane at every change would cost a thread switch for each message.
+Only a lane says whether it sleeps, so `start`, `kick` and `stop` can be repeated after an interrupt.
 """
 
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import partial
 
-from .._system.threads import spawn
+from .._system.threads import Condition, spawn
 from ..errors import Error, ProtocolError
 from ..protocol.messages import Response
 from ..protocol.wire import Wire
@@ -24,7 +25,8 @@ class _Worker:
     def __init__(self, lock: "threading.RLock", transport: Transport) -> None:
         self.transport = transport
         self.asleep_until = NOW  # which means awake
-        self._wake = threading.Condition(lock)
+        self.thread: threading.Thread | None = None
+        self._wake = Condition(lock)
 
     def sleep(self, until: float) -> None:
         self.asleep_until = until
@@ -32,8 +34,7 @@ class _Worker:
         self.asleep_until = NOW
 
     def wake(self) -> None:
-        self.asleep_until = NOW
-        self._wake.notify()
+        self._wake.notify_all()
 
 
 class Poller:
@@ -69,13 +70,20 @@ class Poller:
         self._stopped = False
         self._workers: dict[Lane, _Worker] = {}
         self._unstarted = list(COPY_LANES)
-        self.threads: list[threading.Thread] = []
+
+    @property
+    def threads(self) -> list[threading.Thread]:
+        return [worker.thread for worker in self._workers.values() if worker.thread is not None]
+
+    def start(self) -> None:
+        """Start those of the usual lanes that have no thread."""
         for lane in (Lane.POLL, Lane.SEND, Lane.ACK):
-            self._start(lane)
+            if lane not in self._workers or self._workers[lane].thread is None:
+                self._start(lane)
 
     def _start(self, lane: Lane) -> None:
         worker = self._workers[lane] = _Worker(self._lock, self._connect())  # first, so that `stop` finds it
-        self.threads.append(spawn(lane.value, partial(self._run, lane, worker), self._recover))
+        worker.thread = spawn(lane.value, partial(self._run, lane, worker), self._recover)
 
     def kick(self) -> None:
         """The core's state has changed: wake the lanes that now have something to do sooner."""
@@ -88,8 +96,8 @@ class Poller:
 
     def abort(self, lane: Lane) -> None:
         if (attempt := self._core.flying.get(lane)) is not None:
+            self._workers[lane].transport.abort()  # first: a request that only we have cut just fails
             self._core.abort(attempt, clock.now())
-            self._workers[lane].transport.abort()
 
     def stop(self) -> None:
         self._stopped = True
@@ -102,6 +110,9 @@ class Poller:
         return min(at, self._core.abort_at()) if lane is Lane.ACK else at  # the least busy lane keeps watch
 
     def _run(self, lane: Lane, worker: _Worker) -> None:
+        with self._lock:
+            if worker.thread is None:  # see `spawn`
+                return
         try:
             while (attempt := self._next(lane, worker)) is not None:
                 report = self._perform(attempt, worker.transport)

@@ -46,6 +46,7 @@ class Reception:
         self._handlers = config.handlers
         self._codec = config.codec
         self._lock = monitor.lock
+        self._changing = monitor.changing
         self._dispatcher = dispatcher
         self._keeper = keeper
         self._progressed = monitor.progressed
@@ -67,8 +68,8 @@ class Reception:
             with contextlib.suppress(RuntimeError):  # no thread can be started, as at exit
                 self._pass_unclaimed()
         elif at == NOW or at <= clock.now():
-            self._scheduled = True
             self._dispatcher.submit(self._take_turn)
+            self._scheduled = True
         else:
             self.alarm.set(at)
 
@@ -92,6 +93,12 @@ class Reception:
 
     def take(self) -> Message | None:
         """The next message for `receive`, acknowledged."""
+        with self._changing:
+            message = self._take()
+            self._core.handling.in_hand = None
+        return message
+
+    def _take(self) -> Message | None:
         core, handlers = self._core, self._handlers
         while not handlers:
             self._has_received = True
@@ -115,6 +122,7 @@ class Reception:
                 self._keeper.note_acks()
             if isinstance(opened, Message):
                 return opened
+            core.handling.in_hand = None
         return None
 
     def _take_turn(self) -> None:
@@ -204,7 +212,8 @@ class Reception:
         body = NO_BODY if reply is None or inbox.ack_on_arrival else Raw(self._codec.encode(reply))
         with self._lock:
             if handling.running is not None and handling.running.id == message.id:
-                handling.answer_early(Ack(message.id, body), clock.now())
+                with self._changing:
+                    handling.answer_early(Ack(message.id, body), clock.now())
             elif inbox.is_unanswered(message.id):
                 raise Error("this message is waiting to be retried: call ack() while its handler runs")
             elif body:

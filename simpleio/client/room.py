@@ -29,15 +29,18 @@ class Room:
         self._monitor = monitor
         self._dispatcher = dispatcher
         self._max_callbacks = max(config.max_pending, 1000)
-        self._storing = self._storing_bytes = 0  # messages on their way into the outbox
+        self._storing: dict[object, tuple[int, int]] = {}  # counts and sizes on their way into the outbox
 
     def fits(self, count: int, size: int) -> bool:
         sender, config = self._sender, self._config
         if self._dispatcher.backlog > self._max_callbacks and not self._dispatcher.is_current:
             return False  # slow callbacks hold on to their deliveries
-        if len(sender.pending) + self._storing + count > config.max_pending:
+        if self._storing:
+            for more, bytes_more in self._storing.copy().values():
+                count, size = count + more, size + bytes_more
+        if len(sender.pending) + count > config.max_pending:
             return False
-        return sender.size + self._storing_bytes + size <= config.max_pending_bytes or not sender.pending
+        return sender.size + size <= config.max_pending_bytes or not sender.pending
 
     def wait(self, count: int, size: int) -> None:
         """Raises ``QueueFull`` after ``queue_timeout``, or ``Closed``."""
@@ -58,13 +61,10 @@ class Room:
 
     def reserve_for(self, count: int, size: int, store: Callable[[], T]) -> T:
         """Wait for room, and keep it while ``store`` runs without the lock."""
-        with self._monitor.lock:
-            self.wait(count, size)
-            self._storing += count
-            self._storing_bytes += size
         try:
+            with self._monitor.lock:
+                self.wait(count, size)
+                self._storing[store] = count, size
             return store()
         finally:
-            with self._monitor.lock:
-                self._storing -= count
-                self._storing_bytes -= size
+            self._storing.pop(store, None)  # in one step, which no interrupt can come before

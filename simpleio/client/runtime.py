@@ -9,6 +9,7 @@ Invariant: no thread holds the Client, so a dropped one is collected.
 
 import logging
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from .. import observer
 from .._system import forks
 from .._system.echoes import damp_request_lines, requesting
 from .._system.process import Birthplace
-from .._system.threads import Afterwards, Dispatcher, join
+from .._system.threads import Afterwards, Condition, Dispatcher, join
 from ..delivery import Delivery
 from ..errors import Error
 from ..protocol.ids import new_token
@@ -52,7 +53,7 @@ class Runtime:
         self.config = config
         self.id = id
         self.lock = threading.RLock()
-        changed = threading.Condition(self.lock)
+        changed = Condition(self.lock)
         keeper = self._keeper = None if outbox is None else Keeper(outbox, changed)
         journal = None if keeper is None else keeper.journal
         settings = replace(config.settings, chosen=chosen)
@@ -60,7 +61,7 @@ class Runtime:
         core = self._core = ClientProtocol(settings, str(id), stream, config.multiplex.duration, journal)
         dispatcher = self._dispatcher = Dispatcher()
         afterwards = self._afterwards = Afterwards()
-        monitor = self.monitor = Monitor(core, self.lock, changed)
+        monitor = self.monitor = Monitor(core, self.lock, changed, self._mend)
         self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, keeper)
         self._status = Status(core.retry, config, dispatcher, afterwards)
         self._reception = Reception(core, config, monitor, dispatcher, self._status, keeper)
@@ -135,24 +136,28 @@ class Runtime:
                 self.monitor.start_on_first_use()
                 return
         forks.warn_if_threads_are_unsafe()
-        with self.lock:
+        with self.lock, self.monitor.changing:
             if not self.closed:
                 self._start()
 
     def wake(self) -> None:
         """This is the first use."""
         forks.warn_if_threads_are_unsafe()
-        with self.lock:
+        with self.lock, self.monitor.changing:
             if self.monitor.dormant:
                 self._start()
 
     def _start(self) -> None:
-        if self.monitor.start(self._new_poller):
+        if not self._core.started:
             self._core.start()
-            if self.config.handlers:
-                self._core.want_messages()
-            self._dispatcher.stay(True)
-            self._reception.schedule()
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        if self.config.handlers:
+            self._core.want_messages()
+        self.monitor.start(self._new_poller)
+        self._dispatcher.stay(True)
+        self._reception.schedule()
 
     def _new_poller(self) -> Poller:
         config = self.config
@@ -172,18 +177,40 @@ class Runtime:
         )
 
     def stop(self) -> None:
-        with self.lock:
-            threads: list[threading.Thread | None] = [*self.monitor.stop()]
-            self._core.stop()
-            self._status.announce()
-            self._dispatcher.stay(False)
-            self.monitor.changed.notify_all()
-            if not self._core.handler_running:
-                threads.append(self._dispatcher.thread)
+        with self.lock, self.monitor.changing:
+            self._core.started = self.monitor.dormant = False
+            threads = self._stop_threads()
         join(threads, JOIN)
 
+    def _stop_threads(self) -> list[threading.Thread | None]:
+        """Returns those that will end soon."""
+        threads: list[threading.Thread | None] = [*self.monitor.stop()]
+        self._core.stop()
+        self._status.announce()
+        self._dispatcher.stay(False)
+        self.monitor.changed.notify_all()
+        if not self._core.handler_running:
+            threads.append(self._dispatcher.thread)
+        return threads
+
+    def _mend(self) -> None:
+        """A caller was stopped in the middle of a change. Each step is harmless if it is not needed."""
+        core = self._core
+        core.mend(clock.now())
+        self.sending.mend()
+        if core.started and not self.closed:
+            with suppress(RuntimeError):  # no thread can be started, which may be what stopped the caller
+                self._start_threads()
+        else:
+            self._stop_threads()
+        if self.config.handlers:
+            core.want(self.config.handlers.interest(), clock.now())
+        if self._keeper is not None:
+            self._keeper.note_acks()
+        self.monitor.progressed()
+
     def replace_poll(self, delayed: bool) -> None:
-        with self.lock:
+        with self.lock, self.monitor.changing:
             if (poller := self.monitor.poller) is not None:
                 poll = self._core.flying.get(Lane.POLL)
                 if poll is not None and not poll.items:
@@ -206,13 +233,13 @@ class Runtime:
     def _close(self, timeout: float) -> list[Delivery]:
         began, was_closed = clock.now(), self.closed
         try:
-            with self.lock:
+            with self.lock, self.monitor.changing:
                 if not self.closed:
                     self._core.close(timeout, began)
                     self._wait_until_closed()
                     self._warn_of_unfinished_receiving()
         finally:  # Ctrl-C cuts the waiting short, but still closes
-            with self.lock:
+            with self.lock, self.monitor.changing:
                 self._left += self.sending.give_up()
             self._release()
         return [] if was_closed else list(self._left)  # whichever of two callers gave them up
@@ -310,7 +337,7 @@ class Runtime:
     # Receiving and waiting
 
     def handler_added(self) -> None:
-        with self.lock:
+        with self.lock, self.monitor.changing:
             if self.config.handlers:
                 self._core.want(self.config.handlers.interest(), clock.now())
                 self.monitor.progressed()
@@ -319,8 +346,9 @@ class Runtime:
     def receive(self, timeout: float | None) -> Message:
         with self.lock:
             if not self._core.has_taker:
-                self._core.want_messages()
-                self.monitor.progressed()
+                with self.monitor.changing:
+                    self._core.want_messages()
+                    self.monitor.progressed()
             if (message := self._reception.take()) is not None:
                 return message
             what = "no message (handlers take them all)" if self.config.handlers else "no message"

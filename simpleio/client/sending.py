@@ -58,6 +58,7 @@ class Sending:
         self._config = config
         self._monitor = monitor
         self._lock = monitor.lock
+        self._changing = monitor.changing
         self._afterwards = afterwards
         self._outbox = outbox
         self._keeper = keeper
@@ -82,7 +83,7 @@ class Sending:
                 let_others_run()
             self._turnstile.enter()
             try:
-                with self._lock:
+                with self._lock, self._changing:
                     if not self._core.lifecycle.closed and self._room.fits(1, len(body)):
                         return self._queue(body, event, math.inf, clock.now(), headers, callback)
             finally:
@@ -107,14 +108,10 @@ class Sending:
         if self._outbox is None:
             with self._lock:
                 self._room.wait(len(bodies), size)
-                deliveries = self._queue_all(bodies, event, deadline, headers)
-        else:
-            stored = partial(self._queue_stored, bodies, event, deadline, headers)
-            store = partial(self._outbox.add, bodies, event, time.time() + lifetime, stored, headers)
-            deliveries = self._room.reserve_for(len(bodies), size, store)
-        if ttl is not None:
-            self.alarm.set(deadline)
-        return deliveries
+                return self._queue_all(bodies, event, deadline, headers)
+        stored = partial(self._queue_stored, bodies, event, deadline, headers)
+        store = partial(self._outbox.add, bodies, event, time.time() + lifetime, stored, headers)
+        return self._room.reserve_for(len(bodies), size, store)
 
     def _queue(
         self,
@@ -135,8 +132,17 @@ class Sending:
     def _queue_all(
         self, bodies: list[bytes], event: str | None, deadline: float, headers: dict[str, str] | None
     ) -> list[Delivery]:
-        queue, now = self._queue, clock.now()
-        return [queue(body, event, deadline, now, headers) for body in bodies]
+        queue, now, sender = self._queue, clock.now(), self._core.sender
+        first = sender.next_seq
+        with self._changing:
+            try:
+                self.alarm.set(deadline)  # it rings under the lock, so not before they are queued
+                return [queue(body, event, deadline, now, headers) for body in bodies]
+            except BaseException:  # all of them or none
+                ids = [sender.id_of(seq) for seq in range(first, first + len(bodies))]
+                sender.withdraw(ids)
+                self._withdrawn(ids)
+                raise
 
     def _admits_echo(self, count: int, size: int) -> bool:
         """Whether to take a send from inside a request, which is a logging handler's: see `echoes`.
@@ -156,8 +162,9 @@ class Sending:
         core = self._core
         with self._lock:
             target, failed = core.sender.next_seq, self.failed
-            core.queues.hurry()
-            self._monitor.progressed()
+            with self._changing:
+                core.queues.hurry()
+                self._monitor.progressed()
             done = self._monitor.changed.wait_for(lambda: core.sender.floor >= target, patience(timeout))
             return done and self.failed == failed
 
@@ -217,8 +224,9 @@ class Sending:
         with self._lock:
             self._monitor.require_open()
             sender = self._core.sender
-            items = sender.remove([item for item in sender.pending.values() if id in (None, item.id)])
-            self._fail([(item, Expired(f"{DROPPED}, {_fate(item)}")) for item in items], keep=False)
+            with self._changing:
+                items = sender.remove([item for item in sender.pending.values() if id in (None, item.id)])
+                self._fail([(item, Expired(f"{DROPPED}, {_fate(item)}")) for item in items], keep=False)
         self._afterwards.run()
         self.write_outbox()
         return len(items) + self._outbox.erase_failures(id)
@@ -251,12 +259,25 @@ class Sending:
 
     def gather_strays(self, error: Error) -> None:
         """A fault can strike while messages are between two places. Strand none. Needs the lock."""
-        sender = self._core.sender
-        sender.requeue_all()
-        answered = [each.id for each in self._deliveries.waiting() if each.id not in sender.pending]
-        self.failed += len(answered)
-        self._erase_later(answered)
-        self._afterwards.keep(self._deliveries.fail([(id, True, error) for id in answered]))
+        self._core.sender.requeue_all()
+        self._erase_later(self._fail_strays(error))
+
+    def mend(self) -> None:
+        """Likewise after an interrupt, once the core is mended. Needs the lock."""
+        if self._core.lifecycle.closed:
+            self.give_up()
+            self._fail_strays(Closed("the client was closed"))
+        else:
+            self._erase_later(
+                self._fail_strays(Error("the call that was adding or removing it was interrupted"))
+            )
+
+    def _fail_strays(self, error: Error) -> list[str]:
+        """Fail the deliveries whose message is not pending, and return their ids."""
+        strays = [each.id for each in self._deliveries.waiting() if each.id not in self._core.sender.pending]
+        self.failed += len(strays)
+        self._afterwards.keep(self._deliveries.fail([(id, True, error) for id in strays]))
+        return strays
 
     def _fail(self, failures: list[tuple[Outgoing, Error]], *, keep: bool) -> None:
         """Settle messages that the core has given up for good. With ``keep``, an outbox keeps them."""
@@ -288,15 +309,18 @@ class Sending:
             self._fail(self._core.refuse_unsendable(), keep=True)
 
     def _cancel(self, ids: Iterable[str]) -> list[Outgoing]:
-        with self._lock:
+        with self._lock, self._changing:
             unsent = self._core.sender.withdraw(ids)
-            self._erase_later(item.id for item in unsent)
-            for item in unsent:
-                self._deliveries.cancel(item.id)
-            self._monitor.progressed()
+            self._withdrawn([item.id for item in unsent])
         if unsent and self._keeper is not None:
             self._keeper.write()  # now: the server has no record that would stop the next run sending them
         return unsent
+
+    def _withdrawn(self, ids: list[str]) -> None:
+        self._erase_later(ids)
+        for id in ids:
+            self._deliveries.cancel(id)
+        self._monitor.progressed()
 
     # For a Delivery
 

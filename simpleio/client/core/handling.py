@@ -39,6 +39,7 @@ class Handling:
         self._inbox = inbox
         self.passes = Passes()
         self.running: Envelope | None = None
+        self.in_hand: Envelope | None = None  # what `receive` has taken, until the driver clears this
         self.attempt = 1  # of the running one
         self.answered = False  # the running one was acknowledged by its handler
         self.rewinding = False
@@ -85,7 +86,17 @@ class Handling:
             return None
         self._started = None
         self._retries.pop(head.id, None)
+        self.in_hand = head
         return self._inbox.hand_over(now)
+
+    def mend(self, flying: list[Ack], now: float) -> None:
+        """See `ClientProtocol.mend`. A message that `receive` did not return is the next that it gives."""
+        inbox, taken, self.in_hand = self._inbox, self.in_hand, None
+        if taken is not None and not (inbox.envelopes and inbox.envelopes[0] is taken):
+            inbox.put_back(taken)
+        inbox.recount(None if self.answered else self.running, flying)
+        if self.rewinding or self.passes.count:
+            self.rewind(now)
 
     def pass_all(self, now: float) -> None:
         self._has_unclaimed |= self._clear_away(now, frozenset(), UNCLAIMED)

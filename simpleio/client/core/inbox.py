@@ -67,6 +67,17 @@ class Inbox:
         """Whether it holds more than a server that keeps to the window could have sent."""
         return self.unhandled > self._window or self._bytes > 2 * WINDOW_BYTES
 
+    def recount(self, running: Envelope | None, flying: list[Ack]) -> None:
+        """Work the counts out again, from the messages that are held and the acks that are unconfirmed."""
+        held = [*self.envelopes] if running is None else [running, *self.envelopes]
+        self.unhandled, self._bytes = len(held), sum(len(each.body) for each in held)
+        for id in {id for id, ack in self._known.items() if ack is None} - {each.id for each in held}:
+            del self._known[id]
+        acks = [*self._queues.acks, *flying]
+        self.owed, self.remarks = len(acks), sum(ack.outcome is not None for ack in acks)
+        self._owed_bytes = sum(ack_weight(ack) for ack in acks if ack.body or ack.error is not None)
+        self.awaited = self.awaited and self.owed > 0
+
     # Messages
 
     def accept(self, response: Response, asked: float, now: float) -> int:

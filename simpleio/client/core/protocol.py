@@ -16,6 +16,7 @@ A driver does this, under one lock if it has threads:
   messages then, it calls `refuse_unsendable`.
 - When `handlers_at` has come, it calls `take_for_handler`, and reports that handler's end with `handled`.
   It calls `want` when a handler is added. Without handlers it calls `take_for_receive`, then `received`.
+- If an exception cuts one of a caller's changes short, it calls `mend` before anything else.
 - It calls `close`, and then `advance` after every change until that returns None, and then `give_up`.
 
 Every call may change the times, so the driver then asks for them again.
@@ -120,6 +121,14 @@ class ClientProtocol:
         """Drop every delay that is ours to drop."""
         self.retry.retry_now()
         self.polling.hurry()
+
+    def mend(self, now: float) -> None:
+        """Restore the invariants, from the pending messages, the inbox, the acks and what is in flight."""
+        attempts = [attempt for attempt in self.flying.values() if not attempt.lane.copies]
+        self.sender.recount([item for attempt in attempts for item in attempt.items])
+        self.handling.mend([ack for attempt in attempts for ack in attempt.request.acks], now)
+        if Lane.POLL not in self.flying and self.polling.events is not None:
+            self.polling.end(now)
 
     # Receiving
 
@@ -579,11 +588,12 @@ class ClientProtocol:
         """Give a request up, with no backoff."""
         if (events := self._events_of(attempt)) is not None and now >= events.late_at:
             self.polling.streams.stream_failed(now)
-        if self._end(attempt, now) and not attempt.lane.copies:
+        if self.flying.get(attempt.lane) is attempt and not attempt.lane.copies:
             if not self.peer.greeted and now >= attempt.started + GREETING:
                 self.peer = replace(self.peer, greeted=True)  # it holds even a greeting, so wait no longer
             self.sender.put_back(attempt.items, overdue=overdue)
             self.queues.put_back([], attempt.request.acks)
+        self._end(attempt, now)  # last, so that an interrupt can repeat an ack, but not lose one
 
     def _end(self, attempt: Attempt, now: float) -> bool:
         """Free the attempt's lane. False if it had ended already."""

@@ -72,9 +72,13 @@ class Sender:
         id = f"{self.streams.fresh}.{seq}"
         return Outgoing(id, seq, Raw(body), event, weight(id, body, event), deadline, headers)
 
+    def id_of(self, seq: int) -> str:
+        """The id that `number` gives to the message in this place."""
+        return f"{self.streams.fresh}.{seq}"
+
     def add(self, item: Outgoing, now: float) -> bool:
         """Queue the message that `number` has just made. Returns whether a request may now be due sooner."""
-        first = self._queues.put_message(item, now)  # before `pending`, so that Ctrl-C strands nothing
+        first = self._queues.put_message(item, now)
         self.pending[item.id] = item
         if item.headers is not None:
             item.size += wire_size(item.headers)
@@ -185,6 +189,18 @@ class Sender:
         """With nothing in flight, queue every unsettled message again, wherever it was."""
         self._awaiting.clear()
         self._queues.replace_messages(self.pending.values())
+
+    def recount(self, flying: list[Outgoing]) -> None:
+        """Work all else out again from ``pending``. What is neither flying nor awaiting an ack is queued."""
+        items = self.pending.values()
+        away = {item.id for batch in (flying, *(each[2] for each in self._awaiting)) for item in batch}
+        self._queues.replace_messages(item for item in items if item.id not in away)
+        self.size = sum(item.size for item in items)
+        self.needing_headers = {item.id for item in items if item.headers and are_essential(item.headers)}
+        self._deadlines = Deadlines(self.pending)
+        for item in items:
+            if item.deadline != math.inf:
+                self._deadlines.add(item.id, item.deadline)
 
     def unsettled(self, items: list[Outgoing]) -> list[Outgoing]:
         return [item for item in items if item.id in self.pending]
