@@ -157,6 +157,7 @@ class Delivery(Future[Any]):
             from ._system.loops import bridge_to
 
             self._require_own_process()
+            self._table.before_wait(None)
             loop = asyncio.get_running_loop()
             settled, bridge = loop.create_future(), bridge_to(loop)
 
@@ -223,6 +224,7 @@ class Delivery(Future[Any]):
 
     def _wait(self, timeout: float | None) -> None:
         self._require_own_process()
+        self._table.before_wait(timeout)
         with self._condition:
             if self._condition.wait_for(self.done, patience(timeout)):
                 return
@@ -301,8 +303,15 @@ class _Unread:
 class Deliveries:
     """The unsettled deliveries of one client or server. Any thread may settle them."""
 
-    def __init__(self, source: Source, dispatcher: Dispatcher, codec: Codec) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dispatcher: Dispatcher,
+        codec: Codec,
+        before_wait: Callable[[float | None], object] = lambda timeout: None,
+    ) -> None:
         self.source = source
+        self.before_wait = before_wait  # called with no lock held
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
         self.turnstile = Turnstile()  # before the locks that sending takes

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._system.threads import patience
+from .._system.threads import log, patience
 from ..errors import Closed, Timeout
 from . import clock
 from .core.protocol import ClientProtocol
@@ -58,6 +58,7 @@ class Monitor:
         self.dormant = False  # it is meant to run, and starts when it is first used
         self._core = core
         self._why_closed = CLOSED
+        self._needs_hint = True  # until it is started, or the hint is given
 
     # The lanes
 
@@ -66,7 +67,7 @@ class Monitor:
 
     def start(self, new_poller: Callable[[], Poller]) -> None:
         """Start the lanes, unless they are running."""
-        self.dormant = False
+        self.dormant = self._needs_hint = False
         if self.poller is None:
             self.poller = new_poller()
         self.poller.start()
@@ -99,6 +100,12 @@ class Monitor:
         if self.poller is not None:
             self.poller.kick()
         self.changed.notify_all()
+
+    def hint_before_wait(self, timeout: float | None) -> None:
+        """Say once that a client which was never connected is being waited for. Call it without the lock."""
+        if self._needs_hint and timeout != 0 and not (self.dormant or self._core.lifecycle.closed):
+            self._needs_hint = False
+            log.warning("Waiting on a client that was never connected: call client.connect()")
 
     def wait_for(self, find: Callable[[], T | None], timeout: float | None, what: str) -> T:
         """Wait until ``find`` returns something true, and return that. Raises ``Timeout`` or ``Closed``."""

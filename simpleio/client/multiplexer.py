@@ -93,6 +93,9 @@ class Multiplexer:
         """
         return self._holder().cancel_queued()
 
+    def __repr__(self) -> str:
+        return f"<Multiplexer duration={self._duration:g}>"
+
     def _holder(self) -> Holder:
         return self._standalone if self._client is None else self._client()
 

@@ -61,6 +61,9 @@ class OutboxHandle(Queue):
         self._owner = owner
         self._changing = threading.RLock()  # or two threads would both retry one failure
 
+    def __repr__(self) -> str:
+        return f"<Outbox {self._path}>"
+
     def _read(self, query: str, *values: object) -> list[Any]:
         if self._owner is not None:
             self._owner.write_outbox()

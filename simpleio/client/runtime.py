@@ -344,6 +344,7 @@ class Runtime:
                 self._reception.schedule()
 
     def receive(self, timeout: float | None) -> Message:
+        self.monitor.hint_before_wait(timeout)
         with self.lock:
             if not self._core.has_taker:
                 with self.monitor.changing:
@@ -355,5 +356,6 @@ class Runtime:
             return self.monitor.wait_for(self._reception.take, timeout, what)
 
     def wait_connected(self, timeout: float | None) -> None:
+        self.monitor.hint_before_wait(timeout)
         with self.lock:
             self.monitor.wait_for(lambda: self.connected, timeout, "no connection")

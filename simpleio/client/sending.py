@@ -63,7 +63,7 @@ class Sending:
         self._outbox = outbox
         self._keeper = keeper
         self._room = Room(core.sender, config, monitor, dispatcher)
-        self._deliveries = Deliveries(self, dispatcher, config.codec)
+        self._deliveries = Deliveries(self, dispatcher, config.codec, monitor.hint_before_wait)
         self._turnstile = self._deliveries.turnstile
 
     # Taking messages in
@@ -160,6 +160,8 @@ class Sending:
 
     def flush(self, timeout: float | None) -> bool:
         core = self._core
+        if core.sender.pending:
+            self._monitor.hint_before_wait(timeout)
         with self._lock:
             target, failed = core.sender.next_seq, self.failed
             with self._changing:

@@ -85,8 +85,15 @@ class Server:
         self._codec = Codec(max_message_size, json_default)
         self._handlers = Handlers(self.signals, self._codec, takes_async=True)
         self._opener = stores.opener(store)
+        self._scheme = store.strip().partition("://")[0]  # the rest may hold a password
         self._birthplace = Birthplace()
         self._runtimes = PerProcess(self._new_runtime)
+
+    def __repr__(self) -> str:
+        runtime = self._runtimes.peek()
+        return (
+            f"<Server on {self._scheme}://, {'closed' if runtime is not None and runtime.closed else 'open'}>"
+        )
 
     def _new_runtime(self) -> Runtime:
         return Runtime(self, self._opener, self._rules, self.signals, self._handlers, self._codec)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import CoroutineType
 from typing import Any
 from uuid import UUID
@@ -35,18 +36,35 @@ def anonymous(request: Any) -> str:
     return CLIENT_ID  # type: ignore[no-any-return]
 
 
-def bearer_tokens(tokens: Mapping[str, str | int | UUID]) -> Authenticate:
-    """Accept ``Authorization: Bearer <token>``. ``tokens`` maps each token to its user, and is copied."""
+def bearer_tokens(tokens: Mapping[str, str | int | UUID] | Authenticate) -> Authenticate:
+    """Accept ``Authorization: Bearer <token>``.
+
+    ``tokens`` maps each token to its user, and is copied. For tokens that change, pass a function that takes
+    a token and returns its user or None. It is asked as often as any ``authenticate``. It may block, or be
+    async under ASGI.
+    """
+    if not isinstance(tokens, Mapping):
+        if not callable(tokens):
+            raise TypeError(f"tokens must be a mapping or a function, not {type(tokens).__name__}")
+        return partial(_ask_about_token, tokens)  # no function of this module: see `never_blocks`
     users = {
         _digest(options.text("a token", token, 4096)): options.name("a token's user", user, MAX_ID)
         for token, user in tokens.items()
     }
 
     def authenticate(request: Any) -> str | None:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        return users.get(_digest(token)) if scheme.lower() == "bearer" and token.strip() else None
+        return users.get(_digest(token)) if (token := _token_of(request)) else None
 
     return authenticate
+
+
+def _ask_about_token(user_of: Authenticate, request: Any) -> Any:
+    return user_of(token) if (token := _token_of(request)) else None
+
+
+def _token_of(request: Any) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return str(token).strip() if scheme.lower() == "bearer" else ""
 
 
 def _digest(token: str) -> bytes:
@@ -55,7 +73,7 @@ def _digest(token: str) -> bytes:
 
 
 def never_blocks(authenticate: Authenticate) -> bool:
-    """Whether it is one of those above, which an event loop can run itself."""
+    """Whether it is `anonymous` or a table of tokens, which an event loop can run itself."""
     return getattr(authenticate, "__globals__", None) is globals()  # a wrapper would copy `__module__`
 
 

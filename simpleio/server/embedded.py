@@ -96,6 +96,9 @@ class Running:
         for channel in list(self._sockets.values()):
             channel.handle_close()
 
+    def __repr__(self) -> str:
+        return f"<Running {self.url}, {'stopped' if self._closed else 'listening'}>"
+
     def __enter__(self) -> "Running":
         return self
 

@@ -36,6 +36,10 @@ class MailboxHandle(Queue):
         self._transactor = transactor
         self._user = user
 
+    def __repr__(self) -> str:
+        """Only the start of the name, because an anonymous user's name is their secret."""
+        return f"<Mailbox of {self._user[: min(4, len(self._user) // 2)]}...>"
+
     def _transact(self, action: Callable[[Mailbox], T]) -> T:
         return self._transactor().transact(self._user, action)
 

@@ -119,6 +119,9 @@ class FaultyLink:
         join([self._acceptor, *self._threads], 2)
         self._listener.close()
 
+    def __repr__(self) -> str:
+        return f"<FaultyLink on port {self._address[1]}, {self.cuts} cuts>"
+
     def __enter__(self) -> "FaultyLink":
         return self
 

@@ -97,3 +97,40 @@ def test_a_tokens_user_may_be_a_uuid(serve, new_client):
     running.server.send(user, "hello")
     client = new_client(running.url, headers={"Authorization": "Bearer secret"}).connect()
     assert client.receive(PATIENCE).body == "hello" and running.server.online() == [str(user)]
+
+
+@pytest.mark.parametrize("driver", ["wsgi", "asgi"], indirect=True)
+def test_tokens_from_a_function_rotate_and_it_may_block(serve):
+    tokens, asked, go_on = {"old": "alice"}, Seen(), threading.Event()
+
+    def user_of(token):
+        asked.add(token)
+        if token == "slow":
+            go_on.wait(2 * PATIENCE)
+        return tokens.get(token)
+
+    url = serve(authenticate=simpleio.server.bearer_tokens(user_of)).url
+
+    def status(credentials):
+        headers = {"Authorization": credentials, "Prefer": "wait=0"}
+        return requests.post(url, json={"client": "c"}, headers=headers, timeout=PATIENCE).status_code
+
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(status, "Bearer slow")
+        asked.wait(1)
+        assert [status(each) for each in ("Bearer old", "Bearer new", "Basic old")] == [200, 401, 401]
+        tokens["new"] = tokens.pop("old")
+        assert [status(each) for each in ("Bearer old", "Bearer new")] == [401, 200]
+        go_on.set()
+        assert slow.result() == 401
+
+
+@pytest.mark.parametrize("driver", ["asgi"], indirect=True)
+def test_a_function_for_tokens_may_be_async(serve, new_client):
+    async def user_of(token):
+        return token.upper()
+
+    running = serve(authenticate=simpleio.server.bearer_tokens(user_of))
+    running.server.send("ANN", "hello")
+    client = new_client(running.url, headers={"Authorization": "Bearer ann"}).connect()
+    assert client.receive(PATIENCE).body == "hello"
