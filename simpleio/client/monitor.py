@@ -28,17 +28,17 @@ CLOSED = "the client is closed: make a new one"
 
 
 class _OnFailure:
-    """A ``with`` block that calls ``mend`` if it raises. A generator would cost each send a microsecond."""
+    """A ``with`` block that calls ``mend`` if it raises. A generator would cost a microsecond more."""
 
     def __init__(self, mend: Callable[[], None]) -> None:
-        self._mend = mend
+        self.mend = mend
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if kind is not None:
-            self._mend()
+            self.mend()
 
 
 class Monitor:

@@ -83,9 +83,13 @@ class Sending:
                 let_others_run()
             self._turnstile.enter()
             try:
-                with self._lock, self._changing:
+                with self._lock:
                     if not self._core.lifecycle.closed and self._room.fits(1, len(body)):
-                        return self._queue(body, event, math.inf, clock.now(), headers, callback)
+                        try:
+                            return self._queue(body, event, math.inf, clock.now(), headers, callback)
+                        except BaseException:  # as ``with self._changing`` does, which would add a tenth
+                            self._changing.mend()
+                            raise
             finally:
                 self._turnstile.leave()
         delivery = self.send_many([body], len(body), event, ttl, headers)[0]
