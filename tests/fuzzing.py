@@ -120,7 +120,7 @@ def converse(store, moves):
         assert later.id in [message["id"] for message in run.post()["messages"]]
 
 
-RECORDS = [("mailboxes", "state"), ("entries", "entry"), ("notes", "value")]
+RECORDS = [("records", "state"), ("entries", "entry"), ("notes", "value")]
 
 
 def read_damaged(path, table, column, row, change):

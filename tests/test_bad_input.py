@@ -350,8 +350,8 @@ def test_a_failed_count_of_users_makes_no_room(new_server, stack, tmp_path):
 
     assert post("first").ok
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("ALTER TABLE mailboxes RENAME TO away")
+        database.execute("ALTER TABLE records RENAME TO away")
         time.sleep(1.1)  # the next request counts again
         assert post("first").status_code == 503
-        database.execute("ALTER TABLE away RENAME TO mailboxes")
+        database.execute("ALTER TABLE away RENAME TO records")
     assert post("second").status_code == 429

@@ -101,6 +101,15 @@ def connected(tab):
     return tab
 
 
+def await_goodbyes(site):
+    """The pages stay online for a while after that."""
+
+    def have_left(box):
+        return all(client.is_page for client in box.state.clients.values())
+
+    eventually(lambda: site.server._runtime().transact("alice", have_left))
+
+
 def await_held_polls(site, count=1):
     """A poll that is still on its way could arrive after a goodbye with a message, and undo it."""
 
@@ -261,7 +270,7 @@ def test_a_closed_tab_says_goodbye_with_its_last_message(new_site, new_tab):
     tab.js("window.lastWords = 'last words'")
     await_held_polls(site)
     tab.driver.close()
-    eventually(lambda: site.server.online() == [])
+    await_goodbyes(site)
     assert site.got.wait(1) == ["last words"]
     assert places(site) == {id}  # it may have been a reload
 
@@ -275,7 +284,7 @@ def test_a_page_that_closes_its_client_as_it_leaves_gives_up_its_place(new_site,
     site.server.send("alice", 0, "n").result(PATIENCE)
     await_held_polls(site)
     tab.driver.close()
-    eventually(lambda: site.server.online() == [])
+    await_goodbyes(site)
     if last_words:
         assert site.got.wait(2) == ["first words", last_words]
     else:
@@ -310,7 +319,7 @@ def test_the_clients_of_a_closed_tab_share_the_keepalive_quota(new_site, new_tab
     tab.js(two_clients)
     await_held_polls(site, 2)
     tab.driver.close()
-    eventually(lambda: site.server.online() == [])
+    await_goodbyes(site)
     assert site.got.wait(3)[2:] == ["x" * 40_000]
 
 
@@ -319,7 +328,7 @@ def test_a_later_tab_dismisses_a_closed_one_even_after_a_failure(new_site, new_t
     closed = connected(new_tab(site.url + "login"))
     id = closed.js("client.id")
     closed.driver.close()
-    eventually(lambda: site.server.online() == [])
+    await_goodbyes(site)
     plain = new_tab(site.url + "plain")
     eventually(lambda: plain.js(LET_TEN_MINUTES_PASS))
 
@@ -338,7 +347,8 @@ def test_a_place_is_dismissed_if_the_client_that_took_it_over_closes_unconnected
     id = tab.js("client.id")
     tab.driver.get(site.url + "plain")
     assert tab.js(OPEN_AND_CLOSE) == id
-    eventually(lambda: site.server.online() == [] and tab.js(LET_TEN_MINUTES_PASS))
+    await_goodbyes(site)
+    eventually(lambda: tab.js(LET_TEN_MINUTES_PASS))
     new_tab(site.url)
     eventually(lambda: id not in places(site))
 
@@ -348,7 +358,8 @@ def test_a_page_that_returns_after_its_dismissal_is_told_missed(new_site, new_ta
     tab = connected(new_tab(site.url + "login"))
     id = tab.js("client.id")
     tab.driver.get(site.url + "plain")
-    eventually(lambda: site.server.online() == [] and tab.js(LET_TEN_MINUTES_PASS))
+    await_goodbyes(site)
+    eventually(lambda: tab.js(LET_TEN_MINUTES_PASS))
     new_tab(site.url)
     eventually(lambda: id not in places(site))
     go_back(tab)
