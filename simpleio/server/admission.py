@@ -43,6 +43,8 @@ class Admission:
 
     def admit(self, user: str, request: Request, anonymous: bool) -> None:
         """Raises TransportError and StoreError."""
+        if not self.is_needed(request, anonymous):  # another has checked while this one waited for a thread
+            return
         began, is_marked = time.monotonic(), bool(self._store.members(LOGIN_MARK[0]))
         if anonymous and is_marked:
             raise only_for_logins()

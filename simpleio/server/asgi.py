@@ -294,7 +294,6 @@ class _Driver:
             await self._blocking(partial(runtime.admission.admit, self._user, request, anonymous))
         self._wire = wire
         self._exchange = runtime.exchange(self._user, request, anonymous, self._site.streams)
-        self._handler_steps = HandlerSteps(runtime, self._user, self._exchange, wire.has_acks)
         writes = self._writes()
         if request.envelopes:
             if any(map(runtime.handlers.never_blocks, {each.event for each in request.envelopes})):
@@ -321,6 +320,7 @@ class _Driver:
         runtime, exchange, wire = self._runtime, self._exchange, self._wire
         started = streaming = False
         result: object = None
+        self._handler_steps = HandlerSteps(runtime, self._user, exchange, wire.has_acks)
         try:
             steps = exchange.steps(self._enter())
             while True:
@@ -436,7 +436,7 @@ class _Driver:
             case Isolate():
                 return self._handler_steps.isolate()
             case Record():
-                return await self._handler_steps.record_async(step, self._blocking)
+                return await self._handler_steps.record_async(step)
         return await self._still_valid()
 
     async def _before_wait(self) -> None:

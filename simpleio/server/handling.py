@@ -55,12 +55,18 @@ class HandlerSteps:
         finally:
             self._raise_stop()
 
-    async def record_async(
-        self, step: Record, blocking: Callable[[Callable[[], object]], Awaitable[object]]
-    ) -> object:
-        """``blocking`` runs a job where it may block. What stopped the batch is raised in this task."""
+    async def record_async(self, step: Record) -> object:
+        """What stopped the batch is raised in this task. If the loop is ending, it waits for the record."""
+        import asyncio  # only now: a WSGI site has no need of it
+
+        if not self._runtime.store.shared:  # which never blocks
+            return self.record(step)
+        job = self._runtime.pools.store(partial(self._commit, step))
         try:
-            return await blocking(partial(self._commit, step))
+            return await asyncio.shield(job)  # or a job that still waits for a thread would be dropped
+        except asyncio.CancelledError:
+            await asyncio.gather(job, return_exceptions=True)
+            raise
         finally:
             self._raise_stop()
 

@@ -6,6 +6,7 @@ in C stops every greenlet. It goes on after `close` for as long as a request is 
 """
 
 import contextlib
+import math
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from .core.leases import GRACE, LEASE
 from .stores.contract import Store
 
 BEAT = 1.0  # seconds
+IDLE_BEAT = 60.0  # with nothing running, so that no firewall has forgotten the connection when it is needed
 TAKEN_OVER_AFTER = LEASE + GRACE
 
 
@@ -34,6 +36,7 @@ class Heartbeat:
         self._sleeping.acquire()
         self._thread: threading.Thread | None = None
         self._steady_since = self._latest = 0.0  # no two beats between these were far apart
+        self._idle_beat_at = math.inf  # until there is a connection
         self._closed = False
 
     def add(self, token: str) -> None:
@@ -71,7 +74,8 @@ class Heartbeat:
     def _beat(self, store: Store) -> None:
         began = time.monotonic()
         try:
-            if tokens := list(self.running):
+            if (tokens := list(self.running)) or began > self._idle_beat_at:
+                self._idle_beat_at = began + IDLE_BEAT
                 store.heartbeat(tokens)
         except StoreError:  # the process's other work reports it
             return

@@ -1,7 +1,11 @@
 """Messages on their way up that are retried, expire, or meet a worker that dies or is stopped."""
 
+import asyncio
+import contextlib
+import json
 import os
 import signal
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,19 +23,24 @@ from simpleio.server.stores.sqlite_tables import SqliteTransaction
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 APP = """
-import ctypes, gc, os, simpleio, time
+import contextlib, ctypes, gc, os, simpleio, threading, time
 from gunicorn.workers.base import Worker
 from simpleio.server import handling, heartbeat
 from simpleio.server.core import batches, leases
 leases.LEASE, leases.GRACE, heartbeat.BEAT = float(os.environ["LEASE"]), 0.2, 0.1
 batches.SLICE = handling.SLICE = 60  # a batch ends only where its worker does
-server = simpleio.Server(os.environ["STORE"], authenticate=lambda request: "alice", max_attempts=2)
+server = simpleio.Server(os.environ["STORE"], authenticate=lambda r: r.headers["X-User"], max_attempts=2)
+both = threading.Barrier(2)
 
 @server.on()
 def handle(message):
     with open("log", "a") as log:
         print(message.body, message.attempt, os.getpid(), file=log)
-    if message.body == "fatal":
+    if message.body in ("innocent", "guilty"):  # they die together whenever they are let run together
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both.wait(60 if message.attempt < 3 else 0.5)
+            os._exit(1)
+    if message.body in ("fatal", "guilty"):
         os._exit(1)
     if message.body == "endless":  # to gunicorn, this worker has now been silent for an hour
         [worker] = [each for each in gc.get_objects() if issubclass(type(each), Worker) and each.booted]
@@ -47,14 +56,14 @@ def handle(message):
 
 @pytest.fixture
 def workers(programs, store, new_client, tmp_path):
-    def workers(*options, lease=0.6, ack_timeout=PATIENCE):
+    def workers(*options, lease=0.6, ack_timeout=PATIENCE, count=2, users=("alice",)):
         """A patient client repeats a batch only when its worker has gone, so a stall is no death."""
         programs.write("app.py", APP)
         (log := tmp_path / "log").touch()
         env = {"STORE": store, "LEASE": str(lease)}
-        url = programs.gunicorn("app:server", *options, workers=2, env=env).url
-        client = new_client(url, ack_timeout=ack_timeout)
-        return client, lambda: list(map(str.split, log.read_text().splitlines()))
+        url = programs.gunicorn("app:server", *options, workers=count, env=env).url
+        clients = [new_client(url, ack_timeout=ack_timeout, headers={"X-User": user}) for user in users]
+        return *clients, lambda: list(map(str.split, log.read_text().splitlines()))
 
     return workers
 
@@ -70,6 +79,15 @@ def test_a_message_that_kills_its_worker_fails_and_the_line_moves_on(workers):
         *("before 1", "fatal 1"),
         *("before 2", "fatal 2", "fatal 3", "after 2"),
     ]
+
+
+@on_sqlite
+def test_suspects_run_side_by_side_until_they_have_died_twice(workers):
+    alice, bob, runs = workers("--threads=8", count=1, users=("alice", "bob"))
+    innocent, guilty = alice.connect().send("innocent"), bob.connect().send("guilty")
+    assert innocent.result(2 * PATIENCE) == "innocent" and "killed" in str(guilty.exception(PATIENCE))
+    pids = {(body, attempt): pid for body, attempt, pid in runs()}
+    assert len(runs()) == 6 and pids["innocent", "2"] == pids["guilty", "2"]
 
 
 @on_sqlite
@@ -185,6 +203,76 @@ def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
         finish.set()
         eventually(lambda: requests.post(other.url, json=body, timeout=PATIENCE).json()["messages"])
     assert runs == ["x"]
+
+
+def one_message(client):
+    return {"client": client, "poll": False, "messages": [{"type": "user", "id": "x", "body": client}]}
+
+
+def acks_for(client, running):
+    return requests.post(running.url, json=one_message(client), timeout=PATIENCE).json().get("messages")
+
+
+@on_sqlite
+def test_a_live_process_does_not_uphold_a_lease_that_it_never_heard_of(serve, monkeypatch):
+    monkeypatch.setattr(leases, "LEASE", 0.3), monkeypatch.setattr(leases, "GRACE", 0.3)
+    monkeypatch.setattr(heartbeat, "BEAT", 0.01)
+    first, other, runs, finish, update = serve(), serve(), Seen(), threading.Event(), SqliteStore.update
+    first.server.on()(lambda message: runs.body(message) or finish.wait(2 * PATIENCE))
+    other.server.on()(runs.body)
+
+    def lose_the_answer(store, user, action):
+        result = update(store, user, action)
+        if update(store, user, holds_a_lease):
+            raise simpleio.StoreError("the answer was lost")
+        return result
+
+    def holds_a_lease(transaction):
+        return any(s.lease for client in transaction.state.clients.values() for s in client.sessions.values())
+
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        stack.callback(finish.set)
+        pool.submit(acks_for, "keeps it beating", first)
+        runs.wait(1)
+        with monkeypatch.context() as patch:
+            patch.setattr(SqliteStore, "update", lose_the_answer)
+            assert requests.post(first.url, json=one_message("lost"), timeout=PATIENCE).status_code == 503
+        eventually(lambda: acks_for("lost", other))
+    assert runs == ["keeps it beating", "lost"]
+
+
+async def post_to(server, client):
+    """Through the ASGI application, with no web server."""
+    body = json.dumps(one_message(client)).encode()
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    incoming, outgoing = asyncio.Queue(), asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    scope = {"type": "http", "method": "POST", "query_string": b"", "headers": headers}
+    await server.asgi(scope, incoming.get, outgoing.put)
+
+
+@on_sqlite
+def test_a_loop_that_ends_while_records_wait_for_the_store_loses_none(new_server, running, tmp_path):
+    server, names, runs, finish = new_server(), [f"c{n}" for n in range(40)], [], asyncio.Event()
+    other_program = sqlite3.connect(tmp_path / "store.db", PATIENCE, check_same_thread=False)
+    running.server.on()(runs.append)
+
+    @server.on()
+    async def handle(message):
+        runs.append(message)
+        await finish.wait()
+
+    async def main():
+        posts = [asyncio.create_task(post_to(server, name)) for name in names]
+        while len(runs) < len(posts):
+            await asyncio.sleep(0.005)
+        other_program.execute("BEGIN IMMEDIATE")
+        finish.set()
+        await asyncio.sleep(0.05)
+        threading.Timer(0.2, other_program.close).start()
+
+    asyncio.run(main())
+    assert all(acks_for(name, running) for name in names) and len(runs) == len(names)
 
 
 @on_sqlite
