@@ -81,9 +81,10 @@ def test_a_message_that_kills_its_worker_fails_and_the_line_moves_on(workers):
     ]
 
 
+@pytest.mark.slow
 @on_sqlite
 def test_suspects_run_side_by_side_until_they_have_died_twice(workers):
-    alice, bob, runs = workers("--threads=8", count=1, users=("alice", "bob"))
+    alice, bob, runs = workers("--threads=8", "--preload", count=1, users=("alice", "bob"))
     innocent, guilty = alice.connect().send("innocent"), bob.connect().send("guilty")
     assert innocent.result(2 * PATIENCE) == "innocent" and "killed" in str(guilty.exception(PATIENCE))
     pids = {(body, attempt): pid for body, attempt, pid in runs()}
@@ -189,7 +190,8 @@ def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
     monkeypatch.setattr(heartbeat, "BEAT", 0.01)
     renewed, beat, finish = Seen(), SqliteStore.heartbeat, threading.Event()
     monkeypatch.setattr(SqliteStore, "heartbeat", lambda *arguments: beat(*arguments) or renewed.add(1))
-    closing, other, runs = serve(authenticate=lambda request: closing.server.close() or "c"), serve(), Seen()
+    closing = serve(authenticate=lambda request: closing.server.close() or "c")
+    other, runs = serve(authenticate=lambda request: "c"), Seen()
     for each in (closing, other):
         each.server.on()(lambda message: runs.add(message.id) or finish.wait(PATIENCE))
     body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
