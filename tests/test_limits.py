@@ -133,7 +133,7 @@ async def call(server, chunks, headers=()):
     await server.asgi(
         {"type": "http", "method": "POST", "query_string": b"", "headers": headers}, receive, send
     )
-    return sent[0]["status"], json.loads(sent[1]["body"])
+    return sent[0]["status"], json.loads(b"".join(each["body"] for each in sent[1:]))
 
 
 def test_an_asgi_body(alice):

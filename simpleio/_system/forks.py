@@ -33,6 +33,7 @@ last_words: list[Callable[[], None]] = []
 generation = 0
 
 _greenlets: set[Any] = set()
+_inherited: set[Any] = set()  # those that a fork has copied, and that have yet to end
 _forker: list[Any] = []  # the greenlet that is ending the inherited ones
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 _sigterm_handlers: set[object] = set()
@@ -59,9 +60,9 @@ def in_this_process(target: Callable[[], object]) -> None:
             raise
         failure = error
     finally:
-        inherited = greenlet is not None and greenlet not in _greenlets
         _greenlets.discard(greenlet)
-    if inherited:
+    if greenlet in _inherited:
+        _inherited.discard(greenlet)
         # For good: `threading` has forgotten this thread.
         (_forker[0] if _forker else sys.modules["gevent"].get_hub()).switch()
     elif os.getpid() != pid:
@@ -88,8 +89,8 @@ def _end_inherited_greenlets() -> None:
     """
     if green():
         gevent = sys.modules["gevent"]
-        for greenlet in _greenlets - {None, gevent.getcurrent()}:
-            _greenlets.discard(greenlet)
+        _inherited.update(_greenlets - {None, gevent.getcurrent()})  # all first: one may let another run
+        for greenlet in filter(_inherited.__contains__, list(_inherited)):
             _forker[:] = [gevent.getcurrent()]
             way_back = gevent.get_hub().loop.run_callback(_forker[0].switch)  # if it blocks on its way out
             try:
