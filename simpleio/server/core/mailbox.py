@@ -261,10 +261,12 @@ class Mailbox:
         untold = None if self.state.absent is None else self.state.absent.untold
         if untold is None or all(each.seq <= untold or self._is_for_one_present(each) for each in entries):
             return
-        losers = [client for client in self.absent_receivers() if _note_loss(client, entries)]
-        for client in losers:
-            client.lost_while_absent = client.lost > client.handed  # what it had fetched, it may yet run
-        if losers:
+        has_changed = False
+        for client in self.absent_receivers():
+            covered = max(client.lost, client.handed, client.handed_at_bye)  # by the cursor that it may bring
+            has_changed |= _note_loss(client, entries)
+            client.lost_while_absent |= client.lost > covered
+        if has_changed:
             self.save_roster()
 
     def recall(self, entries: list[Entry]) -> None:

@@ -123,6 +123,7 @@ class Client(Struct, array_like=True, omit_defaults=True):
     since: float = 0.0  # when it became known
     is_page: bool = False  # it has left, and the tab's next page may resume here
     lost_while_absent: bool = False  # so it will be told `missed`, whatever else it loses before it returns
+    handed_at_bye: int = 0  # a goodbye takes `handed` back, but the client may keep its cursor
 
     @property
     def passer(self) -> str:

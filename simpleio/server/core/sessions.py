@@ -183,6 +183,7 @@ def dismiss(box: Mailbox, client: Client, session: Session) -> None:
     answers.forget_start(box, client)
     client.poll, client.poll_until = "ended", box.now
     client.live_until = min(client.live_until, box.now + (PAGE_LIVE if client.is_page else 0))
+    client.handed_at_bye = max(client.handed_at_bye, client.handed)
     client.handed = client.floor  # it has run nothing that it has not answered
     session.token = new_token()  # so that a request which the goodbye has overtaken cannot bring it back
     resumes = client.is_page or (client.chosen and not (client.anonymous and not box.state.size))
@@ -297,6 +298,7 @@ def _evict(box: Mailbox, client: Client) -> None:
     if client.chosen and client.receives:
         box.roster.forgotten.add(absent.fingerprint(client.id))
     _release(box, client)
+    box.effects.is_gone |= client.anonymous
 
 
 def _release(box: Mailbox, client: Client) -> None:
