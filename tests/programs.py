@@ -142,12 +142,12 @@ class Programs:
         process.send_signal(signal.SIGQUIT)  # its children leave the process group
         process.wait(PATIENCE)
 
-    def postgres(self, data=None, port=None):
+    def postgres(self, data=None, port=None, env=None):
         """With stock limits. The process has a ``url``."""
         data = data or self._postgres_files(need("initdb"), "-Utest", "--auth=trust", "--encoding=UTF8")
         port = port or free_port()
         command = [need("postgres"), "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
-        process = self.serving(self.start(*command, cwd=data, user=POSTGRES_USER), port)
+        process = self.serving(self.start(*command, cwd=data, user=POSTGRES_USER, env=env), port)
         self._cleanup.callback(self.stop_postgres, process)
         ready = [need("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "test", "-d", "postgres"]
         eventually(lambda: subprocess.run(ready, check=False).returncode == 0)
@@ -169,7 +169,7 @@ class Programs:
         command = [need("nginx"), "-p", self.folder, "-e", "nginx.log", "-c", "nginx.conf"]
         return self.serving(self.start(*command), port).url
 
-    def redis(self, *options, port=None):
+    def redis(self, *options, port=None, env=None):
         """The process has a ``url``. Another one in this folder carries on with its data."""
         port = port or free_port()
         command = [
@@ -183,7 +183,7 @@ class Programs:
             "--logfile",
             "redis.log",
         ]
-        process = self.serving(self.start(*command, "--appendonly", "yes", *options), port)
+        process = self.serving(self.start(*command, "--appendonly", "yes", *options, env=env), port)
         process.url = f"redis://127.0.0.1:{port}/0"
         with redis.Redis.from_url(process.url) as client:
             eventually(lambda: not client.info("persistence")["loading"])
