@@ -23,6 +23,7 @@ class HostThreads:
         self.worker = Worker()
         self.held: dict[ThreadWaiter, None] = {}  # oldest first
         self.handling: dict[object, float] = {}  # the requests that have run handlers, and since when
+        self._released: set[ThreadWaiter] = set()  # but still held: stuck in a write, perhaps
         self._capacity = math.inf
         self._was_backed_up = False
         self._alarm = Alarm("host", self._check)
@@ -46,7 +47,9 @@ class HostThreads:
         else:
             wanted = int(max(1 - self.free(self._capacity), backed_up and self._was_backed_up))
         self._was_backed_up = backed_up
-        for waiter in held[:wanted]:
+        self._released.intersection_update(held)
+        for waiter in [each for each in held if each not in self._released][:wanted]:
+            self._released.add(waiter)
             waiter.release()
         return time.monotonic() + CHECK_EVERY if held else math.inf
 
