@@ -6,6 +6,7 @@ in C stops every greenlet. It goes on after `close` for as long as a request is 
 """
 
 import contextlib
+import logging
 import math
 import sys
 import threading
@@ -15,6 +16,7 @@ from importlib import import_module
 from typing import Any
 
 from .._system import forks
+from .._system.echoes import Damper
 from .._system.threads import join, report, spawn
 from ..errors import StoreError
 from .core.leases import GRACE, LEASE
@@ -37,6 +39,7 @@ class Heartbeat:
         self._thread: threading.Thread | None = None
         self._steady_since = self._latest = 0.0  # no two beats between these were far apart
         self._idle_beat_at = math.inf  # until there is a connection
+        self._damper = Damper()
         self._closed = False
 
     def add(self, token: str) -> None:
@@ -77,7 +80,9 @@ class Heartbeat:
             if (tokens := list(self.running)) or began > self._idle_beat_at:
                 self._idle_beat_at = began + IDLE_BEAT
                 store.heartbeat(tokens)
-        except StoreError:  # the process's other work reports it
+        except StoreError as error:  # which may be its alone, if the store allows no more connections
+            text = "The heartbeat is failing, so other workers may repeat running handlers: %s"
+            self._damper.log(text, logging.WARNING, text, error)
             return
         except Exception as error:
             return report("A heartbeat failed", error)

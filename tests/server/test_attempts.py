@@ -308,3 +308,10 @@ def test_a_message_that_expires_during_a_slow_commit_does_not_start(running, ser
         client.send("stale", ttl=0.3).result(PATIENCE)
     client.send("last").result(PATIENCE)
     assert got == ["first", "last"]
+
+
+@on_sqlite
+def test_a_heartbeat_that_fails_alone_is_logged(running, server, monkeypatch, caplog):
+    monkeypatch.setattr(SqliteStore, "heartbeat", lambda *_: throw(simpleio.StoreError("too many clients")))
+    server.on()(lambda message: eventually(lambda: "too many clients" in caplog.text))
+    assert acks_for("c", running) == [{"type": "ack", "id": "x", "body": True}]

@@ -27,7 +27,7 @@ from psycopg.conninfo import conninfo_to_dict
 from ..._system.forks import keep_from_children
 from ...errors import StoreError
 
-POOLED = 6  # with one for announcements and one for renewing leases, a process has eight
+POOLED = 6  # with one for announcements and one for the heartbeat, a process has eight
 PATIENCE = 5.0  # seconds to wait for a connection
 ANSWER_PATIENCE = 10.0  # seconds of silence before a statement is given up; longer than any wait for a lock
 TRUSTED_IDLE = 5.0  # seconds; after longer, a firewall may have forgotten the connection
