@@ -29,7 +29,7 @@ from ._system.threads import Condition, Dispatcher, in_handler, patience
 from ._system.turnstile import Turnstile
 from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .observer import Follower
-from .protocol.bodies import Codec
+from .protocol.bodies.codec import Codec
 from .protocol.messages import EXPIRED, Ack
 from .signals import require_plain
 

@@ -21,8 +21,9 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.utils.functional import SimpleLazyObject
 from django.views.decorators.csrf import csrf_exempt
 
-from .server import Server, asgi, http, wsgi
-from .server.django_orm import release_connections
+from ._foreign.django_orm import release_connections
+from .server import Server
+from .server.http import asgi, replies, wsgi
 
 __all__ = ["async_view", "view"]
 
@@ -86,7 +87,7 @@ class _AsyncSite(asgi.Site):
 
     async def read(self, limit: int) -> bytes:
         body = self.current.read(limit + 1)  # Django has already received it
-        http.check_size(len(body), limit)
+        replies.check_size(len(body), limit)
         return body
 
     async def hang_up(self) -> None:
@@ -149,7 +150,9 @@ class _Request:
             fresh.auser = lambda: auth.aget_user(fresh)
         return cast(HttpRequest, fresh)
 
-    def response(self, status: int, headers: http.Headers, body: wsgi.Body | asgi.Body) -> HttpResponseBase:
+    def response(
+        self, status: int, headers: replies.Headers, body: wsgi.Body | asgi.Body
+    ) -> HttpResponseBase:
         kind = HttpResponse if isinstance(body, bytes) else StreamingHttpResponse
         response = kind(body, status=status, headers=dict(headers))
         self._finish(response)

@@ -15,7 +15,7 @@ import flask
 from flask.sessions import NullSession
 
 from .server import Server
-from .server.wsgi import Site
+from .server.http.wsgi import Site
 
 __all__ = ["view"]
 

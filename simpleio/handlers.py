@@ -20,8 +20,8 @@ from msgspec import Raw
 from . import observer, options
 from ._system.echoes import Damper, kind_of
 from .errors import Error, ProtocolError, Reject, Retry
-from .protocol import body_types
-from .protocol.bodies import Codec
+from .protocol.bodies import types
+from .protocol.bodies.codec import Codec
 from .protocol.headers import checked
 from .protocol.limits import MAX_ERROR, MAX_EVENT
 from .protocol.messages import PASSED, Ack, Acknowledge, Envelope, Failure, Message, no_handler
@@ -61,7 +61,7 @@ class Handlers:
         self._signals = signals
         self._codec = codec
         self._by_event: dict[str | None, Handler] = {}
-        self._decoders: dict[str | None, body_types.Decode] = {}  # of the handlers that have a ``body=``
+        self._decoders: dict[str | None, types.Decode] = {}  # of the handlers that have a ``body=``
         self._retry_on: dict[str | None, ExceptionTypes] = {}
         self._events: frozenset[str | None] = frozenset()
         self._damper = Damper()
@@ -100,7 +100,7 @@ class Handlers:
         kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise TypeError(f"retry_on must be a subclass of Exception or a tuple of them, not {retry_on!r}")
-        decode = None if body is None else body_types.decoder(body)
+        decode = None if body is None else types.decoder(body)
 
         def register(handler: H) -> H:
             if not (self._takes_async and inspect.iscoroutinefunction(handler)):

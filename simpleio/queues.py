@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from . import options
 from .errors import Error
-from .protocol.bodies import Codec
+from .protocol.bodies.codec import Codec
 
 DROPPED = "it was dropped by an operator"
 KEEP_FAILED = 7 * 86_400.0  # seconds for which a failed message is kept

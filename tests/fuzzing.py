@@ -7,9 +7,9 @@ import json
 import sqlite3
 
 import simpleio
-from simpleio.client.events import event_bodies
+from simpleio.client.http.events import event_bodies
 from simpleio.protocol import ids
-from simpleio.protocol.bodies import Codec
+from simpleio.protocol.bodies.codec import Codec
 from simpleio.protocol.formats import WIRES
 from simpleio.protocol.messages import Ack, Envelope, Request, RequestAdditions
 from simpleio.wrangler import SSEParser

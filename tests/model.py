@@ -14,12 +14,12 @@ import simpleio
 from simpleio.client.core.attempts import Lane
 from simpleio.client.core.protocol import ClientProtocol, Settings
 from simpleio.protocol.formats import WIRES
-from simpleio.server.core import sessions
-from simpleio.server.core.exchange import Exchange
-from simpleio.server.core.mailbox import Mailbox, Sent
-from simpleio.server.core.records import STATUSES
-from simpleio.server.core.rules import Rules
-from simpleio.server.core.steps import Authenticate, Handle, Isolate, Record, Transact, Wait, Woke, Write
+from simpleio.server.mailbox import clients
+from simpleio.server.mailbox.exchange import Exchange
+from simpleio.server.mailbox.moves import Mailbox, Sent
+from simpleio.server.mailbox.records import STATUSES
+from simpleio.server.rules import Rules
+from simpleio.server.steps import Authenticate, Handle, Isolate, Record, Transact, Wait, Woke, Write
 from simpleio.server.stores.memory import Data, MemoryStore
 
 WINDOW, MAILBOX, LONG = 4, 8, 1e6
@@ -223,7 +223,7 @@ class Network(RuleBasedStateMachine):
     def tidy(self):
         self.store.heartbeat([self.token_of[steps] for _, _, steps, _ in self.exchanges] or ["here.idle"])
         if self.store.due(0, 1):
-            self.transact(sessions.tidy)
+            self.transact(clients.tidy)
 
     # What the network does. A request that the client has given up may still arrive.
 

@@ -41,7 +41,7 @@ def test_flask(new_server, new_client, on_werkzeug, hook, any_mode):
 
 @pytest.mark.parametrize("route", ["streams", "default", "respond"])
 def test_flask_streams_only_if_asked(new_server, on_werkzeug, monkeypatch, route):
-    monkeypatch.setattr("simpleio.server.auth.FRESH", 0)
+    monkeypatch.setattr("simpleio.server.http.auth.FRESH", 0)
     app, active = flask.Flask("site"), {"alice": "alice"}
     app.secret_key = "key"
     server = new_server(authenticate=lambda request: active.get(flask.session.get("user")))
@@ -73,7 +73,7 @@ def test_flask_streams_only_if_asked(new_server, on_werkzeug, monkeypatch, route
 @pytest.fixture
 def app(monkeypatch):
     """A Flask site that renews its cookies on every request, as many do."""
-    monkeypatch.setattr("simpleio.server.auth.FRESH", 0)
+    monkeypatch.setattr("simpleio.server.http.auth.FRESH", 0)
     app = flask.Flask("site")
     app.secret_key, app.testing = "key", True
     app.before_request(lambda: setattr(flask.session, "permanent", True))

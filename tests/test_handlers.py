@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, our_threads, reply, watch
 
 import simpleio
-from simpleio.server.core import operations
-from simpleio.server.core.mailbox import Mailbox
+from simpleio.server.mailbox import operations
+from simpleio.server.mailbox.moves import Mailbox
 
 
 @pytest.fixture(params=["up", "down"])

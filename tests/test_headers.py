@@ -117,7 +117,7 @@ def test_the_simpleio_protocol_fails_headers_and_leaves_tracing_out():
 
 
 def test_a_message_skips_an_old_client_and_reaches_a_new_one(monkeypatch):
-    monkeypatch.setattr("simpleio.server.core.answers.AT_HAND", PATIENCE)  # the new one's poll may be late
+    monkeypatch.setattr("simpleio.server.mailbox.answers.AT_HAND", PATIENCE)  # the new one's poll may be late
     with pair(user="u") as (server, client):
         assert post(client) == []
         delivery = server.send("u", 1, headers=TENANT)

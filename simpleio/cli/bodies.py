@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from .. import Delivery, Error, QueueFull
-from ..protocol.bodies import require_shallow
+from ..protocol.bodies.codec import require_shallow
 from ..protocol.limits import MAX_MESSAGE
 from .console import say
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import Message, Server, serve
-from ..protocol.bodies import require_shallow
+from ..protocol.bodies.codec import require_shallow
 from ..server import anonymous, bearer_tokens
-from ..server.auth import Authenticate
+from ..server.http.auth import Authenticate
 from . import arguments
 from .console import Service, Stop, record, write
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from .._system.access import Access
 from .._system.database import application_of
-from ..client.outbox_format import FORMAT as OUTBOX
-from ..client.outbox_handle import Caretaker, OutboxHandle
+from ..client.outbox.format import FORMAT as OUTBOX
+from ..client.outbox.handle import Caretaker, OutboxHandle
 from ..queues import Queue
-from ..server.stores.sqlite import locate
+from ..server.stores.sqlite.store import locate
 from ..server.visitor import Visitor
 from . import arguments
 

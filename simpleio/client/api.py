@@ -11,7 +11,7 @@ from .._system import forks
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
 from ..handlers import ExceptionTypes, H, Handlers
-from ..protocol.bodies import Codec
+from ..protocol.bodies.codec import Codec
 from ..protocol.formats import WIRES
 from ..protocol.headers import checked
 from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
@@ -21,7 +21,7 @@ from ..signals import require_plain
 from .config import ClientSignals, Config
 from .core.backoff import Backoff
 from .core.protocol import Settings
-from .endpoint import Endpoint
+from .http.endpoint import Endpoint
 from .multiplexer import Multiplexer
 from .processes import Runtimes
 from .runtime import Runtime

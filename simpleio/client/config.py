@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from .. import options
 from ..handlers import Handlers
-from ..protocol.bodies import Codec
+from ..protocol.bodies.codec import Codec
 from ..protocol.wire import Wire
 from ..signals import PeerSignals, Signal
 from .core.backoff import Backoff
 from .core.protocol import Settings
-from .endpoint import Endpoint
+from .http.endpoint import Endpoint
 from .multiplexer import Multiplexer
 
 

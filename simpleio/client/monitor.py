@@ -20,7 +20,7 @@ from .._system.threads import log, patience
 from ..errors import Closed, Timeout
 from . import clock
 from .core.protocol import ClientProtocol
-from .poller import Poller
+from .http.poller import Poller
 
 T = TypeVar("T")
 

@@ -52,7 +52,7 @@ class Runtimes:
         config = self._config
         if self._outbox is None:
             return Runtime(config, config.client_id, chosen=self._given_id is not None)
-        from .outbox import Outbox  # only now, for the sake of a quick import
+        from .outbox.file import Outbox  # only now, for the sake of a quick import
 
         outbox = Outbox(
             self._outbox, config.wire, self._given_id, config.max_pending, config.max_pending_bytes

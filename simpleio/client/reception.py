@@ -22,8 +22,8 @@ from . import clock
 from .config import Config
 from .core.protocol import ClientProtocol
 from .core.timetable import NOW
-from .keeper import Keeper
 from .monitor import Monitor
+from .outbox.writer import Keeper
 from .status import Status
 
 TURN = 0.004  # seconds for which handlers run before callbacks and the lanes get a turn

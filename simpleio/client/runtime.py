@@ -29,16 +29,16 @@ from .config import Config
 from .core.attempts import Attempt, Lane, Outcome
 from .core.phases import ExitPatience, Phase, time_to_close_at_exit
 from .core.protocol import ClientProtocol
-from .keeper import Keeper
+from .http.poller import Poller
+from .http.transport import Transport
 from .monitor import Monitor
-from .poller import Poller
+from .outbox.writer import Keeper
 from .reception import Reception
 from .sending import Sending
 from .status import Status
-from .transport import Transport
 
 if TYPE_CHECKING:
-    from .outbox import Outbox
+    from .outbox.file import Outbox
 
 JOIN = 0.2  # seconds that a stop waits for threads; one that is still connecting ends later, by itself
 RESTART = 0.1  # seconds before network threads that failed are replaced; the backoff delay applies too
@@ -72,7 +72,7 @@ class Runtime:
         damp_request_lines()
         self.outbox_handle: Queue | None = None
         if outbox is not None:
-            from .outbox_handle import OutboxHandle  # only now, for the sake of a quick import
+            from .outbox.handle import OutboxHandle  # only now, for the sake of a quick import
 
             self.outbox_handle = OutboxHandle(outbox.path, self.sending)
             core.inbox.restore(outbox.owed_acks(), clock.now())

@@ -27,12 +27,12 @@ from .core.attempts import Outcome
 from .core.phases import Phase
 from .core.protocol import ClientProtocol
 from .core.queues import Outgoing
-from .keeper import Keeper
 from .monitor import Monitor
+from .outbox.writer import Keeper
 from .room import Room
 
 if TYPE_CHECKING:
-    from .outbox import Failure, Outbox
+    from .outbox.file import Failure, Outbox
 
 TURN = 256  # sends in a row, after which the lanes get the interpreter
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from ..errors import ProtocolError
-from .bodies import parse
+from .bodies.codec import parse
 from .lpio import Lpio
 from .messages import Request
 from .simpleio import Simpleio

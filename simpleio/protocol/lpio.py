@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from .. import options
-from .bodies import parse
+from .bodies.codec import parse
 from .limits import MAX_ID
 from .messages import BOUNDED, Ack, Envelope, Id, Request, RequestAdditions, Response, ResponseAdditions
 from .wire import Encoded

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 
 from .. import options
 from ..errors import ProtocolError, TransportError
-from .bodies import parse
+from .bodies.codec import parse
 from .ids import new_token
 from .limits import MAX_ERROR, MAX_EVENT, MAX_SEQUENCE
 from .messages import (

@@ -11,23 +11,24 @@ from .._system.process import Birthplace, PerProcess
 from ..delivery import Delivery
 from ..errors import Error
 from ..handlers import ExceptionTypes, H, Handlers
-from ..protocol.bodies import Codec
+from ..protocol.bodies.codec import Codec
 from ..protocol.headers import checked
 from ..protocol.ids import new_token
 from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
 from ..queues import Queue
 from ..signals import PeerSignals
-from . import http, mailboxes, stores, wsgi
-from .auth import Authenticate, Reload
-from .browsers import Browsers
-from .core import sessions
-from .core.mailbox import Sent
-from .core.rules import Rules
+from . import stores
+from .http import replies, wsgi
+from .http.auth import Authenticate, Reload
+from .http.browsers import Browsers
+from .mailbox import clients, handle
+from .mailbox.moves import Sent
+from .rules import Rules
 from .runtime import Runtime
 
 if TYPE_CHECKING:
-    from .asgi import Application
+    from .http.asgi import Application
 
 T = TypeVar("T")
 
@@ -104,7 +105,7 @@ class Server:
             return runtime
         if not (runtime.serving or runtime.store.shared or self._birthplace.here):
             raise Error(
-                f"this forked process has its own copy of memory://, and no client: {http.SHARED_STORES}"
+                f"this forked process has its own copy of memory://, and no client: {replies.SHARED_STORES}"
             )
         runtime.start()
         return runtime
@@ -118,7 +119,7 @@ class Server:
         start_response(_STATUS_LINES[status], headers)
         return [body] if isinstance(body, bytes) else body
 
-    def _respond(self, site: wsgi.Site) -> tuple[int, http.Headers, wsgi.Body]:
+    def _respond(self, site: wsgi.Site) -> tuple[int, replies.Headers, wsgi.Body]:
         environ, asked = site.environ, wsgi.Headers(site.environ)
         early = self._browsers.answer(environ["REQUEST_METHOD"], environ.get("QUERY_STRING", ""), asked)
         status, headers, body = early or wsgi.respond(
@@ -129,7 +130,7 @@ class Server:
     @cached_property
     def asgi(self) -> "Application":
         """This server as an ASGI application, to run or to mount. A held request then costs no thread."""
-        from .asgi import Application
+        from .http.asgi import Application
 
         return Application(self._runtimes.get, self._authenticate, self._max_held, self._browsers)
 
@@ -142,7 +143,7 @@ class Server:
         reload: Reload | None = None,
         release: Callable[[], object] | None = None,
         before_wait: Callable[[], object] | None = None,
-    ) -> http.Reply:
+    ) -> replies.Reply:
         """Answer inside a framework's view, with ``(status, headers, body)``. Blocks while a poll is held.
 
         ``authenticate`` gets ``request``, and ``read(size)`` gives the request's body. When it runs again
@@ -326,7 +327,7 @@ class Server:
 
     def users(self) -> list[str]:
         """The users who have messages or known clients in the store, sorted. Raises ``StoreError``."""
-        return mailboxes.users(self._runtime().store)
+        return handle.users(self._runtime().store)
 
     def members(self, channel: str) -> list[str]:
         """The members of a channel, online or not, sorted. Raises ``StoreError``."""
@@ -334,7 +335,7 @@ class Server:
 
     def mailbox(self, user: str | int | UUID) -> Queue:
         """A handle with which to look at a user's messages, and to retry or drop them. It stores nothing."""
-        return mailboxes.MailboxHandle(self._runtime, self._name("user", user))
+        return handle.MailboxHandle(self._runtime, self._name("user", user))
 
     def check(self) -> None:
         """For a health check: commit a message to the store, remove it, and do a step of routine tidying.
@@ -342,7 +343,7 @@ class Server:
         It blocks for those commits. Raises ``StoreError`` if the store cannot do all that, and ``Closed``.
         """
         runtime = self._runtime()
-        mailboxes.check(runtime)
+        handle.check(runtime)
         runtime.tidy()
 
     def disconnect(self, user: str | int | UUID) -> None:
@@ -350,7 +351,7 @@ class Server:
 
         Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.
         """
-        self._runtime().transact(self._name("user", user), sessions.disconnect)
+        self._runtime().transact(self._name("user", user), clients.disconnect)
 
     def forget(self, user: str | int | UUID, client: str | int | None = None) -> None:
         """Remove a user with their clients, messages and memberships, or just the client with this id.
@@ -362,7 +363,7 @@ class Server:
         id = None if client is None else self._name("client", client)
         if id is None:
             runtime.store.leave_channels(name)
-        runtime.transact(name, partial(sessions.forget, id=id))
+        runtime.transact(name, partial(clients.forget, id=id))
         if id is None:
             self.mailbox(name).drop()
 

@@ -20,28 +20,28 @@ from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
 from ..errors import Closed, Error, StoreError, TransportError
 from ..handlers import Handlers
-from ..protocol.bodies import Codec
+from ..protocol.bodies.codec import Codec
 from ..protocol.ids import new_token
 from ..protocol.messages import Request
 from ..signals import PeerSignals
-from .admission import Admission
-from .auth import Turns
-from .core import sessions
-from .core.batches import SLICE
-from .core.exchange import UNHELD_PAUSE, Exchange
-from .core.mailbox import POLLS, Effects, Mailbox, Sent
-from .core.rules import Rules
-from .core.transaction import Damaged, Transaction
-from .heartbeat import Heartbeat
-from .presence import Presence
-from .recorder import Recorder
-from .sending import Sending
+from .http.admission import Admission
+from .http.auth import Turns
+from .http.waiters import Waiter, Waiters
+from .inbound.batches import SLICE
+from .inbound.heartbeat import Heartbeat
+from .inbound.recorder import Recorder
+from .log.transaction import Damaged, Transaction
+from .mailbox import clients
+from .mailbox.exchange import UNHELD_PAUSE, Exchange
+from .mailbox.moves import POLLS, Effects, Mailbox, Sent
+from .mailbox.presence import Presence
+from .mailbox.sending import Sending
+from .rules import Rules
 from .staging import Staging
 from .stores.contract import Opener
-from .waiters import Waiter, Waiters
 
 if TYPE_CHECKING:
-    from .event_loop import Host, Pools
+    from .http.event_loop import Host, Pools
 
 log = logging.getLogger("simpleio")
 
@@ -123,7 +123,7 @@ class Runtime:
 
     @cached_property
     def pools(self) -> "Pools":
-        from .event_loop import Pools  # only now: a WSGI site has no need to import asyncio
+        from .http.event_loop import Pools  # only now: a WSGI site has no need to import asyncio
 
         return Pools()
 
@@ -286,7 +286,7 @@ class Runtime:
         is_bystander = self.store.shared and not self.serving
         self.staging.sweep()
         users = self.store.due(BYSTANDER_LAG if is_bystander else 0, SWEEP_STEP)
-        for user, result in zip(users, self.transact_each(users, sessions.tidy), strict=True):
+        for user, result in zip(users, self.transact_each(users, clients.tidy), strict=True):
             if isinstance(result, Damaged):
                 self.store.postpone(user, DAMAGED_PAUSE)
         return bool(users)

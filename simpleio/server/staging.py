@@ -22,15 +22,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from .._foreign.connections import Caller, caller_of
 from .._system.threads import Alarm, join
 from ..delivery import Delivery
 from ..errors import Closed, Error, Expired, QueueFull, StoreError
 from ..protocol.messages import Message
-from .callers import Caller, caller_of
-from .core import aliases
-from .core.mailbox import Mailbox, Sent
-from .core.transaction import Damaged, Transaction
-from .sending import NO_ROOM
+from .log import aliases
+from .log.transaction import Damaged, Transaction
+from .mailbox.moves import Mailbox, Sent
+from .mailbox.sending import NO_ROOM
 from .stores.contract import Stage, StoreWithStage
 
 if TYPE_CHECKING:

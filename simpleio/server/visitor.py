@@ -14,12 +14,12 @@ from typing import TypeVar
 from .._system.access import Access
 from ..protocol.ids import new_token
 from ..queues import Queue, QueueStatus
-from . import mailboxes, stores
+from . import stores
 from .api import Server
-from .core import operations
-from .core.mailbox import Mailbox
-from .core.rules import Rules
-from .core.transaction import Damaged, Transaction
+from .log.transaction import Damaged, Transaction
+from .mailbox import handle, operations
+from .mailbox.moves import Mailbox
+from .rules import Rules
 
 T = TypeVar("T")
 
@@ -43,11 +43,11 @@ class Visitor:
         return self._store.update(user, partial(self._run, action))
 
     def mailbox(self, user: str) -> Queue:
-        return mailboxes.MailboxHandle(lambda: self, user)
+        return handle.MailboxHandle(lambda: self, user)
 
     def statuses(self) -> Iterator[tuple[str, QueueStatus | Damaged]]:
         """Of every user, in order of name."""
-        users, status = mailboxes.users(self._store), partial(self._run, operations.status)
+        users, status = handle.users(self._store), partial(self._run, operations.status)
         for start in range(0, len(users), USERS_A_STEP):
             some = users[start : start + USERS_A_STEP]
             yield from zip(some, self._store.update_each(some, status), strict=True)

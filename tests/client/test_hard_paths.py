@@ -183,7 +183,7 @@ def test_a_lone_large_message_that_fails_gets_the_time_of_an_unknown_link():
 def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client, monkeypatch):
     skipped = 0
     ahead = SimpleNamespace(time=lambda: time.time() + skipped, monotonic=lambda: time.monotonic() + skipped)
-    for module in ("simpleio.client.transport", "simpleio.testing.link"):
+    for module in ("simpleio.client.http.transport", "simpleio.testing.link"):
         monkeypatch.setattr(f"{module}.time", ahead)
     await_greetings(monkeypatch)
     running = serve(hold=0.1)

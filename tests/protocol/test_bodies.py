@@ -19,8 +19,8 @@ import pytest
 from support import PATIENCE
 
 import simpleio
-from simpleio.protocol import body_types
-from simpleio.protocol.bodies import Codec
+from simpleio.protocol.bodies import types
+from simpleio.protocol.bodies.codec import Codec
 from simpleio.protocol.limits import MAX_DEPTH
 from simpleio.testing import pair
 
@@ -141,7 +141,7 @@ def test_nan_and_infinity_are_refused_everywhere(number):
 def test_a_dataclass_that_contains_itself_is_refused_without_pydantic(limit):
     program = f"""
 import dataclasses, sys, simpleio
-from simpleio.protocol.bodies import Codec
+from simpleio.protocol.bodies.codec import Codec
 sys.setrecursionlimit({limit})
 box = dataclasses.make_dataclass("Box", ["item"])(None)
 box.item = [box]
@@ -210,13 +210,13 @@ class Constrained:
 @pytest.mark.parametrize("kind", [Checked, list[Checked], Constrained, dict[str, Constrained]])
 def test_a_type_whose_checks_would_be_skipped_is_refused(kind):
     with pytest.raises(TypeError, match="pydantic model"):
-        body_types.decoder(kind)
+        types.decoder(kind)
 
 
 @pytest.mark.parametrize("text", [b'["NaN"]', b'["-Infinity"]'])
 def test_a_decimal_that_is_no_number_is_refused(text):
     with pytest.raises(simpleio.ProtocolError, match="NaN and infinity"):
-        Codec(100).decode(msgspec.Raw(text), body_types.decoder(list[Decimal]))
+        Codec(100).decode(msgspec.Raw(text), types.decoder(list[Decimal]))
 
 
 def test_a_default_that_is_not_finite_is_no_fault():
@@ -225,4 +225,4 @@ def test_a_default_that_is_not_finite_is_no_fault():
         price: Decimal
         cap: Decimal = Decimal("Infinity")
 
-    assert body_types.decoder(Offer)(b'{"price": "1"}') == Offer(Decimal(1))
+    assert types.decoder(Offer)(b'{"price": "1"}') == Offer(Decimal(1))

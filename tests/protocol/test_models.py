@@ -27,8 +27,8 @@ from pydantic import (
 from support import PATIENCE
 
 import simpleio
-from simpleio.protocol import body_types
-from simpleio.protocol.bodies import Codec
+from simpleio.protocol.bodies import types
+from simpleio.protocol.bodies.codec import Codec
 from simpleio.testing import pair
 
 encode = Codec(1 << 20).encode
@@ -47,7 +47,7 @@ def seven(default=0, **config):
 
 
 def handled(value):
-    return body_types.decoder(type(value))(encode(value))
+    return types.decoder(type(value))(encode(value))
 
 
 class Renamed(BaseModel, frozen=True):
@@ -163,7 +163,7 @@ def test_names_that_a_model_reads_keep_their_meaning():
         name: str = Field("", validation_alias="title")
         login: str = Field("", validation_alias="name")
 
-    decode = body_types.decoder(Person)
+    decode = types.decoder(Person)
     assert decode(b'{"name": "a"}').model_dump() == {"name": "", "login": "a"}
     assert decode(b'{"name": "a", "login": "b"}').login == "a"
 
@@ -179,7 +179,7 @@ def test_an_iterable_field_is_sent_whole():
 
 def test_a_model_may_name_a_class_that_is_defined_after_its_handler():
     early = model("Later", ...)
-    decode = body_types.decoder(early)
+    decode = types.decoder(early)
     early.model_rebuild(_types_namespace={"Later": Renamed})
     assert decode(b'{"count": {"Count": 7}}').count == SEVEN
 
@@ -217,13 +217,13 @@ class WithValidator:
 @pytest.mark.parametrize("kind", [WithField, list[WithField], StructWithField, WithValidator])
 def test_pydantics_checks_outside_a_model_are_refused(kind):
     with pytest.raises(TypeError, match="would be skipped"):
-        body_types.decoder(kind)
+        types.decoder(kind)
 
 
 def test_an_attribute_that_is_never_sent_is_refused():
     attrs = pytest.importorskip("attrs")
     with pytest.raises(TypeError, match="private"):
-        body_types.decoder(attrs.make_class("Private", {"_count": attrs.field(default=0)}))
+        types.decoder(attrs.make_class("Private", {"_count": attrs.field(default=0)}))
 
 
 def test_a_sqlmodel_table_can_be_sent_and_is_no_type_for_a_body():
@@ -237,9 +237,9 @@ def test_a_sqlmodel_table_can_be_sent_and_is_no_type_for_a_body():
 
     for kind in (Row, list[Row], model(list[Row], [])):
         with pytest.raises(TypeError, match="table=True"):
-            body_types.decoder(kind)
+            types.decoder(kind)
     with pytest.raises(simpleio.ProtocolError, match="greater_than"):
-        body_types.decoder(Stock)(b'{"count": 0}')
+        types.decoder(Stock)(b'{"count": 0}')
 
     engine = sqlmodel.create_engine("sqlite://")
     Row.__table__.create(engine)

@@ -24,7 +24,7 @@ from support import PATIENCE, Seen, eventually, our_threads, watch
 
 import simpleio
 from simpleio._system.database import patiently
-from simpleio.server import outflows
+from simpleio.server.http import outflows
 
 PROMPT = 8  # seconds; what waits for a hold takes 25
 LARGE = ["x" * 1_000_000] * 30  # more than a stream's window, which is more than the sockets take

@@ -15,10 +15,9 @@ import requests
 from support import PATIENCE, Seen, eventually, on_every_store_and_mode, on_shared_stores
 
 import simpleio
-from simpleio.server import heartbeat
-from simpleio.server.core import leases
-from simpleio.server.stores.sqlite import SqliteStore
-from simpleio.server.stores.sqlite_tables import SqliteTransaction
+from simpleio.server.inbound import heartbeat, leases
+from simpleio.server.stores.sqlite.store import SqliteStore
+from simpleio.server.stores.sqlite.tables import SqliteTransaction
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 

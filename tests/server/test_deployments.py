@@ -123,7 +123,7 @@ def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_ser
 
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
 def test_redis_is_killed_while_a_handler_runs(site, programs, redis_server, new_server, new_client):
-    longer_grace = "    simpleio.server.core.leases.GRACE *= 1.5"  # for a renewal that is late
+    longer_grace = "    simpleio.server.inbound.leases.GRACE *= 1.5"  # for a renewal that is late
     url, sender = site(workers=2, app=APP + longer_grace).url, new_server()
     client = new_client(url)
 

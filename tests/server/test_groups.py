@@ -8,7 +8,7 @@ import redis
 from support import PATIENCE, Seen, eventually, on_shared_stores, watch
 
 import simpleio
-from simpleio.server.stores.redis_scripts import tag_of, user_keys
+from simpleio.server.stores.redis.scripts import tag_of, user_keys
 
 
 @on_shared_stores

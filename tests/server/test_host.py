@@ -15,7 +15,7 @@ from programs import Programs
 from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, Seen, eventually
 
-from simpleio.server import hosts
+from simpleio._foreign import web_servers
 
 PROMPT = 10  # seconds for a few pages; a frozen site takes the whole hold, which is 25
 IDLE_CLIENTS = 8
@@ -148,7 +148,7 @@ def test_a_held_poll_returns_its_connection_to_the_pool(programs, postgres, new_
 
 
 def test_django_checks_a_held_login_against_the_database(programs, postgres, query):
-    programs.write("app.py", "from django_site import *; simpleio.server.auth.FRESH = 0")
+    programs.write("app.py", "from django_site import *; simpleio.server.http.auth.FRESH = 0")
     url = programs.gunicorn("app:wsgi", "--threads=8", env=postgres.env).url
     cookies = {name: login(url, name) for name in ("stays", "deactivated", "leaves")}
     with ThreadPoolExecutor() as pool:
@@ -178,7 +178,7 @@ def test_django_checks_a_held_login_against_the_database(programs, postgres, que
 )
 def test_django_streams_only_if_asked_and_ends_at_a_logout(programs, postgres, query, new_client, setup):
     program, app, options, _ = SETUPS[setup]
-    programs.write("app.py", "from django_site import *; simpleio.server.auth.FRESH = 0")
+    programs.write("app.py", "from django_site import *; simpleio.server.http.auth.FRESH = 0")
     url = getattr(programs, program)(f"app:{app}", *options, env=environment(postgres, setup)).url
     name = setup.replace(" ", "")
     cookies = login(url, name)
@@ -226,15 +226,15 @@ def test_two_servers_that_reach_for_the_last_spare_thread_do_not_both_get_it(sta
         return werkzeug.test.Client(server).post(json={"client": "c"}, headers={"Prefer": "wait=10"}).json
 
     def overtaken(*arguments):
-        monkeypatch.setattr(hosts, "max_held", max_held)
+        monkeypatch.setattr(web_servers, "max_held", max_held)
         pool.submit(poll, quick)
         eventually(lambda: quick.stats()["held"])
         return max_held(*arguments)
 
     pool = stack.enter_context(ThreadPoolExecutor(1))
-    slow, quick, max_held = new_server(), new_server(), hosts.max_held
-    monkeypatch.setattr(hosts, "capacity", lambda environ: 2)
-    monkeypatch.setattr(hosts, "max_held", overtaken)
+    slow, quick, max_held = new_server(), new_server(), web_servers.max_held
+    monkeypatch.setattr(web_servers, "capacity", lambda environ: 2)
+    monkeypatch.setattr(web_servers, "max_held", overtaken)
     assert poll(slow).get("pause") and slow.stats()["held"] == 0
 
 

@@ -4,9 +4,9 @@ import time
 
 from support import PATIENCE
 
-from simpleio.server.core.steps import Woke
-from simpleio.server.host_threads import HostThreads
-from simpleio.server.waiters import ThreadWaiter
+from simpleio.server.http.host_threads import HostThreads
+from simpleio.server.http.waiters import ThreadWaiter
+from simpleio.server.steps import Woke
 
 
 def test_a_request_that_cannot_give_way_does_not_shield_the_others():

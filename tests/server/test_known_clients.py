@@ -8,7 +8,7 @@ from peers import Peer, by_header
 from support import PATIENCE, eventually, on_every_store, on_shared_stores, watch
 
 import simpleio
-from simpleio.server.core.sessions import MAX_ABSENT
+from simpleio.server.mailbox.clients import MAX_ABSENT
 
 on_our_clock = pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
 

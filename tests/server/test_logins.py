@@ -14,7 +14,7 @@ import simpleio
 
 @pytest.fixture(autouse=True)
 def always_stale(monkeypatch):
-    monkeypatch.setattr("simpleio.server.auth.FRESH", 0)
+    monkeypatch.setattr("simpleio.server.http.auth.FRESH", 0)
 
 
 @pytest.mark.parametrize(

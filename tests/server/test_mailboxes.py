@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores
 
 import simpleio
-from simpleio.server.core import answers, mailbox, operations, polls
-from simpleio.server.core.records import FAILED
+from simpleio.server.mailbox import answers, moves, operations, polls
+from simpleio.server.mailbox.records import FAILED
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -189,7 +189,7 @@ def test_a_passed_message_waits_and_its_sender_learns_why(alice):
     with pytest.raises(TimeoutError, match="no handler for event 'invoice'"):
         invoice.result(0)
     server._runtime().transact("alice", end_the_ttl)
-    server._runtime().transact("alice", mailbox.Mailbox.tidy)
+    server._runtime().transact("alice", moves.Mailbox.tidy)
     with pytest.raises(simpleio.Expired, match="no handler for event 'brief'"):
         brief.result(PATIENCE)
     assert (script.fetch(), script.missed, script.fetch(cursor=None)) == ([], False, [1])
@@ -216,7 +216,7 @@ def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice
             return due(*arguments)
 
     monkeypatch.setattr(runtime.store, "due", due_in_turn)
-    monkeypatch.setattr(mailbox, "hindrance", lambda entry: "the cause")
+    monkeypatch.setattr(moves, "hindrance", lambda entry: "the cause")
     try:
         with held:  # the sweeper finds nothing before there is a delivery
             sent = server.send("alice", ttl=0.05)
@@ -423,7 +423,7 @@ def test_a_restored_file_skips_nothing_new_and_gives_no_reply_to_the_wrong_messa
     copy(tmp_path / "store.db", tmp_path / "backup.db")
     with monkeypatch.context() as until_fetched:
         stopped = SimpleNamespace(time=itertools.repeat(time.time()).__next__)
-        until_fetched.setattr("simpleio.server.stores.sqlite_tables.time", stopped)
+        until_fetched.setattr("simpleio.server.stores.sqlite.tables.time", stopped)
         old = server.send_many("alice", ["old 1", "old 2"], ttl=2)
         assert client.fetch() == ["old 1", "old 2"]
     copy(tmp_path / "backup.db", tmp_path / "store.db")

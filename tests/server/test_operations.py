@@ -8,9 +8,9 @@ from support import PATIENCE, Seen, eventually
 
 import simpleio
 from simpleio._system.access import Access
-from simpleio.server.core import answers, operations
-from simpleio.server.core.mailbox import Sent
-from simpleio.server.core.records import WAITING
+from simpleio.server.mailbox import answers, operations
+from simpleio.server.mailbox.moves import Sent
+from simpleio.server.mailbox.records import WAITING
 from simpleio.server.visitor import Visitor
 
 every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis", "postgres"], indirect=True)

@@ -18,7 +18,8 @@ from test_store_contract import Listener, add, allow_slow_commits, drop, silence
 
 import simpleio
 from simpleio.server import stores
-from simpleio.server.stores import postgres_connections, postgres_news
+from simpleio.server.stores.postgres import connections
+from simpleio.server.stores.postgres.news import POLL
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'simpleio'"
 
@@ -50,13 +51,13 @@ def handle(stack, store):
 @pytest.fixture
 def statements(monkeypatch):
     """Each trip that this process makes, with its thread."""
-    seen, run = Seen(), postgres_connections.Connection.run
+    seen, run = Seen(), connections.Connection.run
 
     def noting(connection, statement, *values, **options):
         seen.add((threading.current_thread(), statement))
         return run(connection, statement, *values, **options)
 
-    monkeypatch.setattr(postgres_connections.Connection, "run", noting)
+    monkeypatch.setattr(connections.Connection, "run", noting)
     return seen
 
 
@@ -123,7 +124,7 @@ def test_a_name_is_any_text(handle, name):
 
 
 def test_racing_workers_store_a_body_once_free_it_and_never_deadlock(handle, store, monkeypatch):
-    monkeypatch.setattr(postgres_connections, "TRIES", 1)
+    monkeypatch.setattr(connections, "TRIES", 1)
     users, handles = [f"u{n}" for n in range(60)], [handle() for _ in range(4)]
 
     def publish(n):
@@ -331,7 +332,7 @@ def test_behind_pgbouncer_it_polls_only_while_something_waits(programs, handle, 
 
     def is_dozing():
         before = looks()
-        time.sleep(4 * postgres_news.POLL)
+        time.sleep(4 * POLL)
         return looks() == before
 
     eventually(is_dozing)

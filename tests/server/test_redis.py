@@ -16,9 +16,10 @@ from test_store_contract import Listener, allow_slow_commits, silence_alarms
 
 import simpleio
 from simpleio.server import stores
-from simpleio.server.core.records import Entry
-from simpleio.server.core.transaction import Damaged
-from simpleio.server.stores import optimistic, redis_connections, redis_scripts
+from simpleio.server.log.transaction import Damaged
+from simpleio.server.mailbox.records import Entry
+from simpleio.server.stores.redis import connections, scripts
+from simpleio.server.stores.remote import optimistic
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def scripts_run(admin):
 
 
 def key_of(user, kind):
-    return redis_scripts.key(redis_scripts.tag_of(user), f"{kind}:{user}")
+    return scripts.key(scripts.tag_of(user), f"{kind}:{user}")
 
 
 def stored(server, body):
@@ -75,7 +76,7 @@ def stored(server, body):
 def test_a_plain_send_is_one_command(new_server, admin, monkeypatch):
     allow_slow_commits(monkeypatch)
     silence_alarms(monkeypatch)  # or a send may have to make a connection, and check it
-    server, sent, trip = new_server(), [], redis_connections._trip
+    server, sent, trip = new_server(), [], connections._trip
     server.send("c")
 
     def counted(connection, commands):
@@ -83,7 +84,7 @@ def test_a_plain_send_is_one_command(new_server, admin, monkeypatch):
             sent.extend(commands)
         return trip(connection, commands)
 
-    monkeypatch.setattr(redis_connections, "_trip", counted)
+    monkeypatch.setattr(connections, "_trip", counted)
     for _ in range(50):
         server.send("c")
     assert len(sent) == 50
@@ -197,7 +198,9 @@ def test_one_process_at_a_time_is_given_the_due_users(open_store):
 
 
 def test_a_published_body_is_sent_and_stored_once_for_each_tag(open_store, admin, monkeypatch):
-    monkeypatch.setattr("simpleio.server.stores.optimistic.TOLERANCE", 100)  # a slow run commits in parts
+    monkeypatch.setattr(
+        "simpleio.server.stores.remote.optimistic.TOLERANCE", 100
+    )  # a slow run commits in parts
     store, users, body = open_store(), [f"u{n}" for n in range(600)], b"1" * 1_000_000
     store.update("u0", lambda t: None)
     before = admin.info()
@@ -326,7 +329,7 @@ def test_a_full_redis_refuses_messages_and_can_be_drained(running, server, admin
 def test_a_full_redis_keeps_heartbeats_and_removes_old_ones(open_store, admin):
     store, token = open_store(), f"{Listener.origin}.1"
     store.count()
-    requests, times = redis_scripts.HEARTBEAT_KEYS
+    requests, times = scripts.HEARTBEAT_KEYS
     admin.hset(requests, "dead", " 1 "), admin.zadd(times, {"dead": (time.time() - 601) * 1e6})
     admin.config_set("maxmemory", 1, "maxmemory-policy", "volatile-lru")
     store.heartbeat([token])

@@ -16,10 +16,10 @@ from test_store_contract import Listener, allow_slow_commits
 
 import simpleio
 from simpleio.server import stores
-from simpleio.server.stores import redis_connections, redis_discovery, redis_scripts
+from simpleio.server.stores.redis import connections, discovery, scripts
 
-ALICE = redis_scripts.key(redis_scripts.tag_of("alice"), "mailbox:alice")
-SLOT = redis_discovery.slot_of(ALICE)
+ALICE = scripts.key(scripts.tag_of("alice"), "mailbox:alice")
+SLOT = discovery.slot_of(ALICE)
 
 Member = namedtuple("Member", "id port bus")
 
@@ -27,7 +27,7 @@ Member = namedtuple("Member", "id port bus")
 @pytest.fixture(autouse=True)
 def patient_discovery(monkeypatch):
     """A sentinel or a node gets a second to say where the primaries are. One that is dead refuses at once."""
-    monkeypatch.setattr(redis_discovery, "PATIENCE", PATIENCE)
+    monkeypatch.setattr(discovery, "PATIENCE", PATIENCE)
 
 
 class Topology:
@@ -259,12 +259,12 @@ def test_messages_flow_across_a_slot_move(programs, stack, new_client):
 
 def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stack, monkeypatch, new_server):
     def lose_answer(connection, commands):
-        monkeypatch.setattr(redis_connections, "_trip", trip)
+        monkeypatch.setattr(connections, "_trip", trip)
         trip(connection, commands)
         raise redis.ConnectionError("lost")
 
     allow_slow_commits(monkeypatch)
-    trip = redis_connections._trip
+    trip = connections._trip
     cluster = Cluster(programs, stack)
     store, users = open_store(stack, cluster.url), [f"u{n}" for n in range(100)]
     assert store.update_each(users, count_up) == [1] * 100 and sorted(store.users()) == sorted(users)
@@ -273,12 +273,12 @@ def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stac
     assert max(store.update_each(users, lambda transaction: transaction.since_heartbeat(token))) < PATIENCE
 
     assert store.update("alice", count_up) == 1
-    monkeypatch.setattr(redis_connections, "_trip", lose_answer)
+    monkeypatch.setattr(connections, "_trip", lose_answer)
     with pytest.raises(simpleio.StoreError, match="lost"):
         store.update("alice", count_up)
     assert store.update("alice", count_up) == 3
 
-    wrong = store._clocks[redis_scripts.tag_of("alice") - 1]
+    wrong = store._clocks[scripts.tag_of("alice") - 1]
     wrong.learn(time.time() + 3600, time.monotonic())
     times = []
     store.update("alice", lambda transaction: times.append(transaction.now))
@@ -295,7 +295,7 @@ def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stac
     assert caught.value.cause == "full" and sender.send("alice").id
     assert "login refused: " in refusal(stack, cluster.url.replace("hunter2", "hunter4"))
     assert "redis+cluster://" in refusal(stack, cluster.url.replace("+cluster", ""))
-    cluster.primaries[redis_discovery.slot_of("simpleio:format") // 5462].admin.set("simpleio:format", 99)
+    cluster.primaries[discovery.slot_of("simpleio:format") // 5462].admin.set("simpleio:format", 99)
     assert "simpleio:format" in refusal(stack, cluster.url)
 
 

@@ -182,7 +182,7 @@ def test_a_new_poll_releases_the_older_and_close_releases_all(serve):
 
 
 def test_every_live_client_gets_each_message_and_the_first_success_settles(alice, monkeypatch):
-    monkeypatch.setattr("simpleio.server.core.answers.AT_HAND", 2 * PATIENCE)  # the slow one may poll late
+    monkeypatch.setattr("simpleio.server.mailbox.answers.AT_HAND", 2 * PATIENCE)  # the slow one may poll late
     monkeypatch.setattr("simpleio.client.reception.UNCLAIMED_AFTER", PATIENCE)
     server, device = alice()
     got = Seen()

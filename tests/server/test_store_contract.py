@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
-from simpleio.server.core.records import STATUSES, Client, Entry
+from simpleio.server.mailbox.records import STATUSES, Client, Entry
 
 FAR = 9e9
 
@@ -37,7 +37,7 @@ def open_store(stack, store):
 
 def allow_slow_commits(monkeypatch):
     """Redis and PostgreSQL refuse a commit that comes a second late, and its action runs again."""
-    monkeypatch.setattr("simpleio.server.stores.optimistic.TOLERANCE", PATIENCE)
+    monkeypatch.setattr("simpleio.server.stores.remote.optimistic.TOLERANCE", PATIENCE)
 
 
 def silence_alarms(monkeypatch):

@@ -93,7 +93,7 @@ def site(max_held=24):
     server = new_server(max_held=max_held)
     server.on()(partial(handle, "server"))
     if os.environ.get("SABOTAGE"):
-        simpleio.server.core.deduplication.Numbered.sort = lambda self, box, peer: ([], self._envelopes)
+        simpleio.server.inbound.deduplication.Numbered.sort = lambda self, box, peer: ([], self._envelopes)
     return server
 
 

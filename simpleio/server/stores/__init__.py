@@ -17,19 +17,19 @@ def opener(url: str, access: Access = Access.OWN) -> Opener:
 
         return memory.opener()
     if scheme == "sqlite":
-        from . import sqlite
+        from .sqlite import store as sqlite
 
         return sqlite.opener(rest, access)
     if scheme in ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster"):
         if find_spec("redis") is None:
             raise Error("a redis:// store needs redis-py: install this package with its [redis] extra")
-        from . import redis
+        from .redis import store as redis
 
         return redis.opener(f"{scheme}://{rest}", access)
     if scheme in ("postgresql", "postgres"):
         if find_spec("psycopg") is None:
             raise Error("a postgresql:// store needs psycopg: install this package with its [postgres] extra")
-        from . import postgres
+        from .postgres import store as postgres
 
         return postgres.opener(f"postgresql://{rest}", access)
     problem = f"unknown store {scheme[:20] + separator!r}" if separator else "a store is a URL"

@@ -14,9 +14,9 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
-from ...protocol.bodies import is_json
-from ..core.records import Entry, State
-from ..core.transaction import damaged, decode
+from ...protocol.bodies.codec import is_json
+from ..log.transaction import damaged, decode
+from ..mailbox.records import Entry, State
 
 INLINE = 1000  # bytes of a body that stay inside its entry
 INLINE_PUBLISHED = 100

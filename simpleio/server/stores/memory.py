@@ -10,8 +10,8 @@ from itertools import takewhile
 
 from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
-from ..core.records import WAITING, Entry, State
-from ..core.transaction import Damaged, Transaction
+from ..log.transaction import Damaged, Transaction
+from ..mailbox.records import WAITING, Entry, State
 from .contract import HEARTBEAT_KEPT, Opener, T
 
 Heartbeats = dict[str, tuple[float, frozenset[str]]]  # for each origin, the time and the tokens

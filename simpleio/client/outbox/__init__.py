@@ -1,0 +1,1 @@
+"""The file in which a client keeps its unconfirmed messages across restarts."""

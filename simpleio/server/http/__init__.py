@@ -1,0 +1,1 @@
+"""HTTP: the two drivers, which carry out the steps of a request, and what they share."""

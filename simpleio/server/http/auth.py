@@ -1,0 +1,156 @@
+"""Who a request is from: ready-made ``authenticate`` functions, and the check that keeps a login fresh."""
+
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import CoroutineType
+from typing import Any
+from uuid import UUID
+
+from ... import options
+from ...errors import TransportError
+from ...protocol.limits import MAX_ID
+
+log = logging.getLogger("simpleio")
+
+FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
+CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
+LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
+
+#: In an environ or a scope: what a test uses in place of the real one.
+AUTHENTICATE_KEY = "simpleio.authenticate"
+
+Authenticate = Callable[[Any], str | int | UUID | Awaitable[str | int | UUID | None] | None]
+Reload = Callable[[], AbstractContextManager[object]]
+
+#: Stands for the client id, which is not yet read when ``authenticate`` runs. Compared by identity.
+CLIENT_ID = type("ClientId", (str,), {})("the client id")
+
+
+def anonymous(request: Any) -> str:
+    """Let everyone in. The client id is the user, and its only secret."""
+    return CLIENT_ID  # type: ignore[no-any-return]
+
+
+def bearer_tokens(tokens: Mapping[str, str | int | UUID] | Authenticate) -> Authenticate:
+    """Accept ``Authorization: Bearer <token>``.
+
+    ``tokens`` maps each token to its user, and is copied. For tokens that change, pass a function that takes
+    a token and returns its user or None. It is asked as often as any ``authenticate``. It may block, or be
+    async under ASGI.
+    """
+    if not isinstance(tokens, Mapping):
+        if not callable(tokens):
+            raise TypeError(f"tokens must be a mapping or a function, not {type(tokens).__name__}")
+        return partial(_ask_about_token, tokens)  # no function of this module: see `never_blocks`
+    users = {
+        _digest(options.text("a token", token, 4096)): options.name("a token's user", user, MAX_ID)
+        for token, user in tokens.items()
+    }
+
+    def authenticate(request: Any) -> str | None:
+        return users.get(_digest(token)) if (token := _token_of(request)) else None
+
+    return authenticate
+
+
+def _ask_about_token(user_of: Authenticate, request: Any) -> Any:
+    return user_of(token) if (token := _token_of(request)) else None
+
+
+def _token_of(request: Any) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return str(token).strip() if scheme.lower() == "bearer" else ""
+
+
+def _digest(token: str) -> bytes:
+    """Looking up a hash takes no longer for a guess that is nearly right."""
+    return hashlib.sha256(token.strip().encode(errors="replace")).digest()
+
+
+def never_blocks(authenticate: Authenticate) -> bool:
+    """Whether it is `anonymous` or a table of tokens, which an event loop can run itself."""
+    return getattr(authenticate, "__globals__", None) is globals()  # a wrapper would copy `__module__`
+
+
+def login_failure() -> TransportError:
+    """Log the exception that a request's first ``authenticate`` has just raised, and give the refusal."""
+    log.exception("authenticate failed")
+    return TransportError("the server's authenticate function failed", 500)
+
+
+class Login:
+    """One request's credentials. They may be revoked while the request is held, so they are checked again.
+
+    A driver runs ``authenticate`` in its own way, and notes the result here.
+    """
+
+    __slots__ = ("_checked", "_longest", "user", "valid")
+
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+        self._checked = 0.0
+        self.user = ""
+        self.valid = False
+
+    @property
+    def stale(self) -> bool:
+        return self.user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
+
+    def require_user(self) -> None:
+        if not self.user:
+            raise TransportError("not authenticated", 401)
+
+    def note(self, user: Any) -> None:
+        self.user = self._name(user)
+
+    @contextmanager
+    def later_check(self) -> Iterator[None]:
+        """A failure is no error: ``authenticate`` may need what only the site's middleware can load.
+
+        The client's next request passes through all of that, and reports a real fault.
+        """
+        self.valid = False
+        try:
+            yield
+        except Exception:
+            log.debug("authenticate failed when it ran again for a held request", exc_info=True)
+
+    def note_again(self, user: Any) -> None:
+        self.valid = self._name(user) == self.user
+
+    def _name(self, user: Any) -> str:
+        self._checked = time.monotonic()
+        if isinstance(user, CoroutineType):
+            user.close()
+            raise TypeError("an async authenticate needs ASGI: serve server.asgi, or use Django's async_view")
+        if user or type(user) is int:
+            return options.name("the user that authenticate returns", user, self._longest)
+        return ""
+
+
+class Turns:
+    """Lets only a few threads run ``authenticate`` at once, or a crowd could exhaust the site's database."""
+
+    def __init__(self) -> None:
+        self.checks = threading.Semaphore(CHECKS_AT_ONCE)
+        self._logins = threading.Semaphore(LOGINS_AT_ONCE)
+
+    @contextmanager
+    def login(self, release: Callable[[], object]) -> Iterator[None]:
+        """A request that had to queue gives back what it borrowed before the next one starts."""
+        queued = not self._logins.acquire(blocking=False)
+        if queued:
+            self._logins.acquire()
+        try:
+            yield
+        finally:
+            try:
+                if queued:
+                    release()
+            finally:
+                self._logins.release()

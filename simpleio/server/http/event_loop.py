@@ -1,0 +1,161 @@
+"""What the ASGI driver needs around an event loop: waiters, threads of its own, and word of a shutdown.
+
+Nothing that can block runs on the loop. Nor does it run on the loop's default pool or the framework's, which
+belong to the site: a locked store or a slow handler would use them up. Each kind of work has its own pool,
+so that one kind cannot starve another.
+"""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ..._foreign.web_servers import CHECK_EVERY, Worker
+from ..._system.loops import bridge_to
+from ..steps import Woke
+from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
+from .groups import Groups
+from .outflows import Outflow, Outflows
+from .waiters import Waiters
+
+T = TypeVar("T")
+
+STORE_THREADS = 16  # their transactions share commits
+HANDLER_THREADS = 64  # batches of plain handlers that run at once; others wait for a turn
+
+_detached: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
+
+
+def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Run ``work`` to its end, whatever becomes of the request."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
+    task.add_done_callback(_detached.discard)
+    return task
+
+
+class Pool:
+    """Threads that start when they are needed. A job sees its caller's context variables."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = f"simpleio-{name}"
+        self._executor = ThreadPoolExecutor(size, self._name)
+
+    def __call__(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        run = contextvars.copy_context().run
+        try:
+            future = self._executor.submit(run, job)
+        except RuntimeError:  # closed, but a batch that crossed the close must still be recorded
+            spare = ThreadPoolExecutor(1, self._name)
+            future = spare.submit(run, job)
+            spare.shutdown(wait=False)
+        return asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        """Each thread ends as soon as it has no work."""
+        self._executor.shutdown(wait=False)
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.store = Pool("store", STORE_THREADS)
+        self.handlers = Pool("handler", HANDLER_THREADS)
+        self.logins = Pool("login", LOGINS_AT_ONCE)
+
+    def close(self) -> None:
+        for pool in (self.store, self.handlers, self.logins):
+            pool.close()
+
+
+class LoopWaiter:
+    """A held request on an event loop. It has one timer for all its waits, as a stream waits often."""
+
+    __slots__ = ("_bridge", "_deadline", "_ending", "_future", "_loop", "_timer", "_woken", "outflow")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._bridge = bridge_to(self._loop)
+        self._future: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline = 0.0
+        self._woken = False
+        self._ending: Woke | None = None
+        self.outflow: Outflow | None = None  # its response, once that is large enough to get stuck
+
+    def wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._bridge.call(self._resume)
+
+    def release(self, why: Woke = Woke.RELEASED) -> None:
+        self._ending = self._ending or why
+        self._bridge.call(self._resume)
+        if (outflow := self.outflow) is not None:
+            self._bridge.call(outflow.release)
+
+    def _resume(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._resume()
+
+    async def wait(self, deadline: float) -> Woke:
+        while self._ending is None and (left := deadline - time.monotonic()) > 0:
+            if self._woken:
+                self._woken = False
+                return Woke.NEWS
+            if self._timer is None or deadline != self._deadline:
+                self.close()
+                self._deadline, self._timer = deadline, self._loop.call_later(left + 0.001, self._ring)
+            self._future = self._loop.create_future()
+            await self._future
+        return self._ending or Woke.TIMEOUT
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+class Host:
+    """The ASGI server on one event loop. When its worker retires, the held requests are released."""
+
+    def __init__(self, waiters: Waiters) -> None:
+        self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
+        self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
+        self.groups = Groups()
+        self._waiters = waiters
+        self._worker = Worker([task.get_coro() for task in asyncio.all_tasks()])
+        self._worker.before_loop_stops(self._finish)
+        self.outflows = Outflows(self._worker)
+        self.finishing = False  # the loop is about to stop, so no more handlers may start
+        self._watching = False
+
+    @property
+    def stopping(self) -> bool:
+        return self.finishing or self._worker.is_retiring()
+
+    async def _finish(self, patience: float) -> None:
+        """Let running batches be recorded. One that is cancelled records the messages that it has done."""
+        self.finishing, loop = True, asyncio.get_running_loop()
+        if running := {task for task in _detached if task.get_loop() is loop}:
+            _, late = await asyncio.wait(running, timeout=patience)
+            for task in late:
+                task.cancel()
+            await asyncio.wait(running, timeout=patience)
+
+    def watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            asyncio.get_running_loop().call_later(CHECK_EVERY, self._check, context=contextvars.Context())
+
+    def _check(self) -> None:
+        self._watching = False
+        if self.stopping:
+            self._waiters.release_all()
+        self.outflows.check(self.stopping)
+        if self._waiters.count or self.outflows.open:
+            self.watch()

@@ -1,0 +1,182 @@
+"""Runs a request's handlers, for either driver, and stops where the exchange has said to.
+
+Invariant: what has run is recorded before anything ends the request, even a signal that stops the worker.
+Otherwise the client would send those messages again, and they would run twice.
+"""
+
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from ..._system.threads import running_handlers
+from ...errors import Retry, StoreError
+from ...handlers import Unfinished
+from ...protocol.messages import Ack, Envelope, Failure, ack_weight
+from ...signals import exit_signals
+from ..mailbox.exchange import Exchange
+from ..mailbox.polls import date
+from ..runtime import Runtime
+from ..steps import Handle, Handled, Record
+from .batches import SLICE
+
+#: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
+OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
+
+
+class HandlerSteps:
+    """One request's `Handle`, `Isolate` and `Record`. Make it before the first transaction, and close it."""
+
+    __slots__ = ("_asked", "_exchange", "_handling", "_isolated", "_replies", "_runtime", "_user")
+
+    def __init__(self, runtime: Runtime, user: str, exchange: Exchange, replies: bool) -> None:
+        self._runtime = runtime
+        self._user = user
+        self._exchange = exchange
+        self._replies = replies
+        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
+        self._handling: Handling | None = None
+        self._isolated = False
+        if exchange.request.envelopes:
+            runtime.heartbeat.add(exchange.token)
+
+    def begin(self, step: Handle) -> "Handling":
+        self._handling = Handling(self._runtime, self._user, self._exchange, step, self._replies, self._asked)
+        return self._handling
+
+    def isolate(self) -> bool:
+        self._isolated = self._runtime.isolation.acquire(blocking=False)
+        return self._isolated
+
+    def record(self, step: Record) -> object:
+        try:
+            return self._commit(step)
+        finally:
+            self._raise_stop()
+
+    async def record_async(self, step: Record) -> object:
+        """What stopped the batch is raised in this task. If the loop is ending, it waits for the record."""
+        import asyncio  # only now: a WSGI site has no need of it
+
+        if not self._runtime.store.shared:  # which never blocks
+            return self.record(step)
+        job = self._runtime.pools.store(partial(self._commit, step))
+        try:
+            return await asyncio.shield(job)  # or a job that still waits for a thread would be dropped
+        except asyncio.CancelledError:
+            await asyncio.gather(job, return_exceptions=True)
+            raise
+        finally:
+            self._raise_stop()
+
+    def close(self) -> None:
+        if self._exchange.request.envelopes:
+            self._runtime.recorder.finish(self._exchange.token)
+        if self._isolated:
+            self._runtime.isolation.release()
+
+    def _commit(self, step: Record) -> object:
+        self._asked = time.monotonic()
+        return self._runtime.recorder.record(self._exchange.token, self._user, step)
+
+    def _raise_stop(self) -> None:
+        if self._handling is not None and self._handling.stop is not None:
+            raise self._handling.stop
+
+
+class Handling:
+    """One batch. ``stop`` is what ended the worker meanwhile."""
+
+    def __init__(
+        self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool, asked: float
+    ) -> None:
+        self._runtime = runtime
+        self._step = step
+        self._about = replies, date(int(step.now * 1000)), user, exchange.request.client
+        self._until = time.monotonic() + SLICE
+        # ``asked`` is when the lease was asked for, which is before ``step.now`` was read.
+        waited = time.monotonic() - asked
+        self._skew = step.now + waited - time.time()  # the wall clock, so that time spent suspended counts
+        self._room = step.room
+        self._over = not runtime.heartbeat.has_upheld(asked)
+        self._handled = Handled([])
+        self.stop: BaseException | None = None
+
+    def run(self) -> Handled:
+        """In this thread. An async handler cannot run here, and its message is refused."""
+        while (unfinished := self._run_plain()) is not None:
+            self._note(self._runtime.handlers.refuse_async(self._runtime.owner, unfinished))
+        return self._finish()
+
+    async def run_async(self, on_thread: OnThread) -> Handled:
+        """Async handlers run in this task. Each run of plain ones takes one hop to a thread."""
+        handlers, owner = self._runtime.handlers, self._runtime.owner
+        try:
+            with running_handlers():
+                for envelope, _ in self._next():
+                    if handlers.never_blocks(envelope.event):
+                        unfinished = self._run_plain(most=1)
+                    else:
+                        unfinished = await self._run_on(on_thread)
+                    if unfinished is not None:
+                        self._note(await handlers.finish(owner, unfinished))
+        except BaseException as error:
+            self._stopped(error)
+        return self._finish()
+
+    async def _run_on(self, on_thread: OnThread) -> Unfinished | None:
+        """A thread cannot be cancelled. If the loop is ending, the record still waits for its handler."""
+        import asyncio  # only now: a WSGI site has no need of it
+
+        job = on_thread(self._run_plain)
+        try:
+            return await asyncio.shield(job)
+        except asyncio.CancelledError:
+            self._over = True
+            if (unfinished := await job) is not None:
+                unfinished.coroutine.close()
+            raise
+
+    def _run_plain(self, most: int | None = None) -> Unfinished | None:
+        """Run handlers until one turns out to be async."""
+        run, owner, note = self._runtime.handlers.run, self._runtime.owner, self._note
+        replies, when, user, client = self._about
+        try:
+            with running_handlers():
+                for envelope, attempt in islice(self._next(), most):
+                    note(run(owner, envelope, replies, when, user, client, attempt))
+        except Unfinished as unfinished:
+            return unfinished
+        except BaseException as error:
+            self._stopped(error)
+        return None
+
+    def _next(self) -> Iterator[tuple[Envelope, int]]:
+        """The first unanswered envelope and its attempt, again and again, while one may start."""
+        envelopes, acks = self._step.envelopes, self._handled.acks
+        while not self._over and (at := len(acks)) < len(envelopes):
+            envelope = envelopes[at]
+            if envelope.expires is not None and envelope.expires <= time.time() + self._skew:
+                return
+            yield envelope, 1 if at else self._step.attempt
+
+    def _note(self, result: Ack | Retry) -> None:
+        if isinstance(result, Retry):
+            self._handled.retry_after, self._over = result.after, True
+            return
+        self._handled.acks.append(result)
+        if result.body or result.error is not None:
+            self._room -= ack_weight(result)
+            if isinstance(result, Failure) and issubclass(result.cause, StoreError):
+                self._over = True  # the rest would fail too
+        if self._room < 0 or time.monotonic() > self._until:
+            self._over = True
+
+    def _stopped(self, error: BaseException) -> None:
+        self.stop, self._over = error, True
+        self._handled.stopped, self._handled.killed = True, signal.SIGABRT in exit_signals(error)
+
+    def _finish(self) -> Handled:
+        self._runtime.counts["handled"] += len(self._handled.acks)
+        return self._handled

@@ -1,0 +1,230 @@
+"""One request's way through the protocol, written once for every driver.
+
+`Exchange.steps` is a generator. It yields the steps of `simpleio.server.steps`, and its driver carries
+each one out and sends back the result. Each response is a `Write`. So the rules here need no thread, event
+loop or clock, and a test can interleave requests step by step.
+
+A poll may be answered with a stream of responses. The poll's window is the credit for the whole stream, which
+ends when that is used up. So a client that stops reading, or handles slowly, is sent a bounded amount.
+
+A store may run an action again, so the methods that take a `Mailbox` change nothing but it. They return
+what happened, and only the generator acts on that.
+"""
+
+import hashlib
+import math
+from collections.abc import Container
+from functools import partial
+
+from msgspec import Struct
+
+from ...protocol.limits import OVERHEAD, WINDOW, WINDOW_BYTES
+from ...protocol.messages import HEADERS, OFFERS, STREAMS, Request, Response, ResponseAdditions
+from ..inbound.batches import Batch, Progress
+from ..rules import Rules
+from ..steps import (
+    Authenticate,
+    Gather,
+    Handled,
+    Isolate,
+    Record,
+    Steps,
+    Transact,
+    Wait,
+    WaitFailed,
+    Woke,
+    Write,
+)
+from . import answers, clients
+from .moves import Mailbox
+from .polls import Found, Poll
+
+UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
+REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
+GATHER = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
+FEW_ACKS = 20  # a request with more is not light: see `Transact`
+RETRY_PAUSE = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
+
+
+class Turn(Struct):
+    """What the latest transaction gave."""
+
+    now: float
+    arrived: float  # when the request came
+    session: str | None
+    progress: Progress
+    found: Found
+    credit: int  # how many more messages the client can take
+
+
+class Exchange:
+    """``token`` is unique to the request, and is its process's origin, a dot and a number.
+
+    ``running`` has the tokens of this process's requests that brought messages. ``anonymous`` says that the
+    client's id is the user, and ``can_stream`` that the driver can write a response in parts.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        rules: Rules,
+        token: str,
+        running: Container[str] = (),
+        anonymous: bool = False,
+        can_stream: bool = False,
+        user: str = "",
+    ) -> None:
+        self.request = request
+        self.token = token
+        self.key = f"{clients.run_of(request)} {request.client}"  # of a client object, for its waiter
+        self.polls = request.extra.poll and not request.extra.bye
+        self._rules = rules
+        self._anonymous = anonymous
+        self._user = user
+        self._offers: tuple[str, ...] = (*OFFERS, STREAMS) if can_stream else OFFERS
+        if request.has_headers:
+            self._offers += (HEADERS,)
+        self._greets = bool(request.extra.stream) and request.extra.session is None
+        self._window = WINDOW if request.extra.window is None else min(request.extra.window, WINDOW)
+        self.hold = self._longest_wait()
+        asks_for_stream = request.accepts_stream and request.extra.session is not None and self._window > 0
+        self._streams = can_stream and asks_for_stream and self.hold > 0
+        self._batch = Batch(request, token, running)
+        self._poll = Poll(request, token, self.hold, self._streams)
+
+    def _longest_wait(self) -> float:
+        request, longest = self.request, self._rules.longest_hold
+        if not self.polls or self._greets or request.envelopes:
+            return 0
+        return longest if request.wait is None else min(request.wait, longest)
+
+    @property
+    def _is_light(self) -> bool:
+        request = self.request
+        if request.envelopes or request.extra.bye or len(request.acks) > FEW_ACKS:
+            return False
+        return not any(ack.body or ack.error is not None for ack in request.acks)
+
+    def steps(self, held: bool = True) -> Steps[None]:
+        """``held`` says that the driver is already listening for news of the mailbox, and so can `Wait`."""
+        if self._streams and not held:
+            self._streams, self._poll = False, Poll(self.request, self.token, self.hold, False)
+        turn: Turn = yield Transact(partial(self._arrive, held, False), self._is_light)
+        if turn.progress.needs_isolation and (yield Isolate()):
+            turn = yield Transact(partial(self._arrive, held, True))
+        while turn.progress.next is not None:
+            handled: Handled = yield turn.progress.next
+            record = partial(self._record, turn, handled)
+            turn = yield Record(partial(record, True), partial(record, False))
+        if self._streams and turn.found.worth_waiting:
+            return (yield from self._stream(turn))
+        try:
+            turn = yield from self._wait(turn)
+        except WaitFailed:
+            turn.found, turn.now = Found(), math.nan
+        if turn.found.envelopes and not (yield Authenticate()):
+            turn.found = Found()
+        yield Write(self._response(turn))
+
+    def _stream(self, turn: Turn) -> Steps[None]:
+        """The first event goes at once, so that the client can tell whether a proxy is holding it back."""
+        room, is_first = WINDOW_BYTES // 2, True
+        while True:
+            found = turn.found
+            if found.envelopes and not (yield Authenticate()):
+                found = turn.found = Found()
+            turn.credit -= len(found.envelopes)
+            room -= sum([len(envelope.body) + OVERHEAD for envelope in found.envelopes])
+            goes_on = found.worth_waiting and turn.credit > 0 and room > 0
+            if is_first or found.envelopes or found.missed or found.rewind or found.pause:
+                yield Write(self._response(turn), goes_on)
+            if not goes_on:
+                return
+            in_burst = found.behind and bool(found.envelopes) and not found.unfinished
+            is_first, found.envelopes = False, []  # an idle stream keeps no batch alive
+            is_late = turn.now > turn.arrived + self.hold
+            woke = Woke.NEWS if found.unfinished and not is_late else (yield Wait(self.hold))
+            if woke is Woke.HUNG_UP:
+                yield Transact(self.hang_up)
+            if woke is not Woke.NEWS:
+                return
+            if in_burst:  # or each message would cost an event, a commit and a request for its ack
+                yield Gather(turn.now - turn.arrived + GATHER, GATHER)
+            turn = yield Transact(partial(self._look, turn, False), True)
+
+    def hang_up(self, box: Mailbox) -> None:
+        """An action, for a driver that learns of a hang-up when it writes."""
+        self._poll.end(box)
+
+    def _wait(self, turn: Turn) -> Steps[Turn]:
+        while turn.found.unfinished or turn.found.worth_waiting:
+            found, woke = turn.found, Woke.NEWS
+            if not found.unfinished:
+                woke = yield Wait(min(self.hold, REPEAT_AFTER) if found.only_repeats else self.hold)
+            if woke is Woke.NEWS:
+                turn = yield Transact(partial(self._look, turn, False), not self.request.envelopes)
+                continue
+            turn.now = math.nan  # time has passed
+            if woke is Woke.HUNG_UP:
+                yield Transact(self.hang_up)
+            elif found.only_repeats and woke is not Woke.RELEASED:
+                turn = yield Transact(partial(self._look, turn, True))
+            if woke is Woke.NO_ROOM:
+                turn.found.pause = turn.found.pause or self._unheld_pause
+            return turn
+        if self.polls and not self._rules.longest_hold and not (turn.found.envelopes or turn.progress.todo):
+            turn.found.pause = turn.found.pause or self._unheld_pause
+        return turn
+
+    @property
+    def _unheld_pause(self) -> float:
+        return min(UNHELD_PAUSE, self._rules.offline_after / 2)
+
+    def _response(self, turn: Turn) -> Response:
+        progress, found = turn.progress, turn.found
+        answer = ResponseAdditions(
+            overlap=True, session=turn.session, cursor=found.cursor, missed=found.missed, rewind=found.rewind
+        )
+        answer.pause = progress.pause or found.pause
+        if self.request.extra.run is None:
+            answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE)
+        else:
+            answer.retry, answer.offers = progress.retry, self._offers
+            if self._greets:
+                answer.login = hashlib.sha256(f"{self.request.client} {self._user}".encode()).hexdigest()[:16]
+            answer.clock = None if math.isnan(turn.now) else turn.now
+        return Response(found.envelopes, progress.recorded + progress.acks, answer)
+
+    # Actions
+
+    def _arrive(self, held: bool, isolated: bool, box: Mailbox) -> Turn:
+        request = self.request
+        turn = Turn(box.now, box.now, None, Progress(), Found(), self._window)
+        if (admitted := clients.admit(box, request, self._anonymous)) is None:
+            return turn
+        client, session = admitted
+        turn.session = session.token if request.extra.stream else None
+        if not self._greets:
+            if request.acks:
+                answers.acknowledge(box, client, request.acks)
+            turn.progress = self._batch.begin(box, session, isolated)
+            if request.extra.bye:
+                clients.dismiss(box, client, session)
+        if self.polls and client.run == clients.run_of(request):
+            self._poll.begin(box, client, held)
+            if turn.progress.next is None and not turn.progress.needs_isolation:
+                return self._look(turn, False, box)
+        return turn
+
+    def _record(self, before: Turn, handled: Handled, go_on: bool, box: Mailbox) -> Turn:
+        progress = self._batch.record(box, before.progress, handled, go_on)
+        turn = Turn(box.now, before.arrived, before.session, progress, Found(), before.credit)
+        will_answer = go_on and not handled.stopped and progress.next is None
+        return self._look(turn, False, box) if self.polls and will_answer else turn
+
+    def _look(self, before: Turn, repeats: bool, box: Mailbox) -> Turn:
+        progress = before.progress
+        full = progress.weight > self._rules.response_budget
+        cursor = before.found.cursor or self.request.extra.cursor
+        found = self._poll.look(box, cursor, before.arrived, 0 if full else before.credit, repeats)
+        return Turn(box.now, before.arrived, before.session, progress, found, before.credit)

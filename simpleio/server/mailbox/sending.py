@@ -1,0 +1,284 @@
+"""The messages that this process has sent, from `send` until their deliveries settle.
+
+A message's id is known only once it is stored, and by then a client may have answered it. So the outcomes
+that carry the token of a send that is under way are set aside, until that send has made its deliveries.
+
+A delivery fails at its ttl by this process's own clock, whatever has become of the store. The store is asked
+first, because it may know the cause. Another thread may have taken that from the store, and not yet have
+settled the delivery. So every transaction notes the causes that it finds before it commits.
+
+A transaction that fails may have been committed all the same, and then nothing would report its outcomes
+again. A success holds either way, since the message did run. A refusal holds only if it is on record, or
+another client could still succeed. So it is in doubt until the store has been asked.
+"""
+
+import contextlib
+import logging
+import math
+import time
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..._system.threads import Alarm, Dispatcher, join
+from ...delivery import Delivery, WeakDeliveries
+from ...errors import Closed, Expired, QueueFull, StoreError
+from ...protocol.bodies.codec import Codec
+from ...protocol.deadlines import Deadlines
+from ...protocol.ids import new_tokens
+from ...protocol.messages import EXPIRED, Ack
+from ..log import aliases
+from ..log.transaction import Damaged
+from . import operations
+from .moves import TOO_LATE, UNKNOWN, Mailbox, Sent, hindrance
+from .records import FAILED, UNSETTLED
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+log = logging.getLogger("simpleio")
+
+NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
+TOKENS_A_DRAW = 500
+TOKENS_LAST = 0.01  # seconds
+ASK_AGAIN = 0.5  # seconds after the store has failed
+
+
+class Sending:
+    def __init__(self, runtime: "Runtime", dispatcher: Dispatcher, codec: Codec) -> None:
+        self._runtime = runtime
+        self.deliveries = WeakDeliveries(self, dispatcher, codec)
+        self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
+        self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
+        self._causes: weakref.WeakKeyDictionary[Delivery, str | None] = weakref.WeakKeyDictionary()
+        self._tokens: list[str] = []
+        self._drawn = -math.inf
+        self._draw = 1
+        self._sends = self._indexed = 0  # the number of the latest send, and of the latest in `_deadlines`
+        self._uncollected: set[str] = set()
+        self._doubted: dict[str, Ack] = {}  # refusals, by id; under the deliveries' lock
+        self._collector = Alarm("outcomes", self._collect)
+        self._expiry = Alarm("expiry", self._expire)
+
+    def token(self) -> str:
+        """For one append. Drawing random bytes gives up Python's lock, so a stream would run for each send.
+
+        So in a burst they are drawn together. None is kept long: a machine may be cloned with its memory.
+        """
+        now = time.time()
+        in_burst = 0 <= now - self._drawn < TOKENS_LAST
+        if in_burst:
+            try:
+                return self._tokens.pop()
+            except IndexError:
+                pass
+        self._draw = min(2 * self._draw, TOKENS_A_DRAW) if in_burst else 1
+        token, *self._tokens = new_tokens(self._draw)
+        self._drawn = now
+        return token
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._early or self.deliveries.pending)
+
+    def send(self, user: str, sent: Sent) -> list[Delivery]:
+        runtime, deliveries, token = self._runtime, self.deliveries, sent.token
+        early: list[Ack] = []
+        made = []
+        is_quick = not runtime.store.shared  # other senders share commits, so they must not take turns
+        if is_quick:
+            deliveries.turnstile.enter()
+        self._early[token] = user, early
+        try:
+            first = runtime.transact(user, sent.append_to)
+            if not first:
+                raise QueueFull(NO_ROOM)
+            deadline = time.monotonic() + sent.ttl  # not sooner than in the store, however long that took
+            with deliveries.lock:
+                self._sends += 1
+                about = user, deadline, self._sends
+                for seq in range(first, first + len(sent.bodies)):
+                    made.append(deliveries.open(f"{token}.{seq}", about))
+                del self._early[token]
+        except BaseException:
+            self._early.pop(token, None)
+            raise
+        finally:
+            if is_quick:
+                deliveries.turnstile.leave()
+        if early:
+            deliveries.confirm(early)
+        self._await_outcomes(deadline)
+        return made
+
+    def promise(self, user: str, sent: Sent) -> list[Delivery]:
+        """The deliveries of staged messages, which are not in the mailbox yet. `start_ttl` follows."""
+        with self.deliveries.lock:
+            self._sends += 1
+            about = user, math.inf, self._sends
+            return [self.deliveries.open(id, about) for id in aliases.ids(sent.token, len(sent.bodies))]
+
+    def start_ttl(self, promised: list[Delivery], ttl: float) -> None:
+        """Only once they are staged, or a message could outlast its delivery, and start after ``Expired``."""
+        deadline = time.monotonic() + ttl
+        with self.deliveries.lock:
+            self._deadlines.tidy()
+            for delivery in promised:
+                self._deadlines.add(delivery.id, deadline)
+        self._await_outcomes(deadline)
+
+    def _await_outcomes(self, deadline: float) -> None:
+        self._expiry.set(deadline)
+        self._runtime.store.listen()
+        if self._runtime.closed:
+            self._give_up()
+
+    def settle(self, outcomes: list[Ack]) -> None:
+        with self.deliveries.lock:
+            for token, (_, early) in self._early.copy().items():
+                if ours := [ack for ack in outcomes if ack.id.startswith(token)]:
+                    early += ours
+                    outcomes = [ack for ack in outcomes if not ack.id.startswith(token)]
+        self.deliveries.confirm(outcomes)
+        with self.deliveries.lock:
+            self._deadlines.tidy()
+
+    def settle_in_doubt(self, outcomes: list[Ack]) -> None:
+        """Their transaction has failed. Expiry needs no store, so it is left to our own clock."""
+        self.settle([ack for ack in outcomes if ack.error is None])
+        if refusals := {ack.id: ack for ack in outcomes if ack.error is not None and ack.outcome != EXPIRED}:
+            self._doubt(refusals)
+
+    def _doubt(self, refusals: dict[str, Ack]) -> None:
+        with self.deliveries.lock:
+            self._doubted.update(refusals)
+        self._collector.set(time.monotonic() + ASK_AGAIN)
+
+    def _resolve_doubts(self) -> None:
+        with self.deliveries.lock:
+            doubted, self._doubted = self._doubted, {}
+        by_user: dict[str, dict[str, Ack]] = {}
+        for delivery in self.deliveries.find(doubted):
+            by_user.setdefault(delivery.about[0], {})[delivery.id] = doubted[delivery.id]
+        for user, refusals in by_user.items():
+            try:
+                failed = self._runtime.transact(user, partial(_on_record, refusals))
+            except Damaged:
+                continue
+            except StoreError:
+                self._doubt(doubted)
+                return
+            self.settle([refusals[each.id] for each in self.deliveries.find(failed)])
+
+    def note_causes(self, outcomes: list[Ack]) -> None:
+        """For a transaction that has yet to commit. It takes no lock, and does no harm if that fails."""
+        if causes := {ack.id: ack.error for ack in outcomes if ack.outcome == EXPIRED}:
+            for delivery in self.deliveries.find(causes):
+                self._causes[delivery] = causes[delivery.id]
+
+    def collect(self, user: str | None) -> None:
+        """Fetch the outcomes that other processes have left with this user, or with any."""
+        if user is None:
+            users = {recipient for recipient, _ in self._early.copy().values()}
+            users.update(delivery.about[0] for delivery in self.deliveries.waiting())
+        else:
+            users = {user}
+        if users:
+            self._uncollected.update(users)
+            self._collector.set(0)
+
+    def _collect(self) -> float:
+        self._resolve_doubts()
+        while self._uncollected:
+            user = self._uncollected.pop()
+            try:
+                self._runtime.transact(user, Mailbox.collect_outcomes)
+            except StoreError:
+                self._uncollected.add(user)
+                return time.monotonic() + ASK_AGAIN
+        return time.monotonic() + 60 if self.deliveries.pending else math.inf  # more will follow: stay
+
+    def _index_deadlines(self) -> None:
+        """Most deliveries settle long before any deadline, so a send leaves this until one comes."""
+        self._deadlines.tidy()
+        for delivery in self.deliveries.newest_while(lambda each: each.about[2] > self._indexed):
+            if (deadline := delivery.about[1]) < math.inf:  # see `start_ttl` for the others
+                self._deadlines.add(delivery.id, deadline)
+        self._indexed = self._sends
+
+    def _expire(self) -> float:
+        with self.deliveries.lock:
+            self._index_deadlines()
+            ids = self._deadlines.pop_expired(time.monotonic())
+            users = {delivery.about[0] for delivery in self.deliveries.find(ids)}
+            soonest = self._deadlines.soonest
+        for user in users:
+            with contextlib.suppress(StoreError):
+                while self._runtime.store_error is None and self._runtime.transact(user, _expire_and_collect):
+                    pass
+        why = f"{TOO_LATE}; {UNKNOWN}"
+        overdue = self.deliveries.find(ids)
+        self.deliveries.fail([(each.id, True, Expired(self._causes.get(each, why))) for each in overdue])
+        return soonest
+
+    # What a delivery asks
+
+    def was_sent(self, id: str) -> bool:
+        return True  # once it is stored, any worker may hand it out
+
+    def withdraw(self, id: str) -> None:
+        """Too late: see `was_sent`."""
+
+    def explain(self, id: str) -> tuple[str, BaseException | None]:
+        runtime = self._runtime
+        if runtime.store_error is None:
+            with contextlib.suppress(IndexError, StoreError):
+                user = self.deliveries.find([id])[0].about[0]
+                return runtime.transact(user, lambda box: _whereabouts(box, id, runtime.store.name)), None
+        if (error := runtime.store_error) is not None:
+            return f"the store is failing: {error}", error
+        return "no client has answered yet", None
+
+    def close(self) -> None:
+        for alarm in (self._collector, self._expiry):
+            alarm.stop()
+        join([self._collector.thread, self._expiry.thread], 1)
+        self._give_up()
+        store = self._runtime.store
+        if not store.shared:
+            counts = store.update_each(
+                store.users(), lambda each: sum(each.state.counts[s] for s in UNSETTLED)
+            )
+            if left := sum(count for count in counts if isinstance(count, int)):
+                log.warning("Closed with %d message(s) unconfirmed in the memory store", left)
+
+    def _give_up(self) -> None:
+        fate = "it stays in the store" if self._runtime.store.shared else "it is lost with the memory store"
+        why = f"the server was closed before a client confirmed the message; {fate}"
+        self.deliveries.fail([(each.id, True, Closed(why)) for each in self.deliveries.waiting()], told=True)
+
+
+def _expire_and_collect(box: Mailbox) -> bool:
+    box.collect_outcomes()
+    return box.expire()
+
+
+def _on_record(refusals: dict[str, Ack], box: Mailbox) -> list[str]:
+    """A later transaction may have refused the message anew. What that one left for us is told first."""
+    box.collect_outcomes()
+    failed = operations.find_all(box, refusals.keys(), [FAILED])
+    return [entry.id for entry in failed if entry.error == refusals[entry.id].error]
+
+
+def _whereabouts(box: Mailbox, id: str, store: str) -> str:
+    entry = next(iter(operations.find(box, id)), None)
+    if entry is None and aliases.is_alias(id):
+        return "it is not in the user's mailbox: has the transaction that it was sent in committed?"
+    if entry is None:
+        return f"it is no longer in the user's mailbox in {store}, which may have been restored or wiped"
+    why = hindrance(entry) or "no client has answered yet"
+    if not box.state.known_clients:
+        why = "this user has no known client: check the name, and that the server uses this store"
+    elif entry.client and entry.client not in [each.id for each in box.receivers() + box.absent_receivers()]:
+        why = "this user has no known client with the id that it is for"
+    return f"it is in the user's mailbox in {store}, and {why}"

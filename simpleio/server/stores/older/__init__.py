@@ -1,0 +1,1 @@
+"""Reads the records that earlier releases wrote."""

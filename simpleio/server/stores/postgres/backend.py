@@ -1,0 +1,197 @@
+"""Turns optimistic transactions into calls of the schema's functions, one statement for each trip.
+
+A commit travels as JSON, in which bytes are base64, and times are text because JSON has no infinity.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ...log.transaction import damaged
+from ...mailbox.records import Entry
+from ..buffered import expiry_text, pack, unpack
+from ..remote.optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
+from ..remote.queries import Fetch, Query
+from .connections import Call, Json, Rows
+from .news import payload_of
+from .schema import key_of
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Change(Struct, omit_defaults=True):
+    """What to write for one user. Without a ``state``, the user is forgotten."""
+
+    name: bytes
+    version: bytes
+    due: str
+    state: bytes | None = None
+    online_until: str | None = None
+    dropped: list[int] = []  # an entry is rewritten by dropping and adding it
+    entries: list[tuple[int, int, str, str | None, bytes]] = []  # as the table has them, after the owner
+    body_keys: list[str] = []  # of those entries
+    notes: list[tuple[bytes, bytes | None]] = []
+    taken: list[int] = []  # the staged rows whose messages are among the entries
+    may_overtake: bool = False  # it appends without having looked for staged rows, so there must be none
+
+
+class PlannedAttempt(Struct, omit_defaults=True):
+    owner: bytes
+    version: bytes
+    now: float
+    tolerance: float
+    lock: str
+    news: list[str] = []
+    change: Change | None = None
+
+
+def json_of(value: object) -> Json:
+    return Json(_encode(value))
+
+
+def snapshot_of(version: bytes | None, state: bytes | None) -> Snapshot:
+    return Snapshot(version, state) if version else ABSENT
+
+
+class PostgresTransaction(RemoteTransaction):
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, call: Call) -> None:
+        super().__init__(user, seen, now, fetch)
+        self._call = call
+        self._counts = self.state.counts.copy()  # of the entries in the table
+        self.taken: list[int] | None = None  # the numbers of the staged rows, once it has looked
+
+    def take_staged(self) -> list[tuple[float, bytes]]:
+        if self.taken is not None:
+            return []
+        rows = self._call("staged_of", key_of(self.user))
+        self.taken = [number for number, _, _ in rows]
+        return [(made, sent) for _, made, sent in rows]
+
+    def since_heartbeat(self, token: str) -> float:
+        rows = self._call("since_heartbeat", token.rpartition(".")[0], token)
+        return float(rows[0][0]) if rows else math.inf
+
+    def _fetch_entries(self, what: str, details: Sequence[object], at_least: int = 0) -> list[Entry]:
+        found = self._fetch(what, *details) if any(self._counts) else []
+        if len(found) < at_least:
+            raise damaged()
+        return unpack(found)
+
+    def fetch(self, seqs: list[int]) -> list[Entry]:
+        return self._fetch_entries("entries", seqs)
+
+    def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
+        if not (self._counts[status] and limit):
+            return []
+        found = self._fetch_entries("status", (status, after, limit))
+        if not found:
+            self._fetch_entries("status", (status, 0, 1), at_least=1)
+        return found
+
+    def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
+        expected = min(limit, sum(self._counts)) if until == math.inf else 0
+        return self._fetch_entries("expiring", (repr(until), limit), expected)
+
+    def fetch_bodies(self, keys: list[str]) -> list[bytes | None]:
+        return list(self._fetch("bodies", *keys))
+
+    def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
+        if self.saved is None:
+            return [None] * len(keys)
+        return list(self._fetch("notes", *map(key_of, keys)))
+
+
+def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
+    state = transaction.state
+    change = Change(transaction.user.encode(), after.version, repr(state.due), after.saved)
+    if state.online:
+        change.online_until = repr(state.online_until)
+    added, rewritten, deleted = transaction.entry_changes()
+    change.taken, change.may_overtake = transaction.taken or [], bool(added) and transaction.taken is None
+    added += [new for _, new in rewritten]
+    change.dropped = [old.seq for old in deleted] + [old.seq for old, _ in rewritten]
+    change.entries = [
+        (new.seq, new.status, expiry_text(new.expires), new.body_key or None, pack(new)) for new in added
+    ]
+    change.body_keys = [new.body_key for new in added if new.body_key]
+    change.notes = [(key_of(key), value) for key, value in transaction.changed_notes.items()]
+    return change
+
+
+def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapshot]:
+    """Also gives the user's snapshot as it will be if the attempt is committed."""
+    transaction, after = attempt.transaction, attempt.seen
+    wanted = PlannedAttempt(key_of(attempt.user), after.version, attempt.now, attempt.tolerance, attempt.lock)
+    if transaction is not None:
+        wanted.news = [payload_of(attempt.user, *each) for each in transaction.announcements]
+        if (changed := attempt.new_snapshot()) is not None:
+            after = changed
+            wanted.change = _change(transaction, after)
+    return wanted, after
+
+
+class PostgresBackend:
+    def __init__(self, call: Call, clock: Clock) -> None:
+        self._call = call
+        self._clock = clock
+        self._behind: set[str] = set()  # users whose next append has to look for staged rows
+
+    def group(self, user: str) -> int:
+        return 0
+
+    def _timed(self, function: str, *values: object) -> Rows:
+        """Calls a function whose rows start with the time, and gives the rest of them."""
+        asked = time.monotonic()
+        rows = self._call(function, *values)
+        if rows:
+            self._clock.learn(rows[-1][0], asked)
+        return [row[1:] for row in rows]
+
+    def read(self, users: Sequence[str]) -> list[Snapshot]:
+        return [snapshot_of(*row) for row in self._timed("read", json_of(list(map(key_of, users))))]
+
+    def lock(self, user: str, token: str) -> Snapshot | None:
+        found = self._timed("lock", key_of(user), user.encode(), token)
+        return snapshot_of(*found[0]) if found else None
+
+    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> PostgresTransaction:
+        transaction = PostgresTransaction(user, seen, now, fetch, self._call)
+        transaction.behind = user in self._behind
+        return transaction
+
+    def fetch(self, queries: Sequence[Query]) -> list[Any]:
+        wanted = json_of([(key_of(each.user), each.version, each.what, each.details) for each in queries])
+        answers: list[Any] = []
+        found = []
+        for value, version in self._call("fetch", wanted):
+            if version is None:
+                found.append(value)
+            else:
+                is_current = version == queries[len(answers)].version
+                answers.append(found if is_current else Conflict(snapshot_of(version, value)))
+                found = []
+        return answers
+
+    def commit(self, attempts: Sequence[Attempt[PostgresTransaction]]) -> list[Verdict]:
+        plans = list(map(_plan, attempts))
+        bodies: dict[str, bytes] = {}
+        for attempt in attempts:
+            if attempt.transaction is not None:
+                bodies.update(attempt.transaction.new_bodies)
+        ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted.owner)  # of locking
+        rows = self._timed("commit", json_of(ordered), json_of(bodies))
+        answers = {wanted.owner: row for wanted, row in zip(ordered, rows, strict=True)}
+        verdicts = []
+        for attempt, (wanted, after) in zip(attempts, plans, strict=True):
+            accepted, version, state = answers[wanted.owner]
+            if accepted:
+                if attempt.transaction is not None and attempt.transaction.taken is not None:
+                    self._behind.discard(attempt.user)
+            elif wanted.change and wanted.change.may_overtake and (version or b"") == wanted.version:
+                self._behind.add(attempt.user)  # it was not refused for being out of date
+            verdicts.append(Verdict(accepted, after if accepted else snapshot_of(version, state)))
+        return verdicts

@@ -1,0 +1,126 @@
+"""The ``postgresql://`` store: any number of processes on any number of machines.
+
+Its tables are in a schema of their own, so it can share the application's database. It holds a connection
+only for the length of one statement.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ...._system.access import Access
+from ....errors import StoreError
+from ....protocol.ids import new_token
+from ...log.transaction import Damaged, Transaction
+from ..contract import Listener, Opener, T
+from ..remote.optimistic import Clock, Optimistic
+from .backend import PostgresBackend, json_of
+from .connections import Connection, Pool, address_of, settings_of
+from .news import Watcher
+from .schema import Schema, key_of
+from .staging import PostgresStage
+
+_SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)(?:&|$)")
+_SCHEMA_NAME = re.compile(r"(?!pg_|public$)[a-z_][a-z0-9_]{0,62}")
+
+
+class PostgresStore:
+    shared = True
+
+    def __init__(self, settings: dict[str, Any], schema: Schema, listener: Listener) -> None:
+        self.name = _name_of(settings, schema)
+        self._schema = schema
+        self._pool = Pool(settings, self._check)
+        self._call = partial(schema.call, self._pool.run)
+        self.stage = PostgresStage(self._pool.run, schema, address_of(settings))
+        clock = Clock()
+        self._transactions = Optimistic("PostgreSQL", PostgresBackend(self._call, clock), clock)
+        self._watcher = Watcher(settings, schema, self._pool.run, listener)
+        self._sweeper = new_token()
+        self._origin = listener.origin
+
+    def _check(self, connection: Connection) -> None:
+        self._schema.prepare(connection)
+        self.stage.identify(connection.run)
+
+    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
+        return self._transactions.update(user, action)
+
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return self._transactions.update_each(users, action)
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return self._transactions.try_each(users, action)
+
+    def listen(self) -> None:
+        self._watcher.wake()
+
+    def _names(self, function: str, *values: object) -> list[str]:
+        return [name.decode() for (name,) in self._call(function, *values)]
+
+    def due(self, lag: float, limit: int) -> list[str]:
+        """Leaves out the users whom another process has just been given."""
+        return self._names("claim_due", self._sweeper, lag, limit)
+
+    def postpone(self, user: str, seconds: float) -> None:
+        self._call("postpone", key_of(user), seconds)
+
+    def count(self) -> int:
+        return int(self._call("count")[0][0])
+
+    def users(self) -> list[str]:
+        return self._names("users")
+
+    def online(self) -> list[str]:
+        return self._names("online")
+
+    def set_member(self, channel: str, user: str, member: bool) -> None:
+        if member:
+            self._call("join", key_of(channel), key_of(user), user.encode())
+        else:
+            self._call("leave", key_of(channel), key_of(user))
+
+    def members(self, channel: str) -> list[str]:
+        return self._names("members", key_of(channel))
+
+    def leave_channels(self, user: str) -> None:
+        self._call("leave_channels", key_of(user))
+
+    def heartbeat(self, tokens: list[str]) -> None:
+        self._call("heartbeat", self._origin, json_of(tokens))
+
+    def close(self) -> None:
+        self._watcher.stop()
+        self._pool.close()
+
+
+def _name_of(settings: dict[str, Any], schema: Schema) -> str:
+    user = f"{settings['user']}@" if "user" in settings else ""
+    port = f":{settings['port']}" if "port" in settings else ""
+    host, database = settings.get("host", ""), settings.get("dbname", "")
+    return f"postgresql://{user}{host}{port}/{database}?schema={schema.name}"
+
+
+def _is_misread(settings: dict[str, Any]) -> bool:
+    """Whether an unescaped ``@`` or ``/``, or a missing ``?``, has put a password where errors show it."""
+    if any("password=" in settings.get(part, "") for part in ("user", "host", "dbname")):
+        return True
+    has_stray_at = "@" in settings.get("host", "").lstrip("@") + settings.get("dbname", "")
+    return has_stray_at or not re.fullmatch(r"[\d,]*", settings.get("port", ""))
+
+
+def opener(url: str, access: Access = Access.OWN) -> Opener:
+    """The URL may hold a password, so no error repeats it."""
+    name = ["simpleio", *_SCHEMA_OPTION.findall(url)][-1]
+    if not _SCHEMA_NAME.fullmatch(name):
+        raise ValueError(
+            "?schema= names a schema for simpleio alone, in at most 63 small letters, digits and underscores"
+        )
+    settings = settings_of(_SCHEMA_OPTION.sub("", url).rstrip("?&"))
+    if settings is None or _is_misread(settings):
+        raise ValueError(
+            "write postgresql://[user[:password]@]host[:port]/database, percent-encoded, "
+            "with only schema= and libpq's options after it"
+        )
+    return partial(PostgresStore, settings, Schema(name, may_migrate=access is Access.OWN))

@@ -1,0 +1,355 @@
+"""Transactions by compare-and-set, for a store on the other side of a network.
+
+To lock, read and commit takes several trips. So an action runs on the state that this process saw last, and
+the store commits it only if that state is still current. If not, the store answers with the current one and
+the action runs again. Nothing that an action concludes counts before that check: not a fetch, not a result
+without changes, and not an exception. A version is a random token, because a counter would come round again
+after a restore. An action's ``now`` is a guess at the store's clock, and is checked in the same way.
+
+Only an answer that says "not committed" leads to another run. A lost answer is an error for the caller.
+"""
+
+import contextlib
+import math
+import random
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
+
+from ....errors import StoreError
+from ....protocol.ids import new_token
+from ...log.transaction import Damaged, Transaction
+from ..buffered import BufferedTransaction
+from ..contract import T
+from .queries import Fetch, Postponed, Query, Reads, fetch_alone
+
+CACHE_BYTES = 8_000_000
+CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
+FREE_RUNS = 3  # of an action, before it takes the user's lock
+SLOW = 0.1  # seconds: a run that took longer is too dear to lose twice
+TOLERANCE = 1.0  # seconds by which `now` may be off at the commit
+LOCKED_TOLERANCE = 5.0  # likewise under the lock, which leaves time for the largest transaction
+PATIENCE = 5.0  # seconds to wait for a user's data
+USERS_A_COMMIT = 1000
+CROWD = 100  # users
+ENTRIES_A_COMMIT = 5000
+
+B = TypeVar("B", bound=BufferedTransaction)
+
+
+class Snapshot(NamedTuple):
+    version: bytes
+    saved: bytes | None  # the packed state
+
+
+ABSENT = Snapshot(b"", None)
+
+
+class RemoteTransaction(BufferedTransaction):
+    """Each of its reads names the version that it began on."""
+
+    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
+        super().__init__(user, now, seen.saved)
+        self._version = seen.version
+        self._answer = fetch
+
+    def _fetch(self, what: str, *details: object) -> Any:
+        return self._answer(Query(self.user, self._version, what, details, self.state.size))
+
+
+class Conflict(Exception):
+    """A fetch has found that the transaction's state is no longer current."""
+
+    def __init__(self, current: Snapshot) -> None:
+        self.current = current
+
+
+@dataclass(slots=True)
+class Attempt(Generic[B]):
+    """One run of an action. It has no ``transaction`` if it raised: then the commit only checks it."""
+
+    user: str
+    seen: Snapshot
+    now: float
+    lock: str  # the token with which it holds the user's lock, or empty
+    transaction: B | None = None
+    result: Any = None
+    error: Exception | None = None
+
+    @property
+    def tolerance(self) -> float:
+        return LOCKED_TOLERANCE if self.lock else TOLERANCE
+
+    def new_snapshot(self) -> Snapshot | None:
+        """What committing it makes of the user, under a new version. None if it changes nothing."""
+        if (transaction := self.transaction) is None:
+            return None
+        packed = transaction.packed()
+        if packed == self.seen.saved and not (transaction.changed or transaction.changed_notes):
+            return None
+        return ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+
+
+class Verdict(NamedTuple):
+    committed: bool
+    current: Snapshot
+
+
+class Backend(Protocol[B]):
+    """The trips to a store. Each one tells the `Clock` the store's time."""
+
+    def group(self, user: str) -> int:
+        """Users of one group are cheaper to commit together."""
+
+    def read(self, users: Sequence[str]) -> list[Snapshot]: ...
+
+    def lock(self, user: str, token: str) -> Snapshot | None:
+        """Keep others from changing this user for a short while. None if another has the lock."""
+
+    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> B:
+        """Makes no trip. The transaction reads through ``fetch``."""
+
+    def fetch(self, queries: Sequence[Query]) -> list[Any]:
+        """See `FetchAll`. The answer is a `Conflict` where the query's version is out of date."""
+
+    def commit(self, attempts: Sequence[Attempt[B]]) -> list[Verdict]:
+        """Commit each whose version and time are right, unless another has the lock. Release its own."""
+
+
+class Clock:
+    """The store's time, as an offset from this process's monotonic clock."""
+
+    def __init__(self) -> None:
+        self._offset = -math.inf
+
+    @property
+    def known(self) -> bool:
+        return self._offset > -math.inf
+
+    def now(self) -> float:
+        return time.monotonic() + self._offset
+
+    def learn(self, told: float, asked: float) -> None:
+        """The store's clock said ``told`` at some moment since ``asked``, on the monotonic clock.
+
+        The offset moves only as far as that requires, so a late answer does not set the time back.
+        """
+        self._offset = min(max(self._offset, told - time.monotonic()), told - asked)
+
+
+class Cache:
+    """The latest snapshots of the users who were used last. Any other user is taken to be absent."""
+
+    def __init__(self, limit: int = CACHE_BYTES) -> None:
+        self.size = 0
+        self._limit = limit
+        self._snapshots: OrderedDict[str, Snapshot] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, user: str) -> Snapshot:
+        return self._snapshots.get(user, ABSENT)
+
+    def put(self, user: str, snapshot: Snapshot) -> None:
+        with self._lock:
+            if (old := self._snapshots.pop(user, None)) is not None:
+                self.size -= _weight(user, old)
+            if snapshot.saved is not None:
+                self._snapshots[user] = snapshot
+                self.size += _weight(user, snapshot)
+            while self.size > self._limit and self._snapshots:
+                self.size -= _weight(*self._snapshots.popitem(last=False))
+
+
+def _weight(user: str, snapshot: Snapshot) -> int:
+    return CACHE_OVERHEAD + len(user) + len(snapshot.saved or b"")
+
+
+class Optimistic(Generic[B]):
+    """A store's `update`, `update_each` and `try_each`, on a backend. ``name`` starts its errors.
+
+    If the store's users are on several machines, ``clock`` is a function that gives each user's clock.
+    """
+
+    def __init__(self, name: str, backend: Backend[B], clock: Clock | Callable[[str], Clock]) -> None:
+        self._name = name
+        self._backend = backend
+        self._clock_of = (lambda user: clock) if isinstance(clock, Clock) else clock
+        self._cache = Cache()
+        self._fetch_now = partial(fetch_alone, backend.fetch)
+        self._lock = threading.RLock()
+        self._turns: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
+
+    def _turn_at(self, key: str) -> threading.RLock:
+        """This process's threads take turns, and so do not conflict with each other."""
+        with self._lock:
+            return self._turns.setdefault(key, threading.RLock())
+
+    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
+        turn = self._turn_at(user)
+        if not turn.acquire(timeout=PATIENCE):
+            raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
+        try:
+            attempt = self._run_until_committed(user, action)
+        finally:
+            turn.release()
+        if attempt.error is not None:
+            raise attempt.error
+        result: T = attempt.result
+        return result
+
+    def _run_until_committed(self, user: str, action: Callable[[Transaction], T]) -> Attempt[B]:
+        seen = self._cache.get(user) if self._clock_of(user).known else self._backend.read([user])[0]
+        started = time.monotonic()
+        for _ in range(FREE_RUNS):
+            attempt, (committed, seen) = self._run_and_commit(user, seen, "", action)
+            if committed:
+                return attempt
+            if time.monotonic() - started > SLOW:
+                break
+        token, deadline = new_token(), time.monotonic() + PATIENCE
+        for _ in range(FREE_RUNS):
+            if (locked := self._await_lock(user, token, deadline)) is None:
+                raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
+            attempt, verdict = self._run_and_commit(user, locked, token, action)
+            if verdict.committed:
+                return attempt
+        raise StoreError(f"{self._name}: the transaction kept outlasting its lock", "locked")
+
+    def _await_lock(self, user: str, token: str, deadline: float) -> Snapshot | None:
+        started = time.monotonic()
+        while (seen := self._backend.lock(user, token)) is None:
+            if (now := time.monotonic()) > deadline:
+                return None
+            time.sleep(random.uniform(0, min(0.0005 + (now - started) / 10, 0.01)))
+        return seen
+
+    def _run_and_commit(
+        self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]
+    ) -> tuple[Attempt[B], Verdict]:
+        attempt = self._run(user, seen, lock, action, self._fetch_now)
+        if isinstance(attempt.error, Conflict):
+            return attempt, Verdict(False, attempt.error.current)
+        return attempt, self._commit([attempt])[0]
+
+    def _run(
+        self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
+    ) -> Attempt[B]:
+        attempt: Attempt[B] = Attempt(user, seen, self._clock_of(user).now(), lock)
+        try:
+            transaction = self._backend.begin(user, seen, attempt.now, fetch)
+            attempt.result = action(transaction)
+            attempt.transaction = transaction
+        except (Postponed, Conflict) as error:
+            attempt.error = error.with_traceback(None)  # which would make a cycle with the attempt
+        except Exception as error:
+            if isinstance(error, StoreError) and not isinstance(error, Damaged):
+                raise
+            attempt.error = error
+        return attempt
+
+    def _commit(self, attempts: list[Attempt[B]]) -> list[Verdict]:
+        verdicts = self._backend.commit(attempts)
+        for attempt, verdict in zip(attempts, verdicts, strict=True):
+            self._cache.put(attempt.user, verdict.current)
+        return verdicts
+
+    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        results: dict[str, T | StoreError] = {}
+        ordered = sorted(users, key=self._backend.group)
+        for start in range(0, len(ordered), USERS_A_COMMIT):
+            left = ordered[start : start + USERS_A_COMMIT]
+            with self._alone_with(left):
+                for _ in range(FREE_RUNS):
+                    if left:
+                        self._update_together(left, action, results)
+                        left = [user for user in left if user not in results]
+            for user in left:
+                try:
+                    results[user] = self.update(user, action)
+                except Damaged as error:
+                    results[user] = error
+        return cast("list[T | Damaged]", [results[user] for user in users])  # any other error was raised
+
+    @contextlib.contextmanager
+    def _alone_with(self, users: list[str]) -> Iterator[None]:
+        """Two publishes to one channel would each make the other run again for every member.
+
+        So they take turns, under a name that they derive from the members. Other processes join in for a
+        crowd, where the two trips for the store's lock are worth it. Nothing but speed depends on this, so
+        whoever has waited too long goes ahead.
+        """
+        key = f"\0crowd {len(users) > CROWD} {users[0]}"
+        turn, token = self._turn_at(key), new_token()
+        with contextlib.ExitStack() as held:
+            if turn.acquire(timeout=PATIENCE):
+                held.callback(turn.release)
+            if len(users) > CROWD and (seen := self._await_lock(key, token, time.monotonic() + PATIENCE)):
+                held.callback(self._unlock, key, seen, token)
+            yield
+
+    def _unlock(self, key: str, seen: Snapshot, token: str) -> None:
+        with contextlib.suppress(StoreError):  # it lapses by itself
+            self._backend.commit([Attempt(key, seen, self._clock_of(key).now(), token)])
+
+    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        results: dict[str, T | StoreError] = {}
+        with contextlib.suppress(StoreError):
+            self._update_together(sorted(users, key=self._backend.group), action, results)
+        return results
+
+    def _update_together(
+        self, users: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
+    ) -> None:
+        """Adds the results of those that commit. It reads first, since of many states some are stale."""
+        reads = Reads(self._backend.fetch)
+        left = list(zip(users, self._backend.read(users), strict=True))
+        while left:
+            left = self._run_together(left, action, reads.together, results)
+            reads.gather()
+
+    def _run_together(
+        self,
+        users: list[tuple[str, Snapshot]],
+        action: Callable[[Transaction], T],
+        fetch: Fetch,
+        results: dict[str, T | StoreError],
+    ) -> list[tuple[str, Snapshot]]:
+        """Returns those whose action was `Postponed`."""
+        attempts: list[Attempt[B]] = []
+        postponed, entries = [], 0
+        for user, seen in users:
+            attempt = self._run(user, seen, "", action, fetch)
+            if isinstance(attempt.error, Postponed):
+                postponed.append((user, seen))
+            elif not isinstance(attempt.error, Conflict):
+                attempts.append(attempt)
+            if attempt.transaction is not None:
+                entries += len(attempt.transaction.changed)
+            age = self._clock_of(attempts[0].user).now() - attempts[0].now if attempts else 0
+            if entries >= ENTRIES_A_COMMIT or age > TOLERANCE / 4:
+                self._commit_together(attempts, results)
+                attempts, entries = [], 0
+        if attempts:
+            self._commit_together(attempts, results)
+        return postponed
+
+    def _commit_together(self, attempts: list[Attempt[B]], results: dict[str, T | StoreError]) -> None:
+        try:
+            verdicts = self._commit(attempts)
+        except StoreError as error:
+            results.update((attempt.user, error) for attempt in attempts)
+            raise
+        for attempt, verdict in zip(attempts, verdicts, strict=True):
+            if not verdict.committed:
+                continue
+            if attempt.error is None:
+                results[attempt.user] = attempt.result
+            elif isinstance(attempt.error, Damaged):
+                results[attempt.user] = attempt.error
+            else:
+                raise attempt.error
