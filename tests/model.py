@@ -14,10 +14,10 @@ import simpleio
 from simpleio.client.core.attempts import Lane
 from simpleio.client.core.protocol import ClientProtocol, Settings
 from simpleio.protocol.formats import WIRES
+from simpleio.server.log.records import STATUSES, Sent
 from simpleio.server.mailbox import clients
 from simpleio.server.mailbox.exchange import Exchange
-from simpleio.server.mailbox.moves import Mailbox, Sent
-from simpleio.server.mailbox.records import STATUSES
+from simpleio.server.mailbox.moves import Mailbox
 from simpleio.server.rules import Rules
 from simpleio.server.steps import Authenticate, Handle, Isolate, Record, Transact, Wait, Woke, Write
 from simpleio.server.stores.memory import Data, MemoryStore
@@ -93,7 +93,7 @@ class Network(RuleBasedStateMachine):
     def append(self, numbers, event=None, ttl=LONG, client=""):
         """Returns the ids of the messages, or none if the mailbox is full."""
         sent = Sent(self.new_token(), "here", [b"%d" % n for n in numbers], event, ttl, client)
-        first = self.transact(sent.append_to)
+        first = self.transact(sent.offer_to)
         return [f"{sent.token}.{first + n}" for n in range(len(numbers))] if first else []
 
     def entries(self):

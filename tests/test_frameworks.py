@@ -11,6 +11,13 @@ from raw_streams import bodies, events, is_stream, open_stream
 from support import PATIENCE, eventually, our_threads
 
 import simpleio
+from simpleio.server.rules import Timings
+
+
+@pytest.fixture
+def new_server(new_server):
+    """Its logins are always stale."""
+    return lambda **options: new_server(timings=Timings(login_fresh=0), **options)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +47,7 @@ def test_flask(new_server, new_client, on_werkzeug, hook, any_mode):
 
 
 @pytest.mark.parametrize("route", ["streams", "default", "respond"])
-def test_flask_streams_only_if_asked(new_server, on_werkzeug, monkeypatch, route):
-    monkeypatch.setattr("simpleio.server.http.auth.FRESH", 0)
+def test_flask_streams_only_if_asked(new_server, on_werkzeug, route):
     app, active = flask.Flask("site"), {"alice": "alice"}
     app.secret_key = "key"
     server = new_server(authenticate=lambda request: active.get(flask.session.get("user")))
@@ -71,9 +77,8 @@ def test_flask_streams_only_if_asked(new_server, on_werkzeug, monkeypatch, route
 
 
 @pytest.fixture
-def app(monkeypatch):
+def app():
     """A Flask site that renews its cookies on every request, as many do."""
-    monkeypatch.setattr("simpleio.server.http.auth.FRESH", 0)
     app = flask.Flask("site")
     app.secret_key, app.testing = "key", True
     app.before_request(lambda: setattr(flask.session, "permanent", True))

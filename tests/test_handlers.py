@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, our_threads, reply, watch
 
 import simpleio
-from simpleio.server.mailbox import operations
 from simpleio.server.mailbox.moves import Mailbox
 
 
@@ -32,9 +31,7 @@ def assert_unhandled(server, receiver, delivery, why):
         return why in str(caught.value)
 
     def end_the_ttl(box):
-        box.replace(
-            [(each, replace(each, expires=box.now - 60)) for each in operations.find(box, delivery.id)]
-        )
+        box.replace([(each, replace(each, expires=box.now - 60)) for each in box.find([delivery.id])])
 
     if receiver is not server:
         eventually(is_passed)

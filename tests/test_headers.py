@@ -10,6 +10,7 @@ from support import PATIENCE
 
 import simpleio
 from simpleio.protocol.limits import MAX_HEADERS, MAX_HEADERS_SIZE
+from simpleio.server.rules import Timings
 from simpleio.testing import pair
 
 TENANT = {"tenant": "é", "empty": ""}
@@ -116,9 +117,9 @@ def test_the_simpleio_protocol_fails_headers_and_leaves_tracing_out():
             assert [(each.body, each.headers) for each in handled] == [(0, {}), (2, {})]
 
 
-def test_a_message_skips_an_old_client_and_reaches_a_new_one(monkeypatch):
-    monkeypatch.setattr("simpleio.server.mailbox.answers.AT_HAND", PATIENCE)  # the new one's poll may be late
-    with pair(user="u") as (server, client):
+def test_a_message_skips_an_old_client_and_reaches_a_new_one(new_server):
+    patient = new_server(timings=Timings(at_hand=PATIENCE))  # the new one's poll may be late
+    with pair(patient, user="u") as (server, client):
         assert post(client) == []
         delivery = server.send("u", 1, headers=TENANT)
         server.send("u", 2, headers=TRACE)

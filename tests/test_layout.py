@@ -1,6 +1,7 @@
 """Which way imports point, and which names are public."""
 
 import ast
+import graphlib
 import importlib
 import sys
 from importlib.util import resolve_name
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import simpleio
+from simpleio.server.mailbox.records import Losses, Place
 
 PACKAGE = Path(simpleio.__file__).parent
 SIDES, LAYERS = (
@@ -39,14 +41,14 @@ def module_of(dotted):
     return next(name for name in map(".".join, candidates) if name in MODULES)
 
 
-@pytest.mark.parametrize("part", ["protocol.", "client.core.", "server.core."])
+@pytest.mark.parametrize("part", ["protocol.", "client.core.", "server.mailbox.exchange"])
 def test_the_cores_are_pure_through_all_that_they_import(part):
     reached = [name for name in MODULES if name.startswith(part)]
-    assert len(reached) > 3
     for name in reached:  # which grows
         ours, others = imports(name)
         assert not others & IMPURE, name
         reached += ours - set(reached)
+    assert len(reached) > 3
 
 
 def test_imports_point_one_way():
@@ -61,19 +63,38 @@ def test_imports_point_one_way():
         for library in others - sys.stdlib_module_names - {"msgspec"}:
             users.setdefault(library, set()).add(name.replace(".", "/"))
     assert users == {
-        "asgiref": {"django", "server/django_orm"},
+        "asgiref": {"django", "_foreign/django_orm"},
         "blinker": {"signals"},
-        "django": {"django", "server/django_orm"},
+        "django": {"django", "_foreign/django_orm"},
         "flask": {"flask"},
         "opentelemetry": {"otel"},
-        "psycopg": {"server/stores/postgres_connections"},
-        "pydantic_core": {"protocol/models"},
-        "redis": {"server/stores/redis_connections", "server/stores/redis_discovery"},
-        "requests": {"client/endpoint", "client/transport"},
+        "psycopg": {"server/stores/postgres/connections"},
+        "pydantic_core": {"protocol/bodies/models"},
+        "redis": {"server/stores/redis/connections", "server/stores/redis/discovery"},
+        "requests": {"client/http/endpoint", "client/http/transport"},
         "tqdm": {"cli/send"},
-        "urllib3": {"client/transport"},
-        "waitress": {"server/embedded"},
+        "urllib3": {"client/http/transport"},
+        "waitress": {"server/http/embedded"},
     }
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """A package's ``__init__`` may name its parts for users, so only the parts count."""
+    parts = {name: imports(name)[0] for name in MODULES if not name.endswith("__init__")}
+    graphlib.TopologicalSorter(parts).prepare()
+
+
+def test_only_the_moves_change_a_status_or_a_place():
+    fields = {*Place.__struct_fields__, *Losses.__struct_fields__, "rewinds_due", "receives"} - {"last"}
+    writers = set()
+    for name in [name for name in MODULES if name.startswith("server.mailbox.")]:
+        for node in ast.walk(ast.parse(MODULES[name].read_text())):
+            is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_assigned and getattr(node.value, "id", "") != "summary" and node.attr in fields:
+                writers.add(name)
+            if isinstance(node, ast.keyword) and node.arg == "status":
+                writers.add(name)
+    assert writers == {"server.mailbox.moves"}
 
 
 PUBLIC = {

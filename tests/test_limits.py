@@ -95,7 +95,7 @@ def test_runs_of_one_client_id(alice):
     first, *_ = [Run(server, run=f"r{n}") for n in range(MAX_RUNS)]
     assert len(client().sessions) == MAX_RUNS and "displaced" in first.post()["error"]
     *_, last = [Run(server, run=f"s{n}") for n in range(20 * MAX_RUNS)]
-    assert len(client().sessions) == len(client().displaced) == MAX_RUNS
+    assert len(client().sessions) == len(client().run.displaced) == MAX_RUNS
     assert "session" in last.post() and "session" not in first.post()
 
 

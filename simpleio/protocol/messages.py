@@ -1,6 +1,8 @@
 """What travels, whichever wire format carries it."""
 
 from collections.abc import Callable, Mapping
+from datetime import datetime, timezone
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Raw, Struct
@@ -171,6 +173,13 @@ def no_handler(event: str | None) -> str:
 def weight(id: str, body: Raw | bytes, text: str | None) -> int:
     """At least the bytes that a message takes on the wire. An escaped character can take six."""
     return OVERHEAD + len(id) + len(body) + (6 * len(text) if text else 0)
+
+
+@lru_cache(maxsize=64)
+def date(milliseconds: int) -> str:
+    """A Unix time as a message's ``date``."""
+    moment = datetime.fromtimestamp(milliseconds / 1000, timezone.utc)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def ack_weight(ack: Ack) -> int:

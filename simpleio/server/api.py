@@ -14,7 +14,6 @@ from ..handlers import ExceptionTypes, H, Handlers
 from ..protocol.bodies.codec import Codec
 from ..protocol.headers import checked
 from ..protocol.ids import new_token
-from ..protocol.limits import MAX_ID, MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
 from ..protocol.messages import Message
 from ..queues import Queue
 from ..signals import PeerSignals
@@ -22,9 +21,9 @@ from . import stores
 from .http import replies, wsgi
 from .http.auth import Authenticate, Reload
 from .http.browsers import Browsers
+from .log.records import Sent
 from .mailbox import clients, handle
-from .mailbox.moves import Sent
-from .rules import Rules
+from .rules import Rules, Timings
 from .runtime import Runtime
 
 if TYPE_CHECKING:
@@ -50,19 +49,20 @@ class Server:
         *,
         authenticate: Authenticate,
         cors_origins: Iterable[str] | None = None,
-        hold: float = 25,
-        ttl: float = 86_400,
-        offline_after: float = 40,
+        hold: float = Rules.hold,
+        ttl: float = Rules.ttl,
+        offline_after: float = Rules.offline_after,
         max_held: int | None = None,
-        max_message_size: int = MAX_MESSAGE,
-        max_request_size: int = MAX_REQUEST,
-        max_mailbox: int = MAX_QUEUE,
-        max_mailbox_bytes: int = MAX_QUEUE_BYTES,
-        max_id_length: int = MAX_ID,
-        max_clients: int = 256,
-        max_anonymous: int = 100_000,
-        max_attempts: int = 3,
+        max_message_size: int = Rules.max_message_size,
+        max_request_size: int = Rules.max_request_size,
+        max_mailbox: int = Rules.max_mailbox,
+        max_mailbox_bytes: int = Rules.max_mailbox_bytes,
+        max_id_length: int = Rules.max_id_length,
+        max_clients: int = Rules.max_clients,
+        max_anonymous: int = Rules.max_anonymous,
+        max_attempts: int = Rules.max_attempts,
         json_default: Callable[[Any], Any] | None = None,
+        timings: Timings = Rules.timings,
     ) -> None:
         if not callable(authenticate):
             raise TypeError("authenticate must be a function, such as simpleio.server.anonymous")
@@ -81,6 +81,7 @@ class Server:
             max_clients=max_clients,
             max_anonymous=max_anonymous,
             max_attempts=max_attempts,
+            timings=timings,
         )
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)
@@ -225,7 +226,7 @@ class Server:
             options.message(event, ttl)
         name, runtime = options.name("user", user, self._rules.max_id_length), self._runtime()
         target = "" if client is None else self._name("client", client)
-        sent = Sent(runtime.sending.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
+        sent = Sent(runtime.sender.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
         if headers is not None:
             sent.headers = checked(headers)
         if (watcher := observer.current) is not None:
@@ -234,7 +235,7 @@ class Server:
         return _store(runtime, name, sent, transaction)
 
     def join(self, user: str | int | UUID, channel: str) -> None:
-        """Make a user a member of a channel, online or not, until `leave`."""
+        """Make a user a member of a channel, online or not, until `leave` or until the user is forgotten."""
         self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), True)
 
     def leave(self, user: str | int | UUID, channel: str) -> None:
@@ -335,7 +336,7 @@ class Server:
 
     def mailbox(self, user: str | int | UUID) -> Queue:
         """A handle with which to look at a user's messages, and to retry or drop them. It stores nothing."""
-        return handle.MailboxHandle(self._runtime, self._name("user", user))
+        return handle.MailboxHandle(lambda: self._runtime().transactor, self._name("user", user))
 
     def check(self) -> None:
         """For a health check: commit a message to the store, remove it, and do a step of routine tidying.
@@ -343,7 +344,7 @@ class Server:
         It blocks for those commits. Raises ``StoreError`` if the store cannot do all that, and ``Closed``.
         """
         runtime = self._runtime()
-        handle.check(runtime)
+        handle.check(runtime.transactor)
         runtime.tidy()
 
     def disconnect(self, user: str | int | UUID) -> None:
@@ -371,7 +372,7 @@ class Server:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""
         runtime = self._runtimes.get()
         counts = {name: runtime.counts[name] for name in ("requests", "refused", "handled", "expired")}
-        return {**counts, "held": runtime.waiters.count, "pending": len(runtime.sending.deliveries.pending)}
+        return {**counts, "held": runtime.waiters.count, "pending": len(runtime.sender.deliveries.pending)}
 
     def close(self) -> None:
         """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
@@ -384,13 +385,13 @@ class Server:
 def _store(runtime: Runtime, user: str, sent: Sent, transaction: object) -> list[Delivery]:
     if transaction is not None:
         return runtime.staging.send(user, sent, transaction)
-    return runtime.sending.send(user, sent) if sent.bodies else []
+    return runtime.sender.send(user, sent) if sent.bodies else []
 
 
 def _publish(runtime: Runtime, channel: str, sent: Sent, transaction: object) -> list[str]:
     if transaction is not None:
         return runtime.staging.publish(channel, sent, transaction)
-    return runtime.publish(sorted(runtime.store.members(channel)), sent)
+    return runtime.sender.publish(channel, sent)
 
 
 def _with_headers(sent: Sent, send: Callable[[], T], headers: observer.Headers) -> T:

@@ -1,4 +1,4 @@
-"""A server as it runs in one process: it runs transactions on the store, and acts on their effects.
+"""A server as it runs in one process: it holds the parts, acts on each transaction's effects, and sweeps.
 
 Whatever is known about a user is in the store, and changes only inside a transaction. The runtime holds
 only what belongs to this process: its waiters, its running batches and its deliveries.
@@ -11,14 +11,13 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from .. import observer
 from .._system.echoes import Damper
 from .._system.threads import Alarm, Dispatcher, in_handler, join
-from ..errors import Closed, Error, StoreError, TransportError
+from ..errors import Closed, StoreError
 from ..handlers import Handlers
 from ..protocol.bodies.codec import Codec
 from ..protocol.ids import new_token
@@ -27,32 +26,29 @@ from ..signals import PeerSignals
 from .http.admission import Admission
 from .http.auth import Turns
 from .http.waiters import Waiter, Waiters
-from .inbound.batches import SLICE
 from .inbound.heartbeat import Heartbeat
 from .inbound.recorder import Recorder
-from .log.transaction import Damaged, Transaction
+from .log.log import Effects
+from .log.transaction import WAKE, Damaged
 from .mailbox import clients
 from .mailbox.exchange import UNHELD_PAUSE, Exchange
-from .mailbox.moves import POLLS, Effects, Mailbox, Sent
 from .mailbox.presence import Presence
-from .mailbox.sending import Sending
+from .mailbox.sending import MailboxSender
 from .rules import Rules
 from .staging import Staging
 from .stores.contract import Opener
+from .transactor import Follower, Transactor
 
 if TYPE_CHECKING:
     from .http.event_loop import Host, Pools
 
 log = logging.getLogger("simpleio")
 
-T = TypeVar("T")
-
-BYSTANDER_LAG = 5.0  # seconds that a process which serves nobody leaves tidying, and its signals, to others
 SWEEP_STEP = 100  # users that are tidied together
-DAMAGED_PAUSE = 60.0  # seconds before a user whose data is damaged is tidied again
+DAMAGED_PAUSE_S = 60.0  # before a user whose data is damaged is tidied again
 
 
-class Runtime:
+class Runtime(Follower):
     """``owner`` is the `Server`, for signals."""
 
     def __init__(
@@ -69,18 +65,19 @@ class Runtime:
         self.handlers = handlers
         self.origin = new_token()
         self.store = opener(self)
+        self.transactor = Transactor(self.store, rules, self.origin, self)
+        self.transact = self.transactor.transact
         self.waiters = Waiters()
-        self.heartbeat = Heartbeat(partial(opener, self) if self.store.shared else None)
+        self.heartbeat = Heartbeat(partial(opener, self) if self.store.shared else None, rules.timings)
         self.recorder = Recorder(self.transact, self.heartbeat)
         self.isolation = threading.Lock()  # held by the request that is running an isolated suspect
         self.turns = Turns()
         self.hosts: weakref.WeakKeyDictionary[object, Host] = weakref.WeakKeyDictionary()  # by event loop
         self.admission = Admission(self.store, rules.max_anonymous, self._is_new)
         self._dispatcher = Dispatcher()
-        self.sending = Sending(self, self._dispatcher, codec)
-        self.staging = Staging(self)
+        self.sender = MailboxSender(self.transactor, self._dispatcher, codec)
+        self.staging = Staging(self.transactor, self.sender)
         self.counts: Counter[str] = Counter()
-        self.store_error: StoreError | None = None
         self.serving = False
         self.closed = False
         self._started = False
@@ -88,11 +85,12 @@ class Runtime:
         self._numbers = itertools.count()
         self._logged: set[object] = set()  # what is logged only once
         self._presence = Presence(owner, signals, self._dispatcher)
+        self._tick = min(rules.timings.sweep, rules.offline_after / 4)
         self._sweeper = Alarm("sweep", self._sweep)
         observer.register(self)
 
     def levels(self) -> dict[str, int]:
-        deliveries = self.sending.deliveries
+        deliveries = self.sender.deliveries
         if self.closed or not deliveries.birthplace.here:
             return {}
         return {"server.unsettled": len(deliveries.pending), "server.held": self.waiters.count}
@@ -142,98 +140,43 @@ class Runtime:
         self._logged.add(topic)
         return first
 
-    # Transactions
+    # What follows a transaction
 
-    def transact(self, user: str, action: Callable[[Mailbox], T]) -> T:
-        """One transaction on one user's mailbox."""
-        latest: dict[str, Effects] = {}
-        try:
-            result = self.store.update(user, partial(self._act, latest, action))
-        except BaseException as error:
-            self._not_committed(user, latest.get(user), error)
-            raise
-        self._committed(user, latest[user])
-        return result
-
-    def transact_each(self, users: list[str], action: Callable[[Mailbox], T]) -> list[T | Damaged]:
-        """Likewise for each user. One whose data is damaged does not stop the others."""
-        latest: dict[str, Effects] = {}
-        try:
-            results = self.store.update_each(users, partial(self._act, latest, action))
-        except BaseException as error:
-            for user, effects in latest.items():
-                self._not_committed(user, effects, error)
-            raise
-        self._conclude(dict(zip(users, results, strict=True)), latest)
-        return results
-
-    def transact_together(self, actions: dict[str, Callable[[Mailbox], T]]) -> dict[str, T | Error]:
-        """`Store.try_each` on a shared store, with an action for each user. A refusal is a result too."""
-
-        def action(box: Mailbox) -> T | Error:
-            try:
-                return actions[box.transaction.user](box)
-            except TransportError as refusal:
-                return refusal
-
-        latest: dict[str, Effects] = {}
-        results: dict[str, T | Error] = {}
-        try:
-            results.update(self.store.try_each(list(actions), partial(self._act, latest, action)))
-        finally:
-            for user in latest.keys() - results.keys():
-                self._not_committed(user, latest[user], None)
-        self._conclude(results, latest)
-        return results
-
-    def _act(self, latest: dict[str, Effects], action: Callable[[Mailbox], T], transaction: Transaction) -> T:
-        """``latest`` gets the effects of each user's latest run, since a store may run an action again."""
-        user, box = transaction.user, Mailbox(transaction, self.rules, self.origin)
-        if user in latest:
-            self._not_committed(user, latest[user], None)
-        effects = latest[user] = box.effects
-        result = action(box)
+    def ran(self, key: str, effects: Effects) -> None:
         if effects.outcomes:
-            self.sending.note_causes(effects.outcomes)
+            self.sender.note_causes(effects.outcomes)
         if effects.presence:
-            self._presence.expect(user, effects.presence)
-        return result
+            self._presence.expect(key, effects.presence)
 
-    def _conclude(self, results: Mapping[str, object], latest: dict[str, Effects]) -> None:
-        for user, result in results.items():
-            if isinstance(result, StoreError):
-                self._not_committed(user, latest.get(user), result)
-            else:
-                self._committed(user, latest[user])
-
-    def _not_committed(self, user: str, effects: Effects | None, error: BaseException | None) -> None:
-        """After a StoreError, it may have been committed all the same."""
-        if effects is not None and effects.presence:
-            self._presence.resolve(user, effects.presence, committed=False)
+    def failed(self, key: str, effects: Effects, error: BaseException | None) -> None:
+        if effects.presence:
+            self._presence.resolve(key, effects.presence, committed=False)
         if isinstance(error, StoreError):
-            self.sending.settle_in_doubt([] if effects is None else effects.outcomes)
-            self._failed(user, error)
+            self.sender.settle_in_doubt(effects.outcomes)
+            if effects.woken:
+                self.waiters.wake(key)
+            self._report(key, error)
 
-    def _committed(self, user: str, effects: Effects) -> None:
+    def committed(self, key: str, effects: Effects) -> None:
         if effects.presence:
-            self._presence.resolve(user, effects.presence, committed=True)
-        if self.store_error is not None:
-            self.store_error = None
+            self._presence.resolve(key, effects.presence, committed=True)
+        if self.transactor.error is not None:
+            self.transactor.error = None
             log.info("The store works again")
         if effects.outcomes:
-            self.sending.settle(effects.outcomes)
+            self.sender.settle(effects.outcomes)
         if effects.woken:
-            self.waiters.wake(user)
+            self.waiters.wake(key)
         if effects.is_gone:
             with contextlib.suppress(StoreError):  # the commit stands, so its caller must not hear otherwise
-                self.store.leave_channels(user)
+                self.store.leave_channels(key)
         if effects.expired:
             self.counts["expired"] += effects.expired
         for event in effects.fatal:
             text = "Gave up a message with event %r: it kept killing the process that handled it"
             self._damper.log(text, logging.ERROR, text, event)
 
-    def _failed(self, user: str, error: StoreError) -> None:
+    def _report(self, user: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):
             self._store_failed(error)
             return
@@ -243,52 +186,37 @@ class Runtime:
             log.error("Refusing one user's requests and messages: %s", error)
 
     def _store_failed(self, error: StoreError) -> None:
-        earlier, self.store_error = self.store_error, error  # first, for a logging handler may send
+        earlier, self.transactor.error = self.transactor.error, error  # first, for a logging handler may send
         if (watcher := observer.current) is not None and error is not earlier:
             watcher.store_failed(damaged=False)
         if earlier is None:
             log.error("The store is failing: %s", error)
 
     def _is_new(self, user: str) -> bool:
-        return self.transact(user, lambda box: box.state.empty)
-
-    def publish(self, users: list[str], sent: Sent) -> list[str]:
-        """Returns the users whose mailbox is full or damaged."""
-        try:
-            stored = self.transact_each(users, sent.append_to)
-        except StoreError:
-            self.waiters.wake_all()  # some have theirs
-            raise
-        return [
-            user for user, first in zip(users, stored, strict=True) if not first or isinstance(first, Damaged)
-        ]
+        return self.transact(user, lambda box: bool(box.state.empty))
 
     # Background work
 
     def is_waiting(self) -> bool:
-        return self.waiters.count > 0 or self.sending.is_waiting
+        return self.waiters.count > 0 or self.sender.is_waiting
 
     def announced(self, announcement: tuple[str, str] | None) -> None:
         if announcement is None:
             self.waiters.wake_all()
-            self.sending.collect(None)
-        elif announcement[1] == POLLS:
+            self.sender.collect(None)
+        elif announcement[1] == WAKE:
             self.waiters.wake(announcement[0])
         else:
-            self.sending.collect(announcement[0])
-
-    @property
-    def _tick(self) -> float:
-        return min(1.0, self.rules.offline_after / 4)
+            self.sender.collect(announcement[0])
 
     def tidy(self) -> bool:
         """One step of the sweep. Returns whether any user was due. Raises StoreError."""
         is_bystander = self.store.shared and not self.serving
         self.staging.sweep()
-        users = self.store.due(BYSTANDER_LAG if is_bystander else 0, SWEEP_STEP)
-        for user, result in zip(users, self.transact_each(users, clients.tidy), strict=True):
+        users = self.store.due(self.rules.timings.bystander_lag if is_bystander else 0, SWEEP_STEP)
+        for user, result in zip(users, self.transactor.transact_each(users, clients.tidy), strict=True):
             if isinstance(result, Damaged):
-                self.store.postpone(user, DAMAGED_PAUSE)
+                self.store.postpone(user, DAMAGED_PAUSE_S)
         return bool(users)
 
     def _sweep(self) -> float:
@@ -304,11 +232,11 @@ class Runtime:
 
     def close(self) -> None:
         """Release the polls, and give running batches a moment to be recorded."""
-        self.closed = True
+        self.closed = self.sender.closed = True
         self.waiters.close()
-        self.recorder.close(0 if in_handler() else 2 * SLICE)
+        self.recorder.close(0 if in_handler() else 2 * self.rules.timings.slice)
         self._sweeper.stop()
         join([self._sweeper.thread], 1)
         self.staging.close()
-        self.sending.close()
+        self.sender.close()
         self.store.close()

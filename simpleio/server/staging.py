@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -27,14 +27,13 @@ from .._system.threads import Alarm, join
 from ..delivery import Delivery
 from ..errors import Closed, Error, Expired, QueueFull, StoreError
 from ..protocol.messages import Message
-from .log import aliases
+from .log.log import Log
+from .log.records import Sent
 from .log.transaction import Damaged, Transaction
-from .mailbox.moves import Mailbox, Sent
-from .mailbox.sending import NO_ROOM
+from .mailbox.moves import Mailbox
+from .mailbox.sending import NO_ROOM, MailboxSender
 from .stores.contract import Stage, StoreWithStage
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .transactor import Transactor
 
 log = logging.getLogger("simpleio")
 
@@ -55,9 +54,10 @@ class Staged(NamedTuple):
 
 
 class Staging:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._stage = runtime.store.stage if isinstance(runtime.store, StoreWithStage) else None
+    def __init__(self, transactor: Transactor, sender: MailboxSender) -> None:
+        self._transactor = transactor
+        self._sender = sender
+        self._stage = transactor.store.stage if isinstance(transactor.store, StoreWithStage) else None
         self._open: dict[str, Staged] = {}  # by token
         self._latest = 0.0  # when the last was added
         self._rest_until = self._prune_at = 0.0
@@ -65,7 +65,7 @@ class Staging:
         self._watcher = Alarm("commits", self._watch)
 
     def send(self, user: str, sent: Sent, connection: object) -> list[Delivery]:
-        caller, sending, sent.staged = caller_of(connection), self._runtime.sending, True
+        caller, sending, sent.staged = caller_of(connection), self._sender, True
         if not sent.bodies:
             return []
         if self._stage is not None:  # before any delivery is made: the batch may be of any size
@@ -114,7 +114,7 @@ class Staging:
 
     def _rolled_back(self, ids: list[str]) -> None:
         why = "the message was not sent, because its transaction was rolled back"
-        self._runtime.sending.deliveries.fail([(id, False, Error(why)) for id in ids], told=True)
+        self._sender.deliveries.fail([(id, False, Error(why)) for id in ids], told=True)
 
     # With a stage
 
@@ -123,7 +123,7 @@ class Staging:
         count, size = len(sent.bodies), sent.size()
 
         def has_room(transaction: Transaction, staged_count: int, staged_size: int) -> bool:
-            box = Mailbox(transaction, self._runtime.rules, self._runtime.origin)
+            box = Mailbox(transaction, self._transactor.rules, self._transactor.origin)
             return box.has_room(staged_count + count, staged_size + size)
 
         return {**dict.fromkeys(users, True), **stage.look(caller.execute, users, has_room)}
@@ -135,7 +135,7 @@ class Staging:
 
     def _move(self, users: list[str]) -> None:
         if users:
-            self._runtime.transact_each(users, Mailbox.move_staged)
+            self._transactor.transact_each(users, Log.accept_staged)
 
     def _watch(self) -> float:
         if (started := time.monotonic()) < self._rest_until:
@@ -176,7 +176,7 @@ class Staging:
     def close(self) -> None:
         self._watcher.stop()
         join([self._watcher.thread], 1)
-        if self._runtime.store_error is None:
+        if self._transactor.error is None:
             with contextlib.suppress(StoreError):
                 self._look()
 
@@ -191,7 +191,8 @@ class Staging:
                 return
             sent.ttl = deadline - time.monotonic()
             try:
-                self._runtime.start()
+                if self._sender.closed:
+                    raise Closed("the server is closed")
                 if sent.ttl <= 0:
                     raise Expired("its ttl ended before its transaction committed")
                 store()
@@ -204,25 +205,25 @@ class Staging:
         deadline = time.monotonic() + sent.ttl  # its delivery's, so a wait for the store counts
 
         def append(box: Mailbox) -> int:
-            return box.append(replace(sent, ttl=max(0.0, deadline - time.monotonic())))
+            return box.accept(replace(sent, ttl=max(0.0, deadline - time.monotonic())))
 
-        if not self._runtime.transact(user, append):
+        if not self._transactor.transact(user, append):
             raise QueueFull(NO_ROOM)
 
     def _publish(self, channel: str, sent: Sent) -> None:
-        if full := self._runtime.publish(sorted(self._runtime.store.members(channel)), sent):
+        if full := self._sender.publish(channel, sent):
             log.warning("A publish after a commit missed %d full or damaged mailbox(es)", len(full))
 
     def _lost(self, sent: Sent, cause: Exception) -> None:
         error = cause if isinstance(cause, Error) else StoreError(f"the message was not stored: {cause!r}")
         may_be_stored = not isinstance(error, QueueFull | Expired | Closed)
-        if not self._runtime.sending.deliveries.fail([(id, may_be_stored, error) for id in _ids(sent)]):
+        if not self._sender.deliveries.fail([(id, may_be_stored, error) for id in _ids(sent)]):
             log.error("A message could not be sent after its transaction committed: %s", error)
 
 
 def _ids(sent: Sent) -> list[str]:
     """Of its deliveries."""
-    return aliases.ids(sent.token, len(sent.bodies)) if sent.origin else []
+    return sent.aliases() if sent.origin else []
 
 
 def _require_database(stage: Stage, caller: Caller) -> None:

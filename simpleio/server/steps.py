@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from ..protocol.messages import Ack, Envelope, Response
-from .mailbox.moves import Mailbox
 
 T = TypeVar("T")
 
@@ -18,14 +17,14 @@ class Transact(Struct):
     ``light`` says that it takes no messages and few acks, and so may succeed or fail with other users' ones.
     """
 
-    action: Callable[[Mailbox], Any]
+    action: Callable[[Any], Any]
     light: bool = False
 
 
 class Handle(Struct):
     """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `Record` always follows.
 
-    Start no more after `SLICE` seconds, once the acks weigh more than ``room``, or at one that has expired.
+    Start no more after ``timings.slice``, once the acks weigh more than ``room``, or at one that has expired.
     ``now`` is the store's time, and ``attempt`` is that of the first envelope.
     """
 
@@ -51,8 +50,8 @@ class Isolate(Struct):
 class Record(Struct):
     """Like `Transact`. If it fails, keep trying ``later`` in the background, or handlers would run again."""
 
-    action: Callable[[Mailbox], Any]
-    later: Callable[[Mailbox], Any]
+    action: Callable[[Any], Any]
+    later: Callable[[Any], Any]
 
 
 class Wait(Struct):

@@ -133,7 +133,6 @@ def test_once_and_in_order_through_a_faulty_link(site, stream):
 
 
 def test_once_and_in_order_across_a_restart(site, tmp_path, monkeypatch):
-    monkeypatch.setattr("simpleio.server.runtime.SLICE", PATIENCE)  # so `close` waits for the running batch
     old = site.server._runtime()
     site.server.send_many("ann", range(COUNT), event="number")
     handled_at_restart = []

@@ -9,13 +9,14 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import requests
 from support import PATIENCE, Seen, eventually, on_every_store_and_mode, on_shared_stores
 
 import simpleio
-from simpleio.server.inbound import heartbeat, leases
+from simpleio.server.rules import Timings
 from simpleio.server.stores.sqlite.store import SqliteStore
 from simpleio.server.stores.sqlite.tables import SqliteTransaction
 
@@ -24,11 +25,12 @@ on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 APP = """
 import contextlib, ctypes, gc, os, simpleio, threading, time
 from gunicorn.workers.base import Worker
-from simpleio.server import handling, heartbeat
-from simpleio.server.core import batches, leases
-leases.LEASE, leases.GRACE, heartbeat.BEAT = float(os.environ["LEASE"]), 0.2, 0.1
-batches.SLICE = handling.SLICE = 60  # a batch ends only where its worker does
-server = simpleio.Server(os.environ["STORE"], authenticate=lambda r: r.headers["X-User"], max_attempts=2)
+from simpleio.server.rules import Timings
+# With so long a slice, a batch ends only where its worker does.
+timings = Timings(lease=float(os.environ["LEASE"]), lease_grace=0.2, heartbeat=0.1, slice=60)
+server = simpleio.Server(
+    os.environ["STORE"], authenticate=lambda r: r.headers["X-User"], max_attempts=2, timings=timings
+)
 both = threading.Barrier(2)
 
 @server.on()
@@ -185,8 +187,7 @@ def throw(error):
 
 @on_sqlite
 def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE", 2 * PATIENCE), monkeypatch.setattr(leases, "GRACE", 0)
-    monkeypatch.setattr(heartbeat, "BEAT", 0.01)
+    serve = partial(serve, timings=Timings(lease=2 * PATIENCE, lease_grace=0, heartbeat=0.01))
     renewed, beat, finish = Seen(), SqliteStore.heartbeat, threading.Event()
     monkeypatch.setattr(SqliteStore, "heartbeat", lambda *arguments: beat(*arguments) or renewed.add(1))
     closing = serve(authenticate=lambda request: closing.server.close() or "c")
@@ -216,8 +217,7 @@ def acks_for(client, running):
 
 @on_sqlite
 def test_a_live_process_does_not_uphold_a_lease_that_it_never_heard_of(serve, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE", 0.3), monkeypatch.setattr(leases, "GRACE", 0.3)
-    monkeypatch.setattr(heartbeat, "BEAT", 0.01)
+    serve = partial(serve, timings=Timings(lease=0.3, lease_grace=0.3, heartbeat=0.01))
     first, other, runs, finish, update = serve(), serve(), Seen(), threading.Event(), SqliteStore.update
     first.server.on()(lambda message: runs.body(message) or finish.wait(2 * PATIENCE))
     other.server.on()(runs.body)
@@ -277,9 +277,9 @@ def test_a_loop_that_ends_while_records_wait_for_the_store_loses_none(new_server
 
 
 @on_sqlite
-def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, server, monkeypatch):
-    monkeypatch.setattr(heartbeat, "TAKEN_OVER_AFTER", 0.2)
-    monkeypatch.setattr(heartbeat, "BEAT", PATIENCE)  # the pause stops that thread too
+def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(serve, monkeypatch):
+    running = serve(timings=Timings(lease=0.2, lease_grace=0, heartbeat=PATIENCE))  # the pause stops that too
+    server = running.server
     runs, pauses, runtime = [], [0.3], server._runtimes.get()
     transact = runtime.transact
 
@@ -292,8 +292,8 @@ def test_a_worker_that_is_paused_as_it_takes_the_lease_starts_nothing(running, s
     server.on()(runs.append)
     body = {"client": "c", "messages": [{"type": "user", "id": "x"}]}
     assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] == runs == []
-    monkeypatch.setattr(heartbeat, "TAKEN_OVER_AFTER", PATIENCE)
-    assert requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"] and len(runs) == 1
+    assert eventually(lambda: requests.post(running.url, json=body, timeout=PATIENCE).json()["messages"])
+    assert len(runs) == 1
 
 
 @on_sqlite

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ import requests
 from support import PATIENCE, Seen, eventually, on_shared_stores, watch
 
 import simpleio
+from simpleio.server.rules import Timings
 
 APP = """
     import json, os, time, simpleio
@@ -123,8 +125,8 @@ def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_ser
 
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
 def test_redis_is_killed_while_a_handler_runs(site, programs, redis_server, new_server, new_client):
-    longer_grace = "    simpleio.server.inbound.leases.GRACE *= 1.5"  # for a renewal that is late
-    url, sender = site(workers=2, app=APP + longer_grace).url, new_server()
+    longer_grace = "timings=simpleio.server.rules.Timings(lease_grace=3), max_held"  # for a late heartbeat
+    url, sender = site(workers=2, app=APP.replace("max_held", longer_grace)).url, new_server()
     client = new_client(url)
 
     def kill_once(start):
@@ -168,8 +170,8 @@ def test_a_restart_keeps_messages_channels_and_what_was_handled(serve, new_clien
 
 
 @on_shared_stores
-def test_presence_fires_once_for_each_change_across_servers(serve, monkeypatch):
-    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
+def test_presence_fires_once_for_each_change_across_servers(serve):
+    serve = partial(serve, timings=Timings(sweep=0.05))
     servers, brief, seen = [serve() for _ in range(3)], serve(offline_after=0.2), Seen()
     for running in [*servers, brief]:
         running.server.signals.connected.connect(lambda _, user: seen.add(f"+{user}"))
@@ -185,8 +187,7 @@ def test_presence_fires_once_for_each_change_across_servers(serve, monkeypatch):
 
 
 def test_a_goodbye_from_a_user_who_is_already_offline_fires_nothing(serve, monkeypatch):
-    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
-    running, seen = serve(offline_after=2 * PATIENCE), Seen()
+    running, seen = serve(offline_after=2 * PATIENCE, timings=Timings(sweep=0.05)), Seen()
     running.server.signals.connected.connect(lambda _, user: seen.add(f"+{user}"))
     running.server.signals.disconnected.connect(lambda _, user: seen.add(f"-{user}"))
 
@@ -232,7 +233,8 @@ def test_senders_in_many_threads_and_forked_processes(programs, store, running, 
     client.connect()
     script = """
         import multiprocessing, sys, simpleio
-        from concurrent.futures import ThreadPoolExecutor
+        from functools import partial
+from concurrent.futures import ThreadPoolExecutor
         server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
         def send(name):
             deliveries = [server.send("c", [name, n]) for n in range(100)]

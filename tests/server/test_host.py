@@ -148,7 +148,7 @@ def test_a_held_poll_returns_its_connection_to_the_pool(programs, postgres, new_
 
 
 def test_django_checks_a_held_login_against_the_database(programs, postgres, query):
-    programs.write("app.py", "from django_site import *; simpleio.server.http.auth.FRESH = 0")
+    programs.write("app.py", "import os; os.environ['LOGIN_FRESH'] = '0'; from django_site import *")
     url = programs.gunicorn("app:wsgi", "--threads=8", env=postgres.env).url
     cookies = {name: login(url, name) for name in ("stays", "deactivated", "leaves")}
     with ThreadPoolExecutor() as pool:
@@ -178,7 +178,7 @@ def test_django_checks_a_held_login_against_the_database(programs, postgres, que
 )
 def test_django_streams_only_if_asked_and_ends_at_a_logout(programs, postgres, query, new_client, setup):
     program, app, options, _ = SETUPS[setup]
-    programs.write("app.py", "from django_site import *; simpleio.server.http.auth.FRESH = 0")
+    programs.write("app.py", "import os; os.environ['LOGIN_FRESH'] = '0'; from django_site import *")
     url = getattr(programs, program)(f"app:{app}", *options, env=environment(postgres, setup)).url
     name = setup.replace(" ", "")
     cookies = login(url, name)

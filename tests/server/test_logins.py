@@ -10,11 +10,13 @@ import requests
 from support import PATIENCE, Seen, await_goodbyes, eventually, on_every_store, on_shared_stores, watch
 
 import simpleio
+from simpleio.server.rules import Timings
 
 
-@pytest.fixture(autouse=True)
-def always_stale(monkeypatch):
-    monkeypatch.setattr("simpleio.server.http.auth.FRESH", 0)
+@pytest.fixture
+def serve(serve):
+    """Its logins are always stale."""
+    return lambda **options: serve(timings=Timings(login_fresh=0), **options)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, eventually, on_every_store, on_shared_stores
 
 import simpleio
-from simpleio.server.mailbox import answers, moves, operations, polls
+from simpleio.server.mailbox import moves
 from simpleio.server.mailbox.records import FAILED
+from simpleio.server.rules import Timings
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -87,12 +88,12 @@ def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
     server, device = alice()
     phone, sender = device(), new_server() if elsewhere else server
     runtime, lost = sender._runtime(), Seen()
-    store, act, update = runtime.store, runtime._act, runtime.store.update
+    store, act, update = runtime.store, runtime.transactor._run, runtime.store.update
     refused = threading.local()
 
     def note_refusal(latest, action, transaction):
         result = act(latest, action, transaction)
-        refused.here = bool(latest[transaction.user].outcomes)
+        refused.here = bool(latest[transaction.key].outcomes)
         return result
 
     def lose_answer(user, action):
@@ -105,7 +106,7 @@ def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
 
     sent = sender.send("alice", 1)
     assert phone.fetch() == [1]
-    monkeypatch.setattr(runtime, "_act", note_refusal)
+    monkeypatch.setattr(runtime.transactor, "_run", note_refusal)
     monkeypatch.setattr(store, "update", lose_answer)
     with contextlib.suppress(requests.HTTPError):
         phone.ack(sent, error="no", data=[1])
@@ -177,9 +178,7 @@ def test_a_poll_that_a_goodbye_overtook_leaves_the_user_offline(alice):
 @on_every_store
 def test_a_passed_message_waits_and_its_sender_learns_why(alice):
     def end_the_ttl(box):
-        box.replace(
-            [(entry, replace(entry, expires=box.now - 60)) for entry in operations.find(box, brief.id)]
-        )
+        box.replace([(entry, replace(entry, expires=box.now - 60)) for entry in box.find([brief.id])])
 
     server, device = alice()
     script = device()
@@ -201,11 +200,9 @@ def test_a_passed_message_waits_and_its_sender_learns_why(alice):
 
 @on_every_store
 def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice, monkeypatch):
-    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
-    monkeypatch.setattr("simpleio.server.runtime.BYSTANDER_LAG", 0)
-    server, _ = alice()
+    server, _ = alice(timings=Timings(sweep=0.05, bystander_lag=0))
     runtime, found, go_on = server._runtime(), threading.Event(), threading.Event()
-    sending = runtime.sending
+    sending = runtime.sender
     settle, index_deadlines = sending.settle, sending._index_deadlines
     monkeypatch.setattr(sending, "settle", lambda acks: (found.set(), go_on.wait(PATIENCE), settle(acks)))
     monkeypatch.setattr(sending, "_index_deadlines", lambda: (found.wait(PATIENCE), index_deadlines()))
@@ -239,9 +236,13 @@ def test_a_refusal_settles_without_the_absent_and_is_withdrawn_from_all(alice):
 
 
 @on_every_store
-def test_the_data_of_refusals_that_wait_is_bounded(alice, monkeypatch):
-    monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
-    server, device = alice(max_mailbox_bytes=20_000, max_message_size=5000, max_request_size=30_000)
+def test_the_data_of_refusals_that_wait_is_bounded(alice):
+    server, device = alice(
+        timings=Timings(at_hand=2 * PATIENCE),
+        max_mailbox_bytes=20_000,
+        max_message_size=5000,
+        max_request_size=30_000,
+    )
     slow, refuser, data = device(), device(), "x" * 4000
     commands, queue = server.send_many("alice", range(20)), server.mailbox("alice")
     before = queue.status().size
@@ -342,9 +343,8 @@ def test_a_message_that_kills_each_new_client_is_given_up(alice):
 
 
 @on_every_store
-def test_clients_that_are_alive_or_end_in_good_order_do_not_count_as_deaths(alice, monkeypatch):
-    monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
-    server, device = alice(max_attempts=1)
+def test_clients_that_are_alive_or_end_in_good_order_do_not_count_as_deaths(alice):
+    server, device = alice(timings=Timings(at_hand=2 * PATIENCE), max_attempts=1)
     slow = server.send("alice", "slow")
     device().fetch()
     for end in (Device.bye, lambda run: run.ack(slow, error="later", outcome="deferred"), lambda run: None):
@@ -468,9 +468,8 @@ def test_dropped_deliveries_leave_nothing_in_the_process(new_server, store):
 
 
 @on_every_store
-def test_a_refusal_by_the_one_client_that_a_message_is_for_waits_for_no_other(alice, monkeypatch):
-    monkeypatch.setattr(answers, "AT_HAND", 2 * PATIENCE)
-    server, device = alice()
+def test_a_refusal_by_the_one_client_that_a_message_is_for_waits_for_no_other(alice):
+    server, device = alice(timings=Timings(at_hand=2 * PATIENCE))
     phone, laptop = device("phone"), device()
     for_both, for_phone = server.send("alice", 1), server.send("alice", 2, client="phone")
     assert laptop.fetch() == [1]
@@ -558,9 +557,8 @@ def test_a_restored_backlog_is_answered_again_by_the_client_that_ran_it(
     assert got == [1, 2, 3]
 
 
-def test_a_poll_that_comes_just_after_disconnect_gets_nothing(alice, monkeypatch):
-    monkeypatch.setattr(polls, "DISCONNECT_PAUSE", PATIENCE)
-    server, device = alice()
+def test_a_poll_that_comes_just_after_disconnect_gets_nothing(alice):
+    server, device = alice(timings=Timings(logout_pause=PATIENCE))
     tab = device()
     server.disconnect("alice")
     server.send("alice", "secret")

@@ -8,8 +8,8 @@ from support import PATIENCE, Seen, eventually
 
 import simpleio
 from simpleio._system.access import Access
-from simpleio.server.mailbox import answers, operations
-from simpleio.server.mailbox.moves import Sent
+from simpleio.server.log.records import Sent
+from simpleio.server.mailbox import handle, moves
 from simpleio.server.mailbox.records import WAITING
 from simpleio.server.visitor import Visitor
 
@@ -18,7 +18,7 @@ every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis", "po
 
 def fail_all(server, user):
     def fail(box):
-        answers.fail(box, [(entry, "no") for entry in box.walk([WAITING], 0, 100)])
+        moves._fail(box, [(entry, "no") for entry in box.walk([WAITING], 0, 100)])
 
     server._runtime().transact(user, fail)
 
@@ -69,11 +69,11 @@ def test_drop_fails_the_delivery_and_the_client_is_told(running, server, new_cli
 
 @every_store
 def test_a_full_mailbox_is_handled_in_steps_and_keeps_aliases_and_headers(new_server, monkeypatch):
-    monkeypatch.setattr(operations, "STEP", 3)
+    monkeypatch.setattr(handle, "STEP", 3)
     server = new_server(max_mailbox=10, ttl=500)
     queue, bodies = server.mailbox("u"), [b"%d" % n for n in range(10)]
     sent = Sent("token", "gone", bodies, "e", 60, headers={"tenant": "a"}, staged=True)
-    server._runtime().transact("u", sent.append_to)
+    server._runtime().transact("u", sent.offer_to)
     assert [each.body for each in queue.peek(7)] == list(range(7))
     fail_all(server, "u")
     ids = [each.id for each in queue.failed()]

@@ -16,8 +16,8 @@ from test_store_contract import Listener, allow_slow_commits, silence_alarms
 
 import simpleio
 from simpleio.server import stores
+from simpleio.server.log.records import Entry
 from simpleio.server.log.transaction import Damaged
-from simpleio.server.mailbox.records import Entry
 from simpleio.server.stores.redis import connections, scripts
 from simpleio.server.stores.remote import optimistic
 

@@ -22,6 +22,7 @@ from support import (
 )
 
 import simpleio
+from simpleio.server.rules import Timings
 
 pytestmark = on_every_store_and_driver
 
@@ -43,7 +44,7 @@ def soon_offline(server):
     """A client whose last request is made in here is live for only a moment more."""
     runtime = server._runtime()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "rules", dataclasses.replace(runtime.rules, offline_after=0.05))
+        patch.setattr(runtime.transactor, "rules", dataclasses.replace(runtime.rules, offline_after=0.05))
         yield
 
 
@@ -182,9 +183,8 @@ def test_a_new_poll_releases_the_older_and_close_releases_all(serve):
 
 
 def test_every_live_client_gets_each_message_and_the_first_success_settles(alice, monkeypatch):
-    monkeypatch.setattr("simpleio.server.mailbox.answers.AT_HAND", 2 * PATIENCE)  # the slow one may poll late
     monkeypatch.setattr("simpleio.client.reception.UNCLAIMED_AFTER", PATIENCE)
-    server, device = alice()
+    server, device = alice(timings=Timings(at_hand=2 * PATIENCE))  # the slow one may poll late
     got = Seen()
     device(lambda message: got.body(message) or 1 / 0)
     slow = device()
@@ -275,8 +275,7 @@ def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(serve, 
             client.wait_connected(PATIENCE)
 
     await_goodbyes(monkeypatch)
-    monkeypatch.setattr("simpleio.server.runtime.Runtime._tick", 0.05)
-    running = serve(authenticate=TOKENS)
+    running = serve(authenticate=TOKENS, timings=Timings(sweep=0.05))
     server, silent = running.server, {"headers": bearer("a"), "stream": "s"}
     came, went = watch(server, "connected"), watch(server, "disconnected")
     silent["session"] = post(running.url, **silent).json()["session"]

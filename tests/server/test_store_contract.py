@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
-from simpleio.server.mailbox.records import STATUSES, Client, Entry
+from simpleio.server.log.records import STATUSES, Entry
+from simpleio.server.mailbox.records import Client, Place, Run
 
 FAR = 9e9
 
@@ -169,7 +170,9 @@ def test_the_indexes_follow_the_state(open_store):
     def put(user, live, due):
         def action(transaction):
             state, now = transaction.state, transaction.now
-            state.clients = {} if live is None else {"c": Client("c", 1, "", {}, 0, 0, live_until=now + live)}
+            state.clients = (
+                {} if live is None else {"c": Client("c", 1, Run(""), Place(0, 0), live_until=now + live)}
+            )
             state.online, state.due = live is not None, now + due
 
         store.update(user, action)

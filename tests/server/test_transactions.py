@@ -431,10 +431,9 @@ while (n := connection.execute("SELECT nextval('numbers')").fetchone()[0]) <= in
 
 WORKER = """
 import sys, threading, psycopg, simpleio
-from simpleio.server import heartbeat
-from simpleio.server.core import leases
-leases.LEASE, leases.GRACE, heartbeat.BEAT = 0.3, 0.1, 0.1
-server = simpleio.Server(sys.argv[1], authenticate=lambda request: "alice")
+from simpleio.server.rules import Timings
+timings = Timings(lease=0.3, lease_grace=0.1, heartbeat=0.1)
+server = simpleio.Server(sys.argv[1], authenticate=lambda request: "alice", timings=timings)
 local = threading.local()
 
 @server.on()

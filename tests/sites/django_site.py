@@ -40,7 +40,10 @@ settings.configure(
     ],
 )
 django.setup()
-server = simpleio.Server("memory://", authenticate=lambda request: request.user.get_username())
+timings = simpleio.server.rules.Timings(login_fresh=float(os.environ.get("LOGIN_FRESH", 1)))
+server = simpleio.Server(
+    "memory://", authenticate=lambda request: request.user.get_username(), timings=timings
+)
 server.on()(lambda message: django.db.connection.in_atomic_block)
 
 

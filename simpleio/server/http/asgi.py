@@ -237,7 +237,7 @@ class _Driver:
         self._site = site
         self._authenticate = authenticate
         self._max_held = max_held if site.holds else 0
-        self._login = Login(runtime.rules.max_id_length)
+        self._login = Login(runtime.rules)
         self._started = time.monotonic()
         self._waiter: LoopWaiter | None = None
         self._listener: asyncio.Task[None] | None = None  # for a hang-up
@@ -424,7 +424,9 @@ class _Driver:
                     await self._before_wait()
                 return await self._waiter.wait(self._started + until)
             case Transact(action, light=True):
-                return await self._host.groups.transact(runtime, self._user, action)
+                return await self._host.groups.transact(
+                    runtime.transactor, runtime.pools.store, self._user, action
+                )
             case Transact(action):
                 return await self._blocking(partial(runtime.transact, self._user, action))
             case Gather():

@@ -14,10 +14,10 @@ from uuid import UUID
 from ... import options
 from ...errors import TransportError
 from ...protocol.limits import MAX_ID
+from ..rules import Rules
 
 log = logging.getLogger("simpleio")
 
-FRESH = 1.0  # seconds for which the result of `authenticate` is trusted
 CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
 LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
 
@@ -89,17 +89,19 @@ class Login:
     A driver runs ``authenticate`` in its own way, and notes the result here.
     """
 
-    __slots__ = ("_checked", "_longest", "user", "valid")
+    __slots__ = ("_checked", "_rules", "user", "valid")
 
-    def __init__(self, longest: int) -> None:
-        self._longest = longest
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
         self._checked = 0.0
         self.user = ""
         self.valid = False
 
     @property
     def stale(self) -> bool:
-        return self.user is not CLIENT_ID and time.monotonic() > self._checked + FRESH
+        return (
+            self.user is not CLIENT_ID and time.monotonic() > self._checked + self._rules.timings.login_fresh
+        )
 
     def require_user(self) -> None:
         if not self.user:
@@ -129,7 +131,7 @@ class Login:
             user.close()
             raise TypeError("an async authenticate needs ASGI: serve server.asgi, or use Django's async_view")
         if user or type(user) is int:
-            return options.name("the user that authenticate returns", user, self._longest)
+            return options.name("the user that authenticate returns", user, self._rules.max_id_length)
         return ""
 
 

@@ -9,18 +9,16 @@ at once goes on alone.
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import Closed
-from ..mailbox.moves import Mailbox
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from ..transactor import Transactor
 
 USERS_A_GROUP = 250
 _ALONE = object()
 
-Action = Callable[[Mailbox], Any]
+Action = Callable[[Any], Any]
+OnThread = Callable[[Callable[[], Any]], "asyncio.Future[Any]"]
 Group = dict[str, tuple[Action, "asyncio.Future[Any]"]]  # by user
 
 
@@ -30,19 +28,19 @@ class Groups:
     def __init__(self) -> None:
         self._groups: list[Group] = []
 
-    async def transact(self, runtime: "Runtime", user: str, action: Action) -> Any:
+    async def transact(self, transactor: Transactor, on_thread: OnThread, user: str, action: Action) -> Any:
         loop = asyncio.get_running_loop()
         if not self._groups:
-            loop.call_soon(self._start, runtime)
+            loop.call_soon(self._start, transactor, on_thread)
         if not self._groups or len(self._groups[-1]) == USERS_A_GROUP or user in self._groups[-1]:
             self._groups.append({})
         future = loop.create_future()
         self._groups[-1][user] = action, future
         if (result := await future) is _ALONE:
-            return await runtime.pools.store(partial(runtime.transact, user, action))
+            return await on_thread(partial(transactor.transact, user, action))
         return result
 
-    def _start(self, runtime: "Runtime") -> None:
+    def _start(self, transactor: Transactor, on_thread: OnThread) -> None:
         groups, self._groups = self._groups, []
         for group in groups:
             if len(group) == 1:  # a transaction of its own takes a trip less
@@ -50,7 +48,7 @@ class Groups:
                 continue
             actions = {user: action for user, (action, _) in group.items()}
             try:
-                work = runtime.pools.store(partial(runtime.transact_together, actions))
+                work = on_thread(partial(transactor.try_each, actions))
             except RuntimeError as error:  # no thread could be started
                 _answer(group, dict.fromkeys(group, error))
             else:

@@ -128,7 +128,7 @@ class _Driver:
         self._runtime = runtime
         self._site = site
         self._authenticate = authenticate
-        self._login = Login(runtime.rules.max_id_length)
+        self._login = Login(runtime.rules)
         self._started = time.monotonic()
         self._waiter: ThreadWaiter | None = None
         self._waited = False

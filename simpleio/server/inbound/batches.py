@@ -6,17 +6,16 @@ An ack is never sent before it is on record. Messages start strictly in order, s
 
 import math
 from collections.abc import Container
+from typing import Any
 
 from msgspec import Struct
 
 from ...protocol.messages import Ack, Envelope, Request, ack_weight
-from ..mailbox import clients
-from ..mailbox.moves import Mailbox
-from ..mailbox.records import Session
+from ..log.log import Log
 from ..steps import Handle, Handled
 from . import deduplication, leases
+from .records import Session
 
-SLICE = 1.0  # seconds of handling after which a batch is recorded, and as a rule answered, as far as it got
 SUSPECTS_A_REQUEST = 200  # each is a commit that repeats the replies of those before it
 CARRIED = 64_000  # bytes of recorded acks, at most, in a response that also has new ones
 BUSY_PAUSE = 0.25  # seconds that a client is told to wait while its batch cannot start
@@ -41,7 +40,7 @@ class Progress(Struct):
 
 
 class Batch:
-    """The methods that take a `Mailbox` are parts of transactions."""
+    """The methods that take a `Log` are parts of transactions."""
 
     def __init__(self, request: Request, token: str, running: Container[str]) -> None:
         self._request = request
@@ -49,14 +48,14 @@ class Batch:
         self._running = running
         self._deduplication = deduplication.for_request(request)
 
-    def begin(self, box: Mailbox, session: Session, isolated: bool) -> Progress:
+    def begin(self, box: Log[Any], session: Session, isolated: bool) -> Progress:
         """``isolated`` says that this request is the one in its process that may run an isolated suspect."""
         recorded, todo = self._deduplication.sort(box.transaction, session)
         progress = Progress(recorded, todo, [], box.now)
         repeats_much = bool(recorded) and progress.weight > min(CARRIED, box.rules.response_budget)
         if repeats_much and self._deduplication.partial:
             progress.todo = []  # or with each answer that is lost, the next would be larger
-        elif todo and not leases.is_free(box.transaction, session, self._running):
+        elif todo and not leases.is_free(box.transaction, session, self._running, box.rules.timings):
             progress.pause = BUSY_PAUSE
         elif todo and not isolated and leases.needs_isolation(session, box.rules.max_attempts):
             progress.needs_isolation, progress.pause = True, BUSY_PAUSE
@@ -64,7 +63,7 @@ class Batch:
             self._start_next(box, session, progress)
         return progress
 
-    def _start_next(self, box: Mailbox, session: Session, progress: Progress) -> None:
+    def _start_next(self, box: Log[Any], session: Session, progress: Progress) -> None:
         at = len(progress.acks)
         if at == len(progress.todo):
             return
@@ -80,14 +79,16 @@ class Batch:
         elif first.expires is None or first.expires > box.now:
             envelopes = [first] if session.suspects else progress.todo[at:]
             tries.runs += 1
-            leases.take(session, self._token, len(envelopes), box.now)
+            leases.take(session, self._token, len(envelopes), box.now + box.rules.timings.lease)
             room = box.rules.response_budget if self._request.has_ids else math.inf
             room -= progress.weight
             progress.next = Handle(envelopes, tries.runs, box.now, room)
 
-    def record(self, box: Mailbox, before: Progress, handled: Handled, go_on: bool) -> Progress:
+    def record(
+        self, box: Log[Any], session: Session | None, before: Progress, handled: Handled, go_on: bool
+    ) -> Progress:
         progress = Progress(before.recorded, before.todo, before.acks, before.began)
-        if (session := self._leased(box)) is None:
+        if session is None or session.lease != self._token:  # the lease has passed to another request
             return progress
         was_alone = session.suspects > 0
         leases.give_up(session)
@@ -100,7 +101,7 @@ class Batch:
             self._start_next(box, session, progress)
         return progress
 
-    def _note_unfinished(self, box: Mailbox, session: Session, progress: Progress, handled: Handled) -> None:
+    def _note_unfinished(self, box: Log[Any], session: Session, progress: Progress, handled: Handled) -> None:
         if len(progress.acks) == len(progress.todo):  # the worker was stopped just after the last handler
             return
         envelope = progress.todo[len(progress.acks)]
@@ -116,20 +117,15 @@ class Batch:
                 why = f"the handler still asked to retry after {ttl:g} s, which is the server's ttl"
                 self._add(box, session, progress, [Ack(envelope.id, error=why)])
 
-    def _has_time(self, box: Mailbox, progress: Progress) -> bool:
+    def _has_time(self, box: Log[Any], progress: Progress) -> bool:
         if self._request.has_ids and progress.weight > box.rules.response_budget:
             return False
         if not self._deduplication.partial:
             return True
-        return len(progress.acks) < SUSPECTS_A_REQUEST and box.now < progress.began + SLICE
+        return len(progress.acks) < SUSPECTS_A_REQUEST and box.now < progress.began + box.rules.timings.slice
 
-    def _add(self, box: Mailbox, session: Session, progress: Progress, acks: list[Ack]) -> None:
+    def _add(self, box: Log[Any], session: Session, progress: Progress, acks: list[Ack]) -> None:
         if acks:
             progress.acks = progress.acks + acks
             self._deduplication.record(box.transaction, session, progress.recorded + progress.acks, len(acks))
             leases.note_answers(session, len(acks))
-
-    def _leased(self, box: Mailbox) -> Session | None:
-        """None if the lease has passed to another request."""
-        _, session = clients.find(box, self._request)
-        return session if session is not None and session.lease == self._token else None

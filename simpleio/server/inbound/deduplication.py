@@ -11,7 +11,7 @@ from ...protocol.ids import sequence
 from ...protocol.limits import RECENT_BYTES, RECENT_IDS
 from ...protocol.messages import FORGOTTEN, Ack, Envelope, Request, ack_weight
 from ..log.transaction import Transaction, decode, load_acks, save_acks
-from ..mailbox.records import Remembered, Session
+from .records import Remembered, Session
 
 TAKEN = "a client with a copy of this outbox has settled the message, so its outcome is unknown here"
 

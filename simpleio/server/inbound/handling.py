@@ -13,13 +13,11 @@ from itertools import islice
 from ..._system.threads import running_handlers
 from ...errors import Retry, StoreError
 from ...handlers import Unfinished
-from ...protocol.messages import Ack, Envelope, Failure, ack_weight
+from ...protocol.messages import Ack, Envelope, Failure, ack_weight, date
 from ...signals import exit_signals
 from ..mailbox.exchange import Exchange
-from ..mailbox.polls import date
 from ..runtime import Runtime
 from ..steps import Handle, Handled, Record
-from .batches import SLICE
 
 #: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
 OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
@@ -94,7 +92,7 @@ class Handling:
         self._runtime = runtime
         self._step = step
         self._about = replies, date(int(step.now * 1000)), user, exchange.request.client
-        self._until = time.monotonic() + SLICE
+        self._until = time.monotonic() + runtime.rules.timings.slice
         # ``asked`` is when the lease was asked for, which is before ``step.now`` was read.
         waited = time.monotonic() - asked
         self._skew = step.now + waited - time.time()  # the wall clock, so that time spent suspended counts

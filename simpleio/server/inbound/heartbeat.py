@@ -19,18 +19,17 @@ from ..._system import forks
 from ..._system.echoes import Damper
 from ..._system.threads import join, report, spawn
 from ...errors import StoreError
+from ..rules import Timings
 from ..stores.contract import Store
-from .leases import GRACE, LEASE
 
-BEAT = 1.0  # seconds
-IDLE_BEAT = 60.0  # with nothing running, so that no firewall has forgotten the connection when it is needed
-TAKEN_OVER_AFTER = LEASE + GRACE
+IDLE_BEAT_S = 60.0  # with nothing running, so that no firewall has forgotten the connection when it is needed
 
 
 class Heartbeat:
     """``connect`` gives a new handle. Without it the store is this process's alone, and needs no beats."""
 
-    def __init__(self, connect: Callable[[], Store] | None) -> None:
+    def __init__(self, connect: Callable[[], Store] | None, timings: Timings) -> None:
+        self._interval, self._taken_over_after = timings.heartbeat, timings.lease + timings.lease_grace
         self.running: set[str] = set()  # the requests' tokens
         self._connect = connect
         self._beating = _unpatched("_thread", "allocate_lock")()  # held while there is a thread
@@ -51,9 +50,9 @@ class Heartbeat:
     def has_upheld(self, asked: float) -> bool:
         """Whether a lease that was asked for then is surely still ours. After a pause it may not be."""
         now = time.monotonic()
-        if self._connect is None or now - asked <= TAKEN_OVER_AFTER:
+        if self._connect is None or now - asked <= self._taken_over_after:
             return True
-        return max(self._steady_since - asked, now - self._latest) <= TAKEN_OVER_AFTER
+        return max(self._steady_since - asked, now - self._latest) <= self._taken_over_after
 
     def _start(self, connect: Callable[[], Store]) -> None:
         try:
@@ -68,7 +67,7 @@ class Heartbeat:
     def _run(self, connect: Callable[[], Store]) -> None:
         with contextlib.closing(connect()) as store:
             while self.running or not self._closed:
-                self._sleeping.acquire(True, BEAT)
+                self._sleeping.acquire(True, self._interval)
                 self._beat(store)
         self._beating.release()
         if self.running and self._beating.acquire(False):  # a request has crossed the close
@@ -78,7 +77,7 @@ class Heartbeat:
         began = time.monotonic()
         try:
             if (tokens := list(self.running)) or began > self._idle_beat_at:
-                self._idle_beat_at = began + IDLE_BEAT
+                self._idle_beat_at = began + IDLE_BEAT_S
                 store.heartbeat(tokens)
         except StoreError as error:  # which may be its alone, if the store allows no more connections
             text = "The heartbeat is failing, so other workers may repeat running handlers: %s"
@@ -86,7 +85,7 @@ class Heartbeat:
             return
         except Exception as error:
             return report("A heartbeat failed", error)
-        if (now := time.monotonic()) - self._latest > TAKEN_OVER_AFTER:
+        if (now := time.monotonic()) - self._latest > self._taken_over_after:
             self._steady_since = now
         self._latest = began
 

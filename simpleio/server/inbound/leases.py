@@ -15,25 +15,23 @@ import math
 from collections.abc import Container
 
 from ..log.transaction import Transaction
-from ..mailbox.records import Session, Tries
-
-LEASE = 3.0  # seconds for which a killed worker keeps others from its client's messages
-GRACE = 2.0  # seconds more, once that is noticed: it may be the store that was away, and not the worker
+from ..rules import Timings
+from .records import Session, Tries
 
 
-def is_free(transaction: Transaction, session: Session, running: Container[str]) -> bool:
+def is_free(transaction: Transaction, session: Session, running: Container[str], timings: Timings) -> bool:
     """``running`` has the tokens of this process's requests, which are alive whatever the clock says."""
     if not session.lease:
         return True
     if session.lease in running:
         return False
-    now = transaction.now
+    now, lease, grace = transaction.now, timings.lease, timings.lease_grace
     if session.lease_until <= now:
         beat = now - transaction.since_heartbeat(session.lease)
-        if not session.overdue or beat > session.lease_until - GRACE:  # it has beaten since that was noticed
-            session.overdue = beat + LEASE <= now
-            session.lease_until = now + GRACE if session.overdue else beat + LEASE
-    session.lease_until = min(session.lease_until, now + LEASE)  # in case the clock has stepped back
+        if not session.overdue or beat > session.lease_until - grace:  # it has beaten since that was noticed
+            session.overdue = beat + lease <= now
+            session.lease_until = now + grace if session.overdue else beat + lease
+    session.lease_until = min(session.lease_until, now + lease)  # in case the clock has stepped back
     if session.lease_until > now:
         return False
     note_death(session, session.leased)
@@ -78,9 +76,9 @@ def note_retry(tries: Tries, now: float, after: float, ttl: float) -> bool:
     return now < tries.retry_until
 
 
-def take(session: Session, token: str, count: int, now: float) -> None:
+def take(session: Session, token: str, count: int, until: float) -> None:
     session.lease, session.leased = token, count
-    session.lease_until, session.overdue = now + LEASE, False
+    session.lease_until, session.overdue = until, False
 
 
 def give_up(session: Session) -> None:

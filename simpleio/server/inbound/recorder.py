@@ -13,20 +13,18 @@ from typing import Any
 
 from ..._system.threads import RETRY, Alarm, join
 from ...errors import StoreError
-from ..mailbox.moves import Mailbox
 from ..steps import Record
+from ..transactor import Action
 from .heartbeat import Heartbeat
-
-Action = Callable[[Mailbox], Any]
 
 
 class Recorder:
     """``transact(user, action)`` runs a transaction."""
 
-    def __init__(self, transact: Callable[[str, Action], Any], heartbeat: Heartbeat) -> None:
+    def __init__(self, transact: Callable[[str, Action[Any]], Any], heartbeat: Heartbeat) -> None:
         self._transact = transact
         self._heartbeat = heartbeat
-        self._unrecorded: dict[str, tuple[str, Action]] = {}  # by token, with the user
+        self._unrecorded: dict[str, tuple[str, Action[Any]]] = {}  # by token, with the user
         self._finished = threading.Condition()
         self._alarm = Alarm("record", self._try_again)
         self._closed = False

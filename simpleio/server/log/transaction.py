@@ -1,4 +1,4 @@
-"""What the core asks of a store: one user's data, inside a transaction."""
+"""What a log asks of a store: one record, with its entries and notes, inside a transaction."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -7,9 +7,13 @@ import msgspec
 
 from ...errors import StoreError
 from ...protocol.messages import Ack
-from ..mailbox.records import Entry, State
+from .records import Entry, LogState
 
 T = TypeVar("T")
+
+# What one process can announce to another about a record.
+WAKE = "polls"  # the requests that it holds should look again
+OUTCOMES = "outcomes"  # it has outcomes to collect
 
 _acks = msgspec.json.Decoder(list[Ack]).decode
 
@@ -25,10 +29,10 @@ def damaged(what: object = "messages are missing") -> Damaged:
 class Transaction(Protocol):
     """Reads see this transaction's own changes. No call costs more for the entries that it leaves alone."""
 
-    user: str
+    key: str  # of the record; a mailbox's is its user's name
     shared: bool  # as its store
     now: float  # the store's clock, which all its processes share
-    state: State  # saved when the transaction ends; if it is then empty, the user is forgotten
+    state: LogState  # saved when the transaction ends; if it is then empty, the record is removed
     behind: bool  # the store has refused an append, since it would overtake staged messages
 
     def get(self, seqs: list[int]) -> list[Entry]:
@@ -46,7 +50,7 @@ class Transaction(Protocol):
         """Use this and not `Entry.body`, since a store may keep a body apart from its entry."""
 
     def append(self, entries: list[Entry]) -> None:
-        """Add waiting entries, whose numbers are above all others."""
+        """Add entries of one status, whose numbers are above all others."""
 
     def replace(self, entries: list[Entry]) -> None:
         """Put these in place of the entries with their numbers, which this transaction has read."""
@@ -55,7 +59,7 @@ class Transaction(Protocol):
         """Remove entries that this transaction has read."""
 
     def take_staged(self) -> list[tuple[float, bytes]]:
-        """What callers' transactions have committed for this user, in order: its time and its packed `Sent`.
+        """What callers' transactions have committed for this record, in order: a time and a packed `Sent`.
 
         It leaves the stage when this transaction commits. A second call gives nothing.
         """
@@ -70,7 +74,7 @@ class Transaction(Protocol):
 
     def set_note(self, key: str, value: bytes | None) -> None: ...
 
-    def announce(self, origin: str, topic: str) -> None:
+    def announce(self, origin: str, news: str) -> None:
         """Have the listener with this origin told, once this transaction is committed."""
 
 

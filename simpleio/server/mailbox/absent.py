@@ -1,7 +1,7 @@
 """A user's absent clients, kept apart so that a message costs the same however many there are.
 
-The user's `State` is rewritten with each message, so it has only the live clients. The others are in one
-note, the `Roster`. `State.absent` says enough about them that most transactions never read it.
+The user's state is rewritten with each message, so it has only the live clients. The others are in one
+note, the `Roster`. Its ``absent`` says enough about them that most transactions never read it.
 
 Invariant: a known client is in exactly one of the two, and `save` follows each change to the roster.
 """
@@ -11,14 +11,15 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from ..log.transaction import Transaction, damaged, decode
-from .records import Absent, Client
+from ..log.log import Log
+from ..log.transaction import damaged, decode
+from .records import Absent, Client, MailboxState, Place, Run
 
 _NOTE = "absent clients"
 
 
 class Roster(Struct, array_like=True):
-    clients: dict[str, Client] = {}  # with the keys of `State.clients`
+    clients: dict[str, Client] = {}  # with the keys of `MailboxState.clients`
     due: float = 0.0  # when one of them next needs tidying
     forgotten: set[int] = set()  # the `fingerprint` of each chosen id that has lost its place
 
@@ -31,24 +32,26 @@ def fingerprint(id: str) -> int:
     return zlib.crc32(id.encode()) & 0xFFFF
 
 
-def load(transaction: Transaction) -> Roster:
-    if transaction.state.absent is None:
+def load(box: Log[MailboxState]) -> Roster:
+    if box.state.absent is None:
         return Roster()
-    if (note := transaction.notes([_NOTE])[0]) is None:
+    if (note := box.transaction.notes([_NOTE])[0]) is None:
         raise damaged("its absent clients are missing")
     return decode(_roster, note)
 
 
-def save(transaction: Transaction, roster: Roster) -> None:
+def save(box: Log[MailboxState], roster: Roster) -> None:
     if not (roster.clients or roster.forgotten):
-        if transaction.state.absent is not None:
-            transaction.set_note(_NOTE, None)
-        transaction.state.absent = None
+        if box.state.absent is not None:
+            box.transaction.set_note(_NOTE, None)
+        box.state.absent = None
         return
-    transaction.set_note(_NOTE, msgspec.msgpack.encode(roster))
-    summary = transaction.state.absent = Absent(len(roster.clients), roster.due)
+    box.transaction.set_note(_NOTE, msgspec.msgpack.encode(roster))
+    summary = box.state.absent = Absent(len(roster.clients), roster.due)
     if receivers := [client for client in roster.clients.values() if client.receives]:
-        last = min(receivers, key=lambda client: client.floor)
-        summary.last = Client("", last.number, "", {}, last.floor, last.floor)
-        summary.handed = max([each.handed for each in receivers if each.handed > each.floor], default=0)
-        summary.untold = min([each.floor for each in receivers if not each.lost_while_absent], default=None)
+        places = [client.place for client in receivers]
+        last = min(receivers, key=lambda client: client.place.floor)
+        summary.last = Client("", last.number, Run(""), Place(last.place.floor, last.place.floor))
+        summary.handed = max([place.handed for place in places if place.handed > place.floor], default=0)
+        untold = [client.place.floor for client in receivers if not client.losses.while_absent]
+        summary.untold = min(untold, default=None)

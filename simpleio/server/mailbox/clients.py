@@ -9,23 +9,25 @@ forgotten, and would run its messages again. A live client answers by asking for
 """
 
 import math
-from itertools import islice
 
 from ...errors import TransportError
 from ...protocol.ids import new_token
 from ...protocol.messages import Request
 from ..inbound import deduplication
-from . import absent, answers
-from .moves import STEP, Mailbox, awaits
-from .records import DELIVERABLE, PASSED, STATUSES, WAITING, Client, Session
+from ..inbound.records import Session
+from . import absent, moves
+from .moves import Mailbox
+from .records import Client, Run
 
-REMEMBER = 7 * 86_400.0  # seconds for which an absent client's session is kept, unless the ttl is longer
+REMEMBER_S = 7 * 86_400.0  # for which an absent client's session is kept, unless the ttl is longer
 MAX_ABSENT = 1024  # clients that one user keeps after they have ceased to be live
 MAX_IDLE = 2048  # live clients of one user that have no request open
-PAGE_LIVE = 10.0  # seconds for which a page that has left stays live, so that a link does not flap presence
-PAGE_KNOWN = 3600.0  # seconds for which messages wait for it
-RETURN_WITHIN = 5.0  # seconds for a client to come back after a disconnect, before it ceases to be live
+PAGE_LIVE_S = 10.0  # for which a page that has left stays live, so that a link does not flap presence
+PAGE_KNOWN_S = 3600.0  # for which messages wait for it
+RETURN_WITHIN_S = 5.0  # for a client to come back after a disconnect, before it ceases to be live
 MAX_RUNS = 16  # of one client id, whose sessions are kept
+
+ENDED = "ended"  # in place of a poll's token. An empty one also makes the client pause, as after a logout
 
 
 def key_of(request: Request) -> str:
@@ -49,7 +51,8 @@ def find(box: Mailbox, request: Request) -> tuple[Client | None, Session | None]
     """An absent client leaves the roster, until the next tidying."""
     key, clients = key_of(request), box.state.clients
     if (client := clients.get(key)) is None and (client := box.roster.clients.pop(key, None)) is not None:
-        clients[key], client.lost_while_absent = client, False
+        clients[key] = client
+        moves.come_back(client)
         box.save_roster()
         box.tidy_at(box.now + 1)
     return client, None if client is None else client.sessions.get(request.extra.stream or "")
@@ -64,26 +67,23 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
     if extra.session is not None and (session is None or session.token != extra.session):
         return None
     live = client is not None and client.live_until > now
-    if client is not None and live and run_of(request) in client.displaced:
+    if client is not None and live and run_of(request) in client.run.displaced:
         raise TransportError("displaced: a newer live client has the same client id; give each its own", 409)
     if not live:
         _require_room(box, client)
     client = client or _enrol(box, request)
     session = session or _open_session(box, client, extra.stream or "")
     session.seen, client.anonymous = now, anonymous
-    if client.run != run_of(request):
+    if client.run.token != run_of(request):
         if live and extra.session is None:  # it may be a late copy, so it must first use its session
             return client, session
         _take_over(box, client, run_of(request))
-    if not extra.receive:
-        answers.stop_waiting_for(box, client)
-    elif not client.receives:
-        _resume_receiving(box, client)
+    moves.set_receiving(box, client, extra.receive)
     if not live:
         _note_if_offline(box)  # which `online()` has shown, although the sweep has yet to
     client.is_page = extra.bye and extra.chosen and not client.chosen
-    client.receives, client.chosen = extra.receive, extra.chosen and not client.is_page
-    client.rewinds = max(client.rewinds, extra.rewinds or 0)
+    client.chosen = extra.chosen and not client.is_page
+    client.run.rewinds = max(client.run.rewinds, extra.rewinds or 0)
     client.seen, client.live_until = now, now + box.rules.offline_after
     box.tidy_at(client.live_until)
     if not state.online:
@@ -101,13 +101,6 @@ def _keep_visitors_out(box: Mailbox, request: Request, anonymous: bool) -> None:
         for key in visitors:
             _release(box, box.state.clients.pop(key))
         box.wake()
-
-
-def _resume_receiving(box: Mailbox, client: Client) -> None:
-    """Nothing was kept for this id while its latest run only sent."""
-    last = box.state.next - 1
-    if sum(1 for _ in box.walk(STATUSES, client.floor, STEP)) < last - client.floor:
-        client.lost = last
 
 
 def _require_room(box: Mailbox, newcomer: Client | None) -> None:
@@ -131,18 +124,11 @@ def _is_owed_acks(client: Client) -> bool:
 
 
 def _enrol(box: Mailbox, request: Request) -> Client:
-    """A new client gets what nobody has answered."""
-    state = box.state
-    first = next(box.walk([WAITING, PASSED], 0, 1), None)
-    floor = (state.next if first is None else first.seq) - 1
-    state.births += 1
-    client = Client(request.client, state.births, run_of(request), {}, floor, floor, since=box.now)
-    handed = [other.handed for other in box.receivers()]
-    client.handed_to_others = max([*handed, 0 if state.absent is None else state.absent.handed])
-    had_a_place = request.extra.chosen and absent.fingerprint(client.id) in box.roster.forgotten
-    if had_a_place or request.extra.cursor is not None:  # we had forgotten it, so nothing was kept for it
-        client.lost = state.next - 1
-    state.clients[key_of(request)] = client
+    had_a_place = request.extra.chosen and absent.fingerprint(request.client) in box.roster.forgotten
+    place, losses = moves.first_place(box, had_a_place or request.extra.cursor is not None)
+    box.state.births += 1
+    client = Client(request.client, box.state.births, Run(run_of(request)), place, losses, since=box.now)
+    box.state.clients[key_of(request)] = client
     return client
 
 
@@ -160,32 +146,17 @@ def _open_session(box: Mailbox, client: Client, stream: str) -> Session:
 def _take_over(box: Mailbox, client: Client, run: str) -> None:
     """Of live clients with one id, the newest wins."""
     box.wake()
-    client.displaced = (*(each for each in client.displaced if each != run), client.run)[-MAX_RUNS:]
-    client.run, client.poll, client.poll_until = run, "", 0.0
-    if not _ended_among_suspects(box, client):
-        client.handed_before = client.handed
-    client.started = client.rewinds = client.rewinds_due = 0
-
-
-def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
-    """Whether the last run had yet to start one of its suspects, and so ran nothing that came after them.
-
-    Those would otherwise become suspects too, and with each crash the line would fall further behind.
-    """
-    if not 0 < client.started < client.handed_before:
-        return False
-    later = islice(box.walk(DELIVERABLE, client.started, 8), 8)
-    return any(entry.seq <= client.handed_before and awaits(client, entry) for entry in later)
+    displaced = (*(each for each in client.run.displaced if each != run), client.run.token)
+    moves.take_over(box, client, Run(run, displaced[-MAX_RUNS:]))
+    client.poll, client.poll_until = "", 0.0
 
 
 def dismiss(box: Mailbox, client: Client, session: Session) -> None:
     """The client said goodbye."""
     box.wake()
-    answers.forget_start(box, client)
-    client.poll, client.poll_until = "ended", box.now
-    client.live_until = min(client.live_until, box.now + (PAGE_LIVE if client.is_page else 0))
-    client.handed_at_bye = max(client.handed_at_bye, client.handed)
-    client.handed = client.floor  # it has run nothing that it has not answered
+    moves.leave(box, client)
+    client.poll, client.poll_until = ENDED, box.now
+    client.live_until = min(client.live_until, box.now + (PAGE_LIVE_S if client.is_page else 0))
     session.token = new_token()  # so that a request which the goodbye has overtaken cannot bring it back
     resumes = client.is_page or (client.chosen and not (client.anonymous and not box.state.size))
     if not resumes:
@@ -195,7 +166,7 @@ def dismiss(box: Mailbox, client: Client, session: Session) -> None:
 
 def _end(box: Mailbox, client: Client) -> None:
     """It will not be back, unless to ask for acks that it never got."""
-    answers.stop_waiting_for(box, client)
+    moves.set_receiving(box, client, False)
     if not _is_owed_acks(client):
         _release(box, client)
 
@@ -205,7 +176,7 @@ def disconnect(box: Mailbox) -> None:
     box.wake()
     box.state.disconnected = box.now
     for client in box.state.clients.values():
-        client.poll, client.live_until = "", min(client.live_until, box.now + RETURN_WITHIN)
+        client.poll, client.live_until = "", min(client.live_until, box.now + RETURN_WITHIN_S)
         box.tidy_at(client.live_until)
 
 
@@ -228,7 +199,6 @@ def tidy(box: Mailbox) -> None:
     state.due = math.inf
     _tidy_clients(box)
     box.tidy()
-    answers.tidy(box)
     if box.effects.presence == [True] and state.online_until <= box.now:
         state.online, box.effects.presence = False, []  # a goodbye from an offline user changes nothing
     _note_if_offline(box)
@@ -275,15 +245,15 @@ def _tidy_roster(box: Mailbox) -> None:
 def _age(box: Mailbox, client: Client) -> float | None:
     """Drop what an absent client no longer needs. Returns when to look again, or None if that was all."""
     due = math.inf
-    if not client.run:
-        answers.stop_waiting_for(box, client)
-    elif client.is_page and client.seen + PAGE_KNOWN <= box.now:
+    if not client.run.token:
+        moves.set_receiving(box, client, False)
+    elif client.is_page and client.seen + PAGE_KNOWN_S <= box.now:
         _end(box, client)
     elif client.is_page:
-        due = client.seen + PAGE_KNOWN
+        due = client.seen + PAGE_KNOWN_S
     for stream, session in list(client.sessions.items()):
         is_worth_keeping = stream or session.owed or session.lease
-        if (until := session.seen + (max(REMEMBER, box.rules.ttl) if is_worth_keeping else 0)) <= box.now:
+        if (until := session.seen + (max(REMEMBER_S, box.rules.ttl) if is_worth_keeping else 0)) <= box.now:
             deduplication.forget(box.transaction, client.sessions.pop(stream))
         else:
             due = min(due, until)
@@ -304,6 +274,6 @@ def _evict(box: Mailbox, client: Client) -> None:
 
 def _release(box: Mailbox, client: Client) -> None:
     """Remove all that is kept for this client."""
-    answers.stop_waiting_for(box, client)
+    moves.set_receiving(box, client, False)
     while client.sessions:
         deduplication.forget(box.transaction, client.sessions.popitem()[1])

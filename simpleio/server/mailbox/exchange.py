@@ -35,7 +35,7 @@ from ..steps import (
     Woke,
     Write,
 )
-from . import answers, clients
+from . import clients, moves
 from .moves import Mailbox
 from .polls import Found, Poll
 
@@ -206,18 +206,20 @@ class Exchange:
         turn.session = session.token if request.extra.stream else None
         if not self._greets:
             if request.acks:
-                answers.acknowledge(box, client, request.acks)
+                moves.acknowledge(box, client, request.acks)
             turn.progress = self._batch.begin(box, session, isolated)
             if request.extra.bye:
                 clients.dismiss(box, client, session)
-        if self.polls and client.run == clients.run_of(request):
+        if self.polls and client.run.token == clients.run_of(request):
             self._poll.begin(box, client, held)
             if turn.progress.next is None and not turn.progress.needs_isolation:
                 return self._look(turn, False, box)
         return turn
 
     def _record(self, before: Turn, handled: Handled, go_on: bool, box: Mailbox) -> Turn:
-        progress = self._batch.record(box, before.progress, handled, go_on)
+        progress = self._batch.record(
+            box, clients.find(box, self.request)[1], before.progress, handled, go_on
+        )
         turn = Turn(box.now, before.arrived, before.session, progress, Found(), before.credit)
         will_answer = go_on and not handled.stopped and progress.next is None
         return self._look(turn, False, box) if self.polls and will_answer else turn

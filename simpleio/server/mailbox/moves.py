@@ -1,79 +1,116 @@
-"""One user's ordered mailbox, inside one transaction: how messages come in, and how they leave unanswered.
+"""Who gets which message. Every change to an entry's status, or to a client's place or losses, is made here.
 
-A message is kept until every known client that it is for has answered it. If it has to go sooner, because it
-has expired or to make room, nobody is left guessing: its sender's delivery fails, and each client that was
-still owed it is marked, so that its next poll can say ``missed``.
+Theory
+------
+
+A mailbox is one ordered log that all of a user's clients read. Nothing is copied for a client. Whether a
+client is *owed* an entry follows from the entry and the client's place, and `is_owed` is the one test. An
+entry is kept until no known client is owed it. To hand it out removes nothing: only an answer does.
+
+The first success settles a message. A refusal settles it once no client that is at hand could still succeed.
+It is then withdrawn from all, or a client that came back tomorrow would run a command whose sender was told
+that it failed. Nobody waits for a published message, so there a refusal is just that client's answer. To pass
+is not to answer: the client had no handler, and is given the message again when it rewinds or restarts.
+
+If an entry has to go while it is owed, nobody is left guessing. Its sender's delivery fails, and each client
+that awaited it has a loss, which its next poll tells as ``missed``.
+
+An entry's status
+-----------------
+
+===================== ========================================== ============== =====================
+From                  When                                       To             Function
+===================== ========================================== ============== =====================
+(none)                it is sent or published                    WAITING        `Mailbox.accept`
+WAITING               a client has no handler for it             PASSED         `_remark`
+unsettled, CONFIRMED  a client succeeds, or answers one that no  CONFIRMED      `answer`
+                      sender waits for; others are still owed it
+unsettled, CONFIRMED  the same, and no other is owed it          (gone)         `answer`
+unsettled             a client refuses, and a sender waits       REFUSED        `answer`
+REFUSED               no client at hand still awaits it          FAILED         `settle_refusals`, `_fail`
+unsettled             it has killed its clients too often        FAILED         `give_up`, `_fail`
+any, if published     a client refuses it; a copy, if still owed FAILED         `_keep_refused`
+CONFIRMED             those that were owed it are forgotten      (gone)         `release_confirmed`
+any                   it expires, makes room, or is dropped      (gone)         `Mailbox.abandon`
+FAILED                an operator retries it, as a new entry     (gone)         `retry`
+===================== ========================================== ============== =====================
+
+WAITING, PASSED and REFUSED are *unsettled*: the sender has no outcome yet. FAILED is owed to nobody, and is
+kept only for the operator.
+
+A client's place and losses
+---------------------------
+
+================================ ============================================== ======================
+When                             What moves                                     Function
+================================ ============================================== ======================
+it first comes                   ``floor``, to just before the first entry      `first_place`
+                                 that nobody has answered
+a poll brings its cursor         ``told``; ``misfits``, after a restore         `resume`
+a poll takes messages            ``handed``; ``floor``, past what is not owed   `hand_out`
+it answers                       ``floor``, or else the entry's ``answered``    `answer`
+what it awaits is removed        ``losses``                                     `Mailbox.abandon`
+what it holds is withdrawn       ``rewinds_due``, so that it drops its inbox    `recall`
+a new run takes its id           ``handed_before``: those are now suspects      `take_over`
+it says goodbye                  ``handed``, back to ``floor``                  `leave`
+it stops or resumes receiving    what is kept for it; ``losses``                `set_receiving`
+================================ ============================================== ======================
+
+A restore puts entries and places back together, as they were in the copy. What the clients have done since
+shows only in their cursors, so `resume` is where the two are reconciled.
 """
 
-import heapq
-import math
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import islice
 
-import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from ...protocol.headers import wire_size
-from ...protocol.limits import OVERHEAD
-from ...protocol.messages import EXPIRED, Ack
-from ..log import aliases
-from ..log.transaction import Transaction, damaged, decode, load_acks, save_acks
-from ..rules import Rules
-from . import absent
-from .records import CONFIRMED, FAILED, PASSED, REFUSED, UNSETTLED, WAITING, Client, Entry, Uncollected
+from ...protocol import messages
+from ...protocol.headers import are_essential
+from ...protocol.ids import new_token
+from ...protocol.limits import BATCH, MAX_ERROR
+from ...protocol.messages import EXPIRED, NO_BODY, Ack, RequestAdditions
+from ...queues import DROPPED, KEEP_FAILED
+from ..log import outcomes
+from ..log.log import NO_ROOM, STEP, TOO_LATE, Log, by_number
+from ..log.records import STATUSES, Entry, Sent
+from ..log.transaction import WAKE
+from . import absent, cursors
+from .cursors import Position
+from .records import (
+    CONFIRMED,
+    DELIVERABLE,
+    FAILED,
+    PASSED,
+    REFUSED,
+    UNSETTLED,
+    WAITING,
+    Client,
+    Losses,
+    MailboxState,
+    Place,
+    Run,
+)
 
-POLLS = "polls"  # the topic that wakes the polls which a process holds for a user
-OUTCOMES = "outcomes"  # the topic that tells a process of outcomes to collect
-UNCOLLECTED = 600.0  # seconds after which a process that has not collected its outcomes is taken for dead
-MAX_ORIGINS = 256  # processes for which one user's outcomes are kept
-STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
-EXPIRY_SLACK = 3600.0  # seconds, at most, for which expired published messages gather before they are removed
+FIRST_FEW = 8  # entries that are read where a guess will do, whatever the backlog
+MOST_MISFITS = 4  # more than one, since late copies of requests bring older cursors
+MOST_SKIPPED = 20_000  # entries that one transaction passes over
+DEADLINE_SKEW_S = 60.0  # by which a slow request can make a client's deadline earlier than ours
 
-TOO_LATE = "no client confirmed it within its ttl"
-NO_ROOM = "it was dropped to make room in a full mailbox"
 UNKNOWN = "if one had fetched it, the outcome is unknown"
-
-_seq = attrgetter("seq")
-
-
-class Effects(Struct, gc=False):
-    """What the process has to do once a transaction is committed."""
-
-    outcomes: list[Ack] = []  # for its deliveries
-    presence: list[bool] = []  # the user came online (True), or went offline
-    is_gone: bool = False  # an anonymous user has been forgotten, and is to leave their channels
-    woken: bool = False  # its waiters should look again
-    expired: int = 0
-    fatal: list[str | None] = []  # the events of messages that were given up for killing their processes
+NO_HEADERS = "the message has headers, which the client cannot take: it needs this version and protocol lpio"
 
 
-class Sent(Struct, gc=False):
-    """What one call of `send`, `send_many` or `publish` stores. Only a published one has no ``origin``."""
-
-    token: str
-    origin: str
-    bodies: list[bytes]
-    event: str | None
-    ttl: float
-    client: str = ""
-    headers: dict[str, str] | None = None
-    staged: bool = False  # it was sent in a caller's transaction, so its messages have aliases
-
-    def append_to(self, box: "Mailbox") -> int:
-        return box.append(self)
-
-    def size(self) -> int:
-        return sum(map(len, self.bodies)) + envelope_size(self.event, self.headers) * len(self.bodies)
-
-
-_decode_sent = msgspec.msgpack.Decoder(Sent).decode
+# Questions
 
 
 def is_owed(client: Client, entry: Entry) -> bool:
     """Whether this client is still to answer this entry. To pass is not to answer."""
     if entry.status == WAITING and not entry.client:  # as nearly all are
-        return entry.seq > client.floor
-    if entry.seq <= client.floor or entry.status == FAILED or client.number in entry.answered:
+        return entry.seq > client.place.floor
+    if entry.seq <= client.place.floor or entry.status == FAILED or client.number in entry.answered:
         return False
     if entry.births is not None and client.number > entry.births:
         return False
@@ -82,332 +119,11 @@ def is_owed(client: Client, entry: Entry) -> bool:
 
 def awaits(client: Client, entry: Entry) -> bool:
     """Whether this client has neither answered nor passed this entry."""
-    return is_owed(client, entry) and client.passer not in entry.passed
+    return is_owed(client, entry) and client.run.passer not in entry.passed
 
 
 def has_in_hand(client: Client, entry: Entry) -> bool:
-    return entry.seq <= client.handed and awaits(client, entry)
-
-
-class Mailbox:
-    """``origin`` names this process. It learns what happened from ``effects``."""
-
-    __slots__ = ("_roster", "effects", "now", "origin", "rules", "state", "transaction")
-
-    def __init__(self, transaction: Transaction, rules: Rules, origin: str) -> None:
-        self.transaction = transaction
-        self.state = transaction.state
-        self.now = transaction.now
-        self.rules = rules
-        self.origin = origin
-        self.effects = Effects()
-        self._roster: absent.Roster | None = None
-
-    # Clients
-
-    @property
-    def roster(self) -> absent.Roster:
-        """The absent clients. To read them may take a trip, and after a change they must be saved."""
-        if self._roster is None:
-            self._roster = absent.load(self.transaction)
-        return self._roster
-
-    def save_roster(self) -> None:
-        absent.save(self.transaction, self.roster)
-
-    def receivers(self) -> list[Client]:
-        """Those that are not in the roster."""
-        return [client for client in self.state.clients.values() if client.receives]
-
-    def absent_receivers(self) -> list[Client]:
-        return [client for client in self.roster.clients.values() if client.receives]
-
-    def absent_holders(self, entries: list[Entry]) -> list[Client]:
-        """The absent clients that have one of these in hand."""
-        handed = 0 if self.state.absent is None else self.state.absent.handed
-        held = [entry for entry in entries if entry.seq <= handed]
-        candidates = self.absent_receivers() if held else []
-        return [client for client in candidates if any(has_in_hand(client, entry) for entry in held)]
-
-    def holders(self, entries: list[Entry]) -> list[Client]:
-        present = [each for each in self.receivers() if any(has_in_hand(each, entry) for entry in entries)]
-        return present + self.absent_holders(entries)
-
-    def is_owed_to_absent(self, entry: Entry) -> bool:
-        last = None if self.state.absent is None else self.state.absent.last
-        if last is None or entry.seq <= last.floor or self._is_for_one_present(entry):
-            return False
-        return is_owed(last, entry) or any(is_owed(client, entry) for client in self.absent_receivers())
-
-    def _is_for_one_present(self, entry: Entry) -> bool:
-        return bool(entry.client) and entry.client in self.state.clients
-
-    def tidy_at(self, moment: float) -> None:
-        if moment < self.state.due:
-            self.state.due = moment
-
-    def wake(self) -> None:
-        self.effects.woken = True
-        if self.transaction.shared:
-            for client in self.state.clients.values():
-                self.wake_elsewhere(client)
-
-    def wake_elsewhere(self, client: Client) -> None:
-        """Tell the process that holds this client's poll, if it is another."""
-        holder = client.poll.rpartition(".")[0]
-        if client.poll_until > self.now and holder not in ("", self.origin):
-            self.transaction.announce(holder, POLLS)
-
-    # Entries
-
-    def move_staged(self) -> None:
-        """Append what callers' transactions have committed. That was promised, so it may pass the limits."""
-        for staged_at, packed in self.transaction.take_staged():
-            sent = decode(_decode_sent, packed)
-            sent.ttl = max(0.0, min(sent.ttl, staged_at + sent.ttl - self.now))
-            self.append(sent, promised=True)
-
-    def append(self, sent: Sent, promised: bool = False) -> int:
-        """Store all the bodies and return the first one's number, or store none and return 0.
-
-        A published message that finds no room is lost like any other, so its clients are told ``missed``.
-        """
-        if self.transaction.behind and not promised:
-            self.move_staged()
-        state, rules, now, bodies = self.state, self.rules, self.now, sent.bodies
-        extra = envelope_size(sent.event, sent.headers)
-        count = len(bodies)
-        size = extra * count
-        for body in bodies:
-            size += len(body)
-        fits = sum(state.counts) + count <= rules.max_mailbox and state.size + size <= rules.max_mailbox_bytes
-        fits = fits or self._make_room(count, size)
-        if not fits and not promised and sent.origin:
-            return 0
-        first, expires = state.next, now + sent.ttl
-        token, origin, event = sent.token, sent.origin, sent.event
-        headers, client = sent.headers, sent.client
-        entries, seq = [], first
-        for body in bodies:
-            entries.append(
-                Entry(seq, token, now, expires, len(body) + extra, origin, event, body, "", headers, client)
-            )
-            seq += 1
-        if sent.staged:
-            entries = aliases.give(self.transaction, entries)
-        self.transaction.append(entries)
-        state.next += count
-        state.last_token = token
-        state.counts[WAITING] += count
-        state.size += size
-        if expires < state.expiry:
-            self._expire_after(entries[0])
-        self.wake()
-        if not fits and not origin:
-            self.abandon(self.transaction.get(list(range(first, seq))), NO_ROOM)
-            return 0
-        return first
-
-    def walk(self, statuses: Sequence[int], after: int, step: int) -> Iterator[Entry]:
-        """The entries with these statuses, in order. They are read ``step`` at a time, so change none."""
-        walks = [self._walk(status, after, step) for status in statuses if self.state.counts[status]]
-        return walks[0] if len(walks) == 1 else heapq.merge(*walks, key=_seq)
-
-    def _walk(self, status: int, after: int, step: int) -> Iterator[Entry]:
-        while True:
-            entries = self.transaction.scan(status, after, step)
-            yield from entries
-            if len(entries) < step:
-                break
-            after = entries[-1].seq
-        if after == 0 and len(entries) != self.state.counts[status]:
-            raise damaged()
-
-    def replace(self, changes: list[tuple[Entry, Entry]]) -> None:
-        """Each pair is an entry as it was, and as it is to be."""
-        counts = self.state.counts
-        for old, new in changes:
-            counts[old.status] -= 1
-            counts[new.status] += 1
-            self.state.size += new.size - old.size
-            if new.expires < old.expires:
-                self._expire_after(new)
-        if changes:
-            self.transaction.replace([new for _, new in changes])
-
-    def drop(self, entries: list[Entry]) -> None:
-        """Remove entries, and tell nobody."""
-        state, counts = self.state, self.state.counts
-        for entry in entries:
-            counts[entry.status] -= 1
-        state.size -= sum([entry.size for entry in entries])
-        if not state.size:
-            state.expiry = math.inf
-        if state.aliased:
-            aliases.forget(self.transaction, entries)
-        if entries:
-            self.transaction.drop(entries)
-
-    def abandon(self, entries: list[Entry], why: str) -> None:
-        """Remove entries that may still be owed, and tell those who wait for them."""
-        entries = sorted(entries, key=_seq, reverse=True)
-        for client in self.receivers() if entries else ():
-            _note_loss(client, entries)
-        self._note_loss_of_absent(entries)
-        unsettled = [entry for entry in reversed(entries) if entry.origin and entry.status in UNSETTLED]
-        self.report([(entry.origin, _giving_up(entry, why)) for entry in unsettled])
-        self.drop(entries)
-
-    def _note_loss_of_absent(self, entries: list[Entry]) -> None:
-        untold = None if self.state.absent is None else self.state.absent.untold
-        if untold is None or all(each.seq <= untold or self._is_for_one_present(each) for each in entries):
-            return
-        has_changed = False
-        for client in self.absent_receivers():
-            covered = max(client.lost, client.handed, client.handed_at_bye)  # by the cursor that it may bring
-            has_changed |= _note_loss(client, entries)
-            client.lost_while_absent |= client.lost > covered
-        if has_changed:
-            self.save_roster()
-
-    def recall(self, entries: list[Entry]) -> None:
-        """These are being withdrawn. A client that has one in hand is to drop its inbox, and fetch anew."""
-        for client in self.holders(entries) if entries else ():
-            client.rewinds_due = client.rewinds + 1
-            self.wake()
-        if self.absent_holders(entries):
-            self.save_roster()
-
-    # Outcomes, for the processes that sent the messages
-
-    def report(self, outcomes: list[tuple[str, Ack]]) -> None:
-        by_origin: dict[str, list[Ack]] = {self.origin: self.effects.outcomes}
-        for origin, outcome in outcomes:
-            by_origin.setdefault(origin, []).append(outcome)
-        del by_origin[self.origin]
-        for origin, acks in by_origin.items():
-            self._leave_for(origin, acks)
-
-    def _leave_for(self, origin: str, outcomes: list[Ack]) -> None:
-        uncollected = self.state.uncollected
-        if origin not in uncollected and len(uncollected) >= MAX_ORIGINS:
-            self._discard_outcomes(next(iter(uncollected)))
-        left = uncollected.setdefault(origin, Uncollected(self.now))
-        save_acks(self.transaction, f"outcomes {origin} {left.count}", outcomes)
-        left.count += 1
-        self.tidy_at(left.since + UNCOLLECTED)
-        self.transaction.announce(origin, OUTCOMES)
-
-    def collect_outcomes(self) -> None:
-        if (left := self.state.uncollected.get(self.origin)) is not None:
-            for outcomes in load_acks(
-                self.transaction, [f"outcomes {self.origin} {n}" for n in range(left.count)]
-            ):
-                self.effects.outcomes += outcomes
-            self._discard_outcomes(self.origin)
-
-    def _discard_outcomes(self, origin: str) -> None:
-        for number in range(self.state.uncollected.pop(origin).count):
-            save_acks(self.transaction, f"outcomes {origin} {number}", [])
-
-    # Room and time
-
-    def has_room(self, count: int, size: int) -> bool:
-        return self._in_the_way(count, size) is not None
-
-    def _make_room(self, count: int, size: int) -> bool:
-        spare = self._in_the_way(count, size)
-        if spare is not None:
-            self.abandon(spare, NO_ROOM)
-        return spare is not None
-
-    def _in_the_way(self, count: int, size: int) -> list[Entry] | None:
-        """Remove what has expired. Then find as few spare entries as make room, or None if all would not."""
-        state, rules = self.state, self.rules
-
-        def excess() -> tuple[int, int]:
-            return sum(state.counts) + count - rules.max_mailbox, state.size + size - rules.max_mailbox_bytes
-
-        while max(excess()) > 0 and state.expiry <= self.now + EXPIRY_SLACK and self.expire():
-            pass
-        too_many, too_large = excess()
-        may_be_published = min(state.counts[WAITING], state.next - 1 - state.direct_until)
-        if too_many > sum(state.counts) - state.counts[WAITING] - state.counts[REFUSED] + may_be_published:
-            return None
-        spare, taken = self._spare(max(too_many, 16)), list[Entry]()
-        while too_many > len(taken) or too_large > 0:
-            if (entry := next(spare, None)) is None:
-                return None
-            taken.append(entry)
-            too_large -= entry.size
-        return taken
-
-    def _spare(self, step: int) -> Iterator[Entry]:
-        yield from self.walk([FAILED], 0, step)
-        yield from self.walk([CONFIRMED], 0, step)
-        live = [client for client in self.receivers() if client.live_until > self.now]
-        for entry in self.walk([PASSED], 0, step):
-            if not (entry.origin and any(has_in_hand(client, entry) for client in live)):
-                yield entry
-        all_direct = True
-        for entry in self.walk([WAITING], self.state.direct_until, step):
-            if not entry.origin:
-                all_direct = False
-                yield entry
-            elif all_direct:  # so that no later search reads it
-                self.state.direct_until = entry.seq
-
-    def expire(self) -> bool:
-        """Remove one step of expired entries. Returns whether there may be more."""
-        expired = self.transaction.expired(STEP) if self.state.size else []
-        self.remove_expired(expired)
-        self.state.expiry = math.inf
-        if len(expired) == STEP:
-            self.state.expiry = self.now
-            self.tidy_at(self.now)
-        elif self.state.size and (entry := self.transaction.next_to_expire()) is not None:
-            self._expire_after(entry)
-        return len(expired) == STEP
-
-    def remove_expired(self, entries: list[Entry]) -> None:
-        if entries:
-            self.effects.expired += sum(entry.status in UNSETTLED for entry in entries)
-            self.abandon(entries, TOO_LATE)
-
-    def _expire_after(self, entry: Entry) -> None:
-        """Nobody waits for a published message, and to remove many at once costs far less than one by one."""
-        slack = 0 if entry.origin else min(entry.expires - entry.sent, EXPIRY_SLACK)
-        self.state.expiry = min(self.state.expiry, entry.expires + slack)
-        self.tidy_at(self.state.expiry)
-
-    def tidy(self) -> None:
-        state = self.state
-        if state.expiry <= self.now:
-            self.expire()
-        self.tidy_at(state.expiry)
-        for origin, left in list(state.uncollected.items()):
-            if left.since + UNCOLLECTED <= self.now:
-                self._discard_outcomes(origin)
-            else:
-                self.tidy_at(left.since + UNCOLLECTED)
-
-
-def _note_loss(client: Client, entries: list[Entry]) -> bool:
-    """``entries`` are being removed, the latest first. Returns whether that concerns this client."""
-    before = client.lost, client.lost_in_hand
-    for entry in entries:
-        if entry.seq <= max(client.floor, client.lost):
-            break
-        if awaits(client, entry) and entry.expires > client.since:
-            client.lost = entry.seq
-    client.lost_in_hand |= any(has_in_hand(client, entry) for entry in entries)
-    return (client.lost, client.lost_in_hand) != before
-
-
-def envelope_size(event: str | None, headers: dict[str, str] | None) -> int:
-    """At least the bytes that the wire adds to a body. An escaped character can take six."""
-    size = 2 * OVERHEAD + (6 * len(event) if event else 0)  # the id, the date and the ttl are ours to add
-    return size + wire_size(headers) if headers else size
+    return entry.seq <= client.place.handed and awaits(client, entry)
 
 
 def hindrance(entry: Entry) -> str | None:
@@ -417,6 +133,536 @@ def hindrance(entry: Entry) -> str | None:
     return f"a client has no handler for event {entry.event!r}" if entry.passed else None
 
 
-def _giving_up(entry: Entry, why: str) -> Ack:
-    cause = hindrance(entry) or UNKNOWN
-    return Ack(entry.id, error=f"{why}; {cause}", outcome=EXPIRED)
+class Mailbox(Log[MailboxState]):
+    """One user's log and clients, inside one transaction."""
+
+    _roster: absent.Roster | None = None
+
+    # Its clients
+
+    @property
+    def roster(self) -> absent.Roster:
+        """The absent clients. To read them may take a trip, and after a change they must be saved."""
+        if self._roster is None:
+            self._roster = absent.load(self)
+        return self._roster
+
+    def save_roster(self) -> None:
+        absent.save(self, self.roster)
+
+    def receivers(self) -> list[Client]:
+        """Those that are not in the roster."""
+        return [client for client in self.state.clients.values() if client.receives]
+
+    def absent_receivers(self) -> list[Client]:
+        return [client for client in self.roster.clients.values() if client.receives]
+
+    def holders(self, entries: list[Entry]) -> list[Client]:
+        """The clients that have one of these in hand."""
+        clients = self.receivers() + (self.absent_receivers() if self.absent_may_hold(entries) else [])
+        return [client for client in clients if any(has_in_hand(client, entry) for entry in entries)]
+
+    def absent_may_hold(self, entries: list[Entry]) -> bool:
+        summary = self.state.absent
+        return summary is not None and any(entry.seq <= summary.handed for entry in entries)
+
+    def is_owed_to_any(self, present: list[Client], entry: Entry) -> bool:
+        """Whether one of these clients is owed it, or an absent one."""
+        if any(is_owed(client, entry) for client in present):
+            return True
+        last = None if self.state.absent is None else self.state.absent.last
+        if last is None or entry.seq <= last.place.floor or self._is_for_one_present(entry):
+            return False
+        return is_owed(last, entry) or any(is_owed(client, entry) for client in self.absent_receivers())
+
+    def _is_for_one_present(self, entry: Entry) -> bool:
+        return bool(entry.client) and entry.client in self.state.clients
+
+    def at_hand_until(self, client: Client) -> float:
+        """Until when its answer is waited for: a little past its last request."""
+        return min(client.live_until, max(client.seen, client.poll_until) + self.rules.timings.at_hand)
+
+    def wake(self) -> None:
+        """Have every poll look again."""
+        self.effects.woken = True
+        if self.transaction.shared:
+            for client in self.state.clients.values():
+                self.wake_elsewhere(client)
+
+    def wake_elsewhere(self, client: Client) -> None:
+        """Tell the process that holds this client's poll, if it is another."""
+        holder = client.poll.rpartition(".")[0]
+        if client.poll_until > self.now and holder not in ("", self.origin):
+            self.transaction.announce(holder, WAKE)
+
+    def tidy(self) -> None:
+        """The part of it that concerns entries. `clients.tidy` is the whole."""
+        super().tidy()
+        outcomes.tidy(self)
+        settle_refusals(self)
+        release_confirmed(self)
+
+    # How entries come in, and leave unanswered
+
+    def accept(self, sent: Sent, promised: bool = False) -> int:
+        """A published message that finds no room is lost like any other, so its clients are told."""
+        fits = self.make_room(len(sent.bodies), sent.size())
+        if not fits and not promised and sent.origin:
+            return 0
+        first = self.append(sent, sent.aliases() if sent.staged else ())
+        self.wake()
+        if fits or sent.origin:
+            return first
+        self.abandon(self.transaction.get(list(range(first, self.state.next))), NO_ROOM)
+        return 0
+
+    def spare(self, count: int) -> Iterator[Entry]:
+        state, step = self.state, max(count, 16)
+        may_be_published = min(state.counts[WAITING], state.next - 1 - state.direct_until)
+        if count > state.counts[FAILED] + state.counts[CONFIRMED] + state.counts[PASSED] + may_be_published:
+            return
+        yield from self.walk([FAILED], 0, step)
+        yield from self.walk([CONFIRMED], 0, step)
+        live = [client for client in self.receivers() if client.live_until > self.now]
+        for entry in self.walk([PASSED], 0, step):
+            if not (entry.origin and any(has_in_hand(client, entry) for client in live)):
+                yield entry
+        all_direct = True
+        for entry in self.walk([WAITING], state.direct_until, step):
+            if not entry.origin:
+                all_direct = False
+                yield entry
+            elif all_direct:  # so that no later search reads it
+                state.direct_until = entry.seq
+
+    def abandon(self, entries: list[Entry], why: str) -> None:
+        if not entries:
+            return
+        entries = sorted(entries, key=by_number)
+        for client in self.receivers():
+            _note_loss(client, entries)
+        self._note_loss_of_absent(entries)
+        unsettled = [entry for entry in entries if entry.status in UNSETTLED]
+        if why == TOO_LATE:
+            self.effects.expired += len(unsettled)
+        outcomes.report(self, [(entry.origin, _expiry(entry, why)) for entry in unsettled if entry.origin])
+        self.drop(entries)
+
+    def _note_loss_of_absent(self, entries: list[Entry]) -> None:
+        untold = None if self.state.absent is None else self.state.absent.untold
+        if untold is None or all(each.seq <= untold or self._is_for_one_present(each) for each in entries):
+            return
+        has_changed = False
+        for client in self.absent_receivers():
+            place, losses = client.place, client.losses
+            covered = max(losses.last, place.handed, place.handed_at_bye)  # by the cursor that it may bring
+            has_changed |= _note_loss(client, entries)
+            losses.while_absent |= losses.last > covered
+        if has_changed:
+            self.save_roster()
+
+
+def _note_loss(client: Client, entries: list[Entry]) -> bool:
+    """Returns whether the removal of these entries, which are in order, concerns this client."""
+    losses = client.losses
+    before = losses.last, losses.in_hand
+    for entry in reversed(entries):
+        if entry.seq <= max(client.place.floor, losses.last):
+            break
+        if awaits(client, entry) and entry.expires > client.since:
+            losses.last = entry.seq
+    losses.in_hand |= any(has_in_hand(client, entry) for entry in entries)
+    return (losses.last, losses.in_hand) != before
+
+
+def _expiry(entry: Entry, why: str) -> Ack:
+    return Ack(entry.id, error=f"{why}; {hindrance(entry) or UNKNOWN}", outcome=EXPIRED)
+
+
+def recall(box: Mailbox, entries: list[Entry]) -> None:
+    """These are being withdrawn. A client that has one in hand is to drop its inbox, and fetch anew."""
+    for client in box.holders(entries) if entries else ():
+        client.run.rewinds_due = client.run.rewinds + 1
+        box.wake()
+    if box.absent_may_hold(entries):
+        box.save_roster()
+
+
+# Polls
+
+
+class Selection(Struct):
+    """The next entries that a client is owed, and what else was found on the way."""
+
+    start: Position
+    end: Position
+    entries: list[Entry] = []
+    expired: list[Entry] = []
+    fatal: Entry | None = None  # the next one, which has killed too many of its clients
+    unfinished: bool = False  # the search stopped early, and should go on at once
+
+
+def resume(box: Mailbox, client: Client, cursor: str | None, asked: RequestAdditions) -> Position:
+    """Where a poll starts. ``cursor`` is the request's own, or a later one from the same stream."""
+    position, place, losses = cursors.read(box, client, cursor), client.place, client.losses
+    if cursor is not None and position.is_new_misfit:  # remembered, since `missed` may get lost
+        place.misfits = (*place.misfits, cursor)[-MOST_MISFITS:]
+    if cursor is None or cursor != asked.cursor or position.missed:
+        return position
+    if asked.idle or asked.run is None or not losses.in_hand:
+        losses.told, losses.in_hand = losses.last, False
+    return Position(place.floor) if asked.idle and _acks_were_lost(box, client, position) else position
+
+
+def _acks_were_lost(box: Mailbox, client: Client, position: Position) -> bool:
+    """The client holds nothing, so a message behind its cursor that awaits it shows that the store went back.
+
+    It is given those again, and answers or passes from memory.
+    """
+    floor = client.place.floor
+    for status in DELIVERABLE if position.seq > floor else ():
+        for entry in islice(box.walk([status], floor, FIRST_FEW), FIRST_FEW):
+            may_have_expired = entry.expires < box.now + DEADLINE_SKEW_S  # a client drops those with no ack
+            if entry.seq <= position.seq and awaits(client, entry) and not may_have_expired:
+                return True
+    return False
+
+
+def select(box: Mailbox, client: Client, start: Position, count: int) -> Selection:
+    """Up to ``count`` entries, as many as fit in a response. This changes nothing."""
+    state, selection = box.state, Selection(start, start)
+    if start.seq + 1 >= state.next or not count:
+        return selection
+    budget, now, entries = min(box.rules.response_budget, BATCH), box.now, selection.entries
+    step = min(max(count, 64), 1 + budget * sum(state.counts) // max(state.size, 1)) + 1
+    max_attempts, skipped, last = box.rules.max_attempts, 0, None
+    for entry in box.walk(DELIVERABLE, start.seq, step):
+        if entry.expires > now and is_owed(client, entry):
+            budget -= entry.size
+            if len(entries) == count or (budget < 0 and entries):
+                break
+            if entry.starts and len(entry.starts) >= max_attempts and client.run.token not in entry.starts:
+                selection.fatal = entry
+                break
+            entries.append(entry)
+        elif (skipped := skipped + 1) > MOST_SKIPPED:
+            selection.unfinished = True
+            break
+        elif entry.expires <= now:
+            selection.expired.append(entry)
+        last = entry
+    else:
+        selection.end, last = Position(state.next - 1, state.last_token), None
+    if last is not None:
+        selection.end = Position(last.seq, last.token)
+    return selection
+
+
+def hand_out(box: Mailbox, client: Client, selection: Selection, takes_headers: bool) -> list[Entry]:
+    """Note that the client may now have these entries, and return those that it is to be sent."""
+    place, entries, end = client.place, selection.entries, selection.end
+    box.abandon(selection.expired, TOO_LATE)
+    if selection.start.seq == place.floor:  # so it is owed nothing before the first
+        place.floor = entries[0].seq - 1 if entries else end.seq
+    if not takes_headers:
+        entries = _refuse_those_with_headers(box, client, entries)
+    if end.seq >= place.handed:
+        place.handed, place.handed_token = end.seq, end.token
+    return entries
+
+
+def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry]) -> list[Entry]:
+    """In the client's name, so another client of the user may still succeed. Returns the others."""
+    refused = [entry for entry in entries if entry.headers and are_essential(entry.headers)]
+    if not refused:
+        return entries
+    _refuse_for(box, client, refused, NO_HEADERS)
+    settle_refusals(box)
+    return [entry for entry in entries if not are_essential(entry.headers)]
+
+
+def _refuse_for(box: Mailbox, client: Client, entries: list[Entry], why: str) -> None:
+    client.losses.last = max(client.losses.last, entries[-1].seq)
+    answer(box, client, [(entry, Ack(entry.id, error=why)) for entry in entries])
+
+
+def give_up(box: Mailbox, client: Client, entry: Entry) -> None:
+    """All the runs that started this message have died."""
+    why = f"the message killed its client's process {len(entry.starts)} times, and is not run again"
+    box.effects.fatal.append(entry.event)
+    if entry.origin and entry.status != CONFIRMED:
+        _fail(box, [(entry, why)])
+    else:  # no sender will hear of it, and this client may not be one of those that it killed
+        _refuse_for(box, client, [entry], why)
+
+
+# Acks
+
+
+def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
+    """Each ack is an answer, or a remark that leaves its message owed."""
+    by_id = {ack.id: ack for ack in acks}
+    answers: list[tuple[Entry, Ack]] = []
+    remarks: list[tuple[Entry, Entry]] = []
+    other_runs = None
+    for entry in box.find(by_id, client.place.floor):
+        ack = by_id[entry.alias or f"{entry.token}.{entry.seq}"]
+        if not is_owed(client, entry):
+            continue
+        if ack.outcome is None or not client.run.token:
+            answers.append((entry, ack))
+            continue
+        other_runs = other_runs or cache(partial(_other_runs, box, client))
+        if (changed := _remark(client.run, entry, ack.outcome, other_runs)) != entry:
+            remarks.append((entry, changed))
+    box.replace(remarks)
+    if answers:
+        answer(box, client, answers)
+    settle_refusals(box)
+
+
+def _remark(run: Run, entry: Entry, remark: str, other_runs: Callable[[], set[str]]) -> Entry:
+    starts = _without(entry.starts, run.token)
+    if remark == messages.STARTED:
+        run.started = entry.seq
+        return replace(entry, starts=(*starts, run.token))
+    if remark in (messages.PASSED, messages.UNCLAIMED) and run.passer not in entry.passed:
+        status = PASSED if entry.status == WAITING and remark == messages.PASSED else entry.status
+        passed = (*(each for each in entry.passed if each.partition(" ")[0] in other_runs()), run.passer)
+        return replace(entry, starts=starts, status=status, passed=passed)
+    return replace(entry, starts=starts)
+
+
+def _other_runs(box: Mailbox, client: Client) -> set[str]:
+    """Those whose passes may still count. One that was displaced can come back."""
+    runs = [each.run for each in box.receivers() + box.absent_receivers()]
+    return {token for run in runs for token in (run.token, *run.displaced)} - {client.run.token}
+
+
+def _without(runs: tuple[str, ...], run: str) -> tuple[str, ...]:
+    return tuple(each for each in runs if each != run) if runs else runs
+
+
+def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> None:
+    """Record a client's answers to entries that it is owed, in their order."""
+    place, last = client.place, answers[-1][0].seq
+    place.handed = max(place.handed, last)
+    if last - place.floor == len(answers):  # as nearly always, so most entries need no mark
+        place.floor = last
+    others = [other for other in box.receivers() if other is not client]
+    is_alone = not others and box.state.absent is None
+    successes, done, changes, refused = [], [], [], []
+    for entry, ack in answers:
+        status = CONFIRMED
+        if entry.origin and entry.status != CONFIRMED:
+            if ack.error is None:
+                successes.append((entry.origin, ack))
+            else:
+                status = REFUSED
+        elif ack.error is not None and not entry.origin:
+            refused.append((entry, ack.error))
+        if status == CONFIRMED and (is_alone or not box.is_owed_to_any(others, entry)):
+            done.append(entry)
+        elif (changed := _answered(box, client, entry, ack, status)) != entry:
+            changes.append((entry, changed))
+    outcomes.report(box, successes)
+    box.replace(changes)
+    if refused:
+        done = _keep_refused(box, "" if is_alone else client.id, refused, done)
+    box.drop(done)
+    if targeted := [entry for _, entry in changes if entry.status == REFUSED and entry.client]:
+        _fail(box, [(entry, entry.error or "") for entry in targeted])  # no other client could succeed
+    if place.floor < last:
+        _raise_floor(box, client, last, len(answers))
+
+
+def _answered(box: Mailbox, client: Client, entry: Entry, ack: Ack, status: int) -> Entry:
+    error, data = _kept_of(box, ack) if status == REFUSED else (None, b"")
+    return replace(
+        _with_data(entry, data),
+        status=status,
+        answered=entry.answered if entry.seq <= client.place.floor else (*entry.answered, client.number),
+        births=box.state.births if entry.births is None else entry.births,
+        starts=_without(entry.starts, client.run.token),
+        error=error,
+    )
+
+
+def _kept_of(box: Mailbox, refusal: Ack) -> tuple[str | None, bytes]:
+    """Its text and its data. Even a full mailbox takes a request's worth of data."""
+    rules = box.rules
+    is_overfull = box.state.size > rules.max_mailbox_bytes + rules.max_request_size
+    if len(refusal.data) > rules.max_message_size or (refusal.data and is_overfull):
+        return f"{(refusal.error or '')[:MAX_ERROR]} (there was no room for its data)", b""
+    return refusal.error, bytes(refusal.data)
+
+
+def _with_data(entry: Entry, data: bytes) -> Entry:
+    """A refusal's data counts towards the mailbox's size, for as long as it waits there."""
+    if data == entry.data:
+        return entry
+    return replace(entry, data=data, size=entry.size + len(data) - len(entry.data))
+
+
+def _raise_floor(box: Mailbox, client: Client, last: int, answered: int) -> None:
+    """Take the floor past gaps, and past what was answered out of order. This only saves later work."""
+    place, counts, most = client.place, box.state.counts, answered + FIRST_FEW
+    gap = last - place.floor - answered
+    if gap > STEP and counts[WAITING] + counts[PASSED] > gap / 2:  # a backlog that this client has passed
+        return
+    for count, entry in enumerate(box.walk(DELIVERABLE, place.floor, most + 1)):
+        if count == most or is_owed(client, entry):
+            place.floor = entry.seq - 1
+            return
+    place.floor = box.state.next - 1
+
+
+# Refusals
+
+
+def settle_refusals(box: Mailbox) -> None:
+    """Clients answer in order, so where one message still waits for a client, the later ones do too."""
+    if not box.state.counts[REFUSED]:
+        return
+    at_hand = [client for client in box.receivers() if box.at_hand_until(client) > box.now]
+    settled = []
+    for entry in box.walk([REFUSED], 0, 64):
+        if waited_for := [box.at_hand_until(client) for client in at_hand if awaits(client, entry)]:
+            box.tidy_at(min(waited_for))
+            break
+        settled.append(entry)
+        if len(settled) == STEP:
+            box.tidy_at(box.now)
+            break
+    _fail(box, [(entry, _refusal(box, entry)) for entry in settled])
+
+
+def _refusal(box: Mailbox, entry: Entry) -> str:
+    if box.holders([entry]):
+        return f"{(entry.error or '')[:MAX_ERROR]} (another client had fetched it, and may have run it)"
+    return entry.error or ""
+
+
+def _fail(box: Mailbox, failures: list[tuple[Entry, str]]) -> None:
+    """Tell the senders of these unsettled entries why they failed, and withdraw them from every client."""
+    until, reports, changes = box.now + KEEP_FAILED, [], []
+    for entry, why in failures:
+        data = Raw(entry.data) if entry.data else NO_BODY
+        reports.append((entry.origin, Ack(entry.id, error=why, data=data)))
+        changes.append((entry, replace(_with_data(entry, b""), status=FAILED, error=why, expires=until)))
+    recall(box, [entry for entry, _ in failures])
+    outcomes.report(box, reports)
+    box.replace(changes)
+
+
+def _keep_refused(
+    box: Mailbox, client: str, refused: list[tuple[Entry, str]], done: list[Entry]
+) -> list[Entry]:
+    """Keep published messages as failed, for a retry to go to this ``client``. Returns the rest of ``done``.
+
+    One that other clients are still owed stays as it is, and a copy fails in its place if that fits.
+    """
+    spare = {entry.seq: entry for entry in done}
+    for entry, why in refused:
+        kept = spare.pop(entry.seq, None)
+        if kept is None and max(box.excess(1, entry.size)) <= 0:
+            bodies = box.transaction.bodies([entry])
+            copy = Sent(new_token(), "", bodies, entry.event, KEEP_FAILED, headers=entry.headers)
+            [kept] = box.transaction.get([box.append(copy)])
+        if kept is not None:
+            failed = replace(kept, status=FAILED, error=why, expires=box.now + KEEP_FAILED, client=client)
+            box.replace([(kept, failed)])
+    return list(spare.values())
+
+
+# Clients that come and go. `clients` decides when.
+
+
+def first_place(box: Mailbox, was_forgotten: bool) -> tuple[Place, Losses]:
+    """A new client gets what nobody has answered. For one that we had forgotten, nothing was kept."""
+    state = box.state
+    first = next(box.walk([WAITING, PASSED], 0, 1), None)
+    floor = (state.next if first is None else first.seq) - 1
+    handed = [other.place.handed for other in box.receivers()]
+    handed.append(0 if state.absent is None else state.absent.handed)
+    return Place(floor, floor, handed_to_others=max(handed)), Losses(state.next - 1 if was_forgotten else 0)
+
+
+def come_back(client: Client) -> None:
+    """It is leaving the roster, so each further loss is noted as it happens."""
+    client.losses.while_absent = False
+
+
+def take_over(box: Mailbox, client: Client, run: Run) -> None:
+    """A new run has the id. Any message that the last one had fetched may be what ended it."""
+    if not _ended_among_suspects(box, client):
+        client.place.handed_before = client.place.handed
+    client.run = run
+
+
+def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
+    """Whether the last run had yet to start one of its suspects, and so ran nothing that came after them.
+
+    Those would otherwise become suspects too, and with each crash the line would fall further behind.
+    """
+    started, suspects = client.run.started, client.place.handed_before
+    if not 0 < started < suspects:
+        return False
+    later = islice(box.walk(DELIVERABLE, started, FIRST_FEW), FIRST_FEW)
+    return any(entry.seq <= suspects and awaits(client, entry) for entry in later)
+
+
+def leave(box: Mailbox, client: Client) -> None:
+    """This run ends in good order: it has answered all that it ran, and nothing killed it."""
+    run, place = client.run, client.place
+    for entry in box.transaction.get([run.started]) if run.started > place.floor else ():
+        box.replace([(entry, replace(entry, starts=_without(entry.starts, run.token)))])
+    place.handed_at_bye = max(place.handed_at_bye, place.handed)
+    run.started, place.handed = 0, place.floor
+
+
+def set_receiving(box: Mailbox, client: Client, receives: bool) -> None:
+    """Nothing is kept for a client while it does not receive."""
+    state, floor = box.state, client.place.floor
+    if receives == client.receives:
+        return
+    client.receives = receives
+    if receives:
+        if sum(1 for _ in box.walk(STATUSES, floor, STEP)) < state.next - 1 - floor:
+            client.losses.last = state.next - 1
+        return
+    if state.counts[CONFIRMED]:
+        state.releasing = floor if state.releasing is None else min(state.releasing, floor)
+    if state.counts[CONFIRMED] or state.counts[REFUSED]:
+        box.tidy_at(box.now)
+
+
+def release_confirmed(box: Mailbox) -> None:
+    """Remove one step of what was kept only for clients that have stopped receiving."""
+    state = box.state
+    if state.releasing is not None:
+        entries, receivers = list(islice(box.walk([CONFIRMED], state.releasing, STEP), STEP)), box.receivers()
+        box.drop([entry for entry in entries if not box.is_owed_to_any(receivers, entry)])
+        state.releasing = entries[-1].seq if len(entries) == STEP else None
+    if state.releasing is not None:
+        box.tidy_at(box.now)
+
+
+# Operators
+
+
+def retry(box: Mailbox, entries: list[Entry]) -> None:
+    """Put new messages in place of failed ones. With an origin, one that fails again is kept again."""
+    bodies = box.transaction.bodies(entries)
+    box.drop(entries)
+    for entry, body in zip(entries, bodies, strict=True):
+        origin = box.origin if entry.origin else ""
+        box.append(Sent(new_token(), origin, [body], entry.event, box.rules.ttl, entry.client, entry.headers))
+    box.wake()
+
+
+def withdraw(box: Mailbox, entries: list[Entry]) -> None:
+    if entries:
+        recall(box, entries)
+        box.abandon(entries, DROPPED)
+        box.wake()  # so that a held poll says `missed` now

@@ -18,7 +18,6 @@ import math
 import time
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ..._system.threads import Alarm, Dispatcher, join
 from ...delivery import Delivery, WeakDeliveries
@@ -27,14 +26,13 @@ from ...protocol.bodies.codec import Codec
 from ...protocol.deadlines import Deadlines
 from ...protocol.ids import new_tokens
 from ...protocol.messages import EXPIRED, Ack
-from ..log import aliases
+from ..log import outcomes as stored_outcomes
+from ..log.log import TOO_LATE
+from ..log.records import ALIAS_MARK, Sent
 from ..log.transaction import Damaged
-from . import operations
-from .moves import TOO_LATE, UNKNOWN, Mailbox, Sent, hindrance
+from ..transactor import Transactor
+from .moves import UNKNOWN, Mailbox, hindrance
 from .records import FAILED, UNSETTLED
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
 
 log = logging.getLogger("simpleio")
 
@@ -44,9 +42,10 @@ TOKENS_LAST = 0.01  # seconds
 ASK_AGAIN = 0.5  # seconds after the store has failed
 
 
-class Sending:
-    def __init__(self, runtime: "Runtime", dispatcher: Dispatcher, codec: Codec) -> None:
-        self._runtime = runtime
+class MailboxSender:
+    def __init__(self, transactor: Transactor, dispatcher: Dispatcher, codec: Codec) -> None:
+        self.closed = False
+        self._transactor = transactor
         self.deliveries = WeakDeliveries(self, dispatcher, codec)
         self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
         self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
@@ -82,15 +81,15 @@ class Sending:
         return bool(self._early or self.deliveries.pending)
 
     def send(self, user: str, sent: Sent) -> list[Delivery]:
-        runtime, deliveries, token = self._runtime, self.deliveries, sent.token
+        transactor, deliveries, token = self._transactor, self.deliveries, sent.token
         early: list[Ack] = []
         made = []
-        is_quick = not runtime.store.shared  # other senders share commits, so they must not take turns
+        is_quick = not transactor.store.shared  # other senders share commits, so they must not take turns
         if is_quick:
             deliveries.turnstile.enter()
         self._early[token] = user, early
         try:
-            first = runtime.transact(user, sent.append_to)
+            first = transactor.transact(user, sent.offer_to)
             if not first:
                 raise QueueFull(NO_ROOM)
             deadline = time.monotonic() + sent.ttl  # not sooner than in the store, however long that took
@@ -111,12 +110,18 @@ class Sending:
         self._await_outcomes(deadline)
         return made
 
+    def publish(self, channel: str, sent: Sent) -> list[str]:
+        """Returns the members whose mailbox is full or damaged."""
+        users = sorted(self._transactor.store.members(channel))
+        stored = zip(users, self._transactor.transact_each(users, sent.offer_to), strict=True)
+        return [user for user, first in stored if not first or isinstance(first, Damaged)]
+
     def promise(self, user: str, sent: Sent) -> list[Delivery]:
         """The deliveries of staged messages, which are not in the mailbox yet. `start_ttl` follows."""
         with self.deliveries.lock:
             self._sends += 1
             about = user, math.inf, self._sends
-            return [self.deliveries.open(id, about) for id in aliases.ids(sent.token, len(sent.bodies))]
+            return [self.deliveries.open(id, about) for id in sent.aliases()]
 
     def start_ttl(self, promised: list[Delivery], ttl: float) -> None:
         """Only once they are staged, or a message could outlast its delivery, and start after ``Expired``."""
@@ -129,8 +134,8 @@ class Sending:
 
     def _await_outcomes(self, deadline: float) -> None:
         self._expiry.set(deadline)
-        self._runtime.store.listen()
-        if self._runtime.closed:
+        self._transactor.store.listen()
+        if self.closed:
             self._give_up()
 
     def settle(self, outcomes: list[Ack]) -> None:
@@ -162,7 +167,7 @@ class Sending:
             by_user.setdefault(delivery.about[0], {})[delivery.id] = doubted[delivery.id]
         for user, refusals in by_user.items():
             try:
-                failed = self._runtime.transact(user, partial(_on_record, refusals))
+                failed = self._transactor.transact(user, partial(_on_record, refusals))
             except Damaged:
                 continue
             except StoreError:
@@ -192,7 +197,7 @@ class Sending:
         while self._uncollected:
             user = self._uncollected.pop()
             try:
-                self._runtime.transact(user, Mailbox.collect_outcomes)
+                self._transactor.transact(user, stored_outcomes.collect)
             except StoreError:
                 self._uncollected.add(user)
                 return time.monotonic() + ASK_AGAIN
@@ -214,7 +219,7 @@ class Sending:
             soonest = self._deadlines.soonest
         for user in users:
             with contextlib.suppress(StoreError):
-                while self._runtime.store_error is None and self._runtime.transact(user, _expire_and_collect):
+                while self._transactor.error is None and self._transactor.transact(user, _expire_and_collect):
                     pass
         why = f"{TOO_LATE}; {UNKNOWN}"
         overdue = self.deliveries.find(ids)
@@ -230,12 +235,14 @@ class Sending:
         """Too late: see `was_sent`."""
 
     def explain(self, id: str) -> tuple[str, BaseException | None]:
-        runtime = self._runtime
-        if runtime.store_error is None:
+        transactor = self._transactor
+        if transactor.error is None:
             with contextlib.suppress(IndexError, StoreError):
                 user = self.deliveries.find([id])[0].about[0]
-                return runtime.transact(user, lambda box: _whereabouts(box, id, runtime.store.name)), None
-        if (error := runtime.store_error) is not None:
+                return transactor.transact(
+                    user, lambda box: _whereabouts(box, id, transactor.store.name)
+                ), None
+        if (error := transactor.error) is not None:
             return f"the store is failing: {error}", error
         return "no client has answered yet", None
 
@@ -244,7 +251,7 @@ class Sending:
             alarm.stop()
         join([self._collector.thread, self._expiry.thread], 1)
         self._give_up()
-        store = self._runtime.store
+        store = self._transactor.store
         if not store.shared:
             counts = store.update_each(
                 store.users(), lambda each: sum(each.state.counts[s] for s in UNSETTLED)
@@ -253,26 +260,28 @@ class Sending:
                 log.warning("Closed with %d message(s) unconfirmed in the memory store", left)
 
     def _give_up(self) -> None:
-        fate = "it stays in the store" if self._runtime.store.shared else "it is lost with the memory store"
+        fate = (
+            "it stays in the store" if self._transactor.store.shared else "it is lost with the memory store"
+        )
         why = f"the server was closed before a client confirmed the message; {fate}"
         self.deliveries.fail([(each.id, True, Closed(why)) for each in self.deliveries.waiting()], told=True)
 
 
 def _expire_and_collect(box: Mailbox) -> bool:
-    box.collect_outcomes()
+    stored_outcomes.collect(box)
     return box.expire()
 
 
 def _on_record(refusals: dict[str, Ack], box: Mailbox) -> list[str]:
     """A later transaction may have refused the message anew. What that one left for us is told first."""
-    box.collect_outcomes()
-    failed = operations.find_all(box, refusals.keys(), [FAILED])
+    stored_outcomes.collect(box)
+    failed = [entry for entry in box.find(refusals) if entry.status == FAILED]
     return [entry.id for entry in failed if entry.error == refusals[entry.id].error]
 
 
 def _whereabouts(box: Mailbox, id: str, store: str) -> str:
-    entry = next(iter(operations.find(box, id)), None)
-    if entry is None and aliases.is_alias(id):
+    entry = next(iter(box.find([id])), None)
+    if entry is None and id.startswith(ALIAS_MARK):
         return "it is not in the user's mailbox: has the transaction that it was sent in committed?"
     if entry is None:
         return f"it is no longer in the user's mailbox in {store}, which may have been restored or wiped"

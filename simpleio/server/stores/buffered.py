@@ -15,14 +15,14 @@ import msgspec
 from msgspec.structs import replace
 
 from ...protocol.bodies.codec import is_json
+from ..kinds import new_state, read_state
+from ..log.records import Entry
 from ..log.transaction import damaged, decode
-from ..mailbox.records import Entry, State
 
 INLINE = 1000  # bytes of a body that stay inside its entry
 INLINE_PUBLISHED = 100
 
 pack = msgspec.msgpack.Encoder().encode
-_states = msgspec.msgpack.Decoder(State).decode
 _entries = msgspec.msgpack.Decoder(list[Entry]).decode
 _seq = attrgetter("seq")
 _expires = attrgetter("expires")
@@ -55,10 +55,10 @@ class BufferedTransaction(ABC):
     behind = False
 
     def __init__(self, user: str, now: float, saved: bytes | None) -> None:
-        self.user = user
+        self.key = user
         self.now = now
         self.saved = saved
-        self.state: State = State() if saved is None else decode(_states, saved)
+        self.state = new_state(user) if saved is None else read_state(saved)
         self.stored: dict[int, Entry] = {}  # as they were fetched
         self.changed: dict[int, Entry | None] = {}  # None if it is dropped; it is new unless in `stored`
         self.new_bodies: dict[str, bytes] = {}

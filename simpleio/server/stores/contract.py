@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from ...errors import StoreError
+from ..log.records import Sent
 from ..log.transaction import Damaged, Transaction
-from ..mailbox.moves import Sent
 
 T = TypeVar("T")
 

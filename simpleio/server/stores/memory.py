@@ -10,8 +10,9 @@ from itertools import takewhile
 
 from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
+from ..kinds import new_state
+from ..log.records import Entry
 from ..log.transaction import Damaged, Transaction
-from ..mailbox.records import WAITING, Entry, State
 from .contract import HEARTBEAT_KEPT, Opener, T
 
 Heartbeats = dict[str, tuple[float, frozenset[str]]]  # for each origin, the time and the tokens
@@ -27,23 +28,23 @@ class MemoryTransaction:
         "_indexed",
         "_notes",
         "_queues",
+        "key",
         "now",
         "scheduled",
         "state",
-        "user",
     )
 
     shared = False
     behind = False
 
     def __init__(self, user: str, heartbeats: Heartbeats) -> None:
-        self.user = user
+        self.key = user
         self._heartbeats = heartbeats
         self.now = 0.0
-        self.state = State()
+        self.state = new_state(user)
         self.scheduled = math.inf  # its place in the store's heap, which is no later than ``state.due``
         self._entries: dict[int, Entry] = {}
-        self._queues: dict[int, list[int]] = {WAITING: []}  # for each status, its numbers in order
+        self._queues: dict[int, list[int]] = {}  # for each status, its numbers in order
         self._deadlines: Deadlines[int] = Deadlines(self._entries)
         self._indexed = 0  # the last number in `_deadlines`
         self._notes: dict[str, bytes] = {}
@@ -72,7 +73,7 @@ class MemoryTransaction:
         return [entry.body for entry in entries]
 
     def append(self, entries: list[Entry]) -> None:
-        stored, queue = self._entries, self._queues[WAITING]
+        stored, queue = self._entries, self._queues.setdefault(entries[0].status, [])
         for entry in entries:
             stored[entry.seq] = entry
             queue.append(entry.seq)

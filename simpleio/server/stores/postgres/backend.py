@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...log.records import Entry
 from ...log.transaction import damaged
-from ...mailbox.records import Entry
 from ..buffered import expiry_text, pack, unpack
 from ..remote.optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from ..remote.queries import Fetch, Query
@@ -67,7 +67,7 @@ class PostgresTransaction(RemoteTransaction):
     def take_staged(self) -> list[tuple[float, bytes]]:
         if self.taken is not None:
             return []
-        rows = self._call("staged_of", key_of(self.user))
+        rows = self._call("staged_of", key_of(self.key))
         self.taken = [number for number, _, _ in rows]
         return [(made, sent) for _, made, sent in rows]
 
@@ -107,7 +107,7 @@ class PostgresTransaction(RemoteTransaction):
 
 def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
     state = transaction.state
-    change = Change(transaction.user.encode(), after.version, repr(state.due), after.saved)
+    change = Change(transaction.key.encode(), after.version, repr(state.due), after.saved)
     if state.online:
         change.online_until = repr(state.online_until)
     added, rewritten, deleted = transaction.entry_changes()

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ...log.records import Sent
 from ...log.transaction import Damaged, Transaction
-from ...mailbox.moves import Sent
 from ..buffered import pack
 from ..contract import Execute, T
 from ..remote.optimistic import Clock, Conflict

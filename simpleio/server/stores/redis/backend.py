@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from ....protocol.ids import TOKEN_LENGTH
+from ...log.records import Entry
 from ...log.transaction import damaged, decode
-from ...mailbox.records import Entry
 from ..buffered import expiry_text, heartbeat_text, pack
 from ..remote.optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from ..remote.queries import Fetch, Query

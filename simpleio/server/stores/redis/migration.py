@@ -20,7 +20,7 @@ from functools import partial
 from ....errors import StoreError
 from ....protocol.ids import new_token
 from ...log.transaction import Damaged
-from ..older import version1
+from .. import version1
 from ..remote.optimistic import ABSENT, Attempt, Clock, Snapshot
 from ..remote.queries import fetch_alone
 from . import scripts

@@ -59,7 +59,7 @@ class RemoteTransaction(BufferedTransaction):
         self._answer = fetch
 
     def _fetch(self, what: str, *details: object) -> Any:
-        return self._answer(Query(self.user, self._version, what, details, self.state.size))
+        return self._answer(Query(self.key, self._version, what, details, self.state.size))
 
 
 class Conflict(Exception):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from sqlite3 import Connection
 
 from ...log.transaction import Damaged
-from ..older import version1
+from .. import version1
 from .tables import SCHEMA, SqliteTransaction
 
 _UNREADABLE = b"\xc1"  # no MessagePack value starts with this

@@ -9,8 +9,8 @@ import math
 import time
 from sqlite3 import Connection
 
+from ...log.records import STATUSES, Entry
 from ...log.transaction import damaged
-from ...mailbox.records import STATUSES, Entry
 from ..buffered import BufferedTransaction, heartbeat_text, pack, unpack
 
 #: A migration runs this too, to add whatever an older file lacks.
@@ -91,19 +91,19 @@ class SqliteTransaction(BufferedTransaction):
         for status in STATUSES:
             if self._counts[status] and len(found) < len(seqs):
                 for first, last in runs:
-                    found += self._column(_BY_NUMBER, self.user, status, first, last)
+                    found += self._column(_BY_NUMBER, self.key, status, first, last)
         return sorted(unpack(found), key=lambda entry: entry.seq)
 
     def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
         if not (self._counts[status] and limit):
             return []
-        found = self._column(_BY_STATUS, self.user, status, after, limit)
-        if not found and not self._column(_BY_STATUS, self.user, status, 0, 1):
+        found = self._column(_BY_STATUS, self.key, status, after, limit)
+        if not found and not self._column(_BY_STATUS, self.key, status, 0, 1):
             raise damaged()
         return unpack(found)
 
     def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
-        found = self._column(_BY_EXPIRY, self.user, until, limit)
+        found = self._column(_BY_EXPIRY, self.key, until, limit)
         if until == math.inf and len(found) < min(limit, sum(self._counts)):
             raise damaged()
         return unpack(found)
@@ -114,7 +114,7 @@ class SqliteTransaction(BufferedTransaction):
 
     def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
         query = "SELECT CAST(value AS BLOB) FROM notes WHERE user = ? AND key = ?"
-        return [next(iter(self._column(query, self.user, key)), None) for key in keys]
+        return [next(iter(self._column(query, self.key, key)), None) for key in keys]
 
     def since_heartbeat(self, token: str) -> float:
         query = "SELECT at FROM heartbeats WHERE origin = ? AND instr(requests, ?)"
@@ -132,7 +132,7 @@ class SqliteTransaction(BufferedTransaction):
         return added
 
     def save_entries(self) -> bool:
-        user, run_many = self.user, self._connection.executemany
+        user, run_many = self.key, self._connection.executemany
         added, rewritten, deleted = self.entry_changes()
         if deleted:
             for status in {entry.status for entry in deleted}:
@@ -164,12 +164,12 @@ class SqliteTransaction(BufferedTransaction):
         run = self._connection.execute
         for key, value in self.changed_notes.items():
             if value is None:
-                run("DELETE FROM notes WHERE user = ? AND key = ?", (self.user, key))
+                run("DELETE FROM notes WHERE user = ? AND key = ?", (self.key, key))
             else:
-                run("REPLACE INTO notes VALUES (?, ?, ?)", (self.user, key, value))
+                run("REPLACE INTO notes VALUES (?, ?, ?)", (self.key, key, value))
 
     def _save_state(self) -> None:
-        user, state, packed, run = self.user, self.state, self.packed(), self._connection.execute
+        user, state, packed, run = self.key, self.state, self.packed(), self._connection.execute
         if packed is None:
             if self.saved is not None or self.changed_notes:
                 run("DELETE FROM records WHERE name = ?", (user,))
@@ -186,6 +186,6 @@ class SqliteTransaction(BufferedTransaction):
 
     def _save_news(self, topic: str) -> None:
         run = self._connection.execute
-        id = run("INSERT INTO news VALUES (NULL, random(), ?, ?)", (self.user, topic)).lastrowid or 0
+        id = run("INSERT INTO news VALUES (NULL, random(), ?, ?)", (self.key, topic)).lastrowid or 0
         if id % 256 == 0:
             run("DELETE FROM news WHERE id <= ?", (id - NEWS_KEPT,))

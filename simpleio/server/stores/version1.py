@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable, Mapping
 import msgspec
 from msgspec import Struct
 
-from ....protocol.limits import RECENT_IDS
-from ....protocol.messages import Ack
-from ...inbound import deduplication
-from ...log.transaction import damaged, decode
-from ...mailbox.records import CONFIRMED, REFUSED, WAITING, Client, Entry, Session, State, Uncollected
-from ..buffered import INLINE, INLINE_PUBLISHED, BufferedTransaction
+from ...protocol.limits import RECENT_IDS
+from ...protocol.messages import Ack
+from ..inbound import deduplication
+from ..inbound.records import Session
+from ..log.records import Entry, Uncollected
+from ..log.transaction import damaged, decode
+from ..mailbox.records import CONFIRMED, REFUSED, WAITING, Client, MailboxState, Place, Run
+from .buffered import INLINE, INLINE_PUBLISHED, BufferedTransaction
 
 Spans = list[tuple[int, int]]  # sorted and half-open
 
@@ -84,12 +86,14 @@ def convert(
     the transaction's ``changed`` and ``new_bodies``, which are then emptied.
     """
     old = decode(_states, state)
-    new = transaction.state = State(old.stream, old.next, old.stream, births=old.births, online=old.online)
+    new = transaction.state = MailboxState(
+        old.stream, old.next, old.stream, births=old.births, online=old.online
+    )
     new.due = new.expiry = 0.0  # so that they are worked out afresh
     new.releasing = 0
     acked: dict[int, Spans] = {}
     for key, peer in sorted(old.peers.items(), key=lambda pair: (not pair[1].proven, pair[1].born)):
-        _add_peer(transaction, old, key.partition(" ")[0], peer, notes, acked)
+        _add_peer(transaction, new, old, key.partition(" ")[0], peer, notes, acked)
     flushed = 0
     for packed in entries:
         entry = _convert_entry(transaction, old, decode(_entries, packed), acked, notes)
@@ -111,6 +115,7 @@ def convert(
 
 def _add_peer(
     transaction: BufferedTransaction,
+    new: MailboxState,
     old: _State,
     stream: str,
     peer: _Peer,
@@ -119,16 +124,16 @@ def _add_peer(
 ) -> None:
     """The last run of a client id to have used its session gives the position. Others add only a session."""
     key = peer.client if stream else f"\0{peer.client}"
-    client = transaction.state.clients.setdefault(key, Client(peer.client, peer.born, stream, {}, 0, 0))
+    client = new.clients.setdefault(key, Client(peer.client, peer.born, Run(stream), Place(0, 0)))
     seen = min(peer.live_until, transaction.now)
-    if client.run != stream and peer.proven:
-        client.run, client.displaced = stream, (*client.displaced, client.run)
-    if client.run == stream:
+    if client.run.token != stream and peer.proven:
+        client.run = Run(stream, (*client.run.displaced, client.run.token))
+    if client.run.token == stream:
         acked[client.number] = peer.acked  # a newer run began with all that the older had settled
         client.receives, client.seen, client.live_until = peer.receives, seen, peer.live_until
-        client.floor = peer.acked[0][1] - 1 if peer.acked and peer.acked[0][0] == 1 else 0
-        client.handed = old.gone[-1][1] - 1 if old.gone else 0  # so that a cursor on a removed message fits
-        client.lost = _last_outside(old.gone, peer.acked)
+        client.place.floor = peer.acked[0][1] - 1 if peer.acked and peer.acked[0][0] == 1 else 0
+        client.place.handed = old.gone[-1][1] - 1 if old.gone else 0  # so a cursor on a removed one fits
+        client.losses.last = _last_outside(old.gone, peer.acked)
     session = Session(peer.session, peer.born, seen, peer.done, peer.owed, peer.lease, peer.lease_until)
     client.sessions[stream] = session
     replies = notes.get(f"replies {peer.session}")

@@ -1,0 +1,232 @@
+"""One log inside one transaction: how entries come in, are found, and leave by expiry or for room.
+
+Invariant: the state's counts and size are those of the stored entries, so entries change only through
+`append`, `replace` and `drop`. A kind of log is a subclass. It says which entries can be spared when the log
+is full, and whom to tell when one is abandoned.
+"""
+
+import heapq
+import math
+from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
+from typing import Generic, TypeVar, cast
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...protocol.ids import numbers
+from ...protocol.messages import Ack
+from ..rules import Rules
+from .records import ALIAS_MARK, Entry, LogState, Sent, envelope_size
+from .transaction import Transaction, damaged, decode
+
+STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
+EXPIRY_SLACK_S = 3600.0  # at most, for which expired entries that nobody waits for gather before they go
+
+TOO_LATE = "no client confirmed it within its ttl"
+NO_ROOM = "it was dropped to make room in a full mailbox"
+
+S = TypeVar("S", bound=LogState)
+
+by_number = attrgetter("seq")
+_decode_sent = msgspec.msgpack.Decoder(Sent).decode
+_decode_number = msgspec.json.Decoder(int).decode
+
+
+class Effects(Struct, gc=False):
+    """What the process has to do once a transaction is committed."""
+
+    outcomes: list[Ack] = []  # for its deliveries
+    woken: bool = False  # the requests that it holds for this log should look again
+    presence: list[bool] = []  # the user came online (True), or went offline
+    is_gone: bool = False  # an anonymous user has been forgotten, and is to leave their channels
+    expired: int = 0
+    fatal: list[str | None] = []  # the events of messages that were given up for killing their processes
+
+
+class Log(Generic[S]):
+    """``origin`` names this process. It learns what happened from ``effects``."""
+
+    __slots__ = ("effects", "now", "origin", "rules", "state", "transaction")
+
+    def __init__(self, transaction: Transaction, rules: Rules, origin: str) -> None:
+        self.transaction = transaction
+        self.state = cast(S, transaction.state)
+        self.now = transaction.now
+        self.rules = rules
+        self.origin = origin
+        self.effects = Effects()
+
+    # What each kind of log decides
+
+    def accept(self, sent: Sent, promised: bool = False) -> int:
+        """`append` a sender's messages if there is room, or return 0. ``promised`` ones need none."""
+        raise NotImplementedError
+
+    def spare(self, count: int) -> Iterator[Entry]:
+        """The entries that may go to make room, the least wanted first. At least ``count`` are needed."""
+        raise NotImplementedError
+
+    def abandon(self, entries: list[Entry], why: str) -> None:
+        """Remove entries that somebody may still expect, and tell them."""
+        raise NotImplementedError
+
+    # Reading
+
+    def walk(self, statuses: Sequence[int], after: int, step: int) -> Iterator[Entry]:
+        """The entries with these statuses, in order. They are read ``step`` at a time, so change none."""
+        walks = [self._walk(status, after, step) for status in statuses if self.state.counts[status]]
+        return walks[0] if len(walks) == 1 else heapq.merge(*walks, key=by_number)
+
+    def _walk(self, status: int, after: int, step: int) -> Iterator[Entry]:
+        while True:
+            entries = self.transaction.scan(status, after, step)
+            yield from entries
+            if len(entries) < step:
+                break
+            after = entries[-1].seq
+        if after == 0 and len(entries) != self.state.counts[status]:
+            raise damaged()
+
+    def find(self, ids: Collection[str], after: int = 0) -> list[Entry]:
+        """The entries above ``after`` that have these whole ids, in order: a number may be used again.
+
+        A note leads from an alias to the number, for exactly as long as the entry is stored.
+        """
+        state = self.state
+        if not state.size:
+            return []
+        if state.aliased:
+            keys = [f"alias {id}" for id in ids if id.startswith(ALIAS_MARK) and id.isprintable()]
+            seqs = {decode(_decode_number, note) for note in self.transaction.notes(keys) if note}
+            seqs |= numbers(id for id in ids if not id.startswith(ALIAS_MARK))
+        else:
+            seqs = numbers(ids)
+        end = state.next
+        entries = self.transaction.get(sorted([seq for seq in seqs if after < seq < end]))
+        return [entry for entry in entries if (entry.alias or f"{entry.token}.{entry.seq}") in ids]
+
+    # Changing
+
+    def append(self, sent: Sent, aliases: Sequence[str] = (), status: int = 0) -> int:
+        """Store all the bodies, whatever the limits, and return the first one's number."""
+        state, now, extra = self.state, self.now, envelope_size(sent.event, sent.headers)
+        token, origin, event, headers, client = sent.token, sent.origin, sent.event, sent.headers, sent.client
+        first, expires = state.next, now + sent.ttl
+        entries, seq, size = [], first, 0
+        for body in sent.bodies:
+            weight = len(body) + extra
+            entries.append(
+                Entry(seq, token, now, expires, weight, origin, event, body, "", headers, client, status)
+            )
+            seq += 1
+            size += weight
+        if aliases:
+            entries = [replace(entry, alias=alias) for entry, alias in zip(entries, aliases, strict=True)]
+            for entry in entries:
+                self.transaction.set_note(f"alias {entry.alias}", b"%d" % entry.seq)
+            state.aliased += len(entries)
+        self.transaction.append(entries)
+        state.next, state.last_token = seq, token
+        state.counts[status] += len(entries)
+        state.size += size
+        if expires < state.expiry:
+            self._expire_after(entries[0])
+        return first
+
+    def accept_staged(self) -> None:
+        """Take in what callers' transactions have committed."""
+        for staged_at, packed in self.transaction.take_staged():
+            sent = decode(_decode_sent, packed)
+            sent.ttl = max(0.0, min(sent.ttl, staged_at + sent.ttl - self.now))
+            self.accept(sent, promised=True)
+
+    def replace(self, changes: list[tuple[Entry, Entry]]) -> None:
+        """Each pair is an entry as it was, and as it is to be."""
+        counts = self.state.counts
+        for old, new in changes:
+            counts[old.status] -= 1
+            counts[new.status] += 1
+            self.state.size += new.size - old.size
+            if new.expires < old.expires:
+                self._expire_after(new)
+        if changes:
+            self.transaction.replace([new for _, new in changes])
+
+    def drop(self, entries: list[Entry]) -> None:
+        """Remove entries, and tell nobody."""
+        state, counts = self.state, self.state.counts
+        for entry in entries:
+            counts[entry.status] -= 1
+        state.size -= sum([entry.size for entry in entries])
+        if not state.size:
+            state.expiry = math.inf
+        for entry in entries if state.aliased else ():
+            if entry.alias:
+                self.transaction.set_note(f"alias {entry.alias}", None)
+                state.aliased -= 1
+        if entries:
+            self.transaction.drop(entries)
+
+    # Limits
+
+    def excess(self, count: int, size: int) -> tuple[int, int]:
+        """By how many entries and bytes these more would pass the limits."""
+        state, rules = self.state, self.rules
+        return sum(state.counts) + count - rules.max_mailbox, state.size + size - rules.max_mailbox_bytes
+
+    def has_room(self, count: int, size: int) -> bool:
+        return self._in_the_way(count, size) is not None
+
+    def make_room(self, count: int, size: int) -> bool:
+        """Abandon as few spare entries as make room, or none if all would not."""
+        too_many, too_large = self.excess(count, size)
+        if too_many <= 0 and too_large <= 0:
+            return True
+        if (spare := self._in_the_way(count, size)) is not None:
+            self.abandon(spare, NO_ROOM)
+        return spare is not None
+
+    def _in_the_way(self, count: int, size: int) -> list[Entry] | None:
+        soon = self.now + EXPIRY_SLACK_S
+        while max(self.excess(count, size)) > 0 and self.state.expiry <= soon and self.expire():
+            pass
+        too_many, too_large = self.excess(count, size)
+        spare, taken = self.spare(too_many), list[Entry]()
+        while too_many > len(taken) or too_large > 0:
+            if (entry := next(spare, None)) is None:
+                return None
+            taken.append(entry)
+            too_large -= entry.size
+        return taken
+
+    # Time
+
+    def tidy_at(self, moment: float) -> None:
+        if moment < self.state.due:
+            self.state.due = moment
+
+    def tidy(self) -> None:
+        """Do what the passing of time calls for, and say when there will be more. ``due`` has been reset."""
+        if self.state.expiry <= self.now:
+            self.expire()
+        self.tidy_at(self.state.expiry)
+
+    def expire(self) -> bool:
+        """Remove one step of expired entries. Returns whether there may be more."""
+        expired = self.transaction.expired(STEP) if self.state.size else []
+        self.abandon(expired, TOO_LATE)
+        self.state.expiry = math.inf
+        if len(expired) == STEP:
+            self.state.expiry = self.now
+            self.tidy_at(self.now)
+        elif self.state.size and (entry := self.transaction.next_to_expire()) is not None:
+            self._expire_after(entry)
+        return len(expired) == STEP
+
+    def _expire_after(self, entry: Entry) -> None:
+        """Nobody waits for a published message, and to remove many at once costs far less than one by one."""
+        slack = 0 if entry.origin else min(entry.expires - entry.sent, EXPIRY_SLACK_S)
+        self.state.expiry = min(self.state.expiry, entry.expires + slack)
+        self.tidy_at(self.state.expiry)

@@ -1,0 +1,112 @@
+"""What the store keeps for any log: one small state, and an entry for each message.
+
+Durable stores save these structures as arrays, so their fields are a format. A new field goes at the end,
+with a default. What is known of a message is in its `Entry`, and never in the state. So the cost of a
+transaction does not depend on how many messages are stored, or on the order in which they leave.
+"""
+
+import math
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from ...protocol.headers import wire_size
+from ...protocol.ids import new_token
+from ...protocol.limits import OVERHEAD
+
+#: Each kind of log gives these its own meanings. A store can list the entries that have one, in order.
+STATUSES = (0, 1, 2, 3, 4)
+
+ALIAS_MARK = "~"  # which is in none of our tokens
+
+Amount = Annotated[int, Meta(ge=0)]
+Counts = Annotated[list[Amount], Meta(min_length=len(STATUSES), max_length=len(STATUSES))]
+
+
+class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """A stored message. Its id ends in its number, and that is how an ack finds it."""
+
+    seq: int
+    token: str  # random for each append, so that an id is never used twice, whatever is restored
+    sent: Annotated[float, Meta(ge=0, le=1e11)]  # here and below, bounds are there to show damage
+    expires: float
+    size: int
+    origin: str  # the process that waits for its outcome; empty if none does, as when it was published
+    event: str | None = None
+    body: bytes = b""
+    body_key: str = ""  # where a durable store keeps the body instead: see `Transaction.bodies`
+    headers: dict[str, str] | None = None
+    client: str = ""  # the one client id that it is for
+    status: Annotated[int, Meta(ge=0, lt=len(STATUSES))] = 0
+    # What receivers have said of it. A mailbox names them by their `Client.number` or `Run.token`.
+    answered: tuple[int, ...] = ()  # by these clients, besides those whose floor covers it
+    passed: tuple[str, ...] = ()  # see `Run.passer`
+    births: int | None = None  # once it has been answered: later clients than this are not given it
+    starts: tuple[str, ...] = ()  # the runs that have said that they start its handler, and no more
+    error: str | None = None
+    data: bytes = b""  # the JSON that came with the error
+    alias: str = ""  # its id, if that was needed before it had a number: see `Log.find`
+
+    @property
+    def id(self) -> str:
+        return self.alias or f"{self.token}.{self.seq}"
+
+
+class Sent(Struct, gc=False):
+    """What one call of `send`, `send_many` or `publish` stores. Only a published one has no ``origin``."""
+
+    token: str
+    origin: str
+    bodies: list[bytes]
+    event: str | None
+    ttl: float
+    client: str = ""
+    headers: dict[str, str] | None = None
+    staged: bool = False  # it was sent in a caller's transaction, so its messages have aliases
+
+    def offer_to(self, log: Any) -> int:
+        """An action: see `Log.accept`."""
+        return log.accept(self)  # type: ignore[no-any-return]
+
+    def size(self) -> int:
+        return sum(map(len, self.bodies)) + envelope_size(self.event, self.headers) * len(self.bodies)
+
+    def aliases(self) -> list[str]:
+        return [f"{ALIAS_MARK}{self.token}.{number}" for number in range(1, len(self.bodies) + 1)]
+
+
+def envelope_size(event: str | None, headers: dict[str, str] | None) -> int:
+    """At least the bytes that the wire adds to a body. An escaped character can take six."""
+    size = 2 * OVERHEAD + (6 * len(event) if event else 0)  # the id, the date and the ttl are ours to add
+    return size + wire_size(headers) if headers else size
+
+
+class Uncollected(Struct, array_like=True):
+    """Numbers the notes that hold outcomes for another process to collect."""
+
+    since: float
+    count: int = 0
+
+
+class LogState(Struct, array_like=True):
+    """Each kind of log extends this, under a tag of its own."""
+
+    token: str = field(default_factory=new_token)  # of this log, so that a cursor shows which it is for
+    next: int = 1  # the number of the next entry
+    last_token: str = ""  # of the latest append
+    counts: Counts = field(default_factory=lambda: [0] * len(STATUSES))  # of entries, by status
+    size: Amount = 0  # of all entries
+    aliased: int = 0  # entries that have an alias
+    expiry: float = math.inf  # when to look for expired entries
+    due: float = math.inf  # when it next needs tidying
+    uncollected: dict[str, Uncollected] = {}  # by origin
+    online: bool = False  # the store lists it in `Store.online`, until `online_until`
+
+    @property
+    def empty(self) -> bool:
+        """Whether the store may remove it."""
+        return not (self.size or self.uncollected or self.online)
+
+    @property
+    def online_until(self) -> float:
+        return 0.0

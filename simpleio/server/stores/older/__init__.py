@@ -1,1 +1,0 @@
-"""Reads the records that earlier releases wrote."""

@@ -1,0 +1,101 @@
+"""Runs actions on the store's records. This is the only way in which the server or a tool changes one.
+
+An action is a function of one `Log`. It changes nothing else, because a store may run it again. Whatever the
+process has to do about it is in the log's `Effects`, and the `Follower` gets those of the run that counts.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from ..errors import Error, StoreError, TransportError
+from .kinds import open_log
+from .log.log import Effects
+from .log.transaction import Damaged, Transaction
+from .rules import Rules
+from .stores.contract import Store
+
+T = TypeVar("T")
+
+Action = Callable[[Any], T]
+
+
+class Follower:
+    """Hears of each run of an action: `ran`, and then one of the other two. This one does nothing."""
+
+    def ran(self, key: str, effects: Effects) -> None:
+        """Still inside the transaction, so calls for one key come in the order of their commits."""
+
+    def committed(self, key: str, effects: Effects) -> None: ...
+
+    def failed(self, key: str, effects: Effects, error: BaseException | None) -> None:
+        """After a StoreError it may have been committed all the same. With no error, it certainly was not."""
+
+
+class Transactor:
+    """``origin`` names this process. ``error`` is the store's latest failure, until it works again."""
+
+    def __init__(self, store: Store, rules: Rules, origin: str, follower: Follower | None = None) -> None:
+        self.store = store
+        self.rules = rules
+        self.origin = origin
+        self.error: StoreError | None = None
+        self._follower = follower or Follower()
+
+    def transact(self, key: str, action: Action[T]) -> T:
+        latest: dict[str, Effects] = {}
+        try:
+            result = self.store.update(key, partial(self._run, latest, action))
+        except BaseException as error:
+            self._follower.failed(key, latest.get(key, Effects()), error)
+            raise
+        self._follower.committed(key, latest[key])
+        return result
+
+    def transact_each(self, keys: list[str], action: Action[T]) -> list[T | Damaged]:
+        """Likewise for each key, in few commits. One whose data is damaged does not stop the others."""
+
+        def update(run: Callable[[Transaction], T]) -> Mapping[str, T | StoreError]:
+            return dict(zip(keys, self.store.update_each(keys, run), strict=True))
+
+        return cast("list[T | Damaged]", list(self._many(update, action).values()))
+
+    def try_each(self, actions: Mapping[str, Action[T]]) -> Mapping[str, T | Error]:
+        """`Store.try_each`, with an action for each key. A refusal is a result too."""
+
+        def action(log: Any) -> T | Error:
+            try:
+                return actions[log.transaction.key](log)
+            except TransportError as refusal:
+                return refusal
+
+        return self._many(partial(self.store.try_each, list(actions)), action)
+
+    def _many(
+        self, update: Callable[[Callable[[Transaction], T]], Mapping[str, T | StoreError]], action: Action[T]
+    ) -> Mapping[str, T | StoreError]:
+        latest: dict[str, Effects] = {}
+        try:
+            results = update(partial(self._run, latest, action))
+        except BaseException as error:
+            for key, effects in latest.items():
+                self._follower.failed(key, effects, error)
+            raise
+        for key in latest.keys() - results.keys():
+            self._follower.failed(key, latest[key], None)
+        for key, result in results.items():
+            if isinstance(result, StoreError):
+                self._follower.failed(key, latest.get(key, Effects()), result)
+            else:
+                self._follower.committed(key, latest[key])
+        return results
+
+    def _run(self, latest: dict[str, Effects], action: Action[T], transaction: Transaction) -> T:
+        """``latest`` gets the effects of each key's latest run."""
+        key, log = transaction.key, open_log(transaction, self.rules, self.origin)
+        if key in latest:
+            self._follower.failed(key, latest[key], None)
+        effects = latest[key] = log.effects
+        result = action(log)
+        self._follower.ran(key, effects)
+        return result
