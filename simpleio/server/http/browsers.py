@@ -8,17 +8,13 @@ but could open clients in the user's name, so we refuse a GET that the browser s
 ``Origin`` is never compared with ``Host``, which proxies rewrite. Nothing here uses the login or the store.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache
-from importlib import resources
 from urllib.parse import urlsplit
 
 from ...errors import TransportError
-from . import replies
+from . import javascript, replies
 
-MODULE = "simpleio.js"
 PREFLIGHT_LIFE = 7200  # seconds; Chromium keeps none for longer
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -38,8 +34,8 @@ class Browsers:
 
     def answer(self, method: str, query: str, headers: Mapping[str, str]) -> replies.Reply | None:
         """The reply to a request that is no exchange of messages, or that must not become one."""
-        if method in ("GET", "HEAD") and query.partition("&")[0] == MODULE:
-            return _module_reply(method, headers)
+        if method in ("GET", "HEAD") and query.partition("&")[0] == javascript.NAME:
+            return javascript.reply(method, headers)
         is_preflight = method == "OPTIONS" and "Access-Control-Request-Method" in headers
         if headers.get("Origin") in self._origins:
             return _preflight_reply(headers) if is_preflight else None
@@ -105,23 +101,3 @@ def _preflight_reply(headers: Mapping[str, str]) -> replies.Reply:
     if names := _HEADER_NAME.findall(headers.get("Access-Control-Request-Headers", "")):
         allowed.append(("Access-Control-Allow-Headers", ", ".join(names)))
     return 204, allowed, b""
-
-
-def _module_reply(method: str, headers: Mapping[str, str]) -> replies.Reply:
-    """Browsers revalidate it at each use, so that an upgrade of the server upgrades its pages."""
-    source, etag = _module()
-    caching = [("ETag", etag), ("Cache-Control", "no-cache")]
-    if etag in headers.get("If-None-Match", ""):  # a proxy that compresses puts W/ before it
-        return 304, caching, b""
-    content = [
-        ("Content-Type", "text/javascript;charset=UTF-8"),
-        ("Content-Length", str(len(source))),
-        ("X-Content-Type-Options", "nosniff"),
-    ]
-    return 200, content + caching, source if method == "GET" else b""
-
-
-@cache
-def _module() -> tuple[bytes, str]:
-    source = resources.files("simpleio").joinpath(MODULE).read_bytes()
-    return source, f'"{hashlib.sha256(source).hexdigest()[:32]}"'
