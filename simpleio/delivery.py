@@ -23,7 +23,7 @@ from itertools import islice, repeat
 from types import MethodType
 from typing import Any, Protocol
 
-from ._system.echoes import Damper
+from ._system.log_limits import LogLimiter
 from ._system.process import Birthplace
 from ._system.threads import Condition, Dispatcher, in_handler, patience
 from ._system.turnstile import Turnstile
@@ -285,8 +285,8 @@ def _wakes_a_loop(callback: object) -> bool:
 class _Unread:
     """Shared by deliveries that failed together. Logs one line if the last is dropped with some unread."""
 
-    def __init__(self, damper: Damper) -> None:
-        self._damper = damper
+    def __init__(self, log_limiter: LogLimiter) -> None:
+        self._log_limiter = log_limiter
         self.ids: set[str] = set()
         self.example = ""
 
@@ -297,7 +297,7 @@ class _Unread:
     def __del__(self) -> None:
         if self.ids:
             text = "%d message(s) failed and nobody read why: %s"
-            self._damper.log(text, logging.WARNING, text, len(self.ids), self.example)
+            self._log_limiter.log(text, logging.WARNING, text, len(self.ids), self.example)
 
 
 class Deliveries:
@@ -319,7 +319,7 @@ class Deliveries:
         self.pending: dict[str, Any] = {}  # by id; only this class and its subclass know the values
         self.followers: OrderedDict[str, Follower] = OrderedDict()  # by id: these outlive their deliveries
         self._codec = codec
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
 
     def open(self, id: str, about: Any = None) -> Delivery:
         delivery = self.pending[id] = Delivery(id, self, about)
@@ -356,7 +356,7 @@ class Deliveries:
 
     def confirm(self, acks: list[Ack]) -> object:
         """Dropping the result may log, as may dropping that of `fail`."""
-        unread = _Unread(self._damper)
+        unread = _Unread(self._log_limiter)
         with self._batch() as (jobs, watched):
             for ack, delivery in zip(acks, self._take([ack.id for ack in acks]), strict=True):
                 if delivery is None:
@@ -386,7 +386,7 @@ class Deliveries:
 
     def fail(self, failures: Iterable[tuple[str, bool, Error]], *, told: bool = False) -> list[Delivery]:
         """Fail each ``(id, was sent, error)``. ``told`` says that the caller reports them itself."""
-        return self._end(list(failures), FINISHED, None if told else _Unread(self._damper))
+        return self._end(list(failures), FINISHED, None if told else _Unread(self._log_limiter))
 
     def cancel(self, id: str) -> None:
         self._end([(id, False, None)], CANCELLED_AND_NOTIFIED, None)

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from . import observer, options
-from ._system.echoes import Damper, kind_of
+from ._system.log_limits import LogLimiter, kind_of
 from .errors import Error, ProtocolError, Reject, Retry
 from .protocol.bodies import types
 from .protocol.bodies.codec import Codec
@@ -64,7 +64,7 @@ class Handlers:
         self._decoders: dict[str | None, types.Decode] = {}  # of the handlers that have a ``body=``
         self._retry_on: dict[str | None, ExceptionTypes] = {}
         self._events: frozenset[str | None] = frozenset()
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
         self._takes_async = takes_async
         self.owner = owner
 
@@ -227,15 +227,15 @@ class Handlers:
             retry_on = self._retry_on[envelope.event if envelope.event in self._by_event else None]
             if isinstance(error, Reject):  # it is an answer, so only what caused it has a traceback to show
                 text = "The handler for event %r refused a message: %r"
-                self._damper.log(
+                self._log_limiter.log(
                     kind, logging.WARNING, text, envelope.event, public_text(error), error=error.__cause__
                 )
             elif isinstance(error, retry_on):
                 text = "The handler for event %r failed, and will run again"
-                self._damper.log(kind, logging.WARNING, text, envelope.event, error=error)
+                self._log_limiter.log(kind, logging.WARNING, text, envelope.event, error=error)
                 return _retry_for(error, attempt)
             else:
-                self._damper.log(
+                self._log_limiter.log(
                     kind, logging.ERROR, "The handler for event %r failed", envelope.event, error=error
                 )
             self._signals.error.emit(owner, error=error)
@@ -261,7 +261,7 @@ class Handlers:
 
     def _refuse(self, owner: object, envelope: Envelope, error: Error) -> Ack:
         kind = envelope.event, kind_of(error)
-        self._damper.log(kind, logging.WARNING, "A message failed: %s", error, error=error.__cause__)
+        self._log_limiter.log(kind, logging.WARNING, "A message failed: %s", error, error=error.__cause__)
         self._signals.error.emit(owner, error=error)
         return Failure.of(envelope.id, str(error), error)
 
@@ -273,7 +273,7 @@ class Handlers:
             try:
                 ack.data = Raw(self._codec.encode(error.data))
             except Exception as why:
-                self._damper.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
+                self._log_limiter.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
         return ack
 
 

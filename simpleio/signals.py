@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import blinker
 
-from ._system.echoes import Damper
+from ._system.log_limits import LogLimiter
 from ._system.threads import forked_in_handler, report
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,7 +66,7 @@ class Signal(blinker.Signal):
     def __init__(self, doc: str | None = None) -> None:
         self._muted = False
         self._unmuted: blinker.Signal | None = None
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
         super().__init__(doc)
 
     @property
@@ -110,7 +110,7 @@ class Signal(blinker.Signal):
             except BaseException as error:
                 if stops_the_worker(error):
                     raise
-                report("A signal receiver failed", error, self._damper)
+                report("A signal receiver failed", error, self._log_limiter)
                 errors.append(error)
         return errors if called else None
 

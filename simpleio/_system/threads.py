@@ -22,7 +22,7 @@ from functools import partial
 from operator import attrgetter
 
 from . import forks
-from .echoes import Damper, kind_of
+from .log_limits import LogLimiter, kind_of
 
 log = logging.getLogger("simpleio")
 
@@ -98,13 +98,13 @@ def let_others_run() -> None:
 
 
 _WILL_RETRY = "Background work failed, and will be tried again"
-_faults = Damper()
+_faults = LogLimiter()
 
 
-def report(text: str, error: BaseException, damper: Damper = _faults) -> None:
+def report(text: str, error: BaseException, log_limiter: LogLimiter = _faults) -> None:
     """Log a failure that there is no caller to raise to. It returns even if a logging handler raises."""
     try:
-        damper.log((text, kind_of(error)), logging.ERROR, text, error=error)
+        log_limiter.log((text, kind_of(error)), logging.ERROR, text, error=error)
     except Exception:
         with contextlib.suppress(Exception):
             traceback.print_exception(error)
@@ -161,10 +161,10 @@ class Afterwards:
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], object]] = deque()
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
 
     def log(self, level: int, text: str, *values: object) -> None:
-        self._jobs.append(partial(self._damper.log, text, level, text, *values))
+        self._jobs.append(partial(self._log_limiter.log, text, level, text, *values))
 
     def keep(self, value: object) -> None:
         """Keep alive something that may log when it is dropped."""
@@ -187,7 +187,7 @@ class Dispatcher:
         self._wake = Condition()
         self._jobs: deque[Callable[[], object]] = deque()
         self._stay = False
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
         self.thread: threading.Thread | None = None
 
     @property
@@ -231,7 +231,7 @@ class Dispatcher:
             except BaseException as error:
                 if forked_in_handler():
                     raise
-                report("A callback failed", error, self._damper)
+                report("A callback failed", error, self._log_limiter)
             if forks.generation != generation:  # the job forked, and this is the child
                 return
 

@@ -15,7 +15,7 @@ from ..protocol.limits import MAX_MESSAGE
 from .console import say
 
 Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argument or a file
-Batch = list[tuple[int, Delivery]]  # likewise
+SentLines = list[tuple[int, Delivery]]  # likewise
 
 MAX_FILE = 32 * MAX_MESSAGE  # characters of JSON, whose indentation is not sent
 NOT_UTF8 = "it is not UTF-8 text: save it as UTF-8"
@@ -66,10 +66,10 @@ def _explain(error: Exception, number: int, text: str) -> str:
 
 def send_all(
     options: argparse.Namespace, send_many: Callable[[list[Any]], list[Delivery]]
-) -> Iterator[Batch]:
+) -> Iterator[SentLines]:
     """Send what has come so far as one batch, again and again. A bad line raises, after those before it."""
 
-    def send(lines: Lines) -> Iterator[Batch]:
+    def send(lines: Lines) -> Iterator[SentLines]:
         try:
             deliveries = send_many([parse(text, options.json) for _, text in lines])
         except (ValueError, Error) as error:

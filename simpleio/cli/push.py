@@ -65,7 +65,7 @@ class _Replies:
         self._options = options
         self.failed = 0
 
-    def wait_for(self, batch: bodies.Batch) -> None:
+    def wait_for(self, batch: bodies.SentLines) -> None:
         """Print each reply as it comes, in order. Raises TimeoutError when one takes too long."""
         for number, delivery in batch:
             place = bodies.where(number, self._options)

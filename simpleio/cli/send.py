@@ -16,7 +16,7 @@ from .. import Client
 from .._system.threads import join, spawn
 from ..options import message as check_message
 from . import arguments, bodies
-from .bodies import Batch
+from .bodies import SentLines
 from .console import DONE, UNCONFIRMED, say, write
 
 SLICE, SLICES = 100, 1000  # how far the input may run ahead of the replies that are printed
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     check_message(options.event, None)
     bodies.read_file(options)
     client = arguments.client(options, receive=False, outbox=options.outbox, queue_timeout=1e9)
-    job = _Job(client, options)
+    job = _Feed(client, options)
     try:
         with _progress(options) as show:
             job.follow(show)
@@ -51,13 +51,13 @@ def run(options: argparse.Namespace) -> int:
     return UNCONFIRMED if job.cause else DONE
 
 
-class _Job:
+class _Feed:
     """A thread reads and sends, so that replies are printed while the input is still open."""
 
     def __init__(self, client: Client, options: argparse.Namespace) -> None:
         self._client = client
         self._options = options
-        self._batches: queue.Queue[Batch | Exception | None] = queue.Queue(SLICES)
+        self._batches: queue.Queue[SentLines | Exception | None] = queue.Queue(SLICES)
         self._reader: threading.Thread | None = None
         self._read_to = 0
         self._reading = True
@@ -96,7 +96,7 @@ class _Job:
         if batch is not None:
             raise batch
 
-    def _next(self) -> Batch | Exception | None:
+    def _next(self) -> SentLines | Exception | None:
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._batches.get(timeout=1)  # a signal may land on another thread

@@ -23,7 +23,7 @@ from .config import Config
 from .core.protocol import ClientProtocol
 from .core.timetable import NOW
 from .monitor import Monitor
-from .outbox.writer import Keeper
+from .outbox.writer import OutboxWriter
 from .status import Status
 
 TURN = 0.004  # seconds for which handlers run before callbacks and the lanes get a turn
@@ -40,7 +40,7 @@ class Reception:
         monitor: Monitor,
         dispatcher: Dispatcher,
         status: Status,
-        keeper: Keeper | None,
+        writer: OutboxWriter | None,
     ) -> None:
         self._core = core
         self._handlers = config.handlers
@@ -48,7 +48,7 @@ class Reception:
         self._lock = monitor.lock
         self._changing = monitor.changing
         self._dispatcher = dispatcher
-        self._keeper = keeper
+        self._writer = writer
         self._progressed = monitor.progressed
         self._wait_for = monitor.wait_for
         self._birthplace = Birthplace()
@@ -118,15 +118,15 @@ class Reception:
             )
             if core.received(envelope, Ack(envelope.id) if isinstance(opened, Message) else opened, now):
                 self._progressed()
-            if self._keeper is not None:
-                self._keeper.note_acks()
+            if self._writer is not None:
+                self._writer.note_acks()
             if isinstance(opened, Message):
                 return opened
             core.handling.in_hand = None
         return None
 
     def _take_turn(self) -> None:
-        core, handling, keeper = self._core, self._core.handling, self._keeper
+        core, handling, writer = self._core, self._core.handling, self._writer
         run, owner = self._handlers.run, self._handlers.owner()
         replies, generation = not core.inbox.ack_on_arrival, forks.generation
         with self._lock:
@@ -156,8 +156,8 @@ class Reception:
                 now = clock.now()
                 if core.handled(result, now):
                     self._progressed()
-                if keeper is not None:
-                    keeper.note_acks()
+                if writer is not None:
+                    writer.note_acks()
                 if may_pass and type(result) is Ack and result.outcome is not None:
                     self._passed_late(now)
                 envelope = self._next(now, now < until)
@@ -225,9 +225,9 @@ class Reception:
             raise Closed("the credentials have named another user since, so the message may come again")
 
     def _await_confirmation(self, owed: set[str], timeout: float) -> None:
-        if self._keeper is not None:
+        if self._writer is not None:
             with contextlib.suppress(StoreError):  # the server's confirmation is enough
-                self._keeper.write()
+                self._writer.write()
         with self._lock:
             self._core.inbox.await_acks()
             self._progressed()

@@ -1,8 +1,8 @@
 """A client as it runs in one process: the core under one lock, and the parts that act on what it says.
 
 The core decides everything, and knows no thread or clock. This module starts, stops and closes the client,
-and passes what the lanes report to the parts: `Sending`, `Reception`, `Status` and the `Keeper`. Each part
-has its own fields. All keep the rules of the lock, which are in `monitor`.
+and passes what the lanes report to the parts: `Sending`, `Reception`, `Status` and the `OutboxWriter`.
+Each part has its own fields. All keep the rules of the lock, which are in `monitor`.
 
 Invariant: no thread holds the Client, so a dropped one is collected.
 """
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import observer
 from .._system import forks
-from .._system.echoes import damp_request_lines, requesting
+from .._system.log_limits import limit_request_lines, requesting
 from .._system.process import Birthplace
 from .._system.threads import Afterwards, Condition, Dispatcher, join
 from ..delivery import Delivery
@@ -32,7 +32,7 @@ from .core.protocol import ClientProtocol
 from .http.poller import Poller
 from .http.transport import Transport
 from .monitor import Monitor
-from .outbox.writer import Keeper
+from .outbox.writer import OutboxWriter
 from .reception import Reception
 from .sending import Sending
 from .status import Status
@@ -54,22 +54,22 @@ class Runtime:
         self.id = id
         self.lock = threading.RLock()
         changed = Condition(self.lock)
-        keeper = self._keeper = None if outbox is None else Keeper(outbox, changed)
-        journal = None if keeper is None else keeper.journal
+        writer = self._writer = None if outbox is None else OutboxWriter(outbox, changed)
+        journal = None if writer is None else writer.journal
         settings = replace(config.settings, chosen=chosen)
         stream = new_token() if outbox is None else outbox.stream
         core = self._core = ClientProtocol(settings, str(id), stream, config.multiplex.duration, journal)
         dispatcher = self._dispatcher = Dispatcher()
         afterwards = self._afterwards = Afterwards()
         monitor = self.monitor = Monitor(core, self.lock, changed, self._mend)
-        self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, keeper)
+        self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, writer)
         self._status = Status(core.retry, config, dispatcher, afterwards)
-        self._reception = Reception(core, config, monitor, dispatcher, self._status, keeper)
+        self._reception = Reception(core, config, monitor, dispatcher, self._status, writer)
         self._outbox = outbox
         self._birthplace = Birthplace()
         self._left: list[Delivery] = []  # at the close
         self._jar = config.endpoint.new_jar()
-        damp_request_lines()
+        limit_request_lines()
         self.outbox_handle: Queue | None = None
         if outbox is not None:
             from .outbox.handle import OutboxHandle  # only now, for the sake of a quick import
@@ -205,8 +205,8 @@ class Runtime:
             self._stop_threads()
         if self.config.handlers:
             core.want(self.config.handlers.interest(), clock.now())
-        if self._keeper is not None:
-            self._keeper.note_acks()
+        if self._writer is not None:
+            self._writer.note_acks()
         self.monitor.progressed()
 
     def replace_poll(self, delayed: bool) -> None:
@@ -245,21 +245,21 @@ class Runtime:
         return [] if was_closed else list(self._left)  # whichever of two callers gave them up
 
     def _wait_until_closed(self) -> None:
-        core, keeper = self._core, self._keeper
+        core, writer = self._core, self._writer
         while True:
             has_handlers = core.handler_running or bool(self.config.handlers)
             wait = core.advance(
                 clock.now(),
                 handlers_can_run=has_handlers and not self._dispatcher.is_current,
-                outbox_erased=keeper is None or keeper.erased,
+                outbox_erased=writer is None or writer.erased,
             )
             if wait is None:
                 return
             if wait.reconnect:
                 self._start()
                 continue
-            if keeper is not None and core.phase is Phase.GOODBYE:
-                keeper.hurry()
+            if writer is not None and core.phase is Phase.GOODBYE:
+                writer.hurry()
             if self.monitor.poller is not None:
                 self.monitor.poller.kick()
             clock.sleep_until(self.monitor.changed, wait.until)
@@ -279,8 +279,8 @@ class Runtime:
         self._reception.alarm.stop()
         join([self.sending.alarm.thread, self._reception.alarm.thread], JOIN)
         self._afterwards.run()
-        if self._keeper is not None:
-            self._keeper.finish(JOIN)
+        if self._writer is not None:
+            self._writer.finish(JOIN)
 
     def halt(self) -> None:
         """The program has been halted, so `receive` must not acknowledge a message on its behalf."""
@@ -305,14 +305,14 @@ class Runtime:
     # What the lanes report. All but `_recover` are called with the lock held.
 
     def _began(self, attempt: Attempt) -> None:
-        requesting.set(self.sending.damper)
+        requesting.set(self.sending.log_limiter)
         self._status.began(attempt)
 
     def _ended(self, outcome: Outcome) -> None:
         requesting.set(None)
         self.sending.settle(outcome)
-        if self._keeper is not None:
-            self._keeper.note_acks()
+        if self._writer is not None:
+            self._writer.note_acks()
         self._status.ended(outcome)
         self._reception.schedule()
         self.monitor.progressed()

@@ -4,7 +4,7 @@ A message ends when it is confirmed, refused, expired, cancelled or dropped, or 
 
 Invariant: a delivery is open exactly as long as its message is pending in the core, and both change in one
 hold of the lock. Otherwise a caller could wait for ever. With an outbox, a message is on disk before it is
-queued, and every end but the client's closing is passed on to the `Keeper`.
+queued, and every end but the client's closing is passed on to the `OutboxWriter`.
 """
 
 import logging
@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import observer
-from .._system.echoes import Damper, requesting
+from .._system.log_limits import LogLimiter, requesting
 from .._system.threads import Afterwards, Dispatcher, let_others_run, patience
 from ..delivery import Deliveries, Delivery
 from ..errors import Closed, Error, Expired
@@ -28,11 +28,11 @@ from .core.phases import Phase
 from .core.protocol import ClientProtocol
 from .core.queues import Outgoing
 from .monitor import Monitor
-from .outbox.writer import Keeper
+from .outbox.writer import OutboxWriter
 from .room import Room
 
 if TYPE_CHECKING:
-    from .outbox.file import Failure, Outbox
+    from .outbox.file import FailedMessage, Outbox
 
 TURN = 256  # sends in a row, after which the lanes get the interpreter
 
@@ -48,12 +48,12 @@ class Sending:
         dispatcher: Dispatcher,
         afterwards: Afterwards,
         outbox: "Outbox | None",
-        keeper: Keeper | None,
+        writer: OutboxWriter | None,
     ) -> None:
         self.refused = 0  # messages whose handler failed
         self.failed = 0  # messages that were given up
         self.alarm = clock.Alarm("expiry", self._expire)
-        self.damper = Damper()  # of what is sent from inside a request
+        self.log_limiter = LogLimiter()  # of what is sent from inside a request
         self._core = core
         self._config = config
         self._monitor = monitor
@@ -61,7 +61,7 @@ class Sending:
         self._changing = monitor.changing
         self._afterwards = afterwards
         self._outbox = outbox
-        self._keeper = keeper
+        self._writer = writer
         self._room = Room(core.sender, config, monitor, dispatcher)
         self._deliveries = Deliveries(self, dispatcher, config.codec, monitor.hint_before_wait)
         self._turnstile = self._deliveries.turnstile
@@ -149,12 +149,12 @@ class Sending:
                 raise
 
     def _admits_echo(self, count: int, size: int) -> bool:
-        """Whether to take a send from inside a request, which is a logging handler's: see `echoes`.
+        """Whether to take a send from inside a request, which is a logging handler's: see `log_limits`.
 
         It may not wait for room, because the thread that would wait is the one that makes room.
         """
         with self._lock:
-            return self._room.fits(count, size) and self.damper.admit("send") is not None
+            return self._room.fits(count, size) and self.log_limiter.admit("send") is not None
 
     def _cancelled(self) -> Delivery:
         with self._lock:
@@ -203,15 +203,15 @@ class Sending:
             return deliveries
 
     def _erase_later(self, ids: Iterable[str]) -> None:
-        if self._keeper is not None:
-            self._keeper.settle((id, None) for id in ids)
+        if self._writer is not None:
+            self._writer.settle((id, None) for id in ids)
 
     def write_outbox(self) -> None:
         self._require_own_process()
-        if self._keeper is not None and not self._core.lifecycle.closed:
-            self._keeper.write()
+        if self._writer is not None and not self._core.lifecycle.closed:
+            self._writer.write()
 
-    def send_again(self, failures: "list[Failure]") -> None:
+    def send_again(self, failures: "list[FailedMessage]") -> None:
         assert self._outbox is not None
         while failures:
             some, failures = failures[: self._config.max_pending], failures[self._config.max_pending :]
@@ -243,8 +243,8 @@ class Sending:
         """Settle what a request has confirmed, or what the server will never take. Needs the lock."""
         if outcome.confirmed:
             self.refused += len([ack for ack in outcome.confirmed if ack.error is not None])
-            if self._keeper is not None:
-                self._keeper.settle((ack.id, ack.error) for ack in outcome.confirmed)
+            if self._writer is not None:
+                self._writer.settle((ack.id, ack.error) for ack in outcome.confirmed)
             self._afterwards.keep(self._deliveries.confirm(outcome.confirmed))
         if outcome.refused:
             self._fail(outcome.refused, keep=True)
@@ -287,8 +287,8 @@ class Sending:
 
     def _fail(self, failures: list[tuple[Outgoing, Error]], *, keep: bool) -> None:
         """Settle messages that the core has given up for good. With ``keep``, an outbox keeps them."""
-        if self._keeper is not None:
-            self._keeper.settle((item.id, str(error) if keep else None) for item, error in failures)
+        if self._writer is not None:
+            self._writer.settle((item.id, str(error) if keep else None) for item, error in failures)
         self._fail_deliveries(failures, told=False)
 
     def _fail_deliveries(self, failures: list[tuple[Outgoing, Error]], *, told: bool) -> list[Delivery]:
@@ -318,8 +318,8 @@ class Sending:
         with self._lock, self._changing:
             unsent = self._core.sender.withdraw(ids)
             self._withdrawn([item.id for item in unsent])
-        if unsent and self._keeper is not None:
-            self._keeper.write()  # now: the server has no record that would stop the next run sending them
+        if unsent and self._writer is not None:
+            self._writer.write()  # now: the server has no record that would stop the next run sending them
         return unsent
 
     def _withdrawn(self, ids: list[str]) -> None:

@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from .. import observer
-from .._system.echoes import Damper
+from .._system.log_limits import LogLimiter
 from .._system.threads import Alarm, Dispatcher, in_handler, join
 from ..errors import Closed, StoreError
 from ..handlers import Handlers
@@ -81,7 +81,7 @@ class Runtime(Follower):
         self.serving = False
         self.closed = False
         self._started = False
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
         self._numbers = itertools.count()
         self._logged: set[object] = set()  # what is logged only once
         self._presence = Presence(owner, signals, self._dispatcher)
@@ -174,7 +174,7 @@ class Runtime(Follower):
             self.counts["expired"] += effects.expired
         for event in effects.fatal:
             text = "Gave up a message with event %r: it kept killing the process that handled it"
-            self._damper.log(text, logging.ERROR, text, event)
+            self._log_limiter.log(text, logging.ERROR, text, event)
 
     def _report(self, user: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):

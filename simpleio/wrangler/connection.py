@@ -20,7 +20,7 @@ _REQUEST_LINE = re.compile(rb"[\r\n]*[^\s:]+ \S+ HTTP/")
 _LINE_END = re.compile(rb"[\r\n]")
 
 
-class Connection(SSE):
+class AppConnection(SSE):
     """The wrangler's thread reads and closes it. ``later(self, seconds, action)`` sets its one timer."""
 
     def __init__(

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from .. import options
-from .._system.echoes import Damper
+from .._system.log_limits import LogLimiter
 from .._system.process import PerProcess
 from .._system.threads import join, report
 from ..handlers import public_text
 from ..signals import Signal
-from .connection import Connection
+from .connection import AppConnection
 from .listener import Address, Listener
 from .pool import ThreadPool
 from .stream import SSE
@@ -41,7 +41,7 @@ class _Clients:
         self.lock = threading.Condition()
         self.pool = ThreadPool()
         self.listeners: list[Listener] = []
-        self.connections: set[Connection] = set()
+        self.connections: set[AppConnection] = set()
         self.admitted = 0
 
 
@@ -66,7 +66,7 @@ class ClientWrangler:
         self._write_timeout = options.seconds("write_timeout", write_timeout)
         self.signals = WranglerSignals()
         self._clients = PerProcess(_Clients)
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
 
     def listen(self, address: Address, public: bool = False) -> Listener:
         """Accept clients in the background, on ``(host, port)`` or a Unix socket's path.
@@ -85,14 +85,14 @@ class ClientWrangler:
             self.new_client(connection)
         except Exception as error:
             connection.close()
-            report("The wrangler could not take a client in", error, self._damper)
+            report("The wrangler could not take a client in", error, self._log_limiter)
 
     def new_client(self, stream: Any) -> SSE:
         """Take over a connected socket or a binary duplex file, and return its `SSE` at once."""
         clients = self._clients.get()
         with clients.lock:
             pool = clients.pool
-            connection = Connection(stream, self._max_event_size, self._write_timeout, pool.later)
+            connection = AppConnection(stream, self._max_event_size, self._write_timeout, pool.later)
             swamped = len(clients.connections) >= self._max_clients + MAX_REFUSING
             clients.connections.add(connection)
         if not swamped:
@@ -124,7 +124,7 @@ class ClientWrangler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _admit(self, clients: _Clients, pool: ThreadPool, connection: Connection) -> None:
+    def _admit(self, clients: _Clients, pool: ThreadPool, connection: AppConnection) -> None:
         with clients.lock:
             admitted = clients.lock.wait_for(lambda: clients.admitted < self._max_clients, ROOM_WAIT)
             clients.admitted += admitted
@@ -139,7 +139,7 @@ class ClientWrangler:
                 clients.lock.notify()
             self._end(clients, pool, connection)
 
-    def _end(self, clients: _Clients, pool: ThreadPool, connection: Connection) -> None:
+    def _end(self, clients: _Clients, pool: ThreadPool, connection: AppConnection) -> None:
         connection.end()
         if self.signals.disconnect.receivers:
             self.signals.disconnect.emit(self, sse=connection)
@@ -147,7 +147,7 @@ class ClientWrangler:
         pool.cancel(connection)
         clients.connections.discard(connection)
 
-    def _serve(self, pool: ThreadPool, connection: Connection) -> None:
+    def _serve(self, pool: ThreadPool, connection: AppConnection) -> None:
         event = connection.first_event(self._first_event_timeout)
         if event is None:
             return
@@ -173,11 +173,11 @@ class ClientWrangler:
         ):
             connection.converse()
 
-    def _tell(self, connection: Connection, envelope: str, signal: Signal, **arguments: Any) -> bool:
+    def _tell(self, connection: AppConnection, envelope: str, signal: Signal, **arguments: Any) -> bool:
         """Whether the subscribers took it. If not, the client has been told why."""
         failures = signal.offer(self, **arguments)
         if failures is None:
-            self._damper.log(envelope, logging.WARNING, "Nobody subscribes to %s", envelope)
+            self._log_limiter.log(envelope, logging.WARNING, "Nobody subscribes to %s", envelope)
             connection.refuse(f"nobody subscribes to {envelope}")
             return False
         if failures:

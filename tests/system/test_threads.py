@@ -86,7 +86,7 @@ def test_a_wrangler_outlives_a_fault_with_one_client(monkeypatch, caplog):
         wrangler.signals.one_shot_command.connect(lambda _, lines, send_success, **__: send_success(lines))
         address = wrangler.listen(("127.0.0.1", 0)).address
         with monkeypatch.context() as patch:
-            patch.setattr("simpleio.wrangler.wrangler.Connection", lambda *_: 1 / 0)
+            patch.setattr("simpleio.wrangler.wrangler.AppConnection", lambda *_: 1 / 0)
             with pytest.raises(simpleio.TransportError):
                 one_shot_command(address, "first", PATIENCE)
         assert one_shot_command(address, "second", PATIENCE) == "second"

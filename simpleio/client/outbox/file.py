@@ -35,7 +35,7 @@ class InUse(StoreError):
     """Another client has the outbox."""
 
 
-class Failure(Struct, frozen=True):
+class FailedMessage(Struct, frozen=True):
     """A message that failed. ``number`` is its place among the failures, and ``body`` is its JSON."""
 
     number: int
@@ -129,7 +129,7 @@ class Outbox:
         expires: float,
         then: Callable[[int], T],
         headers: dict[str, str] | None = None,
-        replaced: Sequence[Failure] = (),
+        replaced: Sequence[FailedMessage] = (),
     ) -> T:
         """``then`` gets the first one's number once they are on disk, in the order of the numbers.
 
@@ -156,7 +156,7 @@ class Outbox:
             self._close_if_finished()
         return result
 
-    def add_again(self, failures: list[Failure], then: Callable[[int], T]) -> T:
+    def add_again(self, failures: list[FailedMessage], then: Callable[[int], T]) -> T:
         """`add` new messages, with no ttl, in place of failures that have the same event and headers."""
         first = failures[0]
         return self.add(

@@ -19,7 +19,7 @@ from ..._system.access import Access
 from ..._system.database import Database
 from ...protocol.formats import WIRES
 from ...queues import KEEP_FAILED, Queue, QueuedMessage, QueueStatus, readable
-from .file import Failure, InUse, Outbox, kept_since
+from .file import FailedMessage, InUse, Outbox, kept_since
 from .format import FORMAT
 
 STEP = 200  # failures that one commit retries, at most
@@ -47,7 +47,7 @@ class Owner(Protocol):
     def write_outbox(self) -> None:
         """Bring the file up to date."""
 
-    def send_again(self, failures: list[Failure]) -> None:
+    def send_again(self, failures: list[FailedMessage]) -> None:
         """Queue new messages in the commit that erases these, which have the same event and headers."""
 
     def drop(self, id: str | None) -> int: ...
@@ -93,7 +93,7 @@ class OutboxHandle(Queue):
             for chosen in _steps(self._read(_FAILED_IDS, kept_since(), id)):
                 rows = self._read(_FAILURES, min(chosen), max(chosen))
                 failures = [
-                    Failure(number, its_id, event, _headers(headers) or None, body)
+                    FailedMessage(number, its_id, event, _headers(headers) or None, body)
                     for number, its_id, event, headers, body in rows
                     if chosen.get(number) == its_id
                 ]
@@ -122,7 +122,7 @@ class Caretaker:
     def write_outbox(self) -> None:
         """Each change is written as it is made."""
 
-    def send_again(self, failures: list[Failure]) -> None:
+    def send_again(self, failures: list[FailedMessage]) -> None:
         self._outbox.add_again(failures, lambda first: None)
 
     def drop(self, id: str | None) -> int:

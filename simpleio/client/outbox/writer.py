@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 WRITE_AFTER = 0.05  # seconds for which changes collect
 
 
-class Keeper:
+class OutboxWriter:
     def __init__(self, outbox: "Outbox", changed: threading.Condition) -> None:
         """``changed`` has the runtime's lock, and is notified after each write."""
         self.journal = Journal(outbox.login)

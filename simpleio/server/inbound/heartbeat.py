@@ -16,7 +16,7 @@ from importlib import import_module
 from typing import Any
 
 from ..._system import forks
-from ..._system.echoes import Damper
+from ..._system.log_limits import LogLimiter
 from ..._system.threads import join, report, spawn
 from ...errors import StoreError
 from ..rules import Timings
@@ -38,7 +38,7 @@ class Heartbeat:
         self._thread: threading.Thread | None = None
         self._steady_since = self._latest = 0.0  # no two beats between these were far apart
         self._idle_beat_at = math.inf  # until there is a connection
-        self._damper = Damper()
+        self._log_limiter = LogLimiter()
         self._closed = False
 
     def add(self, token: str) -> None:
@@ -81,7 +81,7 @@ class Heartbeat:
                 store.heartbeat(tokens)
         except StoreError as error:  # which may be its alone, if the store allows no more connections
             text = "The heartbeat is failing, so other workers may repeat running handlers: %s"
-            self._damper.log(text, logging.WARNING, text, error)
+            self._log_limiter.log(text, logging.WARNING, text, error)
             return
         except Exception as error:
             return report("A heartbeat failed", error)

@@ -9,7 +9,7 @@ import requests
 from support import PATIENCE, Seen, free_port
 
 import simpleio
-from simpleio._system.echoes import BURST
+from simpleio._system.log_limits import BURST
 
 MOST = 10 * BURST  # messages that one record may lead to
 

@@ -4,11 +4,11 @@ Such a handler turns a record into a message, and a message can cause a record: 
 that carries it, its handler fails, or nobody reads why it failed. Unchecked, one record would go round
 for ever, as fast as the network allows. The loop can pass through a ``QueueListener``'s thread or another
 process, so we cannot always tell which messages are records. The rule is therefore kept where records
-are made: **whatever can be logged once for each message or request goes through a `Damper`.** That lets
+are made: **whatever can be logged once for each message or request goes through a `LogLimiter`.** That lets
 a burst pass, and then one a minute. A loop uses the burst up, loses its next record, and so ends.
 
-Code that is not ours can log during a request too, such as an ``auth`` hook. We cannot damp its records,
-so a client damps the sends that are made from inside a request instead.
+Code that is not ours can log during a request too, such as an ``auth`` hook. We cannot limit its records,
+so a client limits the sends that are made from inside a request instead.
 """
 
 import logging
@@ -23,7 +23,7 @@ INTERVAL = 60.0  # seconds in which one more is earned; a loop is only ended if 
 MAX_KINDS = 256  # a peer chooses the names of events, so the table of kinds needs a bound
 
 
-class Damper:
+class LogLimiter:
     """A token bucket for each kind of record. It takes no lock, since a race only miscounts by one."""
 
     def __init__(self) -> None:
@@ -62,20 +62,20 @@ def kind_of(error: BaseException) -> Hashable:
     return type(error).__name__, trace.tb_frame.f_code.co_filename, trace.tb_lineno
 
 
-#: On a client's network thread, while it makes a request: that client's damper.
-requesting: ContextVar[Damper | None] = ContextVar("simpleio.requesting", default=None)
+#: On a client's network thread, while it makes a request: that client's log_limiter.
+requesting: ContextVar[LogLimiter | None] = ContextVar("simpleio.requesting", default=None)
 
 
-def damp_request_lines() -> None:
-    """Have urllib3's lines about our own requests damped. Those about the program's requests all pass."""
+def limit_request_lines() -> None:
+    """Have urllib3's lines about our own requests limited. Those about the program's requests all pass."""
     logging.getLogger("urllib3.connectionpool").addFilter(_admit_request_line)  # adding it again does nothing
 
 
 def _admit_request_line(record: logging.LogRecord) -> bool:
-    damper = requesting.get()
-    if damper is None:
+    log_limiter = requesting.get()
+    if log_limiter is None:
         return True
-    note = damper.admit(record.lineno)
+    note = log_limiter.admit(record.lineno)
     if note:
         record.msg = f"{record.msg}{note}"
     return note is not None
