@@ -14,9 +14,14 @@ import pytest
 import uvicorn
 
 import simpleio
+from simpleio.client.timings import Timings
 
 PATIENCE = 20
 QUICK = simpleio.Backoff(min=0.005, max=0.05)
+# A client gives its greeting and its goodbye half a second each, which a busy machine may not keep to.
+# After that it takes the greeting for held, and makes another request.
+PATIENT_GREETING = Timings(greeting=PATIENCE)
+PATIENT_CLIENT = Timings(greeting=PATIENCE, goodbye=PATIENCE)
 
 on_every_store = pytest.mark.parametrize("store", ["memory", "sqlite", "redis", "postgres"], indirect=True)
 on_every_store_and_driver = pytest.mark.parametrize(
@@ -42,16 +47,6 @@ def eventually(check, timeout=PATIENCE):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return found
-
-
-def await_goodbyes(monkeypatch):
-    """A closing client gives its goodbye half a second, which a busy machine may not keep to."""
-    monkeypatch.setattr("simpleio.client.core.phases.GOODBYE_WAIT", PATIENCE)
-
-
-def await_greetings(monkeypatch):
-    """After half a second a client takes its first request for held, and makes another."""
-    monkeypatch.setattr("simpleio.client.core.timetable.GREETING", PATIENCE)
 
 
 def skip_client_time(monkeypatch, seconds):

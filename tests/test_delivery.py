@@ -9,9 +9,18 @@ from functools import partial
 
 import psutil
 import pytest
-from support import PATIENCE, Seen, await_greetings, eventually, free_port, our_threads, watch
+from support import (
+    PATIENCE,
+    PATIENT_GREETING,
+    Seen,
+    eventually,
+    free_port,
+    our_threads,
+    watch,
+)
 
 import simpleio
+from simpleio.client.timings import Timings
 
 
 @pytest.fixture
@@ -122,9 +131,9 @@ def test_expiry(client, server):
     assert not stale.sent and server.stats()["handled"] == 1
 
 
-def test_a_refused_connection_leaves_a_message_unsent(new_client, monkeypatch):
-    await_greetings(monkeypatch)  # or the message is tried too, and cannot be cancelled during a try
-    client = new_client(f"http://127.0.0.1:{free_port()}/")
+def test_a_refused_connection_leaves_a_message_unsent(new_client):
+    # After a late greeting the message is tried too, and cannot be cancelled during a try.
+    client = new_client(f"http://127.0.0.1:{free_port()}/", timings=PATIENT_GREETING)
     delivery = client.send(1)
     watch(client.connect(), "error").wait(2)
     assert delivery.cancel()
@@ -219,10 +228,9 @@ def test_callbacks_that_are_added_while_acks_arrive_run_in_order(client, watched
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
-def test_a_late_callback_does_not_overtake_those_of_its_batch(running, server, new_client, monkeypatch, side):
+def test_a_late_callback_does_not_overtake_those_of_its_batch(running, server, new_client, side):
     # Acks are settled in order only if they go one request at a time, and the client gives none of those up.
-    monkeypatch.setattr("simpleio.client.core.protocol.MANY_ACKS", 0)
-    client = new_client(running.url, overlap=False)
+    client = new_client(running.url, overlap=False, timings=Timings(linger=PATIENCE))
     server.on()(lambda message: message.body)
     client.on()(lambda message: message.body)
     seen, bodies = Seen(), range(5000)

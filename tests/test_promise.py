@@ -1,6 +1,7 @@
 """Once and in order, over real sockets that fail."""
 
 import threading
+from functools import partial
 
 import pytest
 from support import (
@@ -15,12 +16,13 @@ from support import (
 )
 
 import simpleio
+from simpleio.client.timings import Timings
 
 
-@pytest.fixture(autouse=True)
-def streams_come_back_at_once(monkeypatch):
-    """Otherwise a few early cuts would leave the rest of a test to plain polls."""
-    monkeypatch.setattr("simpleio.client.core.event_streams.FIRST_PAUSE", 0)
+@pytest.fixture
+def new_client(new_client):
+    """Streams come back at once. Otherwise a few early cuts would leave the rest of a test to plain polls."""
+    return partial(new_client, timings=Timings(stream_pause=0))
 
 
 def test_ten_thousand_each_way_through_cuts_and_late_copies(running, server, new_link, new_client, mode):

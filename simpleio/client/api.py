@@ -25,6 +25,7 @@ from .http.endpoint import Endpoint
 from .multiplexer import Multiplexer
 from .processes import Runtimes
 from .runtime import Runtime
+from .timings import DEFAULT_TIMINGS, Timings
 
 
 class Client:
@@ -67,6 +68,7 @@ class Client:
         outbox: str | os.PathLike[str] | None = None,
         json_default: Callable[[Any], Any] | None = None,
         flush_on_sigterm: bool = True,
+        timings: Timings = DEFAULT_TIMINGS,
     ) -> None:
         if protocol not in WIRES:
             raise ValueError(f"unknown protocol {protocol!r}: choose {' or '.join(map(repr, WIRES))}")
@@ -95,6 +97,7 @@ class Client:
                 ack_timeout=ack_timeout,
                 backoff=Backoff() if backoff is None else backoff,
                 disconnected_after=disconnected_after,
+                timings=timings,
             ),
             multiplex=Multiplexer() if multiplex is None else multiplex,
             max_pending=max_pending,

@@ -16,8 +16,6 @@ from functools import partial
 
 from .._system import threads
 
-GLANCE = 1.0  # seconds between an alarm's looks at the clock, so that it rings soon after a suspension
-
 
 def _choose() -> Callable[[], float]:
     name = "CLOCK_MONOTONIC" if sys.platform == "darwin" else "CLOCK_BOOTTIME"
@@ -37,6 +35,10 @@ def sleep_until(condition: threading.Condition, moment: float) -> None:
 class Alarm(threads.Alarm):
     """An alarm whose moments are those of `now`. It may ring early, and ``ring`` then names one again."""
 
+    def __init__(self, name: str, ring: Callable[[], float], glance: float) -> None:
+        super().__init__(name, ring)
+        self._glance = glance
+
     def set(self, moment: float) -> None:
         if moment != math.inf:
-            super().set(time.monotonic() + min(moment - now(), GLANCE))
+            super().set(time.monotonic() + min(moment - now(), self._glance))

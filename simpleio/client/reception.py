@@ -27,7 +27,6 @@ from .outbox.writer import OutboxWriter
 from .status import Status
 
 TURN = 0.004  # seconds for which handlers run before callbacks and the lanes get a turn
-UNCLAIMED_AFTER = 3.0  # seconds from the first message until a client that takes none passes them
 
 
 class Reception:
@@ -58,7 +57,7 @@ class Reception:
         self._has_received = False  # `receive` has been called
         self._unclaimed_at = math.inf
         self._status = status
-        self.alarm = clock.Alarm("retry", self._ring)
+        self.alarm = clock.Alarm("retry", self._ring, config.settings.timings.glance)
 
     def schedule(self) -> None:
         """Have the dispatch thread run handlers, now or when they will have something to do."""
@@ -78,7 +77,7 @@ class Reception:
         if self._has_received or not self._core.may_pass_all:
             return
         now = clock.now()
-        self._unclaimed_at = min(self._unclaimed_at, now + UNCLAIMED_AFTER)
+        self._unclaimed_at = min(self._unclaimed_at, now + self._core.timings.unclaimed)
         if now < self._unclaimed_at:
             self.alarm.set(self._unclaimed_at)
         else:

@@ -27,7 +27,7 @@ from ..queues import Queue
 from . import clock
 from .config import Config
 from .core.attempts import Attempt, Lane, Outcome
-from .core.phases import ExitPatience, Phase, time_to_close_at_exit
+from .core.phases import ExitPatience, Phase
 from .core.protocol import ClientProtocol
 from .http.poller import Poller
 from .http.transport import Transport
@@ -162,7 +162,12 @@ class Runtime:
     def _new_poller(self) -> Poller:
         config = self.config
         connect = partial(
-            Transport, config.endpoint, self._jar, config.settings.poll_timeout, config.max_response_size
+            Transport,
+            config.endpoint,
+            self._jar,
+            config.settings.poll_timeout,
+            config.max_response_size,
+            config.settings.timings,
         )
         return Poller(
             self._core,
@@ -300,7 +305,7 @@ class Runtime:
                 self.monitor.changed.wait(0.1)
 
     def close_at_exit(self, deadline: float) -> None:
-        self.close(time_to_close_at_exit(self._core.retry.failures > 0, deadline, clock.now()))
+        self.close(self._core.time_to_close_at_exit(deadline, clock.now()))
 
     # What the lanes report. All but `_recover` are called with the lock held.
 

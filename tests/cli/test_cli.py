@@ -21,10 +21,11 @@ from simpleio.wrangler import app_connect, fire_and_forget, one_shot_command
 
 # After half a second with no answer to its greeting a client sends its messages, and cannot withdraw them.
 AWAITING_GREETINGS = f"""
-import sys
+import functools, sys
+from simpleio import Client
 from simpleio.cli import main
-from simpleio.client.core import timetable
-timetable.GREETING = {PATIENCE}
+from simpleio.client.timings import Timings
+Client.__init__ = functools.partialmethod(Client.__init__, timings=Timings(greeting={PATIENCE}))
 sys.exit(main())
 """
 

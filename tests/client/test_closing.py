@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, Seen, await_goodbyes, eventually, skip_client_time, watch
+from support import PATIENCE, PATIENT_CLIENT, Seen, eventually, skip_client_time, watch
 
 import simpleio
 from simpleio.client.core.phases import Phase
@@ -24,10 +24,9 @@ def test_what_receive_handed_over_during_close_does_not_come_again(running, serv
     assert got + [second.receive(PATIENCE).body for _ in range(3000 - len(got))] == list(range(3000))
 
 
-def test_a_closed_client_is_offline_at_once(running, server, new_client, mode, monkeypatch):
-    await_goodbyes(monkeypatch)
+def test_a_closed_client_is_offline_at_once(running, server, new_client, mode):
     for _ in range(30):
-        client = new_client(running.url, **mode).connect()
+        client = new_client(running.url, **mode, timings=PATIENT_CLIENT).connect()
         client.wait_connected(PATIENCE)
         client.close(PATIENCE)
     assert server.online() == []

@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from support import PATIENCE, QUICK, Seen, await_greetings, our_threads
+from support import PATIENCE, PATIENT_GREETING, QUICK, Seen, our_threads
 
 import simpleio
 from simpleio.client.core.copies import Copies
@@ -31,20 +31,20 @@ class FarServer:
         return body
 
 
-def far_client(stack, on_werkzeug):
+def far_client(stack, on_werkzeug, **options):
     server = simpleio.Server("memory://", authenticate=simpleio.server.anonymous, hold=1)
     far = FarServer(server)
     http = on_werkzeug(far)
     stack.callback(server.close)
-    client = simpleio.Client(f"http://127.0.0.1:{http.port}/", backoff=QUICK)
+    client = simpleio.Client(f"http://127.0.0.1:{http.port}/", backoff=QUICK, **options)
     stack.enter_context(client)
     stack.callback(far.answers.set)
     return far, server, client
 
 
-def test_later_messages_run_while_the_first_is_unanswered(stack, on_werkzeug, monkeypatch):
-    await_greetings(monkeypatch)  # one that ends late would count as a batch
-    far, server, client = far_client(stack, on_werkzeug)
+def test_later_messages_run_while_the_first_is_unanswered(stack, on_werkzeug):
+    # A greeting that ends late would count as a batch.
+    far, server, client = far_client(stack, on_werkzeug, timings=PATIENT_GREETING)
     got = Seen()
     server.on()(lambda message: got.body(message) or message.body * 2)
     took = 1

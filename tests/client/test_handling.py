@@ -9,10 +9,10 @@ import pytest
 from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client import clock, reception
 from simpleio.client.core.handling import Handling
 from simpleio.client.core.inbox import Inbox
 from simpleio.client.core.queues import Queues
+from simpleio.client.timings import Timings
 from simpleio.protocol.messages import NO_BODY, Envelope, Response, ResponseAdditions
 
 
@@ -87,8 +87,7 @@ def test_time_spent_suspended_counts_in_both_directions(programs):
 
 
 def test_retry_keeps_its_place_and_holds_no_thread(running, server, new_client, any_mode, monkeypatch):
-    monkeypatch.setattr(clock, "GLANCE", 0.01)
-    client, got = new_client(running.url, **any_mode), Seen()
+    client, got = new_client(running.url, **any_mode, timings=Timings(glance=0.01)), Seen()
     server.on()(lambda message: None)
 
     @client.on()
@@ -424,10 +423,9 @@ def test_ack_does_not_wait_for_later_acks(scripted, new_client):
         acked.result(PATIENCE)
 
 
-def test_a_late_handler_lets_what_it_does_not_take_make_room(serve, new_client, monkeypatch):
-    monkeypatch.setattr(reception, "UNCLAIMED_AFTER", 0)
+def test_a_late_handler_lets_what_it_does_not_take_make_room(serve, new_client):
     running = serve(max_mailbox=1)
-    server, client = running.server, new_client(running.url).connect()
+    server, client = running.server, new_client(running.url, timings=Timings(unclaimed=0)).connect()
     server.send(client.id, event="other")
     eventually(lambda: server.mailbox(client.id).peek()[0].error)
     client.on("mine")(lambda message: "done")

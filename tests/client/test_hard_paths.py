@@ -12,7 +12,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
 import pytest
 import requests
-from support import PATIENCE, Seen, await_greetings, eventually, watch
+from support import PATIENCE, PATIENT_GREETING, Seen, eventually, watch
 
 import simpleio
 from simpleio.client import clock
@@ -24,6 +24,7 @@ from simpleio.client.core.idle_trust import IdleTrust
 from simpleio.client.core.queues import Queues
 from simpleio.client.core.sender import Sender
 from simpleio.client.core.spread import Spread
+from simpleio.client.timings import Timings
 from simpleio.protocol.limits import BATCH
 from simpleio.protocol.messages import Ack, Request, RequestAdditions
 
@@ -43,11 +44,11 @@ def test_a_backlog_drains_over_a_slow_link(running, server, new_link, new_client
     assert link.uploaded < 1.5 * 250 * len(bodies)
 
 
-def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, new_client, monkeypatch):
-    await_greetings(monkeypatch)  # a second one would carry the message, which runs only in a session
+def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, new_client):
+    # A second greeting would carry the message, which runs only in a session.
     link = new_link(running.url, upload_rate=RATE)
     server.on()(lambda message: len(message.body))
-    client = new_client(link.url, **SCALED).connect()
+    client = new_client(link.url, **SCALED, timings=PATIENT_GREETING).connect()
     assert client.send("x" * 900_000).result(PATIENCE) == 900_000 and link.uploaded < 1_000_000
 
 
@@ -118,7 +119,7 @@ def test_a_backlog_comes_through_a_gateway_that_fails_long_responses(
 
 def test_sends_that_pass_do_not_undo_the_shrinking_of_acks():
     queues = Queues()
-    batcher, sender = Batcher(queues, 10, consecutive=False), Sender(queues, "stream", 10)
+    batcher, sender = Batcher(queues, 10, False, Timings()), Sender(queues, "stream", 10)
     queues.put_back([], [Ack(str(n), b"1" * 1000) for n in range(1000)])
 
     def attempt(lane, acks, size):
@@ -154,7 +155,7 @@ def test_a_message_that_cannot_come_down_holds_up_no_send(running, server, new_l
 
 
 def test_batch_size():
-    size = BatchSize(10)
+    size = BatchSize(10, Timings())
     assert size.budget(0) == FIRST and size.timeout(10 * FIRST, 10) == 100
     size.answered(100, 0.001), size.answered(100, 9), size.unanswered(100, 2)
     assert size.budget(0) == FIRST  # small batches say nothing
@@ -170,7 +171,7 @@ def test_batch_size():
 
 
 def test_a_lone_large_message_that_fails_gets_the_time_of_an_unknown_link():
-    size = BatchSize(10)
+    size = BatchSize(10, Timings())
     size.answered(FIRST, 0.001)
     assert size.timeout(14 * FIRST, 10) == 10
     size.unanswered(14 * FIRST, 1)
@@ -185,11 +186,12 @@ def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client,
     ahead = SimpleNamespace(time=lambda: time.time() + skipped, monotonic=lambda: time.monotonic() + skipped)
     for module in ("simpleio.client.http.transport", "simpleio.testing.link"):
         monkeypatch.setattr(f"{module}.time", ahead)
-    await_greetings(monkeypatch)
     running = serve(hold=0.1)
     server = running.server
     server.on()(lambda message: message.body)
-    client = new_client(new_link(running.url, forget_after=24).url, ack_timeout=35).connect()
+    client = new_client(
+        new_link(running.url, forget_after=24).url, ack_timeout=35, timings=PATIENT_GREETING
+    ).connect()
     client.on()(lambda message: time.sleep(0.05) or message.body)  # so that its ack misses the poll
     assert client.send(0).result(PATIENCE) == server.send(client.id, 0).result(PATIENCE) == 0
     eventually(lambda: not client._runtime()._core.inbox.owed)
@@ -202,7 +204,7 @@ def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client,
 
 
 def test_idle_trust():
-    trust = IdleTrust(35)
+    trust = IdleTrust(35, Timings())
     trust.ended(0)
     assert [trust.reuse(now) for now in (-1, 21, 16)] == [False, False, True]
     trust.went_silent(26), trust.ended(26)

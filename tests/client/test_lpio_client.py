@@ -6,10 +6,10 @@ import time
 
 import pytest
 import responses
-from support import PATIENCE, Seen, await_greetings, eventually, user, watch
+from support import PATIENCE, PATIENT_GREETING, Seen, eventually, user, watch
 
 import simpleio
-from simpleio.client.core import pace, timetable
+from simpleio.client.timings import Timings
 
 
 @pytest.fixture
@@ -24,9 +24,8 @@ def greeted(scripted, new_client):
     return greeted
 
 
-def test_headers_and_body(scripted, new_client, monkeypatch):
-    await_greetings(monkeypatch)
-    client = new_client(scripted.url, client_id="abc", params={"a": "b c"})
+def test_headers_and_body(scripted, new_client):
+    client = new_client(scripted.url, client_id="abc", params={"a": "b c"}, timings=PATIENT_GREETING)
     delivery = client.send({"n": 1})
     client.connect()
     first = scripted.next()
@@ -80,9 +79,9 @@ def test_every_message_is_acked_and_a_repeat_is_not_handled_again(scripted, gree
     assert got == [1, None, 3]
 
 
-def test_messages_and_acks_return_to_the_front_after_a_failure_or_an_abort(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(timetable, "LINGER", PATIENCE)  # a poll that the ack aborts could turn up at any step
-    client, poll = greeted()
+def test_messages_and_acks_return_to_the_front_after_a_failure_or_an_abort(scripted, greeted):
+    # A poll that the ack aborts could turn up at any step.
+    client, poll = greeted(timings=Timings(linger=PATIENCE))
     client.on()(lambda message: None)
     poll.reply(user("x"))
     scripted.next(lambda request: request.acked)
@@ -223,10 +222,10 @@ def test_a_413_halves_the_batch_until_one_message_fails_alone(scripted, greeted)
     assert got == list(range(200)) and client.connected
 
 
-def test_a_server_that_never_holds_is_polled_at_a_pace(scripted, new_client, monkeypatch):
-    monkeypatch.setattr(pace, "QUICK", PATIENCE)  # a busy machine must not make them look held
+def test_a_server_that_never_holds_is_polled_at_a_pace(scripted, new_client):
+    # A busy machine must not make them look held.
     scripted.script = lambda request: request.ack()
-    client = new_client(scripted.url).connect()
+    client = new_client(scripted.url, timings=Timings(quick=PATIENCE)).connect()
     requests = scripted.requests.wait(7)
     assert requests[6].at - requests[0].at > 1
     assert client.send(1).result(PATIENCE) is None

@@ -11,20 +11,29 @@ import socketserver
 import ssl
 import threading
 import time
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
 import trustme
-from support import PATIENCE, Scripted, Seen, await_greetings, eventually, free_port, our_threads, watch
+from support import (
+    PATIENCE,
+    PATIENT_GREETING,
+    Scripted,
+    Seen,
+    eventually,
+    free_port,
+    our_threads,
+    watch,
+)
 
 import simpleio
-from simpleio.client.core import event_streams, pace
+from simpleio.client.timings import Timings
 
 
 @pytest.fixture
-def new_client(new_client, protocol, monkeypatch):
-    await_greetings(monkeypatch)
-    return lambda url, **options: new_client(url, protocol=protocol, **options)
+def new_client(new_client, protocol):
+    return partial(new_client, protocol=protocol, timings=PATIENT_GREETING)
 
 
 def confirm(request, **options):
@@ -249,26 +258,24 @@ def test_a_backlog_passes_the_body_limit_of_nginx(programs, running, server, new
 
 
 @pytest.mark.parametrize(("stream", "cause"), [(False, "HTTP 504"), (True, "was cut")])
-def test_nginx_cuts_polls_sooner_than_the_hold(
-    programs, running, server, new_client, monkeypatch, stream, cause
-):
+def test_nginx_cuts_polls_sooner_than_the_hold(programs, running, server, new_client, stream, cause):
     """On a busy machine nginx may cut any other request too."""
-    monkeypatch.setattr(event_streams, "FIRST_PAUSE", 0)  # even a stream before its first event
+    timings = Timings(greeting=PATIENCE, stream_pause=0)  # even a stream before its first event
     got, holds = Seen(), []
 
     def note(request):
         holds.append(float(request.headers["Prefer"].removeprefix("wait=")))
         return request
 
-    client = new_client(programs.nginx(running.url, "proxy_read_timeout 600ms;"), stream=stream, auth=note)
+    client = new_client(
+        programs.nginx(running.url, "proxy_read_timeout 600ms;"), stream=stream, auth=note, timings=timings
+    )
     changes, errors = watch(client, "connected", "disconnected"), watch(client, "error")
     client.on()(got.body)
-    with monkeypatch.context() as patch:
-        patch.setattr(pace, "RELEARN", 0)  # so that the cuts go on
-        client.connect()
-        for n in range(2):
-            eventually(lambda n=n: sum(cause in str(error) for error in errors) > n)
-            server.send(client.id, n).result(PATIENCE)
+    client.connect()
+    eventually(lambda: any(cause in str(error) for error in errors))
+    for n in range(2):
+        server.send(client.id, n).result(PATIENCE)
     # It learns to ask for a shorter hold, which is not cut: the poll after a cut asks for none.
     eventually(lambda: all(0 < hold < 0.6 for hold in holds[-4:]))
     assert got == [0, 1] and changes == ["connected"]

@@ -19,7 +19,10 @@ warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
 client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"])
 """
 # An exit gives its last acks a second and its goodbye half of one, which a busy machine may not keep to.
-PATIENT_EXIT = "simpleio.client.core.phases.EXIT_OUTAGE = simpleio.client.core.phases.GOODBYE_WAIT = 20"
+PATIENT_EXIT = """
+timings = simpleio.client.timings.Timings(greeting=20, goodbye=20, exit_outage=20)
+client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"], timings=timings)
+"""
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def test_a_fork_with_a_backlog_and_a_held_poll(programs, server, got, env):
     server.on("ping")(lambda message: server.send(message.user, "pong") and None)
     code = """
 slow = simpleio.Multiplexer(60)
-client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"], multiplex=slow)
+client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"], multiplex=slow, timings=timings)
 client.connect().wait_connected(20)
 backlog, parent = client.send("backlog"), client.id
 if os.fork() == 0:
@@ -141,7 +144,6 @@ def test_a_script_sends_and_ends(programs, server, got, env):
     code = """
 import atexit
 atexit.register(client.send, "at exit")
-simpleio.client.core.timetable.GREETING = 20
 client.connect().wait_connected(20)  # a greeting that the goodbye overtook would show it as online again
 client.send_many(range(20_000))
 """

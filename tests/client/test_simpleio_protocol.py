@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import PATIENCE, Seen, await_greetings, eventually, skip_client_time, watch
+from support import PATIENCE, PATIENT_GREETING, Seen, eventually, skip_client_time, watch
 
 import simpleio
 
@@ -55,8 +55,8 @@ def client(scripted, new_client):
     return new_client(scripted.url, protocol="simpleio")
 
 
-def test_a_get_when_idle_and_a_new_request_to_send(scripted, client, monkeypatch):
-    await_greetings(monkeypatch)
+def test_a_get_when_idle_and_a_new_request_to_send(scripted, new_client):
+    client = new_client(scripted.url, protocol="simpleio", timings=PATIENT_GREETING)
     client.connect()
     scripted.next().reply(status="polling timeout")
     held = scripted.next()
@@ -90,8 +90,9 @@ def test_sends_are_confirmed_although_posts_are_held_and_then_all_is_quiet(scrip
     assert len(scripted.requests) == before and original.held and client.stats()["errors"] == 0
 
 
-def test_ids_are_echoed_as_they_came_before_the_handler_ends(original, client, monkeypatch):
-    await_greetings(monkeypatch)  # a second request would be given the messages too
+def test_ids_are_echoed_as_they_came_before_the_handler_ends(scripted, original, new_client):
+    # A second request would be given the messages too.
+    client = new_client(scripted.url, protocol="simpleio", timings=PATIENT_GREETING)
     got, finish = Seen(), threading.Event()
     client.on("price")(lambda message: got.add(("price", message.body)) or finish.wait(PATIENCE))
     client.on()(lambda message: got.add((message.event, message.body)))
@@ -106,8 +107,9 @@ def test_ids_are_echoed_as_they_came_before_the_handler_ends(original, client, m
     assert got.wait(5) == [("price", 5), (None, [1]), (None, {"other": 1}), (None, "plain"), ("ping", None)]
 
 
-def test_a_message_that_comes_again_is_confirmed_again_and_handled_once(original, client, monkeypatch):
-    await_greetings(monkeypatch)  # a second request would be given the message too
+def test_a_message_that_comes_again_is_confirmed_again_and_handled_once(scripted, original, new_client):
+    # A second request would be given the message too.
+    client = new_client(scripted.url, protocol="simpleio", timings=PATIENT_GREETING)
     got = Seen()
     client.on()(got.body)
     client.connect()
@@ -128,10 +130,14 @@ def test_both_ways_at_once(original, client):
     assert client.flush(PATIENCE) and got.wait(300) == original.got == list(range(300))
 
 
-def test_endless_retries_with_a_growing_delay(scripted, new_client, monkeypatch):
-    await_greetings(monkeypatch)
+def test_endless_retries_with_a_growing_delay(scripted, new_client):
     scripted.script = lambda request: request.raw(500)
-    new_client(scripted.url, protocol="simpleio", backoff=simpleio.Backoff(min=0.01, max=0.08)).connect()
+    new_client(
+        scripted.url,
+        protocol="simpleio",
+        backoff=simpleio.Backoff(min=0.01, max=0.08),
+        timings=PATIENT_GREETING,
+    ).connect()
     gaps = [b.at - a.at for a, b in itertools.pairwise(scripted.requests.wait(9))]
     assert all(gap >= (min(0.01 * 2**n, 0.08) if n < 5 else 0.04) for n, gap in enumerate(gaps))
 

@@ -2,15 +2,15 @@
 
 import json
 import zlib
+from functools import partial
 
 import pytest
-from support import PATIENCE, Seen, await_greetings, eventually, skip_client_time, user, watch
+from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client import reception
-from simpleio.client.core import event_streams, pace, polling, timetable
-from simpleio.client.core.event_streams import FIRST_PAUSE, StreamTrust
-from simpleio.client.core.pace import RELEARN
+from simpleio.client.core import timetable
+from simpleio.client.core.event_streams import StreamTrust
+from simpleio.client.timings import Timings
 from simpleio.protocol.limits import WINDOW
 
 APP = """
@@ -33,11 +33,17 @@ GZIP = "proxy_http_version 1.1; gzip on; gzip_types *; gzip_proxied any; gzip_mi
 SESSION = {"overlap": True, "session": "s", "offers": ["outcomes", "stream"]}
 
 
-@pytest.fixture(autouse=True)
-def patient_streams(monkeypatch):
-    """A busy machine must not look like a proxy that holds the first event back."""
-    monkeypatch.setattr(event_streams, "LATE", PATIENCE)
-    await_greetings(monkeypatch)  # one that is given up may still arrive, and then ends the stream
+def patient(**others):
+    """A busy machine must not look like a proxy that holds the first event back.
+
+    Nor may a greeting be given up: it could still arrive, and then end the stream.
+    """
+    return Timings(**{"first_event": PATIENCE, "greeting": PATIENCE, **others})
+
+
+@pytest.fixture
+def new_client(new_client):
+    return partial(new_client, timings=patient())
 
 
 def start(programs, kind):
@@ -82,12 +88,11 @@ def test_one_poll_brings_many_messages_one_by_one(programs, new_client, kind):
     assert client.close() == [] and client.stats()["errors"] == 0
 
 
-def test_a_proxy_that_buffers_costs_no_message_and_no_error(programs, new_client, monkeypatch):
-    monkeypatch.setattr(event_streams, "LATE", 0.3)
+def test_a_proxy_that_buffers_costs_no_message_and_no_error(programs, new_client):
     programs.write("app.py", APP)
     url = programs.gunicorn("app:hides_its_streams", "--threads=8").url
     polls, got = record_polls(), Seen()
-    client = new_client(programs.nginx(url, GZIP), auth=polls)
+    client = new_client(programs.nginx(url, GZIP), auth=polls, timings=patient(first_event=0.3))
     client.on()(got.body)
     client.connect()
     for n in range(5):
@@ -272,9 +277,9 @@ def test_one_dropped_connection_is_excused(scripted, greeted):
         poll.hang_up()
 
 
-def test_json_may_answer_and_may_withdraw_the_offer(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(timetable, "LINGER", PATIENCE)  # the answer to a lone ack would renew the offer
-    client, got = greeted()
+def test_json_may_answer_and_may_withdraw_the_offer(scripted, greeted):
+    # The answer to a lone ack would renew the offer.
+    client, got = greeted(timings=patient(linger=PATIENCE))
     scripted.next().reply(user("m.1", 1), cursor="c.1", **SESSION)
     poll = scripted.next()
     assert asks_for_stream(poll) and got.wait(1) == [1]
@@ -282,9 +287,9 @@ def test_json_may_answer_and_may_withdraw_the_offer(scripted, greeted, monkeypat
     assert not asks_for_stream(scripted.next()) and client.stats()["errors"] == 0
 
 
-def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(timetable, "LINGER", PATIENCE)  # so that the poll waits for them all
-    greeted()
+def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted):
+    # So that the poll waits for them all.
+    greeted(timings=patient(linger=PATIENCE))
     scripted.next().reply(*(user(f"m.{n}") for n in range(1, 1001)), cursor="c.1000", **SESSION)
     poll = scripted.next()
     assert len(poll.acked) > timetable.MANY_ACKS
@@ -293,22 +298,15 @@ def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted,
 
 
 @pytest.mark.parametrize("cause", ["time", "flush", "close", "ack", "awaited message", "many"])
-def test_acks_of_published_messages_gather_until_there_is_a_cause(
-    scripted, acks, greeted, monkeypatch, cause
-):
-    monkeypatch.setattr(timetable, "GATHER", 10 * PATIENCE)
-    client, got = greeted()
+def test_acks_of_published_messages_gather_until_there_is_a_cause(scripted, acks, greeted, cause):
+    client, got = greeted(timings=patient(gather=1 if cause == "time" else 10 * PATIENCE))
     client.on("ack")(lambda message: message.ack())
     stream = Stream(scripted.next())
     for n in (1, 2, 3):
         stream.write(event(user(f"m.{n}", n, published=True), at=n))
         got.wait(n)
     eventually(lambda: client.stats()["inbox"] == 0)
-    if cause == "time":
-        with (runtime := client._runtime()).lock:
-            monkeypatch.setattr(timetable, "GATHER", 0.5)
-            runtime.monitor.progressed()
-    elif cause in ("flush", "close"):
+    if cause in ("flush", "close"):
         getattr(client, cause)(PATIENCE)
     elif cause == "ack":
         stream.write(event(user("m.4", event="ack", published=True), at=4))
@@ -317,7 +315,11 @@ def test_acks_of_published_messages_gather_until_there_is_a_cause(
     elif cause == "many":
         stream.write(event(*(user(f"m.{n}", published=True) for n in range(4, 1000)), at=999))
     acks.wait(3)
-    assert next(each.acked for each in scripted.requests if each.acked)[:3] == ["m.1", "m.2", "m.3"]
+    first = next(each for each in scripted.requests if each.acked)
+    if cause == "time":
+        assert first.at - stream.poll.at > 0.9
+    else:
+        assert first.acked[:3] == ["m.1", "m.2", "m.3"]
 
 
 def test_a_new_handler_replaces_the_stream_with_one_that_has_no_cursor(scripted, acks, greeted):
@@ -332,10 +334,9 @@ def test_a_new_handler_replaces_the_stream_with_one_that_has_no_cursor(scripted,
     assert got.wait(1) == [1] and client.stats()["errors"] == 0
 
 
-def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(timetable, "FULL", 10 * PATIENCE)  # so that only `open` starts a poll
-    monkeypatch.setattr(reception, "UNCLAIMED_AFTER", 10 * PATIENCE)
-    client, _ = greeted(handles=False)
+def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greeted):
+    # So that only `open` starts a poll.
+    client, _ = greeted(handles=False, timings=patient(full_inbox=10 * PATIENCE, unclaimed=10 * PATIENCE))
     errors = watch(client, "error")
     stream = Stream(scripted.next()).write(event(*(user(f"m.{n}") for n in range(WINDOW)), at=1))
     stream.write(event(user("one.more"), at=2))
@@ -348,10 +349,9 @@ def test_a_server_that_ignores_the_window_cannot_fill_the_inbox(scripted, greete
     assert scripted.next().json["cursor"] == "c.3" and client.stats()["inbox"] == WINDOW + 1
 
 
-def test_streams_that_end_at_once_are_paced(scripted, greeted, monkeypatch):
-    monkeypatch.setattr(polling, "HELD", PATIENCE)  # a busy machine must not make them look held
-    monkeypatch.setattr(pace, "QUICK", PATIENCE)
-    greeted()
+def test_streams_that_end_at_once_are_paced(scripted, greeted):
+    # A busy machine must not make them look held.
+    greeted(timings=patient(held=PATIENCE, quick=PATIENCE))
     polls = []
     for _ in range(6):
         polls.append(scripted.next())
@@ -382,8 +382,8 @@ def test_a_redirect_that_adds_a_slash_is_remembered_while_it_holds(scripted, new
 
 
 def test_each_blamed_stream_doubles_the_pause_until_one_opens():
-    trust, now = StreamTrust(), 0.0
-    for pause in [60, 120, 240, 480, RELEARN, RELEARN]:
+    trust, now = StreamTrust(Timings()), 0.0
+    for pause in [60, 120, 240, 480, 600, 600]:
         trust.stream_failed(now)
         trust.request_succeeded(now)
         trust.request_failed()  # a later outage says nothing about streams
@@ -391,11 +391,11 @@ def test_each_blamed_stream_doubles_the_pause_until_one_opens():
         now += pause
     trust.stream_opened()
     trust.stream_failed(now)
-    assert trust.allows(now + FIRST_PAUSE)
+    assert trust.allows(now + 60)
 
 
 def test_an_answer_from_before_an_outage_does_not_blame_the_stream():
-    trust = StreamTrust()
+    trust = StreamTrust(Timings())
     trust.stream_failed(10)
     trust.request_succeeded(9)
     trust.request_failed()

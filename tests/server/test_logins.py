@@ -7,7 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import PATIENCE, Seen, await_goodbyes, eventually, on_every_store, on_shared_stores, watch
+from support import (
+    PATIENCE,
+    PATIENT_CLIENT,
+    Seen,
+    eventually,
+    on_every_store,
+    on_shared_stores,
+    watch,
+)
 
 import simpleio
 from simpleio.server.rules import Timings
@@ -82,13 +90,12 @@ def test_a_timeout_names_the_store_and_an_unknown_user(running, server, store, n
         server.send(client.id).result(0.01)
 
 
-def test_pairs_share_a_server_and_need_no_login(new_server, monkeypatch):
-    await_goodbyes(monkeypatch)
+def test_pairs_share_a_server_and_need_no_login(new_server):
     server = new_server(authenticate=lambda request: None)
     server.on()(lambda message: message.user)
     came = watch(server, "connected")
     for name in ("alice", "bob"):
-        with simpleio.testing.pair(server, user=name) as (_, client):
+        with simpleio.testing.pair(server, user=name, timings=PATIENT_CLIENT) as (_, client):
             assert client.send().result(PATIENCE) == name
     assert came.wait(2) == ["alice", "bob"] and server.online() == []
 

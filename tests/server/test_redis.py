@@ -11,7 +11,7 @@ import pytest
 import redis
 import trustme
 from programs import need
-from support import PATIENCE, Seen, await_goodbyes, await_greetings, eventually, free_port, watch
+from support import PATIENCE, PATIENT_CLIENT, Seen, eventually, free_port, watch
 from test_store_contract import Listener, allow_slow_commits, silence_alarms
 
 import simpleio
@@ -255,13 +255,12 @@ def test_closing_lets_a_send_finish(new_server, admin, monkeypatch):
         eventually(lambda: len(admin.client_list()) == 1)
 
 
-def test_it_goes_back_to_its_empty_size(running, server, admin, new_client, monkeypatch):
-    await_greetings(monkeypatch)  # one that came after the goodbye would make the client known again
-    await_goodbyes(monkeypatch)
+def test_it_goes_back_to_its_empty_size(running, server, admin, new_client):
+    # A greeting that came after the goodbye would make the client known again.
     server.on()(lambda message: "a reply")
     expiring = server.send_many("nobody", ["x" * 100] * 3000 + ["x" * 5000], ttl=0.5)
     confirmed = server.send_many("c", ["x" * 100] * 3000 + ["x" * 5000])
-    with new_client(running.url, client_id="c") as client:
+    with new_client(running.url, client_id="c", timings=PATIENT_CLIENT) as client:
         client.on()(lambda message: "a reply")
         client.send().result(PATIENCE), confirmed[-1].result(PATIENCE)
     assert all(isinstance(delivery.exception(PATIENCE), simpleio.Expired) for delivery in expiring)

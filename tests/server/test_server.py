@@ -12,8 +12,8 @@ import pytest
 import requests
 from support import (
     PATIENCE,
+    PATIENT_CLIENT,
     Seen,
-    await_goodbyes,
     eventually,
     on_every_store_and_driver,
     our_threads,
@@ -22,6 +22,7 @@ from support import (
 )
 
 import simpleio
+from simpleio.client.timings import Timings as ClientTimings
 from simpleio.server.rules import Timings
 
 pytestmark = on_every_store_and_driver
@@ -182,12 +183,11 @@ def test_a_new_poll_releases_the_older_and_close_releases_all(serve):
     eventually(lambda: our_threads() <= before)
 
 
-def test_every_live_client_gets_each_message_and_the_first_success_settles(alice, monkeypatch):
-    monkeypatch.setattr("simpleio.client.reception.UNCLAIMED_AFTER", PATIENCE)
+def test_every_live_client_gets_each_message_and_the_first_success_settles(alice):
     server, device = alice(timings=Timings(at_hand=2 * PATIENCE))  # the slow one may poll late
     got = Seen()
     device(lambda message: got.body(message) or 1 / 0)
-    slow = device()
+    slow = device(timings=ClientTimings(unclaimed=PATIENCE))
     device(receive=False)
     accepted, refused = server.send_many("alice", ["a", "b"])
     assert got.wait(2) == ["a", "b"] and not accepted.done()
@@ -196,10 +196,9 @@ def test_every_live_client_gets_each_message_and_the_first_success_settles(alice
     assert isinstance(refused.exception(PATIENCE), simpleio.RemoteError)
 
 
-def test_a_refusal_stands_once_the_other_client_leaves(alice, monkeypatch):
-    await_goodbyes(monkeypatch)
+def test_a_refusal_stands_once_the_other_client_leaves(alice):
     server, device = alice()
-    refuser, silent = device(lambda message: 1 / 0), device()
+    refuser, silent = device(lambda message: 1 / 0, timings=PATIENT_CLIENT), device(timings=PATIENT_CLIENT)
     delivery = server.send("alice", 1)
     eventually(lambda: refuser.stats()["received"])
     silent.close()
@@ -269,12 +268,11 @@ def test_channels(serve, new_client):
     assert post(running.url, client="gone").json()["messages"] == []
 
 
-def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(serve, new_client, monkeypatch):
+def test_presence_follows_the_last_client_whether_or_not_it_says_goodbye(serve, new_client):
     def come_and_say_goodbye():
-        with new_client(running.url, headers=bearer("a")) as client:
+        with new_client(running.url, headers=bearer("a"), timings=PATIENT_CLIENT) as client:
             client.wait_connected(PATIENCE)
 
-    await_goodbyes(monkeypatch)
     running = serve(authenticate=TOKENS, timings=Timings(sweep=0.05))
     server, silent = running.server, {"headers": bearer("a"), "stream": "s"}
     came, went = watch(server, "connected"), watch(server, "disconnected")

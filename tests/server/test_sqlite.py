@@ -15,9 +15,8 @@ import redis
 import requests
 from support import (
     PATIENCE,
+    PATIENT_CLIENT,
     Seen,
-    await_goodbyes,
-    await_greetings,
     eventually,
     free_port,
     on_shared_stores,
@@ -281,7 +280,7 @@ def test_a_request_that_is_interrupted_while_it_records_frees_its_client(program
 
 
 @on_shared_stores
-def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client, tmp_path, monkeypatch):
+def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client, tmp_path):
     def size():
         if store.startswith("redis"):
             with redis.Redis.from_url(store) as client:
@@ -295,15 +294,14 @@ def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client,
         query = "SELECT (page_count - freelist_count) * 4096 FROM pragma_page_count, pragma_freelist_count"
         return sql(tmp_path / "store.db", query)[0][0]
 
-    await_greetings(monkeypatch)  # one that came after the goodbye would make the client known again
-    await_goodbyes(monkeypatch)
+    # A greeting that came after the goodbye would make the client known again.
     server.online()
     empty = size()
     server.on()(lambda message: "a reply")
     expiring = server.send_many("nobody", ["x" * 100] * 20_000, ttl=0.5)
     confirmed = server.send_many("c", ["x" * 100] * 20_000)
     assert size() > empty + 2_000_000
-    with new_client(running.url, client_id="c") as client:
+    with new_client(running.url, client_id="c", timings=PATIENT_CLIENT) as client:
         client.on()(lambda message: "a reply")
         client.send().result(PATIENCE), confirmed[-1].result(PATIENCE)
     assert all(isinstance(delivery.exception(PATIENCE), simpleio.Expired) for delivery in expiring)

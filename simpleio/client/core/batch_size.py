@@ -15,7 +15,7 @@ Sizes are weights, in bytes.
 import math
 
 from ...protocol.limits import BATCH
-from .pace import RELEARN
+from ..timings import Timings
 
 FIRST = 64_000  # before anything is known: three seconds at 20 kB/s
 LEAST = 4_000  # with less, a request is mostly headers, so its size is not why it failed
@@ -23,7 +23,8 @@ GROWTH = 16  # a short burst may pass a rate limit unslowed, so it vouches for o
 
 
 class BatchSize:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, timings: Timings) -> None:
+        self._relearn = timings.relearn
         self._target = timeout / 2
         self._fits = FIRST
         self._allowed = BATCH  # by whatever answers 413
@@ -53,4 +54,4 @@ class BatchSize:
 
     def too_large(self, size: int, now: float) -> None:
         """The batch got a 413."""
-        self._allowed, self._allowed_until = size // 2, now + RELEARN
+        self._allowed, self._allowed_until = size // 2, now + self._relearn

@@ -15,6 +15,7 @@ from msgspec import Struct
 from ...errors import Error, MessageTooLarge, TransportError
 from ...protocol.limits import MAX_COUNT
 from ...protocol.messages import Ack
+from ..timings import Timings
 from . import content_filter
 from .attempts import Attempt, Lane
 from .batch_size import BatchSize
@@ -39,11 +40,11 @@ class Refusal(Struct):
 
 
 class Batcher:
-    def __init__(self, queues: Queues, timeout: float, consecutive: bool) -> None:
+    def __init__(self, queues: Queues, timeout: float, consecutive: bool, timings: Timings) -> None:
         """``consecutive`` is for a wire format that gives only the number of a batch's first message."""
         self._queues = queues
         self._consecutive = consecutive
-        of_sends, of_others = BatchSize(timeout), BatchSize(timeout)
+        of_sends, of_others = BatchSize(timeout, timings), BatchSize(timeout, timings)
         self.sizes = {lane: of_sends if lane is Lane.SEND or lane.copies else of_others for lane in Lane}
         self._portion = Portion(MAX_COUNT)
         self._filter = content_filter.ContentFilter()

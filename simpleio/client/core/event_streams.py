@@ -13,19 +13,18 @@ import math
 from ...errors import Error, TransportError
 from ...protocol.limits import WINDOW_BYTES
 from ...protocol.messages import Response
+from ..timings import Timings
 from .attempts import Attempt
-from .pace import RELEARN
 
-LATE = 2.0  # seconds that the first event may take
 SLOW_UPLINK = 100_000  # bytes a second: the poll's acks get time to go up at this speed
-FIRST_PAUSE = 60.0  # seconds without streams after one is blamed. It doubles each time, up to `RELEARN`.
 
 
 class StreamTrust:
     """Whether the way to the server lets streams through."""
 
-    def __init__(self) -> None:
-        self._pause = FIRST_PAUSE
+    def __init__(self, timings: Timings) -> None:
+        self._timings = timings
+        self._pause = self._timings.stream_pause
         self._paused_until = -math.inf
         self._suspected_at: float | None = None  # a stream failed then, and no request has shown why yet
         self._drops = 0  # since a stream last opened
@@ -34,7 +33,7 @@ class StreamTrust:
         return now >= self._paused_until
 
     def stream_opened(self) -> None:
-        self._pause, self._suspected_at, self._drops = FIRST_PAUSE, None, 0
+        self._pause, self._suspected_at, self._drops = self._timings.stream_pause, None, 0
 
     def stream_failed(self, now: float, error: Error | None = None) -> None:
         """Its first event never came or, with no ``error``, was late.
@@ -49,7 +48,7 @@ class StreamTrust:
 
     def request_succeeded(self, started: float) -> None:
         if self._suspected_at is not None and started >= self._suspected_at:
-            self._pause, self._suspected_at = min(2 * self._pause, RELEARN), None
+            self._pause, self._suspected_at = min(2 * self._pause, self._timings.relearn), None
 
     def request_failed(self) -> None:
         if self._suspected_at is not None:
@@ -59,8 +58,8 @@ class StreamTrust:
 class EventStream:
     """A poll in flight that asked for a stream."""
 
-    def __init__(self, poll: Attempt) -> None:
-        patience = min(LATE + poll.size / SLOW_UPLINK, (poll.request.wait or 0) / 2)
+    def __init__(self, poll: Attempt, timings: Timings) -> None:
+        patience = min(timings.first_event + poll.size / SLOW_UPLINK, (poll.request.wait or 0) / 2)
         self.late_at = poll.started + patience  # never, once it has opened
         self.opened_at: float | None = None  # when the first event came
         self.arrived = 0  # messages that were new

@@ -12,13 +12,14 @@ result is one needless connection.
 
 import math
 
-from .pace import RELEARN
+from ..timings import Timings
 
 BRIEF = 1.0  # seconds: no NAT forgets sooner, so silence after a shorter pause has another cause
 
 
 class IdleTrust:
-    def __init__(self, poll_timeout: float) -> None:
+    def __init__(self, poll_timeout: float, timings: Timings) -> None:
+        self._relearn = timings.relearn
         self._longest = poll_timeout * 4 / 7  # 20 of the default 35
         self._shortened = self._longest
         self._shortened_until = -math.inf
@@ -34,7 +35,7 @@ class IdleTrust:
 
     def went_silent(self, now: float) -> None:
         if self._pause > BRIEF:
-            self._shortened, self._shortened_until = max(self._pause / 2, BRIEF), now + RELEARN
+            self._shortened, self._shortened_until = max(self._pause / 2, BRIEF), now + self._relearn
 
     def ended(self, now: float) -> None:
         self._idle_since = now

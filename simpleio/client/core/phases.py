@@ -12,10 +12,10 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-GOODBYE_WAIT = 0.5  # seconds; without a goodbye, the server only takes longer to see that we have gone
+from ..timings import Timings
+
 HELD_ACKS_WAIT = 1.0  # seconds; another implementation may read our last acks and still hold their request
 EXIT_STALL = 5.0  # seconds that an exit waits for a server that is reachable and confirms nothing
-EXIT_OUTAGE = 1.0  # seconds that it waits for one that is failing; and then for acks
 
 
 class Phase(Enum):
@@ -74,7 +74,8 @@ class Wait:
 class Lifecycle:
     """Owns the phase, and the times at which closing stops waiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, timings: Timings) -> None:
+        self._timings = timings
         self.phase = Phase.RUNNING
         self.takes_messages = True  # this and the next follow from the phase, and are read for each message
         self.closed = False
@@ -112,11 +113,11 @@ class Lifecycle:
                 return wait
             may_say_goodbye = progress.session_alive and not self._can_flush(progress)
             self.move(Event.DRAINED if may_say_goodbye else Event.END)
-            self._goodbye_until = now + GOODBYE_WAIT
+            self._goodbye_until = now + self._timings.goodbye
         if self.phase is Phase.GOODBYE:
             if progress.outbox_erased and not self.goodbye_due:
                 self.goodbye_due = True
-                self._goodbye_until = now + GOODBYE_WAIT
+                self._goodbye_until = now + self._timings.goodbye
             if now < (until := min(self._goodbye_until, self._deadline)):
                 return Wait(until)
             self.move(Event.END)
@@ -148,7 +149,8 @@ class Lifecycle:
 class ExitPatience:
     """How long a process that is ending waits, before it closes a client: while messages get confirmed."""
 
-    def __init__(self, target: int, confirmed: int, now: float, deadline: float) -> None:
+    def __init__(self, target: int, confirmed: int, now: float, deadline: float, outage: float) -> None:
+        self._outage = outage
         self.target = target  # messages from this number on were sent after the exit began
         self._confirmed = confirmed
         self._progressed = now
@@ -157,10 +159,5 @@ class ExitPatience:
     def lasts(self, confirmed: int, failing: bool, now: float) -> bool:
         if confirmed != self._confirmed:
             self._confirmed, self._progressed = confirmed, now
-        stall = EXIT_OUTAGE if failing else EXIT_STALL
+        stall = self._outage if failing else EXIT_STALL
         return now <= min(self._progressed + stall, self._deadline)
-
-
-def time_to_close_at_exit(failing: bool, deadline: float, now: float) -> float:
-    """The timeout of the `close` that follows an `ExitPatience`."""
-    return 0 if failing else min(EXIT_OUTAGE, max(0, deadline - now))

@@ -7,20 +7,20 @@ import math
 
 from ...errors import Error
 from ...protocol.messages import Response
+from ..timings import Timings
 from .attempts import Attempt
 from .event_streams import EventStream, StreamTrust
 from .pace import Pace
 from .portion import Portion, may_be_for_size
 from .retry import MAX_RETRY_AFTER
 
-HELD = 0.01  # seconds after which our server's answer to a poll counts as held
-
 
 class Polling:
-    def __init__(self, poll_timeout: float, window: int) -> None:
-        self.pace = Pace(poll_timeout)
+    def __init__(self, poll_timeout: float, window: int, timings: Timings) -> None:
+        self._timings = timings
+        self.pace = Pace(poll_timeout, timings)
         self.portion = Portion(window)
-        self.streams = StreamTrust()
+        self.streams = StreamTrust(timings)
         self.events: EventStream | None = None
         self.nudged = False  # another request has gone out that may end the latest poll
         self.ended = -math.inf  # when the last poll did
@@ -41,7 +41,7 @@ class Polling:
 
     def begin(self, poll: Attempt) -> None:
         self.nudged = False
-        self.events = EventStream(poll) if poll.request.accepts_stream else None
+        self.events = EventStream(poll, self._timings) if poll.request.accepts_stream else None
 
     def end(self, now: float) -> None:
         self.ended, self.events = now, None
@@ -51,7 +51,7 @@ class Polling:
         self._pause(response.extra.pause, now)
         # Our server says so when it cannot hold a poll, and a short `hold` is its owner's choice.
         is_ours = response.extra.session is not None
-        held = is_ours and now - poll.started > HELD
+        held = is_ours and now - poll.started > self._timings.held
         carried_acks = is_ours and bool(poll.request.acks) and not poll.request.wait
         had_cause_to_end = any((arrived, poll.items, held, carried_acks, self.nudged))
         self.pace.answered(poll.started, now, had_cause_to_end)
@@ -63,7 +63,9 @@ class Polling:
     def stream_ended(self, poll: Attempt, events: EventStream, now: float) -> None:
         assert events.opened_at is not None
         self._pause(events.pause, now)
-        self.pace.answered(poll.started, now, events.arrived > 0 or now - events.opened_at > HELD)
+        self.pace.answered(
+            poll.started, now, events.arrived > 0 or now - events.opened_at > self._timings.held
+        )
 
     def _pause(self, seconds: float, now: float) -> None:
         self._paused_until = now + min(seconds, MAX_RETRY_AFTER) if seconds else -math.inf

@@ -28,6 +28,7 @@ from http import HTTPStatus
 from ...errors import Closed, Error, ProtocolError, Retry, TransportError
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
+from ..timings import DEFAULT_TIMINGS, Timings
 from . import peers, timetable
 from .answers import Journal
 from .attempts import Attempt, Lane, Outcome
@@ -46,7 +47,7 @@ from .queues import Outgoing, Queues
 from .retry import MAX_RETRY_AFTER, RetryState
 from .send_pause import SendPause
 from .sender import Sender
-from .timetable import GREETING, MANY_ACKS, NEVER
+from .timetable import MANY_ACKS, NEVER
 
 NO_HEADERS = "the message has headers, which the server cannot take: it needs this version and protocol lpio"
 
@@ -65,6 +66,7 @@ class Settings:
     stream: bool = False
     window: int = WINDOW
     chosen: bool = False  # the client's id will be used again, by its next run
+    timings: Timings = DEFAULT_TIMINGS
 
 
 class ClientProtocol:
@@ -81,8 +83,9 @@ class ClientProtocol:
         """``stream`` is a random token. With an outbox, ``journal`` gets the acks to keep."""
         self._settings = settings
         self._client = client
+        timings = self.timings = settings.timings
         self.login = Login(journal)
-        self.lifecycle = Lifecycle()
+        self.lifecycle = Lifecycle(timings)
         self.peer = peers.presume(settings.has_acks)
         self.offer = peers.Offer(headers=None if settings.has_acks else False)
         self.queues = Queues(collect)
@@ -95,11 +98,11 @@ class ClientProtocol:
         # Where to arrive is to be confirmed, we ask for no message until somebody is there to take it.
         self.has_taker = settings.has_acks
         self._handlers_suspended = False
-        self.polling = Polling(settings.poll_timeout, settings.window)
+        self.polling = Polling(settings.poll_timeout, settings.window, timings)
         self.send_pause = SendPause()
         self.copies = Copies()
         patience = min(settings.ack_timeout, settings.poll_timeout)
-        self._batcher = Batcher(self.queues, patience, consecutive=not settings.has_acks)
+        self._batcher = Batcher(self.queues, patience, not settings.has_acks, timings)
 
     @property
     def phase(self) -> Phase:
@@ -246,7 +249,13 @@ class ClientProtocol:
         self.handling.defer(now)
         self.queues.hurry()
         self.retry.retry_now()
-        return ExitPatience(self.sender.next_seq, self.sender.confirmed, now, deadline)
+        return ExitPatience(
+            self.sender.next_seq, self.sender.confirmed, now, deadline, self.timings.exit_outage
+        )
+
+    def time_to_close_at_exit(self, deadline: float, now: float) -> float:
+        """The timeout of the `close` that follows an `ExitPatience`."""
+        return 0 if self.retry.failures else min(self.timings.exit_outage, max(0, deadline - now))
 
     def delays_exit(self, patience: ExitPatience, now: float) -> bool:
         """Whether a process that is ending should wait longer before it closes this client."""
@@ -589,7 +598,7 @@ class ClientProtocol:
         if (events := self._events_of(attempt)) is not None and now >= events.late_at:
             self.polling.streams.stream_failed(now)
         if self.flying.get(attempt.lane) is attempt and not attempt.lane.copies:
-            if not self.peer.greeted and now >= attempt.started + GREETING:
+            if not self.peer.greeted and now >= attempt.started + self.timings.greeting:
                 self.peer = replace(self.peer, greeted=True)  # it holds even a greeting, so wait no longer
             self.sender.put_back(attempt.items, overdue=overdue)
             self.queues.put_back([], attempt.request.acks)

@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 
 NEVER = math.inf
 NOW = -math.inf
-GREETING = 0.5  # seconds that a server gets to answer a request which asked not to be held
-LINGER = 0.002  # seconds that a poll waits for quick handlers, so that their acks ride with it
-GATHER = 1.0  # seconds that acks which nobody waits for may wait for others, beside a stream
-FULL = 1.0  # seconds that a poll waits for room in the inbox
 SETTLE = 0.02  # seconds that a poll's acks get to arrive before more acks abort it
 SETTLE_EACH = 5e-5  # seconds more for each of those acks
 MANY_ACKS = 500  # with more, a request asks not to be held, so that their places in the window come free
@@ -56,7 +52,7 @@ def _overlapped_at(core: "ClientProtocol", lane: Lane) -> float:
         return _acks_beside_stream_at(core)
     if Lane.POLL in core.flying:
         return min(acks_at(core), _nudge_at(core))
-    poll_takes_acks = not core.acks_awaited and _poll_at(core) <= core.polling.ended + LINGER
+    poll_takes_acks = not core.acks_awaited and _poll_at(core) <= core.polling.ended + core.timings.linger
     return NEVER if poll_takes_acks else acks_at(core)
 
 
@@ -90,7 +86,7 @@ def abort_at(core: "ClientProtocol") -> float:
     if peer.overlapping or answer_is_coming:
         return NEVER
     if not peer.greeted:
-        return max(core.sender.ready_at(), poll.started + GREETING)
+        return max(core.sender.ready_at(), poll.started + core.timings.greeting)
     settled = poll.started + SETTLE + SETTLE_EACH * len(request.acks)
     if core.acks_awaited and not request.acks:
         settled = NOW
@@ -142,9 +138,9 @@ def _acks_beside_stream_at(core: "ClientProtocol") -> float:
         return at
     window_is_filling = not core.inbox.roomy or len(queues.acks) > MANY_ACKS
     if queues.acks_can_wait and core.phase is Phase.RUNNING and not window_is_filling:
-        return max(at, queues.acks_since + GATHER)
+        return max(at, queues.acks_since + core.timings.gather)
     if core.inbox.unhandled:  # making the request now would take the interpreter from the next handler
-        return max(at, queues.acks_since + LINGER)
+        return max(at, queues.acks_since + core.timings.linger)
     return at
 
 
@@ -155,12 +151,12 @@ def _poll_at(core: "ClientProtocol") -> float:
     releases_another = core.peer.holds_every_request and bool(core.flying)
     if core.inbox.roomy or releases_another:
         return at
-    return max(at, core.polling.ended + FULL)
+    return max(at, core.polling.ended + core.timings.full_inbox)
 
 
 def _linger_until(core: "ClientProtocol") -> float:
     acks_are_coming = core.inbox.unhandled > 0 and not core.inbox.ack_on_arrival
-    return core.polling.ended + LINGER if acks_are_coming else NOW
+    return core.polling.ended + core.timings.linger if acks_are_coming else NOW
 
 
 def _nudge_at(core: "ClientProtocol") -> float:
@@ -169,4 +165,4 @@ def _nudge_at(core: "ClientProtocol") -> float:
         return NEVER
     if core.polling.nudged or len(core.flying) > 1:
         return NEVER
-    return core.flying[Lane.POLL].started + GREETING
+    return core.flying[Lane.POLL].started + core.timings.greeting

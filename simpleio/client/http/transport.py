@@ -32,6 +32,7 @@ from ...protocol.bodies.codec import require_shallow
 from ...protocol.sse import EVENT_STREAM
 from ...protocol.wire import ADDITIONS_HEADER, Encoded
 from ..core.idle_trust import IdleTrust
+from ..timings import Timings
 from .endpoint import Endpoint, displayed
 from .events import event_bodies, is_event_stream
 
@@ -233,14 +234,19 @@ class Transport:
     """One thread makes the requests. `arm` and `abort` are called under the poller's lock."""
 
     def __init__(
-        self, endpoint: Endpoint, jar: RequestsCookieJar, connect_timeout: float, max_size: int
+        self,
+        endpoint: Endpoint,
+        jar: RequestsCookieJar,
+        connect_timeout: float,
+        max_size: int,
+        timings: Timings,
     ) -> None:
         self._endpoint = endpoint
         self._url = endpoint.url  # or with the slash that a redirect has added
         self._jar = jar
         self._connect_timeout = connect_timeout
         self._max_size = max_size
-        self._trust = IdleTrust(connect_timeout)
+        self._trust = IdleTrust(connect_timeout, timings)
         self._line = _Line()
         self._adapter = _Adapter(self._line)
         self.abort = self._line.abort
