@@ -12,7 +12,15 @@ from .mailbox.moves import Mailbox
 from .mailbox.records import MailboxState
 from .rules import Rules
 
+#: A mailbox's key is its user's name. The key of any other record begins with this.
+RESERVED = "\0simpleio "
+
 _states = msgspec.msgpack.Decoder(MailboxState).decode
+
+
+def is_listed(key: str, prefix: str) -> bool:
+    """Whether `Store.keys` gives this key. A reserved one has to be asked for by a reserved prefix."""
+    return key.startswith(prefix) and key.startswith(RESERVED) == prefix.startswith(RESERVED)
 
 
 def new_state(key: str) -> LogState:

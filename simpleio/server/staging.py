@@ -166,7 +166,7 @@ class Staging:
 
     def sweep(self) -> None:
         if self._stage is not None:
-            users = self._stage.users(SWEEP_STEP)
+            users = self._stage.keys(SWEEP_STEP)
             with self._moving:
                 self._move(users)
             if time.monotonic() >= self._prune_at:

@@ -8,7 +8,7 @@ import redis
 from support import PATIENCE, Seen, eventually, on_shared_stores, watch
 
 import simpleio
-from simpleio.server.stores.redis.scripts import tag_of, user_keys
+from simpleio.server.stores.redis.scripts import record_keys, tag_of
 
 
 @on_shared_stores
@@ -81,7 +81,7 @@ def test_a_locked_user_keeps_nobody_in_the_group_waiting(new_server, store):
     async def authenticate(request):
         return request.headers["X-User"]
 
-    server, lock = new_server(authenticate=authenticate), user_keys(tag_of("bob"), "bob")[-1]
+    server, lock = new_server(authenticate=authenticate), record_keys(tag_of("bob"), "bob")[-1]
     came = watch(server, "connected")
 
     async def scenario(database):

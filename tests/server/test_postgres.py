@@ -118,7 +118,7 @@ def test_a_name_is_any_text(handle, name):
         name, lambda t: add(t, b"x") or t.set_note(name, b"\0") or t.announce(Listener.origin, "topic")
     )
     opened.set_member(name, name, True)
-    assert opened.users() == opened.members(name) == [name]
+    assert opened.keys("") == opened.members(name) == [name]
     assert opened.update(name, lambda t: t.notes([name, name[:-1]])) == [b"\0", None]
     assert news.wait(2)[1] == ((name, "topic") if len(name) < 100 else None)
 
@@ -134,7 +134,7 @@ def test_racing_workers_store_a_body_once_free_it_and_never_deadlock(handle, sto
     together(publish, range(4))
     assert sql(store, "SELECT entries FROM simpleio.bodies") == [(120,), (120,)]
     together(lambda n: handles[n].update_each(users[n::4], lambda t: drop(t, [1, 2, 3, 4])), range(4))
-    for table in ("bodies", "entries", "mailboxes"):
+    for table in ("bodies", "entries", "records"):
         assert sql(store, f"SELECT count(*) FROM simpleio.{table}") == [(0,)]
 
 
@@ -224,7 +224,7 @@ def test_a_lost_answer_to_a_commit_is_an_error_and_is_not_repeated(
 
 
 FILL = """CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
-CREATE TRIGGER refuse BEFORE INSERT ON simpleio.mailboxes EXECUTE FUNCTION refuse()"""
+CREATE TRIGGER refuse BEFORE INSERT ON simpleio.records EXECUTE FUNCTION refuse()"""
 TROUBLES = {
     "down": ("ALTER ROLE {0} CONNECTION LIMIT 0", "ALTER ROLE {0} CONNECTION LIMIT -1"),
     "read-only": ("ALTER ROLE {0} SET default_transaction_read_only = on", "ALTER ROLE {0} RESET ALL"),

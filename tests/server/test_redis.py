@@ -57,7 +57,7 @@ def scripts_run(admin):
 
 
 def key_of(user, kind):
-    return scripts.key(scripts.tag_of(user), f"{kind}:{user}")
+    return scripts.tagged(scripts.tag_of(user), f"{kind}:{user}")
 
 
 def stored(server, body):
@@ -229,9 +229,9 @@ def test_a_damaged_user_stops_nobody_else(open_store, admin, state):
     store, users = open_store(), [f"u{n}" for n in range(40)]
     store.update_each(users, add)
     if state is None:
-        admin.set(key_of("u7", "mailbox"), "a key of another type")
+        admin.set(key_of("u7", "record"), "a key of another type")
     else:
-        admin.hset(key_of("u7", "mailbox"), "state", state)
+        admin.hset(key_of("u7", "record"), "state", state)
     with pytest.raises(Damaged):
         store.update("u7", add)
     results = store.update_each(users, add)

@@ -18,7 +18,7 @@ import simpleio
 from simpleio.server import stores
 from simpleio.server.stores.redis import connections, discovery, scripts
 
-ALICE = scripts.key(scripts.tag_of("alice"), "mailbox:alice")
+ALICE = scripts.tagged(scripts.tag_of("alice"), "record:alice")
 SLOT = discovery.slot_of(ALICE)
 
 Member = namedtuple("Member", "id port bus")
@@ -267,7 +267,7 @@ def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stac
     trip = connections._trip
     cluster = Cluster(programs, stack)
     store, users = open_store(stack, cluster.url), [f"u{n}" for n in range(100)]
-    assert store.update_each(users, count_up) == [1] * 100 and sorted(store.users()) == sorted(users)
+    assert store.update_each(users, count_up) == [1] * 100 and sorted(store.keys("")) == sorted(users)
     assert all(node.admin.dbsize() for node in cluster.primaries)
     store.heartbeat([token := f"{Listener.origin}.1"])
     assert max(store.update_each(users, lambda transaction: transaction.since_heartbeat(token))) < PATIENCE

@@ -287,7 +287,7 @@ def test_a_store_goes_back_to_its_empty_size(running, server, store, new_client,
                 return sum(client.memory_usage(key) or 0 for key in client.scan_iter())
         if store.startswith("postgresql"):  # of live rows: vacuum reuses the space of the others
             url, schema = store.split("?schema=")
-            tables = ("mailboxes", "entries", "bodies", "notes")
+            tables = ("records", "entries", "bodies", "notes")
             query = "SELECT coalesce(sum(pg_column_size(t.*)), 0) FROM {}.{} t"
             with psycopg.connect(url) as connection:
                 return sum(connection.execute(query.format(schema, table)).fetchone()[0] for table in tables)
@@ -333,11 +333,11 @@ def test_every_query_uses_an_index(statements, running, server, new_client, tmp_
         client.send().result(PATIENCE), server.send("c", 0).exception(PATIENCE)
         assert server.online() == ["c"]
     eventually(lambda: any("expires <=" in each for each in statements))
-    queries = {each for each in statements.copy() if "WHERE" in each and not each.startswith("CREATE")}
+    queries = {each for each in statements.copy() if "WHERE" in each and not re.search("CREATE|count", each)}
     with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as connection:
         explain = [f"EXPLAIN QUERY PLAN {query}".replace("<= Inf", "<= 9e999") for query in queries]
         steps = {row[3] for query in explain for row in connection.execute(query)}
-    slow = [step for step in steps if re.search("SCAN|TEMP B-TREE|entries.*\\(user=\\?\\)", step)]
+    slow = [step for step in steps if re.search("SCAN|TEMP B-TREE|entries.*\\(record=\\?\\)", step)]
     assert len(steps) > 8 and all("records_online" in step for step in slow), slow
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from support import PATIENCE, Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
+from simpleio.server.kinds import RESERVED
 from simpleio.server.log.records import STATUSES, Entry
 from simpleio.server.mailbox.records import Client, Place, Run
 
@@ -46,14 +47,15 @@ def silence_alarms(monkeypatch):
     monkeypatch.setattr("simpleio._system.threads.Alarm.set", lambda *_: None)
 
 
-def add(transaction, *bodies, origin="here", token="t", expires=FAR):
+def add(transaction, *bodies, origin="here", token="t", expires=FAR, **fields):
     state = transaction.state
-    entries = [Entry(n, token, 0, expires, 1, origin, body=body) for n, body in enumerate(bodies, state.next)]
+    numbered = enumerate(bodies, state.next)
+    entries = [Entry(n, token, 0, expires, 1, origin, body=body, **fields) for n, body in numbered]
     transaction.append(entries)
     state.next += len(bodies)
     state.size += len(bodies)
-    state.counts[0] += len(bodies)
-    state.due = FAR
+    state.counts[entries[0].status] += len(bodies)
+    state.due = max(FAR, expires)
 
 
 def drop(transaction, seqs):
@@ -76,18 +78,18 @@ def body_of(seq):
 
 
 @on_every_store
-@pytest.mark.parametrize("seed", range(3))
-def test_entries_behave_as_a_table_within_and_across_transactions(open_store, seed):
+@pytest.mark.parametrize("key", ["u", f"{RESERVED}queue q", RESERVED + "é\0" * 200], ids=range(3))
+def test_entries_behave_as_a_table_within_and_across_transactions(open_store, key):
     def play(transaction, table, dice):
         """Returns the table as it should be afterwards."""
         for _ in range(4):
             seqs = sorted(dice.sample(range(1, transaction.state.next + 4), 3))
-            expires, status = FAR + dice.random(), dice.choice(STATUSES)
+            expires, status = dice.choice([FAR + dice.random(), math.inf]), dice.choice(STATUSES)
             match dice.randrange(3):
                 case 0:
                     new = range(transaction.state.next, transaction.state.next + 3)
-                    add(transaction, *map(body_of, new), expires=expires)
-                    table |= dict.fromkeys(new, (0, expires))
+                    add(transaction, *map(body_of, new), expires=expires, status=status)
+                    table |= dict.fromkeys(new, (status, expires))
                 case 1:
                     change(transaction, seqs, status=status, expires=expires)
                     table |= dict.fromkeys(table.keys() & seqs, (status, expires))
@@ -108,7 +110,7 @@ def test_entries_behave_as_a_table_within_and_across_transactions(open_store, se
     store, table = open_store(), {}
     for step in range(40):
         table = store.update(
-            "u", lambda t, n=step, was=table: play(t, dict(was), random.Random(f"{seed} {n}"))
+            key, lambda t, n=step, was=table: play(t, dict(was), random.Random(f"{key} {n}"))
         )
 
 
@@ -120,7 +122,7 @@ def test_the_expired_come_first_to_last(open_store):
         return seqs
 
     store = open_store()
-    for expires in (30, FAR, 10, 20):
+    for expires in (30, math.inf, 10, 20):
         store.update("u", lambda t, expires=expires: add(t, b"x", expires=expires))
     assert [store.update("u", take) for _ in range(3)] == [[3, 4], [1], []]
 
@@ -132,11 +134,38 @@ def test_a_published_body_lasts_until_its_last_member_is_done(open_store):
     for user in users:
         assert store.update(user, lambda t: t.bodies(t.get([1]))) == [body]
         store.update(user, lambda t: drop(t, [1]))
-    assert store.users() == []
+    assert store.keys("") == []
 
 
 @on_every_store
-def test_notes_belong_to_their_user(open_store):
+def test_large_bodies_stay_distinct_whatever_their_origins_and_aliases(open_store):
+    store, bodies = open_store(), [b'"%d%s"' % (n, b"x" * 5000) for n in range(4)]
+    store.update("a", lambda t: add(t, *bodies[:2], origin="", token="published"))
+    store.update("b", lambda t: add(t, bodies[2], token="one", alias="chosen\0"))
+    store.update("c", lambda t: add(t, bodies[3], token="two", alias="chosen\0"))
+    found = [store.update(key, lambda t: t.bodies(t.get([1, 2]))) for key in "abc"]
+    assert found == [bodies[:2], [bodies[2]], [bodies[3]]]
+
+
+@on_every_store
+def test_reserved_keys_are_swept_but_not_counted_or_listed_as_mailboxes(open_store):
+    store, topic = open_store(), f"{RESERVED}topic "
+    mailboxes = ["", "\0", RESERVED[:-1], "ann", "anna", "\U0010ffff"]
+    topics, queue = [topic, topic + "a", topic + "é" * 300, topic + "\U0010ffff"], f"{RESERVED}queue a"
+    for key in [*mailboxes, *topics, queue]:
+        store.update(key, lambda t: add(t, b"1", expires=math.inf))
+    assert (sorted(store.keys("")), store.count()) == (mailboxes, 6)
+    assert (sorted(store.keys("\0")), sorted(store.keys("ann"))) == (mailboxes[1:3], ["ann", "anna"])
+    assert (sorted(store.keys(topic)), sorted(store.keys(RESERVED))) == (topics, [queue, *topics])
+    assert store.due(0, 9) == []
+    store.update(queue, lambda t: setattr(t.state, "due", 1.0))
+    assert store.due(0, 9) == [queue]
+    store.update(queue, lambda t: drop(t, [1]))
+    assert (sorted(store.keys(RESERVED)), store.count()) == (topics, 6)
+
+
+@on_every_store
+def test_notes_belong_to_their_record(open_store):
     store = open_store()
     store.update("u", lambda t: add(t, b"1") or t.set_note("key", b"value"))
     found = store.update_each(["u", "other"], lambda t: t.notes(["none", "key"]))
@@ -146,7 +175,7 @@ def test_notes_belong_to_their_user(open_store):
 
 
 @on_every_store
-def test_transactions_on_one_user_do_not_overlap(open_store):
+def test_transactions_on_one_record_do_not_overlap(open_store):
     first = open_store()
     handles = [first, open_store() if first.shared else first]
     with ThreadPoolExecutor(4) as pool:
@@ -182,7 +211,7 @@ def test_the_indexes_follow_the_state(open_store):
     assert put("u", 50, 50) == (["u"], [], [], 1)
     assert put("u", -1, -50) == ([], ["u"], [], 1)
     assert put("v", -1, -200) == ([], ["v", "u"], ["v"], 2)
-    assert store.due(0, 1) == ["v"] and sorted(store.users()) == ["u", "v"]
+    assert store.due(0, 1) == ["v"] and sorted(store.keys("")) == ["u", "v"]
     assert put("v", -1, 50) == ([], ["u"], [], 2)
     assert put("u", None, -50) == ([], [], [], 1)
 
@@ -229,17 +258,17 @@ def test_a_heartbeat_names_just_the_running_requests_of_its_process(open_store):
     ours.heartbeat([f"{us}.10"])
     assert ages(f"{us}.10")[0] < time.monotonic() - began + 0.01 and named(f"{us}.11") == [False]
     ours.heartbeat([])
-    assert named(f"{us}.10", f"{them}.1") == [False, True] and reader.users() == []
+    assert named(f"{us}.10", f"{them}.1") == [False, True] and reader.keys("") == []
 
 
 @on_shared_stores
 def test_an_announcement_is_heard_only_by_the_process_that_it_is_for(open_store):
     first, second, sender = Listener(), Listener(), open_store()
-    second.origin = first.origin.lower()
+    second.origin, key = first.origin.lower(), f"{RESERVED}topic u v"
     for news in (first, second):
         open_store(news).listen()
         assert news.wait(1) == [None]
-    sender.update("u v", lambda t: add(t, b"1") or t.announce(first.origin, "one"))
-    sender.update("u v", lambda t: add(t, b"2") or t.announce(second.origin, "two"))
-    assert first.wait(2)[1] == ("u v", "one")
-    assert second.wait(2)[1] == ("u v", "two")
+    sender.update(key, lambda t: add(t, b"1") or t.announce(first.origin, "one"))
+    sender.update(key, lambda t: add(t, b"2") or t.announce(second.origin, "two"))
+    assert first.wait(2)[1] == (key, "one")
+    assert second.wait(2)[1] == (key, "two")

@@ -368,7 +368,7 @@ def test_a_damaged_mailbox_fails_a_send_and_is_left_out_of_a_publish(new_server,
     server = new_server()
     server.join("alice", "news")
     server.send("alice")
-    connection.execute("UPDATE simpleio.mailboxes SET state = 'x'")
+    connection.execute("UPDATE simpleio.records SET state = 'x'")
     with connection.transaction():
         with pytest.raises(simpleio.StoreError, match="damaged"):
             server.send("alice", transaction=connection)

@@ -19,7 +19,7 @@ _acks = msgspec.json.Decoder(list[Ack]).decode
 
 
 class Damaged(StoreError):
-    """One user's data cannot be read. The rest of the store works."""
+    """One record cannot be read. The rest of the store works."""
 
 
 def damaged(what: object = "messages are missing") -> Damaged:

@@ -31,7 +31,7 @@ Change = Callable[[Mailbox, list[Entry]], None]
 
 
 def users(store: Store) -> list[str]:
-    return sorted(user for user in store.users() if user != PROBE_USER)
+    return sorted(user for user in store.keys("") if user != PROBE_USER)
 
 
 def check(transactor: Transactor) -> None:

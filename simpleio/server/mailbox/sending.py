@@ -254,7 +254,7 @@ class MailboxSender:
         store = self._transactor.store
         if not store.shared:
             counts = store.update_each(
-                store.users(), lambda each: sum(each.state.counts[s] for s in UNSETTLED)
+                store.keys(""), lambda each: sum(each.state.counts[s] for s in UNSETTLED)
             )
             if left := sum(count for count in counts if isinstance(count, int)):
                 log.warning("Closed with %d message(s) unconfirmed in the memory store", left)

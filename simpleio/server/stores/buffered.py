@@ -36,6 +36,11 @@ def unpack(packed: list[bytes]) -> list[Entry]:
     return decode(_entries, b"\xdd" + len(packed).to_bytes(4, "big") + b"".join(packed))
 
 
+def bounds_of(prefix: str) -> tuple[bytes, bytes]:
+    """Just the keys that begin so are between these, since no UTF-8 has the byte 255."""
+    return prefix.encode(), prefix.encode() + b"\xff"
+
+
 def heartbeat_text(tokens: list[str]) -> str:
     """The requests' numbers, each between spaces. So the text for one request is a part of it, or is not."""
     return f" {' '.join(token.rpartition('.')[2] for token in tokens)} "
@@ -49,21 +54,21 @@ def _intact(entry: Entry, body: bytes | None) -> bytes:
 
 
 class BufferedTransaction(ABC):
-    """``saved`` is the packed state, or None for a new user. No ``fetch`` sees a change made here."""
+    """``saved`` is the packed state, or None for a new record. No ``fetch`` sees a change made here."""
 
     shared = True
     behind = False
 
-    def __init__(self, user: str, now: float, saved: bytes | None) -> None:
-        self.key = user
+    def __init__(self, key: str, now: float, saved: bytes | None) -> None:
+        self.key = key
         self.now = now
         self.saved = saved
-        self.state = new_state(user) if saved is None else read_state(saved)
+        self.state = new_state(key) if saved is None else read_state(saved)
         self.stored: dict[int, Entry] = {}  # as they were fetched
         self.changed: dict[int, Entry | None] = {}  # None if it is dropped; it is new unless in `stored`
         self.new_bodies: dict[str, bytes] = {}
         self.changed_notes: dict[str, bytes | None] = {}
-        self.announcements: set[tuple[str, str]] = set()  # each is an origin and a topic
+        self.announcements: set[tuple[str, str]] = set()  # each is an origin and its news
 
     @abstractmethod
     def fetch(self, seqs: list[int]) -> list[Entry]:
@@ -88,7 +93,7 @@ class BufferedTransaction(ABC):
     # For the commit
 
     def packed(self) -> bytes | None:
-        """The state to save, or None if the user is to be forgotten."""
+        """The state to save, or None if the record is to be forgotten."""
         return None if self.state.empty else pack(self.state)
 
     def entry_changes(self) -> tuple[list[Entry], list[tuple[Entry, Entry]], list[Entry]]:
@@ -150,13 +155,14 @@ class BufferedTransaction(ABC):
     # Changes
 
     def append(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            self.changed[entry.seq] = self._set_body_apart(entry)
+        for place, entry in enumerate(entries):
+            self.changed[entry.seq] = self._set_body_apart(entry, place)
 
-    def _set_body_apart(self, entry: Entry) -> Entry:
+    def _set_body_apart(self, entry: Entry, place: int) -> Entry:
+        """Copies of a published message differ in their numbers, but not in their ``place`` in the append."""
         if len(entry.body) <= (INLINE if entry.origin else INLINE_PUBLISHED):
             return entry
-        key = entry.id if entry.origin else entry.token
+        key = f"{entry.token}.{entry.seq}" if entry.origin else f"{entry.token}+{place}"
         self.new_bodies[key] = entry.body
         return replace(entry, body=b"", body_key=key)
 
@@ -172,5 +178,5 @@ class BufferedTransaction(ABC):
     def set_note(self, key: str, value: bytes | None) -> None:
         self.changed_notes[key] = value
 
-    def announce(self, origin: str, topic: str) -> None:
-        self.announcements.add((origin, topic))
+    def announce(self, origin: str, news: str) -> None:
+        self.announcements.add((origin, news))

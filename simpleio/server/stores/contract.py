@@ -1,4 +1,8 @@
-"""What a store provides. It keeps data and runs transactions; it knows nothing of the protocol."""
+"""What a store provides. It keeps records under keys and runs transactions; it knows nothing of the protocol.
+
+A record is a state, its entries and its notes. A key is any text, NUL included. What an entry's status means
+is for its kind of log to say, and its expiry may be infinite.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -16,7 +20,7 @@ class Listener(Protocol):
     origin: str  # a token that names this process: it is told only what is announced to that name
 
     def announced(self, announcement: tuple[str, str] | None) -> None:
-        """``(user, topic)`` from another process, or None when some announcements may have been lost."""
+        """``(key, news)`` from another process, or None when some announcements may have been lost."""
 
     def is_waiting(self) -> bool:
         """While this is false, a store that has to poll for announcements may doze until `Store.listen`."""
@@ -28,20 +32,20 @@ class Store(Protocol):
     name: str  # for messages to people: it holds no secret
     shared: bool  # other processes see the same data
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        """Run ``action`` alone on this user's data, commit, and return its result.
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
+        """Run ``action`` alone on this record, commit, and return its result.
 
         The action has no side effects, so a store may run it again. It raises only before any change,
-        unless the data is `Damaged`. A commit whose fate is unknown is never repeated.
+        unless the record is `Damaged`. A commit whose fate is unknown is never repeated.
         """
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        """Likewise for each of these distinct users, in few commits. None keeps others waiting long."""
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        """Likewise for each of these distinct records, in few commits. None keeps others waiting long."""
 
-    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        """Like `update_each`, but it waits for no single user, and raises no StoreError.
+    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        """Like `update_each`, but it waits for no single record, and raises no StoreError.
 
-        An error stands for a commit that failed or whose fate is unknown. A user who is left out has
+        An error stands for a commit that failed or whose fate is unknown. A record that is left out has
         certainly not been committed, and may be given to `update`.
         """
 
@@ -49,16 +53,16 @@ class Store(Protocol):
         """The listener has begun to wait for something. This is called often, so it is cheap."""
 
     def due(self, lag: float, limit: int) -> list[str]:
-        """Up to ``limit`` users whose ``state.due`` passed at least ``lag`` seconds ago, earliest first."""
+        """Up to ``limit`` records whose ``state.due`` passed at least ``lag`` seconds ago, earliest first."""
 
-    def postpone(self, user: str, seconds: float) -> None:
-        """Leave a user whose data is `Damaged` out of `due` for a while."""
+    def postpone(self, key: str, seconds: float) -> None:
+        """Leave a record that is `Damaged` out of `due` for a while."""
 
     def count(self) -> int:
-        """How many users it keeps anything about, besides their channels."""
+        """How many mailboxes there are: the length of ``keys("")``."""
 
-    def users(self) -> list[str]:
-        """Those users."""
+    def keys(self, prefix: str) -> list[str]:
+        """The keys that begin so. Those that begin with `RESERVED` are left out, unless ``prefix`` does."""
 
     def online(self) -> list[str]:
         """The users whose ``state.online_until`` is still to come."""
@@ -97,22 +101,22 @@ class Stage(Protocol):
     def members(self, execute: Execute, channel: str) -> list[str]: ...
 
     def look(
-        self, execute: Execute, users: list[str], action: Callable[[Transaction, int, int], T]
+        self, execute: Execute, keys: list[str], action: Callable[[Transaction, int, int], T]
     ) -> dict[str, T | Damaged]:
-        """Run ``action`` on each user's data as the caller sees it, and commit nothing.
+        """Run ``action`` on each record as the caller sees it, and commit nothing.
 
-        It is also given the count and size of the user's staged messages. A user is left out whose data
+        It is also given the count and size of its staged messages. A record is left out if it
         changed each time that it was being read.
         """
 
-    def put(self, execute: Execute, users: list[str], sent: Sent) -> int:
+    def put(self, execute: Execute, keys: list[str], sent: Sent) -> int:
         """Returns the number of the caller's transaction, or of its savepoint."""
 
     def fates(self, transactions: list[int]) -> dict[int, bool]:
         """For those that have ended, whether they committed."""
 
-    def users(self, limit: int) -> list[str]:
-        """Some of those who have committed messages here."""
+    def keys(self, limit: int) -> list[str]:
+        """Some of the keys that have committed messages here."""
 
     def first_time(self, execute: Execute, key: bytes) -> bool:
         """Record ``key`` in the caller's transaction. False if it is on record already."""

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
-from ..kinds import new_state
+from ..kinds import RESERVED, is_listed, new_state
 from ..log.records import Entry
 from ..log.transaction import Damaged, Transaction
 from .contract import HEARTBEAT_KEPT, Opener, T
@@ -19,7 +19,7 @@ Heartbeats = dict[str, tuple[float, frozenset[str]]]  # for each origin, the tim
 
 
 class MemoryTransaction:
-    """One user's data. Every transaction on that user is this one object."""
+    """One record. Every transaction on that record is this one object."""
 
     __slots__ = (
         "_deadlines",
@@ -37,11 +37,11 @@ class MemoryTransaction:
     shared = False
     behind = False
 
-    def __init__(self, user: str, heartbeats: Heartbeats) -> None:
-        self.key = user
+    def __init__(self, key: str, heartbeats: Heartbeats) -> None:
+        self.key = key
         self._heartbeats = heartbeats
         self.now = 0.0
-        self.state = new_state(user)
+        self.state = new_state(key)
         self.scheduled = math.inf  # its place in the store's heap, which is no later than ``state.due``
         self._entries: dict[int, Entry] = {}
         self._queues: dict[int, list[int]] = {}  # for each status, its numbers in order
@@ -131,11 +131,12 @@ class MemoryTransaction:
 
 class Data:
     def __init__(self) -> None:
-        self.users: dict[str, MemoryTransaction] = {}
+        self.records: dict[str, MemoryTransaction] = {}
+        self.reserved: set[str] = set()  # those of their keys that are no mailbox's
         self.channels: dict[str, set[str]] = {}
         self.joined: dict[str, set[str]] = {}  # each user's channels
         self.heartbeats: Heartbeats = {}
-        self.schedule: list[tuple[float, str]] = []  # a heap; a pair counts if it is the user's `scheduled`
+        self.schedule: list[tuple[float, str]] = []  # a heap; a pair counts if it is the record's `scheduled`
 
 
 class MemoryStore:
@@ -148,38 +149,42 @@ class MemoryStore:
         self._origin = origin
         self._heartbeats = data.heartbeats
         self._joined = data.joined
-        self._users = data.users
+        self._records = data.records
+        self._reserved = data.reserved
         self._channels = data.channels
         self._schedule = data.schedule
         self._now = clock
         self._lock = threading.RLock()
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
         with self._lock:
-            data = self._users.get(user)
+            data = self._records.get(key)
             if data is None:
-                data = self._users[user] = MemoryTransaction(user, self._heartbeats)
+                data = self._records[key] = MemoryTransaction(key, self._heartbeats)
+                if key.startswith(RESERVED):
+                    self._reserved.add(key)
             data.now = self._now()
             try:
                 return action(data)
             finally:
                 if data.state.empty:
-                    del self._users[user]
+                    del self._records[key]
+                    self._reserved.discard(key)
                 elif data.state.due < data.scheduled:
-                    self._reschedule(user, data)
+                    self._reschedule(key, data)
 
-    def _reschedule(self, user: str, data: MemoryTransaction) -> None:
+    def _reschedule(self, key: str, data: MemoryTransaction) -> None:
         data.scheduled = data.state.due
-        heapq.heappush(self._schedule, (data.scheduled, user))
-        if len(self._schedule) > 2 * len(self._users) + SLACK:
-            self._schedule[:] = [(each.scheduled, name) for name, each in self._users.items()]
+        heapq.heappush(self._schedule, (data.scheduled, key))
+        if len(self._schedule) > 2 * len(self._records) + SLACK:
+            self._schedule[:] = [(each.scheduled, name) for name, each in self._records.items()]
             heapq.heapify(self._schedule)
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return [self.update(user, action) for user in users]
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return [self.update(key, action) for key in keys]
 
-    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        return {user: self.update(user, action) for user in users}
+    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return {key: self.update(key, action) for key in keys}
 
     def listen(self) -> None:
         """There are no other processes."""
@@ -188,31 +193,32 @@ class MemoryStore:
         moment, found = self._now() - lag, dict[str, MemoryTransaction]()
         with self._lock:
             while self._schedule and self._schedule[0][0] <= moment and len(found) < limit:
-                scheduled, user = heapq.heappop(self._schedule)
-                if (data := self._users.get(user)) is None or data.scheduled != scheduled:
+                scheduled, key = heapq.heappop(self._schedule)
+                if (data := self._records.get(key)) is None or data.scheduled != scheduled:
                     continue
                 if data.state.due <= moment:
-                    found[user] = data
+                    found[key] = data
                 else:
-                    self._reschedule(user, data)
-            for user, data in found.items():
-                self._reschedule(user, data)
+                    self._reschedule(key, data)
+            for key, data in found.items():
+                self._reschedule(key, data)
         return list(found)
 
-    def postpone(self, user: str, seconds: float) -> None:
+    def postpone(self, key: str, seconds: float) -> None:
         """Nothing here can be damaged."""
 
     def count(self) -> int:
-        return len(self._users)
-
-    def users(self) -> list[str]:
         with self._lock:
-            return list(self._users)
+            return len(self._records) - len(self._reserved)
+
+    def keys(self, prefix: str) -> list[str]:
+        with self._lock:
+            return [key for key in self._records if is_listed(key, prefix)]
 
     def online(self) -> list[str]:
         with self._lock:
             now = self._now()
-            return [user for user, data in self._users.items() if data.state.online_until > now]
+            return [user for user, data in self._records.items() if data.state.online_until > now]
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
         with self._lock:

@@ -18,13 +18,13 @@ from ..remote.optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransact
 from ..remote.queries import Fetch, Query
 from .connections import Call, Json, Rows
 from .news import payload_of
-from .schema import key_of
+from .schema import indexable
 
 _encode = msgspec.json.Encoder().encode
 
 
 class Change(Struct, omit_defaults=True):
-    """What to write for one user. Without a ``state``, the user is forgotten."""
+    """What to write for one record. Without a ``state``, the record is forgotten."""
 
     name: bytes
     version: bytes
@@ -58,8 +58,8 @@ def snapshot_of(version: bytes | None, state: bytes | None) -> Snapshot:
 
 
 class PostgresTransaction(RemoteTransaction):
-    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, call: Call) -> None:
-        super().__init__(user, seen, now, fetch)
+    def __init__(self, key: str, seen: Snapshot, now: float, fetch: Fetch, call: Call) -> None:
+        super().__init__(key, seen, now, fetch)
         self._call = call
         self._counts = self.state.counts.copy()  # of the entries in the table
         self.taken: list[int] | None = None  # the numbers of the staged rows, once it has looked
@@ -67,7 +67,7 @@ class PostgresTransaction(RemoteTransaction):
     def take_staged(self) -> list[tuple[float, bytes]]:
         if self.taken is not None:
             return []
-        rows = self._call("staged_of", key_of(self.key))
+        rows = self._call("staged_of", indexable(self.key))
         self.taken = [number for number, _, _ in rows]
         return [(made, sent) for _, made, sent in rows]
 
@@ -102,7 +102,7 @@ class PostgresTransaction(RemoteTransaction):
     def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
         if self.saved is None:
             return [None] * len(keys)
-        return list(self._fetch("notes", *map(key_of, keys)))
+        return list(self._fetch("notes", *map(indexable, keys)))
 
 
 def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
@@ -118,16 +118,18 @@ def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
         (new.seq, new.status, expiry_text(new.expires), new.body_key or None, pack(new)) for new in added
     ]
     change.body_keys = [new.body_key for new in added if new.body_key]
-    change.notes = [(key_of(key), value) for key, value in transaction.changed_notes.items()]
+    change.notes = [(indexable(key), value) for key, value in transaction.changed_notes.items()]
     return change
 
 
 def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapshot]:
-    """Also gives the user's snapshot as it will be if the attempt is committed."""
+    """Also gives the record's snapshot as it will be if the attempt is committed."""
     transaction, after = attempt.transaction, attempt.seen
-    wanted = PlannedAttempt(key_of(attempt.user), after.version, attempt.now, attempt.tolerance, attempt.lock)
+    wanted = PlannedAttempt(
+        indexable(attempt.key), after.version, attempt.now, attempt.tolerance, attempt.lock
+    )
     if transaction is not None:
-        wanted.news = [payload_of(attempt.user, *each) for each in transaction.announcements]
+        wanted.news = [payload_of(attempt.key, *each) for each in transaction.announcements]
         if (changed := attempt.new_snapshot()) is not None:
             after = changed
             wanted.change = _change(transaction, after)
@@ -138,9 +140,9 @@ class PostgresBackend:
     def __init__(self, call: Call, clock: Clock) -> None:
         self._call = call
         self._clock = clock
-        self._behind: set[str] = set()  # users whose next append has to look for staged rows
+        self._behind: set[str] = set()  # records whose next append has to look for staged rows
 
-    def group(self, user: str) -> int:
+    def group(self, key: str) -> int:
         return 0
 
     def _timed(self, function: str, *values: object) -> Rows:
@@ -151,20 +153,20 @@ class PostgresBackend:
             self._clock.learn(rows[-1][0], asked)
         return [row[1:] for row in rows]
 
-    def read(self, users: Sequence[str]) -> list[Snapshot]:
-        return [snapshot_of(*row) for row in self._timed("read", json_of(list(map(key_of, users))))]
+    def read(self, keys: Sequence[str]) -> list[Snapshot]:
+        return [snapshot_of(*row) for row in self._timed("read", json_of(list(map(indexable, keys))))]
 
-    def lock(self, user: str, token: str) -> Snapshot | None:
-        found = self._timed("lock", key_of(user), user.encode(), token)
+    def lock(self, key: str, token: str) -> Snapshot | None:
+        found = self._timed("lock", indexable(key), key.encode(), token)
         return snapshot_of(*found[0]) if found else None
 
-    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> PostgresTransaction:
-        transaction = PostgresTransaction(user, seen, now, fetch, self._call)
-        transaction.behind = user in self._behind
+    def begin(self, key: str, seen: Snapshot, now: float, fetch: Fetch) -> PostgresTransaction:
+        transaction = PostgresTransaction(key, seen, now, fetch, self._call)
+        transaction.behind = key in self._behind
         return transaction
 
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
-        wanted = json_of([(key_of(each.user), each.version, each.what, each.details) for each in queries])
+        wanted = json_of([(indexable(each.key), each.version, each.what, each.details) for each in queries])
         answers: list[Any] = []
         found = []
         for value, version in self._call("fetch", wanted):
@@ -190,8 +192,8 @@ class PostgresBackend:
             accepted, version, state = answers[wanted.owner]
             if accepted:
                 if attempt.transaction is not None and attempt.transaction.taken is not None:
-                    self._behind.discard(attempt.user)
+                    self._behind.discard(attempt.key)
             elif wanted.change and wanted.change.may_overtake and (version or b"") == wanted.version:
-                self._behind.add(attempt.user)  # it was not refused for being out of date
+                self._behind.add(attempt.key)  # it was not refused for being out of date
             verdicts.append(Verdict(accepted, after if accepted else snapshot_of(version, state)))
         return verdicts

@@ -2,16 +2,16 @@
 
 Each trip is one statement outside any transaction, so no lock outlives it and a pooler may give each to
 another backend. The work is in PL/pgSQL functions, whose plans the server keeps without prepared statements.
-A commit locks its users in the order of their keys, and then bodies in the order of theirs. Since every
+A commit locks its records in the order of their keys, and then bodies in the order of theirs. Since every
 commit does, none can deadlock with another. A body counts its entries under that lock, so exactly one commit
 sees the count reach zero.
 
-``{prefix}`` is the schema and the format's number. A change here needs a new format: see `postgres_schema`.
+``{prefix}`` is the schema and the format's number. A change here needs a new format: see `schema`.
 """
 
 # A queue's tables swing between empty and large, and a plan made while they were empty would read all their
 # rows. These settings leave the planner only the indexes. For the same reason a list of rows is looked up
-# one by one, and changed by address (`ctid`): given `seq = ANY (...)`, it may filter a whole mailbox.
+# one by one, and changed by address (`ctid`): given `seq = ANY (...)`, it may filter a whole record.
 PLPGSQL = """LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'"""
 
@@ -25,7 +25,7 @@ RETURNS TABLE (told float8, current_version bytea, current_state bytea) {plpgsql
 BEGIN
     RETURN QUERY SELECT {prefix}clock(), m.version, m.state
     FROM jsonb_array_elements_text(owners) AS wanted LEFT JOIN LATERAL (
-        SELECT * FROM {schema}.mailboxes WHERE owner = decode(wanted, 'base64') LIMIT 1
+        SELECT * FROM {schema}.records WHERE owner = decode(wanted, 'base64') LIMIT 1
     ) m ON true;
 END $$;
 
@@ -36,9 +36,9 @@ RETURNS TABLE (told float8, current_version bytea, current_state bytea)
 DECLARE
     moment float8 := {prefix}clock();
 BEGIN
-    PERFORM FROM {schema}.mailboxes WHERE owner = who AND held_until > moment AND holder <> token;
+    PERFORM FROM {schema}.records WHERE owner = who AND held_until > moment AND holder <> token;
     IF FOUND THEN RETURN; END IF;
-    RETURN QUERY INSERT INTO {schema}.mailboxes AS m (owner, name, due, holder, held_until)
+    RETURN QUERY INSERT INTO {schema}.records AS m (owner, name, due, holder, held_until)
     VALUES (who, called, moment + 3, token, moment + 3)
     ON CONFLICT (owner) DO UPDATE SET holder = token, held_until = moment + 3
     WHERE m.held_until <= moment OR m.holder = token
@@ -51,7 +51,7 @@ END $$;
 CREATE FUNCTION {prefix}fetch(queries jsonb)
 RETURNS TABLE (found_value bytea, current_version bytea) STABLE {plpgsql} AS $$
 DECLARE
-    box record; one_query jsonb; who bytea; seen bytea; what text; details jsonb;
+    stored record; one_query jsonb; who bytea; seen bytea; what text; details jsonb;
 BEGIN
     FOR place IN 0 .. jsonb_array_length(queries) - 1 LOOP
         one_query := queries->place;
@@ -59,9 +59,9 @@ BEGIN
         seen := decode(one_query->>1, 'base64');
         what := one_query->>2;
         details := one_query->3;
-        SELECT version, state INTO box FROM {schema}.mailboxes WHERE owner = who;
-        IF coalesce(box.version, '') <> seen THEN
-            RETURN QUERY SELECT box.state, coalesce(box.version, '');
+        SELECT version, state INTO stored FROM {schema}.records WHERE owner = who;
+        IF coalesce(stored.version, '') <> seen THEN
+            RETURN QUERY SELECT stored.state, coalesce(stored.version, '');
             CONTINUE;
         ELSIF what = 'entries' THEN
             RETURN QUERY SELECT entry, NULL::bytea FROM jsonb_array_elements(details) AS wanted, LATERAL (
@@ -95,7 +95,7 @@ CREATE FUNCTION {prefix}commit(attempts jsonb, new_bodies jsonb)
 RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$
 DECLARE
     attempt jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
-    box {schema}.mailboxes; is_ours bool; is_free bool; taken bigint[];
+    stored {schema}.records; is_ours bool; is_free bool; taken bigint[];
     keys text[]; gained text[] := '{{}}'; freed text[] := '{{}}';
 BEGIN
     FOR place IN 0 .. jsonb_array_length(attempts) - 1 LOOP
@@ -104,25 +104,25 @@ BEGIN
         who := decode(attempt->>'owner', 'base64');
         seen := decode(attempt->>'version', 'base64');
         IF change IS NULL THEN
-            SELECT * INTO box FROM {schema}.mailboxes WHERE owner = who;
+            SELECT * INTO stored FROM {schema}.records WHERE owner = who;
         ELSE
             LOOP
-                SELECT * INTO box FROM {schema}.mailboxes WHERE owner = who FOR UPDATE;
+                SELECT * INTO stored FROM {schema}.records WHERE owner = who FOR UPDATE;
                 EXIT WHEN FOUND OR seen <> '';
-                INSERT INTO {schema}.mailboxes (owner, name, due)
+                INSERT INTO {schema}.records (owner, name, due)
                 VALUES (who, decode(change->>'name', 'base64'), 0) ON CONFLICT DO NOTHING;
             END LOOP;
         END IF;
         moment := {prefix}clock();
-        is_ours := coalesce(box.holder = attempt->>'lock', false);
-        is_free := is_ours OR coalesce(box.held_until, 0) <= moment;
-        accepted := coalesce(box.version, '') = seen AND (is_free OR change IS NULL)
+        is_ours := coalesce(stored.holder = attempt->>'lock', false);
+        is_free := is_ours OR coalesce(stored.held_until, 0) <= moment;
+        accepted := coalesce(stored.version, '') = seen AND (is_free OR change IS NULL)
             AND abs(moment - (attempt->'now')::float8) <= (attempt->'tolerance')::float8;
         IF accepted AND change ? 'may_overtake' THEN
             accepted := NOT EXISTS (SELECT FROM {schema}.staged WHERE owner = who);
         ELSIF accepted AND change ? 'taken' THEN
             taken := ARRAY(SELECT jsonb_array_elements(change->'taken')::bigint);
-            -- The version does not show that another has moved them, if the user has been forgotten since.
+            -- The version does not show that another has moved them, if the record has been forgotten since.
             accepted := cardinality(taken)
                 = (SELECT count(*) FROM {schema}.staged WHERE owner = who AND number = ANY (taken));
             DELETE FROM {schema}.staged WHERE accepted AND owner = who AND number = ANY (taken);
@@ -130,20 +130,20 @@ BEGIN
 
         IF NOT accepted OR change IS NULL THEN
             IF is_ours THEN
-                UPDATE {schema}.mailboxes SET holder = NULL, held_until = 0
-                WHERE owner = who AND holder = box.holder;
+                UPDATE {schema}.records SET holder = NULL, held_until = 0
+                WHERE owner = who AND holder = stored.holder;
             END IF;
-            IF box.version = '' THEN
-                DELETE FROM {schema}.mailboxes WHERE owner = who AND version = '' AND held_until <= moment;
+            IF stored.version = '' THEN
+                DELETE FROM {schema}.records WHERE owner = who AND version = '' AND held_until <= moment;
             END IF;
         ELSIF NOT change ? 'state' THEN
-            DELETE FROM {schema}.mailboxes WHERE owner = who;
+            DELETE FROM {schema}.records WHERE owner = who;
             DELETE FROM {schema}.notes WHERE owner = who;
             WITH gone AS (DELETE FROM {schema}.entries WHERE owner = who RETURNING body_key)
             SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
             freed := freed || keys;
         ELSE
-            UPDATE {schema}.mailboxes SET version = decode(change->>'version', 'base64'),
+            UPDATE {schema}.records SET version = decode(change->>'version', 'base64'),
                 state = decode(change->>'state', 'base64'), due = (change->>'due')::float8,
                 online = change ? 'online_until',
                 online_until = coalesce((change->>'online_until')::float8, 0),
@@ -182,8 +182,8 @@ BEGIN
                 PERFORM pg_notify('{channels}' || split_part(announcement, ' ', 1), announcement);
             END LOOP;
         END IF;
-        current_version := CASE WHEN NOT accepted THEN box.version END;
-        current_state := CASE WHEN NOT accepted THEN box.state END;
+        current_version := CASE WHEN NOT accepted THEN stored.version END;
+        current_state := CASE WHEN NOT accepted THEN stored.state END;
         RETURN NEXT;
     END LOOP;
 
@@ -204,7 +204,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- Users who are due. Other sweepers are not given them until they change, or for two seconds.
+-- Records that are due. Other sweepers are not given them until they change, or for two seconds.
 -- It also trims the news. It waits for no lock, so it cannot deadlock.
 CREATE FUNCTION {prefix}claim_due(token text, lag float8, most bigint) RETURNS SETOF bytea {plpgsql} AS $$
 DECLARE
@@ -214,8 +214,8 @@ BEGIN
         SELECT ctid FROM {schema}.news WHERE made < moment - {news_kept} LIMIT 50000 FOR UPDATE SKIP LOCKED
     ));
     RETURN QUERY WITH claimed AS (
-        UPDATE {schema}.mailboxes SET sweeper = token, swept_until = moment + 2 WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM {schema}.mailboxes
+        UPDATE {schema}.records SET sweeper = token, swept_until = moment + 2 WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM {schema}.records
             WHERE due <= moment - lag AND (swept_until <= moment OR sweeper = token)
             ORDER BY due LIMIT most FOR UPDATE SKIP LOCKED
         )) RETURNING name, due
@@ -239,16 +239,16 @@ CREATE FUNCTION {prefix}since_heartbeat(process text, request text) RETURNS SETO
 $$;
 
 CREATE FUNCTION {prefix}postpone(who bytea, seconds float8) RETURNS void LANGUAGE sql
-AS $$ UPDATE {schema}.mailboxes SET due = {prefix}clock() + seconds WHERE owner = who $$;
+AS $$ UPDATE {schema}.records SET due = {prefix}clock() + seconds WHERE owner = who $$;
 
-CREATE FUNCTION {prefix}count() RETURNS bigint STABLE LANGUAGE sql
-AS $$ SELECT count(*) FROM {schema}.mailboxes WHERE state IS NOT NULL $$;
+CREATE FUNCTION {prefix}count_outside(low bytea, high bytea) RETURNS bigint STABLE LANGUAGE sql
+AS $$ SELECT count(*) FROM {schema}.records WHERE state IS NOT NULL AND name NOT BETWEEN low AND high $$;
 
-CREATE FUNCTION {prefix}users() RETURNS SETOF bytea STABLE LANGUAGE sql
-AS $$ SELECT name FROM {schema}.mailboxes WHERE state IS NOT NULL $$;
+CREATE FUNCTION {prefix}keys(low bytea, high bytea) RETURNS SETOF bytea STABLE LANGUAGE sql
+AS $$ SELECT name FROM {schema}.records WHERE state IS NOT NULL AND name BETWEEN low AND high $$;
 
 CREATE FUNCTION {prefix}online() RETURNS SETOF bytea LANGUAGE sql
-AS $$ SELECT name FROM {schema}.mailboxes WHERE online AND online_until > {prefix}clock() $$;
+AS $$ SELECT name FROM {schema}.records WHERE online AND online_until > {prefix}clock() $$;
 
 CREATE FUNCTION {prefix}join(which bytea, who bytea, called bytea) RETURNS void LANGUAGE sql
 AS $$ INSERT INTO {schema}.members VALUES (which, who, called) ON CONFLICT DO NOTHING $$;
@@ -293,7 +293,7 @@ RETURNS TABLE (told float8, current_version bytea, current_state bytea, how_many
 BEGIN
     RETURN QUERY SELECT {prefix}clock(), m.version, m.state, total.*
     FROM jsonb_array_elements_text(owners) AS wanted LEFT JOIN LATERAL (
-        SELECT * FROM {schema}.mailboxes WHERE owner = decode(wanted, 'base64') LIMIT 1
+        SELECT * FROM {schema}.records WHERE owner = decode(wanted, 'base64') LIMIT 1
     ) m ON true, LATERAL (
         SELECT coalesce(sum(messages), 0)::bigint, coalesce(sum(size), 0)::bigint FROM {schema}.staged
         WHERE owner = decode(wanted, 'base64')
@@ -308,7 +308,7 @@ BEGIN
     FROM {schema}.staged s WHERE owner = who ORDER BY number;
 END $$;
 
-CREATE FUNCTION {prefix}staged_users(most bigint) RETURNS SETOF bytea {plpgsql} AS $$
+CREATE FUNCTION {prefix}staged_keys(most bigint) RETURNS SETOF bytea {plpgsql} AS $$
 BEGIN
     RETURN QUERY SELECT DISTINCT ON (owner) name FROM {schema}.staged ORDER BY owner LIMIT most;
 END $$;

@@ -26,16 +26,16 @@ RETRY = 0.25  # seconds
 LONGEST_PAYLOAD = 7999  # PostgreSQL's limit
 
 
-def payload_of(user: str, origin: str, topic: str) -> str:
+def payload_of(key: str, origin: str, news: str) -> str:
     """An announcement as text without NUL. If too long it is just the origin, which wakes all its polls."""
-    payload = f"{origin} {topic} {user.encode().hex()}"
+    payload = f"{origin} {news} {key.encode().hex()}"
     return payload if len(payload) <= LONGEST_PAYLOAD else origin
 
 
 def _announcement_of(payload: str) -> tuple[str, str] | None:
     try:
-        _, topic, user = payload.split(" ")
-        return bytes.fromhex(user).decode(), topic
+        _, news, key = payload.split(" ")
+        return bytes.fromhex(key).decode(), news
     except ValueError:
         return None
 

@@ -5,7 +5,7 @@ all the functions anew. Workers reach the tables only through those functions, w
 format's number. So once a migration has dropped them, every statement of an older worker fails.
 
 PostgreSQL's text cannot hold NUL, and its indexes cannot hold long values. So names are bytes, and rows are
-found by `key_of` a name.
+found by `indexable` a name.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ LONGEST_KEY = 200  # bytes
 NEWS_KEPT = 60  # seconds
 MIGRATION_PATIENCE = 600.0  # seconds; an index on a large table takes longer than a statement usually may
 
-# A mailbox without a state only carries a lock, which is taken after repeated conflicts.
+# A record without a state only carries a lock, which is taken after repeated conflicts.
 _FORMAT_1 = """
 CREATE TABLE {schema}.simpleio_format (version int NOT NULL);
 INSERT INTO {schema}.simpleio_format VALUES (1);
@@ -37,7 +37,7 @@ CREATE TABLE {schema}.entries (
     entry bytea NOT NULL, PRIMARY KEY (owner, seq)
 );
 -- These conditions are always true. Only a query that repeats one can use its index, so a search by number
--- cannot pick either and walk through the whole mailbox.
+-- cannot pick either and walk through the whole record.
 CREATE INDEX ON {schema}.entries (owner, status, seq) WHERE status <> -1;
 CREATE INDEX ON {schema}.entries (owner, expires, seq) WHERE expires <> 'NaN';
 CREATE TABLE {schema}.bodies (key text COLLATE "C" PRIMARY KEY, entries bigint NOT NULL, body bytea NOT NULL);
@@ -62,6 +62,7 @@ CREATE INDEX ON {schema}.handled (at);
 # Workers of format 1 write to two tables without a function, so those get new names.
 # Where a publication covers a table, no row can be changed or deleted without a key or a replica identity.
 _FORMAT_2 = """
+ALTER TABLE {schema}.mailboxes RENAME TO records;
 ALTER TABLE {schema}.handled RENAME TO first_times;
 ALTER TABLE {schema}.memberships RENAME TO members;
 CREATE INDEX ON {schema}.members (owner);
@@ -89,7 +90,7 @@ _RELATIONS = """SELECT relname::text FROM pg_catalog.pg_namespace n
 LEFT JOIN pg_catalog.pg_class ON relnamespace = n.oid WHERE nspname = $1"""
 
 
-def key_of(name: str) -> bytes:
+def indexable(name: str) -> bytes:
     """A long name gives its digest, after a byte that no UTF-8 has."""
     data = name.encode()
     return data if len(data) <= LONGEST_KEY else b"\xff" + hashlib.sha256(data).digest()

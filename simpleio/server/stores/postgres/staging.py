@@ -24,7 +24,7 @@ from ..remote.optimistic import Clock, Conflict
 from ..remote.queries import fetch_alone
 from .backend import PostgresBackend, json_of, snapshot_of
 from .connections import TRIES, Json, Rows, Run
-from .schema import VERSION, Schema, key_of
+from .schema import VERSION, Schema, indexable
 
 HANDLED_KEPT = 30 * 86_400  # seconds
 
@@ -87,30 +87,30 @@ class PostgresStage:
         """A snapshot would show those who have left since it was taken, so then the store is asked."""
         [(is_stale,)] = execute(_KEEPS_A_SNAPSHOT, ())
         call = self._call if is_stale else partial(self._call_in, execute)
-        return [name.decode() for (name,) in call("members", key_of(channel))]
+        return [name.decode() for (name,) in call("members", indexable(channel))]
 
     def look(
-        self, execute: Execute, users: list[str], action: Callable[[Transaction, int, int], T]
+        self, execute: Execute, keys: list[str], action: Callable[[Transaction, int, int], T]
     ) -> dict[str, T | Damaged]:
         call = partial(self._call_in, execute)
         backend = PostgresBackend(call, Clock())
         fetch = partial(fetch_alone, backend.fetch)
         results: dict[str, T | Damaged] = {}
         for _ in range(TRIES):
-            if not (left := [user for user in users if user not in results]):
+            if not (left := [key for key in keys if key not in results]):
                 break
-            rows = call("read_with_staged", json_of(list(map(key_of, left))))
-            for user, (now, version, state, count, size) in zip(left, rows, strict=True):
+            rows = call("read_with_staged", json_of(list(map(indexable, left))))
+            for key, (now, version, state, count, size) in zip(left, rows, strict=True):
                 try:
                     with contextlib.suppress(Conflict):
-                        transaction = backend.begin(user, snapshot_of(version, state), now, fetch)
-                        results[user] = action(transaction, count, size)
+                        transaction = backend.begin(key, snapshot_of(version, state), now, fetch)
+                        results[key] = action(transaction, count, size)
                 except Damaged as error:
-                    results[user] = error
+                    results[key] = error
         return results
 
-    def put(self, execute: Execute, users: list[str], sent: Sent) -> int:
-        owners = json_of([(key_of(user), user.encode()) for user in users])
+    def put(self, execute: Execute, keys: list[str], sent: Sent) -> int:
+        owners = json_of([(indexable(key), key.encode()) for key in keys])
         [(whole, writer)] = self._call_in(execute, "stage", owners, len(sent.bodies), sent.size(), pack(sent))
         # A row has only the low 32 bits of its writer, and a savepoint's number is above its transaction's.
         return int(whole + (writer - whole) % 2**32)
@@ -118,8 +118,8 @@ class PostgresStage:
     def fates(self, transactions: list[int]) -> dict[int, bool]:
         return dict(self._run(_FATES, json_of(transactions)))
 
-    def users(self, limit: int) -> list[str]:
-        return [name.decode() for (name,) in self._call("staged_users", limit)]
+    def keys(self, limit: int) -> list[str]:
+        return [name.decode() for (name,) in self._call("staged_keys", limit)]
 
     def first_time(self, execute: Execute, key: bytes) -> bool:
         return bool(self._call_in(execute, "first_time", key))

@@ -12,13 +12,15 @@ from typing import Any
 from ...._system.access import Access
 from ....errors import StoreError
 from ....protocol.ids import new_token
+from ...kinds import RESERVED, is_listed
 from ...log.transaction import Damaged, Transaction
+from ..buffered import bounds_of
 from ..contract import Listener, Opener, T
 from ..remote.optimistic import Clock, Optimistic
 from .backend import PostgresBackend, json_of
 from .connections import Connection, Pool, address_of, settings_of
 from .news import Watcher
-from .schema import Schema, key_of
+from .schema import Schema, indexable
 from .staging import PostgresStage
 
 _SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)(?:&|$)")
@@ -44,14 +46,14 @@ class PostgresStore:
         self._schema.prepare(connection)
         self.stage.identify(connection.run)
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        return self._transactions.update(user, action)
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
+        return self._transactions.update(key, action)
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return self._transactions.update_each(users, action)
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return self._transactions.update_each(keys, action)
 
-    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        return self._transactions.try_each(users, action)
+    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return self._transactions.try_each(keys, action)
 
     def listen(self) -> None:
         self._watcher.wake()
@@ -60,32 +62,32 @@ class PostgresStore:
         return [name.decode() for (name,) in self._call(function, *values)]
 
     def due(self, lag: float, limit: int) -> list[str]:
-        """Leaves out the users whom another process has just been given."""
+        """Leaves out the records that another process has just been given."""
         return self._names("claim_due", self._sweeper, lag, limit)
 
-    def postpone(self, user: str, seconds: float) -> None:
-        self._call("postpone", key_of(user), seconds)
+    def postpone(self, key: str, seconds: float) -> None:
+        self._call("postpone", indexable(key), seconds)
 
     def count(self) -> int:
-        return int(self._call("count")[0][0])
+        return int(self._call("count_outside", *bounds_of(RESERVED))[0][0])
 
-    def users(self) -> list[str]:
-        return self._names("users")
+    def keys(self, prefix: str) -> list[str]:
+        return [key for key in self._names("keys", *bounds_of(prefix)) if is_listed(key, prefix)]
 
     def online(self) -> list[str]:
         return self._names("online")
 
     def set_member(self, channel: str, user: str, member: bool) -> None:
         if member:
-            self._call("join", key_of(channel), key_of(user), user.encode())
+            self._call("join", indexable(channel), indexable(user), user.encode())
         else:
-            self._call("leave", key_of(channel), key_of(user))
+            self._call("leave", indexable(channel), indexable(user))
 
     def members(self, channel: str) -> list[str]:
-        return self._names("members", key_of(channel))
+        return self._names("members", indexable(channel))
 
     def leave_channels(self, user: str) -> None:
-        self._call("leave_channels", key_of(user))
+        self._call("leave_channels", indexable(user))
 
     def heartbeat(self, tokens: list[str]) -> None:
         self._call("heartbeat", self._origin, json_of(tokens))

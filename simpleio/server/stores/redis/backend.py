@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ....protocol.ids import TOKEN_LENGTH
+from ...kinds import RESERVED
 from ...log.records import Entry
 from ...log.transaction import damaged, decode
 from ..buffered import expiry_text, heartbeat_text, pack
@@ -24,11 +25,12 @@ _entries = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
 class Change(Struct):
-    """What to write for one user. Times are text, since JSON has no infinity."""
+    """What to write for one record. Times are text, since JSON has no infinity."""
 
     forget: bool
     due: str
     online: str | bool  # until when, or False
+    is_reserved: bool
     fields: list[str | int] = []  # each name, and the length of its value
     length: int = 0  # of all those values
     order: list[str] = []  # each score, and its field: as text, which Lua is slow to make
@@ -39,7 +41,7 @@ class Change(Struct):
 
 
 class PlannedAttempt(Struct, omit_defaults=True):
-    user: str
+    key: str
     version: str
     now: float
     tolerance: float
@@ -66,8 +68,8 @@ def _snapshot(value: bytes) -> Snapshot:
 
 
 class RedisTransaction(RemoteTransaction):
-    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch, run: Run) -> None:
-        super().__init__(user, seen, now, fetch)
+    def __init__(self, key: str, seen: Snapshot, now: float, fetch: Fetch, run: Run) -> None:
+        super().__init__(key, seen, now, fetch)
         self._run = run
 
     def since_heartbeat(self, token: str) -> float:
@@ -108,17 +110,17 @@ class _Commit:
         self._even_if_full = even_if_full
         self._tag = tag
         self._plan = Plan(channels)
-        self._keys = scripts.tag_keys(tag)
+        self._redis_keys = scripts.tag_keys(tag)
         self._values: list[bytes] = []
         self._bodies: list[bytes] = []
 
     def add(self, attempt: Attempt[RedisTransaction]) -> Snapshot:
-        """Returns the user's snapshot as it will be if the attempt is committed."""
+        """Returns the record's snapshot as it will be if the attempt is committed."""
         transaction, after = attempt.transaction, attempt.seen
         version = after.version.decode()
-        planned = PlannedAttempt(attempt.user, version, attempt.now, attempt.tolerance, attempt.lock, [])
+        planned = PlannedAttempt(attempt.key, version, attempt.now, attempt.tolerance, attempt.lock, [])
         self._plan.attempts.append(planned)
-        self._keys += scripts.user_keys(self._tag, attempt.user)
+        self._redis_keys += scripts.record_keys(self._tag, attempt.key)
         if transaction is None:
             return after
         planned.announcements = list(transaction.announcements)
@@ -129,7 +131,7 @@ class _Commit:
 
     def _change(self, transaction: RedisTransaction, after: Snapshot) -> Change:
         state = transaction.state
-        change = Change(after.saved is None, repr(state.due), False)
+        change = Change(after.saved is None, repr(state.due), False, transaction.key.startswith(RESERVED))
         if state.online:
             change.online = repr(state.online_until)
         self._set(change, "state", after.version + (after.saved or b""))
@@ -164,7 +166,9 @@ class _Commit:
         _refer(change, entries, 1)
 
     def command(self) -> Command:
-        return on_tag(scripts.COMMIT, self._keys, _json(self._plan), b"".join(self._values), *self._bodies)
+        return on_tag(
+            scripts.COMMIT, self._redis_keys, _json(self._plan), b"".join(self._values), *self._bodies
+        )
 
 
 def _refer(change: Change, entries: list[Entry], count: int) -> None:
@@ -174,9 +178,9 @@ def _refer(change: Change, entries: list[Entry], count: int) -> None:
 
 
 def _fetch_command(query: Query) -> Command:
-    tag = scripts.tag_of(query.user)
-    keys = [*scripts.user_keys(tag, query.user), scripts.key(tag, "bodies")]
-    return on_tag(scripts.FETCH, keys, query.version, query.what, *query.details)
+    tag = scripts.tag_of(query.key)
+    redis_keys = [*scripts.record_keys(tag, query.key), scripts.tagged(tag, "bodies")]
+    return on_tag(scripts.FETCH, redis_keys, query.version, query.what, *query.details)
 
 
 class RedisBackend:
@@ -191,8 +195,8 @@ class RedisBackend:
         self._clocks = clocks
         self._channels = channels
 
-    def group(self, user: str) -> int:
-        return scripts.tag_of(user)
+    def group(self, key: str) -> int:
+        return scripts.tag_of(key)
 
     def _timed(self, commands: list[tuple[int, Command]]) -> list[Any]:
         """Runs tags' scripts whose answers start with the time, and gives the rest of them end to end."""
@@ -203,20 +207,20 @@ class RedisBackend:
             values += answer[1:]
         return values
 
-    def read(self, users: Sequence[str]) -> list[Snapshot]:
+    def read(self, keys: Sequence[str]) -> list[Snapshot]:
         commands = [
-            (tag, on_tag(scripts.READ, [scripts.key(tag, f"mailbox:{user}") for user in some]))
-            for tag, some in groupby(users, scripts.tag_of)
+            (tag, on_tag(scripts.READ, [scripts.tagged(tag, f"record:{key}") for key in some]))
+            for tag, some in groupby(keys, scripts.tag_of)
         ]
         return list(map(_snapshot, self._timed(commands)))
 
-    def lock(self, user: str, token: str) -> Snapshot | None:
-        tag = scripts.tag_of(user)
-        found = self._timed([(tag, on_tag(scripts.LOCK, scripts.user_keys(tag, user), token))])
+    def lock(self, key: str, token: str) -> Snapshot | None:
+        tag = scripts.tag_of(key)
+        found = self._timed([(tag, on_tag(scripts.LOCK, scripts.record_keys(tag, key), token))])
         return _snapshot(found[0]) if found else None
 
-    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> RedisTransaction:
-        return RedisTransaction(user, seen, now, fetch, self._run)
+    def begin(self, key: str, seen: Snapshot, now: float, fetch: Fetch) -> RedisTransaction:
+        return RedisTransaction(key, seen, now, fetch, self._run)
 
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
         try:
@@ -231,7 +235,7 @@ class RedisBackend:
 
     def commit(self, attempts: Sequence[Attempt[RedisTransaction]]) -> list[Verdict]:
         commands, hoped = [], list[Snapshot]()
-        for tag, some in groupby(attempts, lambda attempt: scripts.tag_of(attempt.user)):
+        for tag, some in groupby(attempts, lambda attempt: scripts.tag_of(attempt.key)):
             commit = _Commit(tag, self._channels, self._even_if_full)
             hoped += map(commit.add, some)
             commands.append((tag, commit.command()))

@@ -63,7 +63,8 @@ if kind('due') ~= 'string' then
     for at = 3, #ARGV do call('ZADD', new .. 'unconverted', 0, ARGV[at]) end
 end
 for _, user in ipairs(call('ZRANGE', old .. 'schedule', 0, -1)) do
-    for _, name in ipairs({'mailbox:', 'order:', 'expiry:'}) do move(name .. user) end
+    move('mailbox:' .. user, 'record:' .. user)
+    for _, name in ipairs({'order:', 'expiry:'}) do move(name .. user) end
 end
 for _, name in ipairs({'schedule', 'presence', 'bodies', 'references'}) do move(name) end
 call('MSET', old .. 'due', ARGV[1], old .. 'unconverted', ARGV[1], old .. 'schedule', ARGV[2])
@@ -96,15 +97,15 @@ redis.call('SET', KEYS[1], ARGV[1], 'EX', 7 * 86400)
 
 #: ARGV is the user and the mark. Returns the old hash, or nothing if there is no more to convert.
 _SET_ASIDE = Script("""
-local old, lock, aside, unconverted, mailbox, schedule = unpack(KEYS)
+local old, lock, aside, unconverted, record, schedule = unpack(KEYS)
 if not redis.call('ZSCORE', unconverted, ARGV[1]) then return {} end
 redis.call('DEL', lock)
 if redis.call('EXISTS', aside) == 0 and redis.call('EXISTS', old) == 1 then
     redis.call('RENAME', old, aside)
-    redis.call('HSET', mailbox, 'state', ARGV[2])
+    redis.call('HSET', record, 'state', ARGV[2])
     redis.call('ZADD', schedule, 'inf', ARGV[1])
 end
-if redis.call('HGET', mailbox, 'state') ~= ARGV[2] or redis.call('TYPE', aside).ok ~= 'hash' then
+if redis.call('HGET', record, 'state') ~= ARGV[2] or redis.call('TYPE', aside).ok ~= 'hash' then
     return {}
 end
 return redis.call('HGETALL', aside)
@@ -112,10 +113,10 @@ return redis.call('HGETALL', aside)
 
 #: Takes the same keys and arguments.
 _FINISH = Script("""
-local old, _, aside, unconverted, mailbox = unpack(KEYS)
+local old, _, aside, unconverted, record = unpack(KEYS)
 redis.call('ZREM', unconverted, ARGV[1])
 redis.call('UNLINK', old)
-if redis.call('HGET', mailbox, 'state') ~= ARGV[2] then redis.call('UNLINK', aside) end
+if redis.call('HGET', record, 'state') ~= ARGV[2] then redis.call('UNLINK', aside) end
 """)
 
 
@@ -124,12 +125,12 @@ def migrate(run: Run, primaries: list[Run]) -> None:
     tags = range(scripts.TAGS)
     run([_script(_REPLACE, [scripts.FORMAT_KEY], MIGRATING, *FORMATS)])
     for tag, users in enumerate(_scan_users(primaries)):
-        run([_script(_FENCE_TAG, [_old_key(tag, ""), scripts.key(tag, "")], FENCE, MIGRATING, *users)])
+        run([_script(_FENCE_TAG, [_old_key(tag, ""), scripts.tagged(tag, "")], FENCE, MIGRATING, *users)])
     clock = Clock()
     backend = RedisBackend(run, [clock] * scripts.TAGS, "", even_if_full=True)
     backend.read([""])  # sets the clock; version 1 never ran on a cluster, so there is only one
     for tag in tags:
-        while listed := run([("ZRANGE", scripts.key(tag, "unconverted"), 0, STEP - 1)])[0]:
+        while listed := run([("ZRANGE", scripts.tagged(tag, "unconverted"), 0, STEP - 1)])[0]:
             for user in listed:
                 _migrate_user(run, backend, clock, tag, user.decode())
     for key in _scan(primaries, f"{CHANNEL}*"):
@@ -176,7 +177,7 @@ def _migrate_channel(run: Run, key: str) -> None:
 
 def _migrate_user(run: Run, backend: RedisBackend, clock: Clock, tag: int, user: str) -> None:
     keys = [_old_key(tag, f"{kind}:{user}") for kind in ("user", "lock", "version1")]
-    keys += [scripts.key(tag, name) for name in ("unconverted", f"mailbox:{user}", "schedule")]
+    keys += [scripts.tagged(tag, name) for name in ("unconverted", f"record:{user}", "schedule")]
     if found := run([_script(_SET_ASIDE, keys, user, UNCONVERTED)])[0]:
         transaction = backend.begin(user, ABSENT, clock.now(), partial(fetch_alone, backend.fetch))
         if _convert(transaction, dict(zip(found[::2], found[1::2], strict=True))):

@@ -1,15 +1,16 @@
-"""The Redis store's keys, and the scripts that read and commit users' data.
+"""The store's Redis keys, and the scripts that read and commit records.
 
-Users are spread over hash tags. A script declares all its keys, and they have one tag, as a cluster requires.
+Records are spread over hash tags. A script declares its Redis keys, all of one tag, as a cluster requires.
 Each name here follows ``simpleio:{<tag>}:v3:``, where workers of the first two formats do not look.
 
-    mailbox:<user>   hash: `state`, which starts with its version; `e<number>`, entries; `n<key>`, notes
-    order:<user>     sorted set of the entries' fields, by status and then number
-    expiry:<user>    the same fields, by when they expire
-    held:<user>      the lock, which is taken only after repeated conflicts
-    schedule         sorted set of all the tag's users, by when they are due
+    record:<key>     hash: `state`, which starts with its version; `e<number>`, entries; `n<key>`, notes
+    order:<key>      sorted set of the entries' fields, by status and then number
+    expiry:<key>     the same fields, by when they expire
+    held:<key>       the lock, which is taken only after repeated conflicts
+    schedule         sorted set of the keys of all the tag's records, by when they are due
+    reserved         set of those of their keys that begin with `RESERVED`, and so are no mailbox's
     presence         sorted set of its online users, by when they go offline
-    sweeper          which process is tidying its due users, for a moment
+    sweeper          which process is tidying its due records, for a moment
     bodies           hash of the bodies that are kept apart from their entries
     references       hash of how many entries have each body
     format           absent, until a later format's migration sets it: then every script on the tag fails
@@ -42,48 +43,49 @@ class Script:
         self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
-def tag_of(user: str) -> int:
-    return zlib.crc32(user.encode()) % TAGS
+def tag_of(key: str) -> int:
+    return zlib.crc32(key.encode()) % TAGS
 
 
-def key(tag: int, name: str) -> str:
+def tagged(tag: int, name: str) -> str:
     return f"simpleio:{{{tag}}}:v3:{name}"
 
 
-def on_tag(which: Script, keys: Sequence[str], *arguments: object) -> tuple[Any, ...]:
+def on_tag(which: Script, redis_keys: Sequence[str], *arguments: object) -> tuple[Any, ...]:
     """The command that runs one of this module's scripts. It adds the key of their tag's format."""
-    return (which, len(keys) + 1, *keys, keys[0].partition("}")[0] + "}:v3:format", *arguments)
+    fence = redis_keys[0].partition("}")[0] + "}:v3:format"
+    return (which, len(redis_keys) + 1, *redis_keys, fence, *arguments)
 
 
 def channel_key(channel: str) -> str:
-    return key(0, f"members:{channel}")
+    return tagged(0, f"members:{channel}")
 
 
 def member_keys(user: str, channels: Iterable[str]) -> list[str]:
-    return [key(0, f"joined:{user}"), *map(channel_key, channels)]
+    return [tagged(0, f"joined:{user}"), *map(channel_key, channels)]
 
 
-HEARTBEAT_KEYS = key(0, "heartbeats"), key(0, "heartbeat-times")
+HEARTBEAT_KEYS = tagged(0, "heartbeats"), tagged(0, "heartbeat-times")
 
 
 def tag_keys(tag: int) -> list[str]:
-    prefix = key(tag, "")
-    return [f"{prefix}schedule", f"{prefix}presence", f"{prefix}bodies", f"{prefix}references"]
+    prefix = tagged(tag, "")
+    return [prefix + name for name in ("schedule", "reserved", "presence", "bodies", "references")]
 
 
-def user_keys(tag: int, user: str) -> list[str]:
-    prefix = key(tag, "")
-    return [f"{prefix}{kind}:{user}" for kind in ("mailbox", "order", "expiry", "held")]
+def record_keys(tag: int, key: str) -> list[str]:
+    prefix = tagged(tag, "")
+    return [f"{prefix}{kind}:{key}" for kind in ("record", "order", "expiry", "held")]
 
 
 # `current` gives the version, which is a token of 12 characters, followed by the state; or nothing at all for
-# an absent user. What is plainly damaged reads as "?", which no state can be decoded from.
+# an absent record. What is plainly damaged reads as "?", which no state can be decoded from.
 _COMMON = """
 local call = redis.call
 local format = call('GET', table.remove(KEYS))
 if format then return redis.error_reply('ERR the store now has the format ' .. format .. ', not 3') end
-local function current(mailbox)
-    local value = redis.pcall('HGET', mailbox, 'state')
+local function current(record)
+    local value = redis.pcall('HGET', record, 'state')
     if not value then return '' end
     if type(value) == 'table' or not value:sub(1, 12):find('^[%w_-]+$') then return '?' end
     return value
@@ -97,10 +99,10 @@ local function in_chunks(command, name, values)
 end
 """
 
-#: KEYS are mailboxes. Returns the time in microseconds, and each one's `current`.
+#: KEYS are records. Returns the time in microseconds, and each one's `current`.
 READ = Script(f"""{_COMMON}
 local answer = {{clock()}}
-for at, mailbox in ipairs(KEYS) do answer[at + 1] = current(mailbox) end
+for at, record in ipairs(KEYS) do answer[at + 1] = current(record) end
 return answer
 """)
 
@@ -140,8 +142,8 @@ return math.abs(clock() - call('ZSCORE', KEYS[2], ARGV[1]))
 """)
 
 #: KEYS are a tag's schedule and sweeper. ARGV is the lag, the limit and the process's token. Returns each
-#: due user, and its due time less the present one. For the next quarter of a second other processes are
-#: given none, so that they do not all tidy the same users.
+#: due record's key, and its due time less the present one. For the next quarter of a second other processes
+#: are given none, so that they do not all tidy the same records.
 DUE = Script(f"""{_COMMON}
 local schedule, sweeper = unpack(KEYS)
 local holder, now = call('GET', sweeper), clock() / 1000000
@@ -155,9 +157,14 @@ for at = 2, #found, 2 do found[at] = string.format('%.6f', found[at] - now) end
 return found
 """)
 
-#: KEYS[1] is a tag's schedule. ARGV is a user, and in how many seconds it is due.
+#: KEYS[1] is a tag's schedule. ARGV is a record's key, and in how many seconds it is due.
 POSTPONE = Script(f"""{_COMMON}
 call('ZADD', KEYS[1], 'XX', string.format('%.6f', clock() / 1000000 + ARGV[2]), ARGV[1])
+""")
+
+#: KEYS are a tag's. Returns how many mailboxes it has.
+COUNT = Script(f"""{_COMMON}
+return call('ZCARD', KEYS[1]) - call('SCARD', KEYS[2])
 """)
 
 #: KEYS[1] is a tag's presence. Returns those who are online.
@@ -165,23 +172,23 @@ ONLINE = Script(f"""{_COMMON}
 return call('ZRANGEBYSCORE', KEYS[1], string.format('(%.6f', clock() / 1000000), 'inf')
 """)
 
-#: KEYS are a user's, and ARGV[1] is a token. Returns the time and, unless another has the lock, `current`.
+#: KEYS are a record's, and ARGV[1] is a token. Returns the time and, unless another has the lock, `current`.
 #: A killed worker's lock lasts three seconds.
 LOCK = Script(f"""{_COMMON}
-local mailbox, _, _, held = unpack(KEYS)
+local record, _, _, held = unpack(KEYS)
 local holder = call('GET', held)
 if holder and holder ~= ARGV[1] then return {{clock()}} end
 call('DEL', held)
 call('SET', held, ARGV[1], 'PX', 3000)
-return {{clock(), current(mailbox)}}
+return {{clock(), current(record)}}
 """)
 
-#: KEYS are a user's, and then its tag's bodies. ARGV is the version, what to fetch, and the details.
+#: KEYS are a record's, and then its tag's bodies. ARGV is the version, what to fetch, and the details.
 #: Returns 0 and `current` if the version is stale. Otherwise 1 and the values; entries come as one
 #: MessagePack array, or as nil if an index names one that is missing.
 FETCH = Script(f"""{_COMMON}
-local mailbox, order, expiry, _, bodies = unpack(KEYS)
-local value, what = current(mailbox), ARGV[2]
+local record, order, expiry, _, bodies = unpack(KEYS)
+local value, what = current(record), ARGV[2]
 if value:sub(1, 12) ~= ARGV[1] then return {{0, value}} end
 local fields = {{}}
 if what == 'order' or what == 'expiry' then
@@ -189,7 +196,7 @@ if what == 'order' or what == 'expiry' then
 else
     fields = cjson.decode(ARGV[3])
 end
-local values, source = {{}}, what == 'bodies' and bodies or mailbox
+local values, source = {{}}, what == 'bodies' and bodies or record
 for at = 1, #fields, 1000 do
     for _, found in ipairs(call('HMGET', source, unpack(fields, at, math.min(at + 999, #fields)))) do
         if found or what == 'bodies' or what == 'notes' then values[#values + 1] = found end
@@ -200,19 +207,20 @@ if what ~= 'entries' and #values < #fields then return {{1, false}} end
 return {{1, struct.pack('>BI4', 0xdd, #values) .. table.concat(values)}}
 """)
 
-#: KEYS are a tag's, and then each user's. ARGV[1] is a `Plan` as JSON, ARGV[2] is the values of all the
-#: fields to set, end to end, and the new bodies follow. Returns the time, and for each user 1 if it is
+#: KEYS are a tag's, and then each record's. ARGV[1] is a `Plan` as JSON, ARGV[2] is the values of all the
+#: fields to set, end to end, and the new bodies follow. Returns the time, and for each record 1 if it is
 #: committed, or else its `current`.
 COMMIT = Script(f"""{_COMMON}
-local schedule, presence, bodies, references = unpack(KEYS, 1, 4)
+local schedule, reserved, presence, bodies, references = unpack(KEYS, 1, 5)
 local plan, time, offset, counts = cjson.decode(ARGV[1]), clock(), 0, {{}}
 
-local function write(user, change, is_new, start, mailbox, order, expiry)
-    if is_new or change.forget then call('UNLINK', mailbox, order, expiry) end
+local function write(key, change, is_new, start, record, order, expiry)
+    if is_new or change.forget then call('UNLINK', record, order, expiry) end
     for body, count in pairs(change.references) do counts[body] = (counts[body] or 0) + count end
     if change.forget then
-        call('ZREM', schedule, user)
-        call('ZREM', presence, user)
+        call('ZREM', schedule, key)
+        call('SREM', reserved, key)
+        call('ZREM', presence, key)
         return
     end
     local fields = change.fields
@@ -221,21 +229,22 @@ local function write(user, change, is_new, start, mailbox, order, expiry)
         fields[at] = ARGV[2]:sub(start + 1, start + length)
         start = start + length
     end
-    in_chunks('HSET', mailbox, fields)
+    in_chunks('HSET', record, fields)
     in_chunks('ZADD', order, change.order)
     in_chunks('ZADD', expiry, change.expiry)
-    in_chunks('HDEL', mailbox, change.dropped)
+    in_chunks('HDEL', record, change.dropped)
     in_chunks('ZREM', order, change.dropped)
     in_chunks('ZREM', expiry, change.dropped)
-    in_chunks('HDEL', mailbox, change.dropped_notes)
-    call('ZADD', schedule, change.due, user)
-    if change.online then call('ZADD', presence, change.online, user) else call('ZREM', presence, user) end
+    in_chunks('HDEL', record, change.dropped_notes)
+    call('ZADD', schedule, change.due, key)
+    if is_new and change.is_reserved then call('SADD', reserved, key) end
+    if change.online then call('ZADD', presence, change.online, key) else call('ZREM', presence, key) end
 end
 
 local answer = {{time}}
 for number, attempt in ipairs(plan.attempts) do
-    local mailbox, order, expiry, held = unpack(KEYS, 4 * number + 1, 4 * number + 4)
-    local value, change, holder = current(mailbox), attempt.change, call('GET', held)
+    local record, order, expiry, held = unpack(KEYS, 4 * number + 2, 4 * number + 5)
+    local value, change, holder = current(record), attempt.change, call('GET', held)
     local is_ours = holder == attempt.lock
     local is_current = value:sub(1, 12) == attempt.version
     local is_timely = math.abs(time / 1000000 - attempt.now) <= attempt.tolerance
@@ -247,10 +256,10 @@ for number, attempt in ipairs(plan.attempts) do
             local room = plan.grows and redis.pcall('SET', held, '', 'XX')
             call('DEL', held)
             if type(room) == 'table' and room.err then return room end
-            write(attempt.user, change, value == '', offset, mailbox, order, expiry)
+            write(attempt.key, change, value == '', offset, record, order, expiry)
         end
         for _, news in ipairs(attempt.announcements) do
-            call('PUBLISH', plan.channels .. news[1], news[2] .. ' ' .. attempt.user)
+            call('PUBLISH', plan.channels .. news[1], news[2] .. ' ' .. attempt.key)
         end
         answer[number + 1] = 1
     end

@@ -14,6 +14,7 @@ from ...._system.access import Access, needs_migrating
 from ...._system.threads import join, persist, spawn
 from ....errors import StoreError
 from ....protocol.ids import new_token
+from ...kinds import RESERVED, is_listed
 from ...log.transaction import Damaged, Transaction
 from ..buffered import heartbeat_text
 from ..contract import HEARTBEAT_KEPT, Listener, Opener, T
@@ -47,7 +48,7 @@ class RedisStore:
         clocks = [Clock() for _ in range(scripts.TAGS)] if self._is_cluster else [Clock()] * scripts.TAGS
         self._clocks = clocks
         backend = RedisBackend(self._run, clocks, channels)
-        self._transactions = Optimistic("Redis", backend, lambda user: clocks[scripts.tag_of(user)])
+        self._transactions = Optimistic("Redis", backend, lambda key: clocks[scripts.tag_of(key)])
         self._warned: set[str] = set()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
@@ -111,14 +112,14 @@ class RedisStore:
             self._warned.add(text)
             log.warning(text)
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        return self._transactions.update(user, action)
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
+        return self._transactions.update(key, action)
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return self._transactions.update_each(users, action)
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return self._transactions.update_each(keys, action)
 
-    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        return self._transactions.try_each(users, action)
+    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        return self._transactions.try_each(keys, action)
 
     def listen(self) -> None:
         if self._thread is None:
@@ -131,32 +132,40 @@ class RedisStore:
         if message is None:
             self._listener.announced(None)
         elif message:  # an empty one tests the account
-            topic, _, user = message.decode(errors="replace").partition(" ")
-            self._listener.announced((user, topic))
+            news, _, key = message.decode(errors="replace").partition(" ")
+            self._listener.announced((key, news))
 
     def _each_tag(self, command: str, name: str, *arguments: object) -> list[Any]:
-        keys = [scripts.key(tag, name) for tag in range(scripts.TAGS)]
-        return self._run([on_tag(scripts.COMMAND, [key], command, *arguments) for key in keys])
+        sets = [scripts.tagged(tag, name) for tag in range(scripts.TAGS)]
+        return self._run([on_tag(scripts.COMMAND, [each], command, *arguments) for each in sets])
 
     def due(self, lag: float, limit: int) -> list[str]:
-        tags = [[scripts.key(tag, "schedule"), scripts.key(tag, "sweeper")] for tag in range(scripts.TAGS)]
+        tags = [
+            [scripts.tagged(tag, "schedule"), scripts.tagged(tag, "sweeper")] for tag in range(scripts.TAGS)
+        ]
         found: list[tuple[float, bytes]] = []
-        for rows in self._run([on_tag(scripts.DUE, keys, lag, limit, self._token) for keys in tags]):
+        for rows in self._run([on_tag(scripts.DUE, each, lag, limit, self._token) for each in tags]):
             found += zip(map(float, rows[1::2]), rows[::2], strict=True)
-        return [user.decode() for _, user in sorted(found)[:limit]]
+        return [key.decode() for _, key in sorted(found)[:limit]]
 
-    def postpone(self, user: str, seconds: float) -> None:
-        self._run([on_tag(scripts.POSTPONE, [scripts.key(scripts.tag_of(user), "schedule")], user, seconds)])
+    def postpone(self, key: str, seconds: float) -> None:
+        self._run([on_tag(scripts.POSTPONE, [scripts.tagged(scripts.tag_of(key), "schedule")], key, seconds)])
 
     def count(self) -> int:
-        return int(sum(self._each_tag("ZCARD", "schedule")))
+        return int(
+            sum(self._run([on_tag(scripts.COUNT, scripts.tag_keys(tag)) for tag in range(scripts.TAGS)]))
+        )
 
-    def users(self) -> list[str]:
-        return [user.decode() for users in self._each_tag("ZRANGE", "schedule", 0, -1) for user in users]
+    def keys(self, prefix: str) -> list[str]:
+        if prefix.startswith(RESERVED):
+            tags = self._each_tag("SMEMBERS", "reserved")
+        else:
+            tags = self._each_tag("ZRANGE", "schedule", 0, -1)
+        return [key for found in tags for key in map(bytes.decode, found) if is_listed(key, prefix)]
 
     def online(self) -> list[str]:
         found = self._run(
-            [on_tag(scripts.ONLINE, [scripts.key(tag, "presence")]) for tag in range(scripts.TAGS)]
+            [on_tag(scripts.ONLINE, [scripts.tagged(tag, "presence")]) for tag in range(scripts.TAGS)]
         )
         return [user.decode() for users in found for user in users]
 

@@ -23,6 +23,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from ....errors import StoreError
 from ....protocol.ids import new_token
+from ...kinds import RESERVED
 from ...log.transaction import Damaged, Transaction
 from ..buffered import BufferedTransaction
 from ..contract import T
@@ -30,13 +31,13 @@ from .queries import Fetch, Postponed, Query, Reads, fetch_alone
 
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
-FREE_RUNS = 3  # of an action, before it takes the user's lock
+FREE_RUNS = 3  # of an action, before it takes the record's lock
 SLOW = 0.1  # seconds: a run that took longer is too dear to lose twice
 TOLERANCE = 1.0  # seconds by which `now` may be off at the commit
 LOCKED_TOLERANCE = 5.0  # likewise under the lock, which leaves time for the largest transaction
-PATIENCE = 5.0  # seconds to wait for a user's data
-USERS_A_COMMIT = 1000
-CROWD = 100  # users
+PATIENCE = 5.0  # seconds to wait for a record
+RECORDS_A_COMMIT = 1000
+CROWD = 100  # records
 ENTRIES_A_COMMIT = 5000
 
 B = TypeVar("B", bound=BufferedTransaction)
@@ -53,8 +54,8 @@ ABSENT = Snapshot(b"", None)
 class RemoteTransaction(BufferedTransaction):
     """Each of its reads names the version that it began on."""
 
-    def __init__(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
-        super().__init__(user, now, seen.saved)
+    def __init__(self, key: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
+        super().__init__(key, now, seen.saved)
         self._version = seen.version
         self._answer = fetch
 
@@ -73,10 +74,10 @@ class Conflict(Exception):
 class Attempt(Generic[B]):
     """One run of an action. It has no ``transaction`` if it raised: then the commit only checks it."""
 
-    user: str
+    key: str
     seen: Snapshot
     now: float
-    lock: str  # the token with which it holds the user's lock, or empty
+    lock: str  # the token with which it holds the record's lock, or empty
     transaction: B | None = None
     result: Any = None
     error: Exception | None = None
@@ -86,7 +87,7 @@ class Attempt(Generic[B]):
         return LOCKED_TOLERANCE if self.lock else TOLERANCE
 
     def new_snapshot(self) -> Snapshot | None:
-        """What committing it makes of the user, under a new version. None if it changes nothing."""
+        """What committing it makes of the record, under a new version. None if it changes nothing."""
         if (transaction := self.transaction) is None:
             return None
         packed = transaction.packed()
@@ -103,15 +104,15 @@ class Verdict(NamedTuple):
 class Backend(Protocol[B]):
     """The trips to a store. Each one tells the `Clock` the store's time."""
 
-    def group(self, user: str) -> int:
-        """Users of one group are cheaper to commit together."""
+    def group(self, key: str) -> int:
+        """Records of one group are cheaper to commit together."""
 
-    def read(self, users: Sequence[str]) -> list[Snapshot]: ...
+    def read(self, keys: Sequence[str]) -> list[Snapshot]: ...
 
-    def lock(self, user: str, token: str) -> Snapshot | None:
-        """Keep others from changing this user for a short while. None if another has the lock."""
+    def lock(self, key: str, token: str) -> Snapshot | None:
+        """Keep others from changing this record for a short while. None if another has the lock."""
 
-    def begin(self, user: str, seen: Snapshot, now: float, fetch: Fetch) -> B:
+    def begin(self, key: str, seen: Snapshot, now: float, fetch: Fetch) -> B:
         """Makes no trip. The transaction reads through ``fetch``."""
 
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
@@ -143,7 +144,7 @@ class Clock:
 
 
 class Cache:
-    """The latest snapshots of the users who were used last. Any other user is taken to be absent."""
+    """The latest snapshots of the records that were used last. Any other record is taken to be absent."""
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self.size = 0
@@ -151,34 +152,34 @@ class Cache:
         self._snapshots: OrderedDict[str, Snapshot] = OrderedDict()
         self._lock = threading.RLock()
 
-    def get(self, user: str) -> Snapshot:
-        return self._snapshots.get(user, ABSENT)
+    def get(self, key: str) -> Snapshot:
+        return self._snapshots.get(key, ABSENT)
 
-    def put(self, user: str, snapshot: Snapshot) -> None:
+    def put(self, key: str, snapshot: Snapshot) -> None:
         with self._lock:
-            if (old := self._snapshots.pop(user, None)) is not None:
-                self.size -= _weight(user, old)
+            if (old := self._snapshots.pop(key, None)) is not None:
+                self.size -= _weight(key, old)
             if snapshot.saved is not None:
-                self._snapshots[user] = snapshot
-                self.size += _weight(user, snapshot)
+                self._snapshots[key] = snapshot
+                self.size += _weight(key, snapshot)
             while self.size > self._limit and self._snapshots:
                 self.size -= _weight(*self._snapshots.popitem(last=False))
 
 
-def _weight(user: str, snapshot: Snapshot) -> int:
-    return CACHE_OVERHEAD + len(user) + len(snapshot.saved or b"")
+def _weight(key: str, snapshot: Snapshot) -> int:
+    return CACHE_OVERHEAD + len(key) + len(snapshot.saved or b"")
 
 
 class Optimistic(Generic[B]):
     """A store's `update`, `update_each` and `try_each`, on a backend. ``name`` starts its errors.
 
-    If the store's users are on several machines, ``clock`` is a function that gives each user's clock.
+    If the store's records are on several machines, ``clock`` is a function that gives each record's clock.
     """
 
     def __init__(self, name: str, backend: Backend[B], clock: Clock | Callable[[str], Clock]) -> None:
         self._name = name
         self._backend = backend
-        self._clock_of = (lambda user: clock) if isinstance(clock, Clock) else clock
+        self._clock_of = (lambda key: clock) if isinstance(clock, Clock) else clock
         self._cache = Cache()
         self._fetch_now = partial(fetch_alone, backend.fetch)
         self._lock = threading.RLock()
@@ -189,12 +190,12 @@ class Optimistic(Generic[B]):
         with self._lock:
             return self._turns.setdefault(key, threading.RLock())
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        turn = self._turn_at(user)
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
+        turn = self._turn_at(key)
         if not turn.acquire(timeout=PATIENCE):
-            raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
+            raise StoreError(f"{self._name}: a record stayed locked", "locked")
         try:
-            attempt = self._run_until_committed(user, action)
+            attempt = self._run_until_committed(key, action)
         finally:
             turn.release()
         if attempt.error is not None:
@@ -202,46 +203,46 @@ class Optimistic(Generic[B]):
         result: T = attempt.result
         return result
 
-    def _run_until_committed(self, user: str, action: Callable[[Transaction], T]) -> Attempt[B]:
-        seen = self._cache.get(user) if self._clock_of(user).known else self._backend.read([user])[0]
+    def _run_until_committed(self, key: str, action: Callable[[Transaction], T]) -> Attempt[B]:
+        seen = self._cache.get(key) if self._clock_of(key).known else self._backend.read([key])[0]
         started = time.monotonic()
         for _ in range(FREE_RUNS):
-            attempt, (committed, seen) = self._run_and_commit(user, seen, "", action)
+            attempt, (committed, seen) = self._run_and_commit(key, seen, "", action)
             if committed:
                 return attempt
             if time.monotonic() - started > SLOW:
                 break
         token, deadline = new_token(), time.monotonic() + PATIENCE
         for _ in range(FREE_RUNS):
-            if (locked := self._await_lock(user, token, deadline)) is None:
-                raise StoreError(f"{self._name}: a user's data stayed locked", "locked")
-            attempt, verdict = self._run_and_commit(user, locked, token, action)
+            if (locked := self._await_lock(key, token, deadline)) is None:
+                raise StoreError(f"{self._name}: a record stayed locked", "locked")
+            attempt, verdict = self._run_and_commit(key, locked, token, action)
             if verdict.committed:
                 return attempt
         raise StoreError(f"{self._name}: the transaction kept outlasting its lock", "locked")
 
-    def _await_lock(self, user: str, token: str, deadline: float) -> Snapshot | None:
+    def _await_lock(self, key: str, token: str, deadline: float) -> Snapshot | None:
         started = time.monotonic()
-        while (seen := self._backend.lock(user, token)) is None:
+        while (seen := self._backend.lock(key, token)) is None:
             if (now := time.monotonic()) > deadline:
                 return None
             time.sleep(random.uniform(0, min(0.0005 + (now - started) / 10, 0.01)))
         return seen
 
     def _run_and_commit(
-        self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]
+        self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]
     ) -> tuple[Attempt[B], Verdict]:
-        attempt = self._run(user, seen, lock, action, self._fetch_now)
+        attempt = self._run(key, seen, lock, action, self._fetch_now)
         if isinstance(attempt.error, Conflict):
             return attempt, Verdict(False, attempt.error.current)
         return attempt, self._commit([attempt])[0]
 
     def _run(
-        self, user: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
+        self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
     ) -> Attempt[B]:
-        attempt: Attempt[B] = Attempt(user, seen, self._clock_of(user).now(), lock)
+        attempt: Attempt[B] = Attempt(key, seen, self._clock_of(key).now(), lock)
         try:
-            transaction = self._backend.begin(user, seen, attempt.now, fetch)
+            transaction = self._backend.begin(key, seen, attempt.now, fetch)
             attempt.result = action(transaction)
             attempt.transaction = transaction
         except (Postponed, Conflict) as error:
@@ -255,66 +256,66 @@ class Optimistic(Generic[B]):
     def _commit(self, attempts: list[Attempt[B]]) -> list[Verdict]:
         verdicts = self._backend.commit(attempts)
         for attempt, verdict in zip(attempts, verdicts, strict=True):
-            self._cache.put(attempt.user, verdict.current)
+            self._cache.put(attempt.key, verdict.current)
         return verdicts
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         results: dict[str, T | StoreError] = {}
-        ordered = sorted(users, key=self._backend.group)
-        for start in range(0, len(ordered), USERS_A_COMMIT):
-            left = ordered[start : start + USERS_A_COMMIT]
+        ordered = sorted(keys, key=self._backend.group)
+        for start in range(0, len(ordered), RECORDS_A_COMMIT):
+            left = ordered[start : start + RECORDS_A_COMMIT]
             with self._alone_with(left):
                 for _ in range(FREE_RUNS):
                     if left:
                         self._update_together(left, action, results)
-                        left = [user for user in left if user not in results]
-            for user in left:
+                        left = [key for key in left if key not in results]
+            for key in left:
                 try:
-                    results[user] = self.update(user, action)
+                    results[key] = self.update(key, action)
                 except Damaged as error:
-                    results[user] = error
-        return cast("list[T | Damaged]", [results[user] for user in users])  # any other error was raised
+                    results[key] = error
+        return cast("list[T | Damaged]", [results[key] for key in keys])  # any other error was raised
 
     @contextlib.contextmanager
-    def _alone_with(self, users: list[str]) -> Iterator[None]:
+    def _alone_with(self, keys: list[str]) -> Iterator[None]:
         """Two publishes to one channel would each make the other run again for every member.
 
         So they take turns, under a name that they derive from the members. Other processes join in for a
         crowd, where the two trips for the store's lock are worth it. Nothing but speed depends on this, so
         whoever has waited too long goes ahead.
         """
-        key = f"\0crowd {len(users) > CROWD} {users[0]}"
-        turn, token = self._turn_at(key), new_token()
+        name = f"{RESERVED}crowd {len(keys) > CROWD} {keys[0]}"
+        turn, token = self._turn_at(name), new_token()
         with contextlib.ExitStack() as held:
             if turn.acquire(timeout=PATIENCE):
                 held.callback(turn.release)
-            if len(users) > CROWD and (seen := self._await_lock(key, token, time.monotonic() + PATIENCE)):
-                held.callback(self._unlock, key, seen, token)
+            if len(keys) > CROWD and (seen := self._await_lock(name, token, time.monotonic() + PATIENCE)):
+                held.callback(self._unlock, name, seen, token)
             yield
 
     def _unlock(self, key: str, seen: Snapshot, token: str) -> None:
         with contextlib.suppress(StoreError):  # it lapses by itself
             self._backend.commit([Attempt(key, seen, self._clock_of(key).now(), token)])
 
-    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
         results: dict[str, T | StoreError] = {}
         with contextlib.suppress(StoreError):
-            self._update_together(sorted(users, key=self._backend.group), action, results)
+            self._update_together(sorted(keys, key=self._backend.group), action, results)
         return results
 
     def _update_together(
-        self, users: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
+        self, keys: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
     ) -> None:
         """Adds the results of those that commit. It reads first, since of many states some are stale."""
         reads = Reads(self._backend.fetch)
-        left = list(zip(users, self._backend.read(users), strict=True))
+        left = list(zip(keys, self._backend.read(keys), strict=True))
         while left:
             left = self._run_together(left, action, reads.together, results)
             reads.gather()
 
     def _run_together(
         self,
-        users: list[tuple[str, Snapshot]],
+        keys: list[tuple[str, Snapshot]],
         action: Callable[[Transaction], T],
         fetch: Fetch,
         results: dict[str, T | StoreError],
@@ -322,15 +323,15 @@ class Optimistic(Generic[B]):
         """Returns those whose action was `Postponed`."""
         attempts: list[Attempt[B]] = []
         postponed, entries = [], 0
-        for user, seen in users:
-            attempt = self._run(user, seen, "", action, fetch)
+        for key, seen in keys:
+            attempt = self._run(key, seen, "", action, fetch)
             if isinstance(attempt.error, Postponed):
-                postponed.append((user, seen))
+                postponed.append((key, seen))
             elif not isinstance(attempt.error, Conflict):
                 attempts.append(attempt)
             if attempt.transaction is not None:
                 entries += len(attempt.transaction.changed)
-            age = self._clock_of(attempts[0].user).now() - attempts[0].now if attempts else 0
+            age = self._clock_of(attempts[0].key).now() - attempts[0].now if attempts else 0
             if entries >= ENTRIES_A_COMMIT or age > TOLERANCE / 4:
                 self._commit_together(attempts, results)
                 attempts, entries = [], 0
@@ -342,14 +343,14 @@ class Optimistic(Generic[B]):
         try:
             verdicts = self._commit(attempts)
         except StoreError as error:
-            results.update((attempt.user, error) for attempt in attempts)
+            results.update((attempt.key, error) for attempt in attempts)
             raise
         for attempt, verdict in zip(attempts, verdicts, strict=True):
             if not verdict.committed:
                 continue
             if attempt.error is None:
-                results[attempt.user] = attempt.result
+                results[attempt.key] = attempt.result
             elif isinstance(attempt.error, Damaged):
-                results[attempt.user] = attempt.error
+                results[attempt.key] = attempt.error
             else:
                 raise attempt.error

@@ -4,21 +4,21 @@ A publish wakes thousands of polls, and each reads one or two things. A trip for
 time. But an action may be run again, so in a group it is stopped at a read. The group's reads then go in one
 trip, and the actions run again with the answers at hand.
 
-Invariant: an answer is for one version of a user's data, and is used only by a transaction on that version.
+Invariant: an answer is for one version of a record, and is used only by a transaction on that version.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-SMALL = 20_000  # bytes of messages in a mailbox whose reads are gathered, so that a trip's answer is bounded
+SMALL = 20_000  # bytes of messages in a record whose reads are gathered, so that a trip's answer is bounded
 
 
 class Query(NamedTuple):
-    user: str
+    key: str
     version: bytes
     what: str
     details: tuple[Any, ...]
-    size: int  # of the mailbox
+    size: int  # of the record
 
 
 #: Makes one trip. An answer may be an exception, which is for that query's transaction alone.
@@ -35,14 +35,14 @@ class Reads:
         self._fetch_all = fetch_all
         self._answers: dict[Query, Any] = {}
         self._wanted: list[Query] = []
-        self._postponed: set[tuple[str, str]] = set()  # once for each user and kind, so that reruns are few
+        self._postponed: set[tuple[str, str]] = set()  # once for each record and kind, so that reruns are few
 
     def together(self, query: Query) -> Any:
         if query in self._answers:
             return or_raise(self._answers[query])
-        if query.size > SMALL or (query.user, query.what) in self._postponed:
+        if query.size > SMALL or (query.key, query.what) in self._postponed:
             return fetch_alone(self._fetch_all, query)
-        self._postponed.add((query.user, query.what))
+        self._postponed.add((query.key, query.what))
         self._wanted.append(query)
         raise Postponed
 

@@ -19,6 +19,10 @@ def from_version_2(connection: Connection) -> None:
     for statement in (
         "ALTER TABLE mailboxes RENAME TO records",
         "ALTER TABLE memberships RENAME TO channels",
+        "ALTER TABLE entries RENAME COLUMN user TO record",
+        "ALTER TABLE notes RENAME COLUMN user TO record",
+        "ALTER TABLE news RENAME COLUMN user TO record",
+        "ALTER TABLE news RENAME COLUMN topic TO news",
         "DROP INDEX mailboxes_due",
         "DROP INDEX mailboxes_online",
         *SCHEMA,

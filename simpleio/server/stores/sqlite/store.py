@@ -18,8 +18,9 @@ from ...._system.access import Access
 from ...._system.database import Database, Format
 from ...._system.threads import Alarm, join
 from ....errors import StoreError
+from ...kinds import RESERVED, is_listed
 from ...log.transaction import Damaged, Transaction
-from ..buffered import heartbeat_text
+from ..buffered import bounds_of, heartbeat_text
 from ..contract import HEARTBEAT_KEPT, Listener, Opener, T
 from .migration import from_version_1, from_version_2
 from .tables import SCHEMA, SqliteTransaction
@@ -28,26 +29,27 @@ FORMAT = Format("store", 0x53494F53, 3, SCHEMA, {1: from_version_1, 2: from_vers
 WATCH_IDLE = 0.008  # seconds between looks for news
 WATCH_BUSY = 0.001  # the same, for a second after there was some
 DOZE_AFTER = 0.25  # seconds with nothing waiting, so that the watcher stays up between one poll and the next
-USERS_A_COMMIT = 500  # so that a large channel does not lock other processes out
-ENTRIES_A_COMMIT = 500  # likewise; a commit that has changed this many takes no more users
+RECORDS_A_COMMIT = 500  # so that a large channel does not lock other processes out
+ENTRIES_A_COMMIT = 500  # likewise; a commit that has changed this many takes no more records
 
+_BETWEEN = "name BETWEEN CAST(? AS TEXT) AND CAST(? AS TEXT)"
 _has_grown = itemgetter(1)
 
 
-def _transact(user: str, action: Callable[[Transaction], T], connection: Connection) -> tuple[T, bool]:
-    transaction = SqliteTransaction.read(connection, user)
+def _transact(key: str, action: Callable[[Transaction], T], connection: Connection) -> tuple[T, bool]:
+    transaction = SqliteTransaction.read(connection, key)
     return action(transaction), transaction.save()
 
 
 def _run_some(
-    users: Sequence[str], action: Callable[[Transaction], T], connection: Connection
+    keys: Sequence[str], action: Callable[[Transaction], T], connection: Connection
 ) -> tuple[list[T | Damaged], list[SqliteTransaction]]:
-    """The results for the first of these users, and the transactions to save."""
+    """The results for the first of these records, and the transactions to save."""
     results: list[T | Damaged] = []
     transactions, changes = [], 0
-    for user in users:
+    for key in keys:
         try:
-            transaction = SqliteTransaction.read(connection, user)
+            transaction = SqliteTransaction.read(connection, key)
             results.append(action(transaction))
         except Damaged as error:
             results.append(error)
@@ -60,10 +62,10 @@ def _run_some(
 
 
 def _transact_some(
-    users: Sequence[str], action: Callable[[Transaction], T], connection: Connection
+    keys: Sequence[str], action: Callable[[Transaction], T], connection: Connection
 ) -> tuple[list[T | Damaged], bool]:
-    """The results for the first of these users. Nothing is written until their actions have all run."""
-    results, transactions = _run_some(users, action, connection)
+    """The results for the first of these records. Nothing is written until their actions have all run."""
+    results, transactions = _run_some(keys, action, connection)
     grown = [transaction.save() for transaction in transactions]
     return results, any(grown)
 
@@ -105,10 +107,10 @@ class _Watcher:
             self._listener.announced(None)
         elif len(news) > 1:
             self._last, self._heard_at = news[-1], time.monotonic()
-            for user, addressed in dict.fromkeys(row[2:] for row in news[1:]):
-                origin, _, topic = addressed.partition(" ")
+            for key, addressed in dict.fromkeys(row[2:] for row in news[1:]):
+                origin, _, what = addressed.partition(" ")
                 if origin == self._listener.origin:
-                    self._listener.announced((user, topic))
+                    self._listener.announced((key, what))
 
     def stop(self) -> None:
         self._alarm.stop()
@@ -125,27 +127,27 @@ class SqliteStore:
         self._reader = Database(path, FORMAT, synced, access)  # never waits for a commit
         self._watcher = _Watcher(self._reader, listener)
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        result: T = self._writer.write(partial(_transact, user, action), grows=_has_grown)[0]
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
+        result: T = self._writer.write(partial(_transact, key, action), grows=_has_grown)[0]
         return result
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         results: list[T | Damaged] = []
-        while some := users[len(results) : len(results) + USERS_A_COMMIT]:
+        while some := keys[len(results) : len(results) + RECORDS_A_COMMIT]:
             if results:
                 time.sleep(0.001)  # another process gets its turn at the file only while nobody holds it
             results += self._update_some(some, action)
         return results
 
-    def try_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        some = users[:USERS_A_COMMIT]
+    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
+        some = keys[:RECORDS_A_COMMIT]
         try:
             return dict(zip(some, self._update_some(some, action), strict=False))
         except StoreError as error:
             return dict.fromkeys(some, error)
 
-    def _update_some(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return list(self._writer.write(partial(_transact_some, users, action), grows=_has_grown)[0])
+    def _update_some(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return list(self._writer.write(partial(_transact_some, keys, action), grows=_has_grown)[0])
 
     def listen(self) -> None:
         self._watcher.wake()
@@ -160,14 +162,16 @@ class SqliteStore:
         query = "SELECT name FROM records WHERE due <= ? ORDER BY due LIMIT ?"
         return self._names(query, time.time() - lag, limit)
 
-    def postpone(self, user: str, seconds: float) -> None:
-        self._change("UPDATE records SET due = ? WHERE name = ?", time.time() + seconds, user)
+    def postpone(self, key: str, seconds: float) -> None:
+        self._change("UPDATE records SET due = ? WHERE name = ?", time.time() + seconds, key)
 
     def count(self) -> int:
-        return int(self._reader.read("SELECT count(*) FROM records")[0][0])
+        query = f"SELECT (SELECT count(*) FROM records) - count(*) FROM records WHERE {_BETWEEN}"
+        return int(self._reader.read(query, *bounds_of(RESERVED))[0][0])
 
-    def users(self) -> list[str]:
-        return self._names("SELECT name FROM records")
+    def keys(self, prefix: str) -> list[str]:
+        found = self._names(f"SELECT name FROM records WHERE {_BETWEEN}", *bounds_of(prefix))
+        return [key for key in found if is_listed(key, prefix)]
 
     def online(self) -> list[str]:
         return self._names("SELECT name FROM records WHERE online AND online_until > ?", time.time())
@@ -204,12 +208,12 @@ class SqliteStore:
 class ReadOnlyStore(SqliteStore):
     """Runs actions on a snapshot and saves nothing, so it takes no lock that a server needs."""
 
-    def update(self, user: str, action: Callable[[Transaction], T]) -> T:
-        return self._reader.look(lambda connection: action(SqliteTransaction.read(connection, user)))
+    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
+        return self._reader.look(lambda connection: action(SqliteTransaction.read(connection, key)))
 
-    def update_each(self, users: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
         results: list[T | Damaged] = []
-        while some := users[len(results) : len(results) + USERS_A_COMMIT]:
+        while some := keys[len(results) : len(results) + RECORDS_A_COMMIT]:
             results += self._reader.look(partial(_run_some, some, action))[0]
         return results
 

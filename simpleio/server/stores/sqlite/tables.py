@@ -1,4 +1,4 @@
-"""The tables of the SQLite store, and one user's transaction on them.
+"""The tables of the SQLite store, and one record's transaction on them.
 
 Every query goes through an index, so none costs more for the entries that it leaves alone. A commit costs
 mostly the pages that it writes, one for each index that it touches. So entries have no index by number alone
@@ -22,14 +22,14 @@ SCHEMA = (
     "CREATE INDEX IF NOT EXISTS records_due ON records (due)",
     "CREATE INDEX IF NOT EXISTS records_online ON records (name) WHERE online",
     """CREATE TABLE IF NOT EXISTS entries (
-        user TEXT NOT NULL, status INT NOT NULL, seq INT NOT NULL, expires REAL NOT NULL, body_key TEXT,
+        record TEXT NOT NULL, status INT NOT NULL, seq INT NOT NULL, expires REAL NOT NULL, body_key TEXT,
         entry BLOB NOT NULL
     )""",
-    "CREATE INDEX IF NOT EXISTS entries_status ON entries (user, status, seq)",
-    "CREATE INDEX IF NOT EXISTS entries_expires ON entries (user, expires)",
+    "CREATE INDEX IF NOT EXISTS entries_status ON entries (record, status, seq)",
+    "CREATE INDEX IF NOT EXISTS entries_expires ON entries (record, expires)",
     "CREATE INDEX IF NOT EXISTS entries_body ON entries (body_key) WHERE body_key IS NOT NULL",
     "CREATE TABLE IF NOT EXISTS bodies (key TEXT PRIMARY KEY, body BLOB NOT NULL)",
-    "CREATE TABLE IF NOT EXISTS notes (user TEXT, key TEXT, value BLOB, PRIMARY KEY (user, key))",
+    "CREATE TABLE IF NOT EXISTS notes (record TEXT, key TEXT, value BLOB, PRIMARY KEY (record, key))",
     """CREATE TABLE IF NOT EXISTS channels (
         channel TEXT, user TEXT, PRIMARY KEY (channel, user)
     ) WITHOUT ROWID""",
@@ -37,22 +37,22 @@ SCHEMA = (
     "CREATE TABLE IF NOT EXISTS heartbeats (origin TEXT PRIMARY KEY, at REAL NOT NULL, requests TEXT)",
     "CREATE INDEX IF NOT EXISTS heartbeats_at ON heartbeats (at)",
     # The random mark tells a row from one that had its id before a restore. The table is never empty.
-    "CREATE TABLE IF NOT EXISTS news (id INTEGER PRIMARY KEY, mark INT, user TEXT, topic TEXT)",
+    "CREATE TABLE IF NOT EXISTS news (id INTEGER PRIMARY KEY, mark INT, record TEXT, news TEXT)",
     "INSERT OR IGNORE INTO news VALUES (0, random(), '', '')",
 )
 NEWS_KEPT = 4096  # announcements; a watcher that falls further behind wakes everything
 
-_ENTRIES = "SELECT CAST(entry AS BLOB) FROM entries WHERE user = ?"
+_ENTRIES = "SELECT CAST(entry AS BLOB) FROM entries WHERE record = ?"
 _BY_NUMBER = f"{_ENTRIES} AND status = ? AND seq BETWEEN ? AND ? ORDER BY seq"
 _BY_STATUS = f"{_ENTRIES} AND status = ? AND seq > ? ORDER BY seq LIMIT ?"
 _BY_EXPIRY = f"{_ENTRIES} AND expires <= ? ORDER BY expires LIMIT ?"
-_REWRITE = "UPDATE entries SET status = ?, expires = ?, entry = ? WHERE user = ? AND status = ? AND seq = ?"
-_DELETE = "DELETE FROM entries WHERE user = ? AND status = ? AND seq BETWEEN ? AND ?"
+_REWRITE = "UPDATE entries SET status = ?, expires = ?, entry = ? WHERE record = ? AND status = ? AND seq = ?"
+_DELETE = "DELETE FROM entries WHERE record = ? AND status = ? AND seq BETWEEN ? AND ?"
 _FREE_BODY = (
     "DELETE FROM bodies WHERE key = :key AND NOT EXISTS (SELECT 1 FROM entries WHERE body_key = :key)"
 )
 
-Indexed = tuple[float, bool]  # a mailbox's ``due`` and ``online``
+Indexed = tuple[float, bool]  # a record's ``due`` and ``online``
 
 
 def _runs(seqs: list[int]) -> list[list[int]]:
@@ -68,19 +68,19 @@ def _runs(seqs: list[int]) -> list[list[int]]:
 
 class SqliteTransaction(BufferedTransaction):
     def __init__(
-        self, connection: Connection, user: str, saved: bytes | None = None, indexed: Indexed | None = None
+        self, connection: Connection, key: str, saved: bytes | None = None, indexed: Indexed | None = None
     ) -> None:
-        super().__init__(user, time.time(), saved)
+        super().__init__(key, time.time(), saved)
         self._connection = connection
         self._indexed = indexed
         self._counts = self.state.counts.copy()  # of the entries in the file
 
     @classmethod
-    def read(cls, connection: Connection, user: str) -> "SqliteTransaction":
+    def read(cls, connection: Connection, key: str) -> "SqliteTransaction":
         query = "SELECT CAST(state AS BLOB), due, online FROM records WHERE name = ?"
-        for state, due, online in connection.execute(query, (user,)).fetchall():
-            return cls(connection, user, state, (due, online))
-        return cls(connection, user)
+        for state, due, online in connection.execute(query, (key,)).fetchall():
+            return cls(connection, key, state, (due, online))
+        return cls(connection, key)
 
     def _column(self, query: str, *values: object) -> list[bytes]:
         return [row[0] for row in self._connection.execute(query, values).fetchall()]
@@ -113,7 +113,7 @@ class SqliteTransaction(BufferedTransaction):
         return [next(iter(self._column(query, key)), None) for key in keys]
 
     def fetch_notes(self, keys: list[str]) -> list[bytes | None]:
-        query = "SELECT CAST(value AS BLOB) FROM notes WHERE user = ? AND key = ?"
+        query = "SELECT CAST(value AS BLOB) FROM notes WHERE record = ? AND key = ?"
         return [next(iter(self._column(query, self.key, key)), None) for key in keys]
 
     def since_heartbeat(self, token: str) -> float:
@@ -127,31 +127,29 @@ class SqliteTransaction(BufferedTransaction):
         if self.changed_notes:
             self._save_notes()
         self._save_state()
-        for origin, topic in self.announcements:
-            self._save_news(f"{origin} {topic}")
+        for origin, news in self.announcements:
+            self._save_news(f"{origin} {news}")
         return added
 
     def save_entries(self) -> bool:
-        user, run_many = self.key, self._connection.executemany
+        key, run_many = self.key, self._connection.executemany
         added, rewritten, deleted = self.entry_changes()
         if deleted:
             for status in {entry.status for entry in deleted}:
                 seqs = sorted([entry.seq for entry in deleted if entry.status == status])
-                run_many(_DELETE, [(user, status, *run) for run in _runs(seqs)])
+                run_many(_DELETE, [(key, status, *run) for run in _runs(seqs)])
         if rewritten:
             changes = [
-                (new.status, new.expires, pack(new), user, old.status, old.seq) for old, new in rewritten
+                (new.status, new.expires, pack(new), key, old.status, old.seq) for old, new in rewritten
             ]
             run_many(_REWRITE, changes)
         if added:
-            rows = (
-                (user, new.status, new.seq, new.expires, new.body_key or None, pack(new)) for new in added
-            )
+            rows = ((key, new.status, new.seq, new.expires, new.body_key or None, pack(new)) for new in added)
             run_many("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
         if self.new_bodies:
             self._save_bodies(added)
         if deleted:
-            run_many(_FREE_BODY, [{"key": key} for key in {entry.body_key for entry in deleted} if key])
+            run_many(_FREE_BODY, [{"key": body} for body in {entry.body_key for entry in deleted} if body])
         return bool(added)
 
     def _save_bodies(self, added: list[Entry]) -> None:
@@ -162,30 +160,30 @@ class SqliteTransaction(BufferedTransaction):
 
     def _save_notes(self) -> None:
         run = self._connection.execute
-        for key, value in self.changed_notes.items():
+        for note, value in self.changed_notes.items():
             if value is None:
-                run("DELETE FROM notes WHERE user = ? AND key = ?", (self.key, key))
+                run("DELETE FROM notes WHERE record = ? AND key = ?", (self.key, note))
             else:
-                run("REPLACE INTO notes VALUES (?, ?, ?)", (self.key, key, value))
+                run("REPLACE INTO notes VALUES (?, ?, ?)", (self.key, note, value))
 
     def _save_state(self) -> None:
-        user, state, packed, run = self.key, self.state, self.packed(), self._connection.execute
+        key, state, packed, run = self.key, self.state, self.packed(), self._connection.execute
         if packed is None:
             if self.saved is not None or self.changed_notes:
-                run("DELETE FROM records WHERE name = ?", (user,))
-                run("DELETE FROM notes WHERE user = ?", (user,))
+                run("DELETE FROM records WHERE name = ?", (key,))
+                run("DELETE FROM notes WHERE record = ?", (key,))
         elif self.saved is None:
-            row = user, state.due, state.online, state.online_until, packed
+            row = key, state.due, state.online, state.online_until, packed
             run("INSERT INTO records VALUES (?, ?, ?, ?, ?)", row)
         elif (state.due, state.online) != self._indexed:
             change = "UPDATE records SET due = ?, online = ?, online_until = ?, state = ? WHERE name = ?"
-            run(change, (state.due, state.online, state.online_until, packed, user))
+            run(change, (state.due, state.online, state.online_until, packed, key))
         elif packed != self.saved:
             change = "UPDATE records SET online_until = ?, state = ? WHERE name = ?"
-            run(change, (state.online_until, packed, user))
+            run(change, (state.online_until, packed, key))
 
-    def _save_news(self, topic: str) -> None:
+    def _save_news(self, news: str) -> None:
         run = self._connection.execute
-        id = run("INSERT INTO news VALUES (NULL, random(), ?, ?)", (self.key, topic)).lastrowid or 0
+        id = run("INSERT INTO news VALUES (NULL, random(), ?, ?)", (self.key, news)).lastrowid or 0
         if id % 256 == 0:
             run("DELETE FROM news WHERE id <= ?", (id - NEWS_KEPT,))
