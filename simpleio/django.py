@@ -41,13 +41,13 @@ def view(server: Server, *, stream: bool = False) -> Callable[..., HttpResponseB
 
     def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponseBase:
         environ = {**request.META, "wsgi.input_terminated": False}  # Django reads no body without a length
-        current = _Request(request)
-        site = wsgi.Site(
+        current = _DjangoRequest(request)
+        site = wsgi.WsgiSite(
             environ, request, current.read, current.reloaded, release_connections, current.before_wait
         )
         # Under ASGI, Django would gather all the events before it sent any.
         site.streams = stream and "wsgi.version" in environ
-        return current.response(*server._respond(site))
+        return current.response(*wsgi.respond(server._gateway, site))
 
     return _exempt(simpleio)
 
@@ -59,7 +59,7 @@ def async_view(server: Server, *, stream: bool = False) -> Callable[..., Awaitab
     """
 
     async def simpleio(request: HttpRequest, *_: object, **__: object) -> HttpResponseBase:
-        site = _AsyncSite(request, stream)
+        site = _DjangoAsgiSite(request, stream)
         return site.current.response(*await server.asgi.respond(site))
 
     return _exempt(simpleio)
@@ -74,7 +74,7 @@ def _exempt(view: V) -> V:
     return cast(V, decorated)
 
 
-class _AsyncSite(asgi.Site):
+class _DjangoAsgiSite(asgi.AsgiSite):
     starts_early = False
     borrows = True
     lends_to_handlers = True  # the thread on which the async ORM runs
@@ -83,7 +83,8 @@ class _AsyncSite(asgi.Site):
         self.holds = hasattr(request, "scope")  # under WSGI, an async view still takes a thread
         self.request, self.streams = request, streams and self.holds
         self.method, self.query = request.method or "", request.META.get("QUERY_STRING", "")
-        self.current = _Request(request)
+        self.headers = request.headers
+        self.current = _DjangoRequest(request)
 
     async def read(self, limit: int) -> bytes:
         body = self.current.read(limit + 1)  # Django has already received it
@@ -110,7 +111,7 @@ class _AsyncSite(asgi.Site):
         await sync_to_async(self.current.before_wait)()
 
 
-class _Request:
+class _DjangoRequest:
     """A request's state that belongs to the site: its body, its session and its database connections."""
 
     def __init__(self, request: HttpRequest) -> None:
@@ -151,7 +152,7 @@ class _Request:
         return cast(HttpRequest, fresh)
 
     def response(
-        self, status: int, headers: replies.Headers, body: wsgi.Body | asgi.Body
+        self, status: int, headers: replies.HeaderList, body: wsgi.Body | asgi.Body
     ) -> HttpResponseBase:
         kind = HttpResponse if isinstance(body, bytes) else StreamingHttpResponse
         response = kind(body, status=status, headers=dict(headers))

@@ -15,7 +15,7 @@ import flask
 from flask.sessions import NullSession
 
 from .server import Server
-from .server.http.wsgi import Site
+from .server.http.wsgi import WsgiSite, respond
 
 __all__ = ["view"]
 
@@ -33,22 +33,22 @@ def view(server: Server, *, stream: bool = False) -> Callable[..., flask.Respons
     """
 
     def simpleio(**_: object) -> flask.Response:
-        current = _Request()
-        site = Site(flask.request.environ, flask.request, current.read, current.reloaded, streams=stream)
+        current = _FlaskRequest()
+        site = WsgiSite(flask.request.environ, flask.request, current.read, current.reloaded, streams=stream)
         site.before_wait = current.before_wait
-        status, headers, body = server._respond(site)
+        status, headers, body = respond(server._gateway, site)
         content = body if isinstance(body, bytes) else flask.stream_with_context(body)
         response = flask.Response(content, status, headers)
         current.finish(response)
         return response
 
     # Unless the view takes OPTIONS, Flask answers it, which is what a site's own CORS hooks expect.
-    methods = ["GET", "POST", "OPTIONS"] if server._browsers.does_cors else ["GET", "POST"]
+    methods = ["GET", "POST", "OPTIONS"] if server._gateway.browsers.does_cors else ["GET", "POST"]
     simpleio.methods = methods  # type: ignore[attr-defined]
     return simpleio
 
 
-class _Request:
+class _FlaskRequest:
     """The current request's state that belongs to the site: its body, its session and ``g``."""
 
     def __init__(self) -> None:

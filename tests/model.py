@@ -14,12 +14,13 @@ import simpleio
 from simpleio.client.core.attempts import Lane
 from simpleio.client.core.protocol import ClientProtocol, Settings
 from simpleio.protocol.formats import WIRES
+from simpleio.server.inbound.batches import Handle, Isolate, Record
 from simpleio.server.log.records import STATUSES, Sent
 from simpleio.server.mailbox import clients
 from simpleio.server.mailbox.exchange import Exchange
 from simpleio.server.mailbox.moves import Mailbox
 from simpleio.server.rules import Rules
-from simpleio.server.steps import Authenticate, Handle, Isolate, Record, Transact, Wait, Woke, Write
+from simpleio.server.steps import Listen, Transact, WaitForNews, Woke
 from simpleio.server.stores.memory import Data, MemoryStore
 
 WINDOW, MAILBOX, LONG = 4, 8, 1e6
@@ -159,10 +160,13 @@ class Network(RuleBasedStateMachine):
 
     def drive(self, steps, result):
         while True:
-            step = steps.send(result)
+            try:
+                step = steps.send(result)
+            except StopIteration as end:
+                return end.value
             if isinstance(step, Transact | Record):
                 result = self.transact(step.action)
-            elif isinstance(step, Authenticate | Isolate):
+            elif isinstance(step, Listen | Isolate):
                 result = True
             else:
                 return step
@@ -178,7 +182,7 @@ class Network(RuleBasedStateMachine):
         attempt, encoded, wait = self.requests.pop(pick % len(self.requests))
         request = replace(self.wire.decode_request(encoded), wait=wait)
         token = f"here.{next(self.tokens)}"
-        steps = Exchange(request, RULES, token).steps()
+        steps = Exchange("alice", self.wire, request, RULES, token).steps()
         self.token_of[steps] = token
         try:
             self.exchanges.append((attempt, request, steps, self.drive(steps, None)))
@@ -188,14 +192,14 @@ class Network(RuleBasedStateMachine):
     @precondition(lambda self: self.exchanges)
     @rule(pick=picks, reach=st.integers(1, 9))
     def the_server_works(self, pick, reach):
-        attempt, request, steps, step = self.exchanges.pop(pick % len(self.exchanges))
+        attempt, _, steps, step = self.exchanges.pop(pick % len(self.exchanges))
         while isinstance(step, Handle):
             step = self.drive(steps, self.run_handlers(step, reach if self.has_lease(steps) else 0))
         for woke in (Woke.NEWS, Woke.TIMEOUT):
-            if isinstance(step, Wait):
+            if isinstance(step, WaitForNews):
                 step = self.drive(steps, woke)
-        assert isinstance(step, Write)
-        self.responses.append((attempt, self.wire.encode_response(step.response, request)))
+        assert isinstance(step, bytes)
+        self.responses.append((attempt, step))
 
     @precondition(lambda self: self.responses)
     @rule(pick=picks)

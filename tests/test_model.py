@@ -14,7 +14,7 @@ from simpleio.client.core.attempts import Lane
 from simpleio.client.core.inbox import SHORT_TTL
 from simpleio.client.core.phases import Phase
 from simpleio.protocol.messages import Ack
-from simpleio.server.steps import Handled
+from simpleio.server.inbound.batches import Handled
 
 
 class Conversation(Network):

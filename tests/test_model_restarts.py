@@ -13,7 +13,7 @@ import simpleio
 from simpleio.client.core.answers import Journal
 from simpleio.client.core.streams import Leftover
 from simpleio.protocol.messages import Ack
-from simpleio.server.steps import Handle, Handled
+from simpleio.server.inbound.batches import Handle, Handled
 
 events = st.sampled_from("ab")
 ttls = st.sampled_from([LONG, LONG, 5])

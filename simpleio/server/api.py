@@ -21,6 +21,7 @@ from . import stores
 from .http import replies, wsgi
 from .http.auth import Authenticate, Reload
 from .http.browsers import Browsers
+from .http.gateway import Gateway
 from .log.records import Sent
 from .mailbox import clients, handle
 from .rules import Rules, Timings
@@ -67,8 +68,8 @@ class Server:
         if not callable(authenticate):
             raise TypeError("authenticate must be a function, such as simpleio.server.anonymous")
         self._authenticate = authenticate
-        self._browsers = Browsers(cors_origins)
-        self._max_held = None if max_held is None else options.count("max_held", max_held, least=0)
+        browsers = Browsers(cors_origins)
+        max_held = None if max_held is None else options.count("max_held", max_held, least=0)
         self._rules = Rules(
             hold=hold,
             ttl=ttl,
@@ -90,6 +91,7 @@ class Server:
         self._scheme = store.strip().partition("://")[0]  # the rest may hold a password
         self._birthplace = Birthplace()
         self._runtimes = PerProcess(self._new_runtime)
+        self._gateway = Gateway(self._runtimes.get, authenticate, max_held, browsers)
 
     def __repr__(self) -> str:
         runtime = self._runtimes.peek()
@@ -115,25 +117,17 @@ class Server:
         return options.name(kind, name, self._rules.max_id_length)
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
-        site = wsgi.Site(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read, streams=True)
-        status, headers, body = self._respond(site)
+        site = wsgi.WsgiSite(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read, streams=True)
+        status, headers, body = wsgi.respond(self._gateway, site)
         start_response(_STATUS_LINES[status], headers)
         return [body] if isinstance(body, bytes) else body
-
-    def _respond(self, site: wsgi.Site) -> tuple[int, replies.Headers, wsgi.Body]:
-        environ, asked = site.environ, wsgi.Headers(site.environ)
-        early = self._browsers.answer(environ["REQUEST_METHOD"], environ.get("QUERY_STRING", ""), asked)
-        status, headers, body = early or wsgi.respond(
-            self._runtimes.get(), self._authenticate, self._max_held, site
-        )
-        return status, headers + self._browsers.cors_headers(asked), body
 
     @cached_property
     def asgi(self) -> "Application":
         """This server as an ASGI application, to run or to mount. A held request then costs no thread."""
         from .http.asgi import Application
 
-        return Application(self._runtimes.get, self._authenticate, self._max_held, self._browsers)
+        return Application(self._gateway)
 
     def respond(
         self,
@@ -152,7 +146,9 @@ class Server:
         ``release()`` gives back what ``authenticate`` has borrowed, such as a database connection. It is
         called when many requests come at once. ``before_wait()`` is called before a poll is held.
         """
-        status, headers, body = self._respond(wsgi.Site(environ, request, read, reload, release, before_wait))
+        status, headers, body = wsgi.respond(
+            self._gateway, wsgi.WsgiSite(environ, request, read, reload, release, before_wait)
+        )
         assert isinstance(body, bytes)
         return status, headers, body
 

@@ -21,26 +21,25 @@ from ..errors import Closed, StoreError
 from ..handlers import Handlers
 from ..protocol.bodies.codec import Codec
 from ..protocol.ids import new_token
-from ..protocol.messages import Request
 from ..signals import PeerSignals
 from .http.admission import Admission
-from .http.auth import Turns
+from .http.auth import HookTurns
 from .http.waiters import Waiter, Waiters
 from .inbound.heartbeat import Heartbeat
 from .inbound.recorder import Recorder
 from .log.log import Effects
 from .log.transaction import WAKE, Damaged
 from .mailbox import clients
-from .mailbox.exchange import UNHELD_PAUSE, Exchange
 from .mailbox.presence import Presence
 from .mailbox.sending import MailboxSender
 from .rules import Rules
 from .staging import Staging
+from .steps import UNHELD_PAUSE_S, Listen
 from .stores.contract import Opener
 from .transactor import Follower, Transactor
 
 if TYPE_CHECKING:
-    from .http.event_loop import Host, Pools
+    from .http.event_loop import LoopHost, ThreadPools
 
 log = logging.getLogger("simpleio")
 
@@ -71,8 +70,8 @@ class Runtime(Follower):
         self.heartbeat = Heartbeat(partial(opener, self) if self.store.shared else None, rules.timings)
         self.recorder = Recorder(self.transact, self.heartbeat)
         self.isolation = threading.Lock()  # held by the request that is running an isolated suspect
-        self.turns = Turns()
-        self.hosts: weakref.WeakKeyDictionary[object, Host] = weakref.WeakKeyDictionary()  # by event loop
+        self.turns = HookTurns()
+        self.hosts: weakref.WeakKeyDictionary[object, LoopHost] = weakref.WeakKeyDictionary()  # by event loop
         self.admission = Admission(self.store, rules.max_anonymous, self._is_new)
         self._dispatcher = Dispatcher()
         self.sender = MailboxSender(self.transactor, self._dispatcher, codec)
@@ -108,22 +107,21 @@ class Runtime(Follower):
         self.serving = True
         self.start()
 
-    def exchange(self, user: str, request: Request, anonymous: bool, can_stream: bool) -> Exchange:
-        token = f"{self.origin}.{next(self._numbers)}"
-        return Exchange(request, self.rules, token, self.heartbeat.running, anonymous, can_stream, user)
+    def request_token(self) -> str:
+        return f"{self.origin}.{next(self._numbers)}"
 
-    def hold(self, user: str, exchange: Exchange, waiter: Waiter, limit: int) -> bool:
-        """Start listening for news on a poll's behalf, unless ``limit`` others are held."""
-        held = self.waiters.enter(user, exchange.key, waiter, limit)
+    def hold(self, listen: Listen, waiter: Waiter, limit: int) -> bool:
+        """Start listening for news on a request's behalf, unless ``limit`` others are held."""
+        held = self.waiters.enter(listen.name, listen.keys, waiter, limit)
         if held:
             self.store.listen()
         return held
 
     @cached_property
-    def pools(self) -> "Pools":
-        from .http.event_loop import Pools  # only now: a WSGI site has no need to import asyncio
+    def pools(self) -> "ThreadPools":
+        from .http.event_loop import ThreadPools  # only now: a WSGI site has no need to import asyncio
 
-        return Pools()
+        return ThreadPools()
 
     def turned_away(self, max_held: int) -> None:
         if not self.closed and self._first("max_held"):
@@ -132,7 +130,7 @@ class Runtime(Follower):
                 "%s s late. Give the worker more threads, or use gevent; if the web server does not say how "
                 "many it has, set Server(max_held=...) a little below that number.",
                 max_held,
-                UNHELD_PAUSE,
+                UNHELD_PAUSE_S,
             )
 
     def _first(self, topic: object) -> bool:

@@ -1,63 +1,111 @@
-"""What an exchange asks of its driver. Each docstring says what the driver sends back."""
+"""All that a driver knows of a request.
 
-from collections.abc import Callable, Generator
+A request is one generator of these steps, made by `http.gateway.Gateway.steps`. Its driver carries each step
+out, and sends back what the step's docstring says or throws in what the step raised. The generator returns
+its whole reply, or None if it has written a stream. It may be closed at any step.
+
+So a kind of request needs no thread, event loop or clock of its own, and a test can interleave requests.
+"""
+
+from collections.abc import Awaitable, Callable, Generator, Hashable
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
-from ..protocol.messages import Ack, Envelope, Response
-
 T = TypeVar("T")
+
+UNHELD_PAUSE_S = 0.5  # between the requests of a client that cannot be held
+
+#: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
+OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+
+# The store
 
 
 class Transact(Struct):
-    """Run ``action`` in a transaction on the user's mailbox. Send back its result.
+    """Run ``action`` in a transaction on the record ``key``. Send back its result.
 
-    ``light`` says that it takes no messages and few acks, and so may succeed or fail with other users' ones.
+    ``light`` says that it writes little, and so may succeed or fail with those of other records.
     """
 
+    key: str
     action: Callable[[Any], Any]
     light: bool = False
 
 
-class Handle(Struct):
-    """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `Record` always follows.
+class UseStore(Struct):
+    """Run a job of ours that blocks on the store, to its end even if the request is cancelled.
 
-    Start no more after ``timings.slice``, once the acks weigh more than ``room``, or at one that has expired.
-    ``now`` is the store's time, and ``attempt`` is that of the first envelope.
+    Send back its result.
     """
 
-    envelopes: list[Envelope]
-    attempt: int
-    now: float
-    room: float
+    job: Callable[[], Any]
 
 
-class Handled(Struct):
-    """``acks`` answer the first envelopes. The other fields say what happened in the next one's handler."""
-
-    acks: list[Ack]
-    retry_after: float | None = None
-    stopped: bool = False  # the web server is stopping this worker
-    killed: bool = False  # and that is for taking too long
+# The site's code
 
 
-class Isolate(Struct):
-    """Send back whether this request can be, until it ends, the only one in its process to run a suspect."""
+class Ask(Struct):
+    """Send back the result of one of the site's hooks, which may block or, under ASGI, be async."""
+
+    hook: Callable[..., Any]
+    arguments: tuple[Any, ...]
 
 
-class Record(Struct):
-    """Like `Transact`. If it fails, keep trying ``later`` in the background, or handlers would run again."""
+class AskAgain(Struct):
+    """Like `Ask`, later in a held request. ``hook`` gets the site's request with nothing cached."""
 
-    action: Callable[[Any], Any]
-    later: Callable[[Any], Any]
+    hook: Callable[[Any], Any]
 
 
-class Wait(Struct):
-    """Wait for news of the mailbox, until the request is ``until`` seconds old. Send back a `Woke`."""
+class Detach(Struct):
+    """Handlers will run, so from here on a hang-up must not cancel the request. Some may be ``on_loop``."""
+
+    on_loop: bool
+
+
+class Runnable(Protocol):
+    def run(self) -> Any: ...
+
+    async def run_async(self, on_thread: OnThread) -> Any: ...
+
+
+class RunHandlers(Struct):
+    """Send back the result of ``handlers``, run in the way that suits the driver. It follows a `Detach`."""
+
+    handlers: Runnable
+
+
+# Waiting
+
+
+class Listen(Struct):
+    """Take a place among the held requests, for up to ``seconds``. Send back whether there was one.
+
+    It comes at most once, and before the records are first read, so that no news of ``keys`` is lost. It
+    releases this process's older request of the same ``name``, even with no ``seconds``. If the client is
+    found to have gone while it is held, the driver does ``at_hang_up``.
+    """
+
+    name: Hashable
+    keys: tuple[str, ...]
+    seconds: float
+    at_hang_up: Transact | None = None
+
+
+class WaitForNews(Struct):
+    """Wait for news of a key, until the request is ``until`` seconds old. Send back a `Woke`."""
 
     until: float
+
+
+class Woke(Enum):
+    NEWS = "a record may have changed"
+    TIMEOUT = "the time is up"
+    RELEASED = "the client has asked again or gone, or the server is closing"
+    NO_ROOM = "`Listen` found no place"
 
 
 class Gather(Struct):
@@ -70,28 +118,51 @@ class Gather(Struct):
         return min(self.until - age, self.most)
 
 
-class Woke(Enum):
-    NEWS = "the mailbox has changed"
-    TIMEOUT = "the time is up"
-    RELEASED = "the client has polled again, or the server is closing"
-    HUNG_UP = "the client has closed the connection"
-    NO_ROOM = "this process cannot hold another request"
+class TooLateToRefuse(Exception):
+    """Thrown in for a step's refusal, if a `WaitForNews` or a `Write` has already sent the status 200.
+
+    A stream lets it pass, and ends. Otherwise return a body that says nothing: the next request is told.
+    """
 
 
-class WaitFailed(Exception):
-    """Thrown in after a `Wait`, if a step fails when it is too late to refuse. An empty `Write` follows."""
+# The connection
 
 
-class Authenticate(Struct):
-    """Send back whether the request's credentials still hold."""
+class ReadBody(Struct):
+    """Send back the request's body, of at most ``limit`` bytes. ``length`` is what its head declares."""
+
+    length: int | None
+    limit: int
 
 
 class Write(Struct):
-    """Give the client this response. With ``more``, it is an event in a stream, and so are any later ones."""
+    """Send ``data`` as it is, as the next part of an event stream.
 
-    response: Response
-    more: bool = False
+    ``awaits_answer`` says that others wait for the client to answer this, so a hang-up should be looked for.
+    """
+
+    data: bytes
+    awaits_answer: bool = False
 
 
-Step = Transact | Handle | Isolate | Record | Wait | Gather | Authenticate | Write
+def as_event(json: bytes) -> bytes:
+    """A line break in JSON can only be white space, as in a reply that another peer has sent."""
+    if b"\n" in json or b"\r" in json:
+        json = json.translate(None, b"\r\n")
+    return b"data: %b\n\n" % json
+
+
+Step = (
+    Transact
+    | UseStore
+    | Ask
+    | AskAgain
+    | Detach
+    | RunHandlers
+    | Listen
+    | WaitForNews
+    | Gather
+    | ReadBody
+    | Write
+)
 Steps = Generator[Step, Any, T]

@@ -13,15 +13,14 @@ import time
 from collections.abc import Callable
 
 from ...errors import StoreError, TransportError
-from ...protocol.messages import Request
 from ..mailbox.clients import only_for_logins
 from ..stores.contract import Store
 
 log = logging.getLogger("simpleio")
 
 LOGIN_MARK = "", "logins"  # a member of a channel that no site can name
-RECHECK = 1.0  # seconds for which what other processes have done to the store goes unnoticed
-RETRY_AFTER = 10
+RECHECK_S = 1.0  # seconds for which what other processes have done to the store goes unnoticed
+RETRY_AFTER_S = 10
 
 
 class Admission:
@@ -35,15 +34,13 @@ class Admission:
         self._checked = {False: -math.inf, True: -math.inf}  # when a login, and a visitor, last passed
         self._warned = False
 
-    def is_needed(self, request: Request, anonymous: bool) -> bool:
-        """Whether to call `admit`, which may block. A request in a session never makes a user."""
-        if anonymous and request.extra.session is None:
-            return True
-        return time.monotonic() > self._checked[anonymous] + RECHECK
+    def is_needed(self, anonymous: bool, may_be_new: bool) -> bool:
+        """Whether to call `admit`, which may block. ``may_be_new`` is for a visitor who may make a user."""
+        return may_be_new or time.monotonic() > self._checked[anonymous] + RECHECK_S
 
-    def admit(self, user: str, request: Request, anonymous: bool) -> None:
+    def admit(self, user: str, anonymous: bool, may_be_new: bool) -> None:
         """Raises TransportError and StoreError."""
-        if not self.is_needed(request, anonymous):  # another has checked while this one waited for a thread
+        if not self.is_needed(anonymous, may_be_new):  # another has checked while this waited for a thread
             return
         began, is_marked = time.monotonic(), bool(self._store.members(LOGIN_MARK[0]))
         if anonymous and is_marked:
@@ -51,7 +48,7 @@ class Admission:
         if not (anonymous or is_marked):
             self._mark()
         self._checked[anonymous] = began
-        if anonymous and request.extra.session is None:
+        if may_be_new:
             self._count_in(user)
 
     def _mark(self) -> None:
@@ -62,7 +59,7 @@ class Admission:
                 raise
 
     def _count_in(self, user: str) -> None:
-        if time.monotonic() > self._counted + RECHECK:
+        if time.monotonic() > self._counted + RECHECK_S:
             self._counted, earlier = time.monotonic(), self._let_in.copy()
             self._users = self._store.count()
             self._let_in -= earlier  # only now: the count may be slow, or fail, while others come in
@@ -75,4 +72,4 @@ class Admission:
                 self._warned = True
                 log.warning("Refusing new clients: the store has max_anonymous=%d users", self._limit)
             why = f"the server already has max_anonymous={self._limit} users"
-            raise TransportError(why, 429, RETRY_AFTER)
+            raise TransportError(why, 429, RETRY_AFTER_S)

@@ -2,12 +2,12 @@
 
 import hashlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from types import CoroutineType
 from typing import Any
 from uuid import UUID
 
@@ -15,6 +15,7 @@ from ... import options
 from ...errors import TransportError
 from ...protocol.limits import MAX_ID
 from ..rules import Rules
+from ..steps import Ask, AskAgain, Steps
 
 log = logging.getLogger("simpleio")
 
@@ -72,70 +73,56 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.strip().encode(errors="replace")).digest()
 
 
-def never_blocks(authenticate: Authenticate) -> bool:
+def never_blocks(hook: object) -> bool:
     """Whether it is `anonymous` or a table of tokens, which an event loop can run itself."""
-    return getattr(authenticate, "__globals__", None) is globals()  # a wrapper would copy `__module__`
+    return getattr(hook, "__globals__", None) is globals()  # a wrapper would copy `__module__`
 
 
-def login_failure() -> TransportError:
-    """Log the exception that a request's first ``authenticate`` has just raised, and give the refusal."""
-    log.exception("authenticate failed")
-    return TransportError("the server's authenticate function failed", 500)
+class Caller:
+    """Who one request is from. The login may be revoked while the request is held, so it is checked again."""
 
+    __slots__ = ("_authenticate", "_checked", "_rules", "user")
 
-class Login:
-    """One request's credentials. They may be revoked while the request is held, so they are checked again.
-
-    A driver runs ``authenticate`` in its own way, and notes the result here.
-    """
-
-    __slots__ = ("_checked", "_rules", "user", "valid")
-
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, authenticate: Authenticate, rules: Rules) -> None:
+        self._authenticate = authenticate
         self._rules = rules
         self._checked = 0.0
-        self.user = ""
-        self.valid = False
+        self.user = ""  # with no login
 
-    @property
-    def stale(self) -> bool:
-        return (
-            self.user is not CLIENT_ID and time.monotonic() > self._checked + self._rules.timings.login_fresh
-        )
+    def identify(self, request: object) -> Steps[None]:
+        try:
+            self.user = self._name((yield Ask(self._authenticate, (request,))))
+        except Exception:
+            log.exception("authenticate failed")
+            raise TransportError("the server's authenticate function failed", 500) from None
 
     def require_user(self) -> None:
         if not self.user:
             raise TransportError("not authenticated", 401)
 
-    def note(self, user: Any) -> None:
-        self.user = self._name(user)
-
-    @contextmanager
-    def later_check(self) -> Iterator[None]:
+    def is_still_valid(self) -> Steps[bool]:
         """A failure is no error: ``authenticate`` may need what only the site's middleware can load.
 
         The client's next request passes through all of that, and reports a real fault.
         """
-        self.valid = False
+        if self.user is CLIENT_ID or time.monotonic() <= self._checked + self._rules.timings.login_fresh:
+            return True
         try:
-            yield
+            if self._name((yield AskAgain(self._authenticate))) == self.user:
+                return True
         except Exception:
             log.debug("authenticate failed when it ran again for a held request", exc_info=True)
-
-    def note_again(self, user: Any) -> None:
-        self.valid = self._name(user) == self.user
+        self._checked = -math.inf
+        return False
 
     def _name(self, user: Any) -> str:
         self._checked = time.monotonic()
-        if isinstance(user, CoroutineType):
-            user.close()
-            raise TypeError("an async authenticate needs ASGI: serve server.asgi, or use Django's async_view")
         if user or type(user) is int:
             return options.name("the user that authenticate returns", user, self._rules.max_id_length)
         return ""
 
 
-class Turns:
+class HookTurns:
     """Lets only a few threads run ``authenticate`` at once, or a crowd could exhaust the site's database."""
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ class Browsers:
         # Over plain HTTP a browser does not say. But only a GET from another origin has an `Origin`.
         return self.does_cors and site is None and method == "GET" and "Origin" in headers
 
-    def cors_headers(self, headers: Mapping[str, str]) -> replies.Headers:
+    def cors_headers(self, headers: Mapping[str, str]) -> replies.HeaderList:
         """What to add to every response, so that a listed page can read refusals and streams too."""
         if not self.does_cors:
             return []

@@ -36,7 +36,7 @@ def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-class Pool:
+class ThreadPool:
     """Threads that start when they are needed. A job sees its caller's context variables."""
 
     def __init__(self, name: str, size: int) -> None:
@@ -58,11 +58,11 @@ class Pool:
         self._executor.shutdown(wait=False)
 
 
-class Pools:
+class ThreadPools:
     def __init__(self) -> None:
-        self.store = Pool("store", STORE_THREADS)
-        self.handlers = Pool("handler", HANDLER_THREADS)
-        self.logins = Pool("login", LOGINS_AT_ONCE)
+        self.store = ThreadPool("store", STORE_THREADS)
+        self.handlers = ThreadPool("handler", HANDLER_THREADS)
+        self.logins = ThreadPool("login", LOGINS_AT_ONCE)
 
     def close(self) -> None:
         for pool in (self.store, self.handlers, self.logins):
@@ -72,7 +72,7 @@ class Pools:
 class LoopWaiter:
     """A held request on an event loop. It has one timer for all its waits, as a stream waits often."""
 
-    __slots__ = ("_bridge", "_deadline", "_ending", "_future", "_loop", "_timer", "_woken", "outflow")
+    __slots__ = ("_bridge", "_deadline", "_future", "_loop", "_released", "_timer", "_woken", "outflow")
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -81,7 +81,7 @@ class LoopWaiter:
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = 0.0
         self._woken = False
-        self._ending: Woke | None = None
+        self._released = False
         self.outflow: Outflow | None = None  # its response, once that is large enough to get stuck
 
     def wake(self) -> None:
@@ -89,8 +89,8 @@ class LoopWaiter:
             self._woken = True
             self._bridge.call(self._resume)
 
-    def release(self, why: Woke = Woke.RELEASED) -> None:
-        self._ending = self._ending or why
+    def release(self) -> None:
+        self._released = True
         self._bridge.call(self._resume)
         if (outflow := self.outflow) is not None:
             self._bridge.call(outflow.release)
@@ -104,7 +104,7 @@ class LoopWaiter:
         self._resume()
 
     async def wait(self, deadline: float) -> Woke:
-        while self._ending is None and (left := deadline - time.monotonic()) > 0:
+        while not self._released and (left := deadline - time.monotonic()) > 0:
             if self._woken:
                 self._woken = False
                 return Woke.NEWS
@@ -113,14 +113,14 @@ class LoopWaiter:
                 self._deadline, self._timer = deadline, self._loop.call_later(left + 0.001, self._ring)
             self._future = self._loop.create_future()
             await self._future
-        return self._ending or Woke.TIMEOUT
+        return Woke.RELEASED if self._released else Woke.TIMEOUT
 
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
 
-class Host:
+class LoopHost:
     """The ASGI server on one event loop. When its worker retires, the held requests are released."""
 
     def __init__(self, waiters: Waiters) -> None:

@@ -12,8 +12,8 @@ from ...protocol.sse import EVENT_STREAM
 from ...protocol.wire import ADDITIONS_HEADER, Encoded, Wire
 from ..rules import Rules
 
-Headers = list[tuple[str, str]]
-Reply = tuple[int, Headers, bytes]
+HeaderList = list[tuple[str, str]]
+Reply = tuple[int, HeaderList, bytes]
 
 #: What `refusal` answers. Anything else is a fault of ours, and is left to the web server.
 REFUSALS = (TransportError, ProtocolError, Closed, StoreError)
@@ -67,7 +67,7 @@ def reply(status: int, body: bytes) -> Reply:
     return status, headers, body
 
 
-def stream_headers() -> Headers:
+def stream_headers() -> HeaderList:
     """They ask proxies to pass each event on as it comes."""
     return [
         ("Content-Type", EVENT_STREAM),
@@ -76,16 +76,9 @@ def stream_headers() -> Headers:
     ]
 
 
-def held_headers() -> Headers:
+def held_headers() -> HeaderList:
     """For a reply whose head goes out before its body is known. A proxy must not keep that back."""
     return [_JSON, ("Cache-Control", "no-store"), ("X-Accel-Buffering", "no")]
-
-
-def event(response: bytes) -> bytes:
-    """A line break in JSON can only be white space, as in a reply that another peer has sent."""
-    if b"\n" in response or b"\r" in response:
-        response = response.translate(None, b"\r\n")
-    return b"data: %b\n\n" % response
 
 
 def cookies(headers: Mapping[str, str]) -> dict[str, str]:

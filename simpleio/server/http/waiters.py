@@ -1,12 +1,13 @@
 """The requests that this process is holding, and how they are woken.
 
-A client has at most one here: its newer poll releases the older. Waking says only "look again", so it may
-come too often, but it is never lost: a waiter enters before its request first looks at the mailbox.
+At most one has each name: the newer releases the older. Waking says only "look again", so it may come too
+often, but it is never lost: a waiter enters before its request first reads its records.
 """
 
 import contextlib
 import threading
 import time
+from collections.abc import Hashable
 from typing import Protocol
 
 from ..._system import forks
@@ -54,52 +55,58 @@ class ThreadWaiter:
 class Waiters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_user: dict[str, dict[str, Waiter]] = {}
+        self._by_name: dict[Hashable, tuple[Waiter, tuple[str, ...]]] = {}  # each with its keys
+        self._by_key: dict[str, dict[Waiter, None]] = {}  # oldest first
         self._closed = False
-        self.count = 0
+
+    @property
+    def count(self) -> int:
+        return len(self._by_name)
 
     @property
     def elsewhere(self) -> int:
         """The requests that this process's other servers hold, as a rule on the same threads."""
         return sum(waiters.count for waiters in list(_occupied) if waiters is not self)
 
-    def holds(self, user: str, client: str) -> bool:
-        return client in self._by_user.get(user, ())
+    def holds(self, name: Hashable) -> bool:
+        return name in self._by_name
 
-    def enter(self, user: str, client: str, waiter: Waiter, limit: int) -> bool:
-        """Release this client's older poll, and take a place if fewer than ``limit`` are taken."""
+    def enter(self, name: Hashable, keys: tuple[str, ...], waiter: Waiter, limit: int) -> bool:
+        """Release the older request of this name, and take a place if fewer than ``limit`` are taken."""
         with self._lock:
-            self._remove(user, client)
-            if self.count >= limit or self._closed:
+            self._remove(name)
+            if len(self._by_name) >= limit or self._closed:
                 return False
-            self.count += 1
+            self._by_name[name] = waiter, keys
             _occupied.add(self)
-            self._by_user.setdefault(user, {})[client] = waiter
+            for key in keys:
+                self._by_key.setdefault(key, {})[waiter] = None
             return True
 
-    def leave(self, user: str, client: str, waiter: Waiter) -> None:
+    def leave(self, name: Hashable, waiter: Waiter) -> None:
         with self._lock:
-            if self._by_user.get(user, {}).get(client) is waiter:
-                self._remove(user, client)
+            if name in self._by_name and self._by_name[name][0] is waiter:
+                self._remove(name)
 
-    def _remove(self, user: str, client: str) -> None:
-        waiters = self._by_user.get(user)
-        if waiters and client in waiters:
-            waiters.pop(client).release()
-            self.count -= 1
-            if not self.count:
-                _occupied.discard(self)
-            if not waiters:
-                del self._by_user[user]
+    def _remove(self, name: Hashable) -> None:
+        if name not in self._by_name:
+            return
+        waiter, keys = self._by_name.pop(name)
+        waiter.release()
+        if not self._by_name:
+            _occupied.discard(self)
+        for key in set(keys):
+            del self._by_key[key][waiter]
+            if not self._by_key[key]:
+                del self._by_key[key]
 
-    def wake(self, user: str) -> None:
-        if waiters := self._by_user.get(user):
-            for waiter in list(waiters.values()):
-                waiter.wake()
+    def wake(self, key: str) -> None:
+        for waiter in list(self._by_key.get(key, ())):
+            waiter.wake()
 
     def wake_all(self) -> None:
-        for user in list(self._by_user):
-            self.wake(user)
+        for key in list(self._by_key):
+            self.wake(key)
 
     def close(self) -> None:
         with self._lock:
@@ -108,6 +115,5 @@ class Waiters:
 
     def release_all(self) -> None:
         with self._lock:
-            for user, waiters in list(self._by_user.items()):
-                for client in list(waiters):
-                    self._remove(user, client)
+            for name in list(self._by_name):
+                self._remove(name)

@@ -5,23 +5,62 @@ An ack is never sent before it is on record. Messages start strictly in order, s
 """
 
 import math
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container, Generator
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from ...protocol.messages import Ack, Envelope, Request, ack_weight
 from ..log.log import Log
-from ..steps import Handle, Handled
+from ..steps import Step
 from . import deduplication, leases
 from .records import Session
 
+T = TypeVar("T")
+
 SUSPECTS_A_REQUEST = 200  # each is a commit that repeats the replies of those before it
 CARRIED = 64_000  # bytes of recorded acks, at most, in a response that also has new ones
-BUSY_PAUSE = 0.25  # seconds that a client is told to wait while its batch cannot start
+BUSY_PAUSE_S = 0.25  # seconds that a client is told to wait while its batch cannot start
 
 
-class Progress(Struct):
+class Handle(Struct):
+    """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `Record` always follows.
+
+    Start no more after ``timings.slice``, once the acks weigh more than ``room``, or at one that has expired.
+    ``now`` is the store's time, and ``attempt`` is that of the first envelope.
+    """
+
+    envelopes: list[Envelope]
+    attempt: int
+    now: float
+    room: float
+
+
+class Handled(Struct):
+    """``acks`` answer the first envelopes. The other fields say what happened in the next one's handler."""
+
+    acks: list[Ack]
+    retry_after: float | None = None
+    stopped: bool = False  # the web server is stopping this worker
+    killed: bool = False  # and that is for taking too long
+
+
+class Isolate(Struct):
+    """Send back whether this request can be, until it ends, the only one in its process to run a suspect."""
+
+
+class Record(Struct):
+    """A transaction. If it fails, keep trying ``later`` in the background, or handlers would run again."""
+
+    action: Callable[[Any], Any]
+    later: Callable[[Any], Any]
+
+
+#: No driver sees the steps above: `handling.with_handlers` carries them out.
+BatchSteps = Generator[Step | Handle | Isolate | Record, Any, T]
+
+
+class BatchProgress(Struct):
     """How far a batch has got."""
 
     recorded: list[Ack] = []  # before this request
@@ -39,7 +78,7 @@ class Progress(Struct):
         return sum(map(ack_weight, self.recorded + self.acks))
 
 
-class Batch:
+class InboundBatch:
     """The methods that take a `Log` are parts of transactions."""
 
     def __init__(self, request: Request, token: str, running: Container[str]) -> None:
@@ -48,22 +87,22 @@ class Batch:
         self._running = running
         self._deduplication = deduplication.for_request(request)
 
-    def begin(self, box: Log[Any], session: Session, isolated: bool) -> Progress:
+    def begin(self, box: Log[Any], session: Session, isolated: bool) -> BatchProgress:
         """``isolated`` says that this request is the one in its process that may run an isolated suspect."""
         recorded, todo = self._deduplication.sort(box.transaction, session)
-        progress = Progress(recorded, todo, [], box.now)
+        progress = BatchProgress(recorded, todo, [], box.now)
         repeats_much = bool(recorded) and progress.weight > min(CARRIED, box.rules.response_budget)
         if repeats_much and self._deduplication.partial:
             progress.todo = []  # or with each answer that is lost, the next would be larger
         elif todo and not leases.is_free(box.transaction, session, self._running, box.rules.timings):
-            progress.pause = BUSY_PAUSE
+            progress.pause = BUSY_PAUSE_S
         elif todo and not isolated and leases.needs_isolation(session, box.rules.max_attempts):
-            progress.needs_isolation, progress.pause = True, BUSY_PAUSE
+            progress.needs_isolation, progress.pause = True, BUSY_PAUSE_S
         else:
             self._start_next(box, session, progress)
         return progress
 
-    def _start_next(self, box: Log[Any], session: Session, progress: Progress) -> None:
+    def _start_next(self, box: Log[Any], session: Session, progress: BatchProgress) -> None:
         at = len(progress.acks)
         if at == len(progress.todo):
             return
@@ -85,9 +124,9 @@ class Batch:
             progress.next = Handle(envelopes, tries.runs, box.now, room)
 
     def record(
-        self, box: Log[Any], session: Session | None, before: Progress, handled: Handled, go_on: bool
-    ) -> Progress:
-        progress = Progress(before.recorded, before.todo, before.acks, before.began)
+        self, box: Log[Any], session: Session | None, before: BatchProgress, handled: Handled, go_on: bool
+    ) -> BatchProgress:
+        progress = BatchProgress(before.recorded, before.todo, before.acks, before.began)
         if session is None or session.lease != self._token:  # the lease has passed to another request
             return progress
         was_alone = session.suspects > 0
@@ -101,7 +140,9 @@ class Batch:
             self._start_next(box, session, progress)
         return progress
 
-    def _note_unfinished(self, box: Log[Any], session: Session, progress: Progress, handled: Handled) -> None:
+    def _note_unfinished(
+        self, box: Log[Any], session: Session, progress: BatchProgress, handled: Handled
+    ) -> None:
         if len(progress.acks) == len(progress.todo):  # the worker was stopped just after the last handler
             return
         envelope = progress.todo[len(progress.acks)]
@@ -117,14 +158,14 @@ class Batch:
                 why = f"the handler still asked to retry after {ttl:g} s, which is the server's ttl"
                 self._add(box, session, progress, [Ack(envelope.id, error=why)])
 
-    def _has_time(self, box: Log[Any], progress: Progress) -> bool:
+    def _has_time(self, box: Log[Any], progress: BatchProgress) -> bool:
         if self._request.has_ids and progress.weight > box.rules.response_budget:
             return False
         if not self._deduplication.partial:
             return True
         return len(progress.acks) < SUSPECTS_A_REQUEST and box.now < progress.began + box.rules.timings.slice
 
-    def _add(self, box: Log[Any], session: Session, progress: Progress, acks: list[Ack]) -> None:
+    def _add(self, box: Log[Any], session: Session, progress: BatchProgress, acks: list[Ack]) -> None:
         if acks:
             progress.acks = progress.acks + acks
             self._deduplication.record(box.transaction, session, progress.recorded + progress.acks, len(acks))

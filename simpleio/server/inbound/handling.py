@@ -6,92 +6,76 @@ Otherwise the client would send those messages again, and they would run twice.
 
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from functools import partial
 from itertools import islice
+from typing import TypeVar, cast
 
 from ..._system.threads import running_handlers
 from ...errors import Retry, StoreError
 from ...handlers import Unfinished
-from ...protocol.messages import Ack, Envelope, Failure, ack_weight, date
+from ...protocol.messages import Ack, Envelope, Failure, Request, ack_weight, date
 from ...signals import exit_signals
-from ..mailbox.exchange import Exchange
 from ..runtime import Runtime
-from ..steps import Handle, Handled, Record
+from ..steps import Detach, OnThread, RunHandlers, Steps, UseStore
+from .batches import BatchSteps, Handle, Handled, Isolate, Record
 
-#: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
-OnThread = Callable[[Callable[[], Unfinished | None]], Awaitable[Unfinished | None]]
-
-
-class HandlerSteps:
-    """One request's `Handle`, `Isolate` and `Record`. Make it before the first transaction, and close it."""
-
-    __slots__ = ("_asked", "_exchange", "_handling", "_isolated", "_replies", "_runtime", "_user")
-
-    def __init__(self, runtime: Runtime, user: str, exchange: Exchange, replies: bool) -> None:
-        self._runtime = runtime
-        self._user = user
-        self._exchange = exchange
-        self._replies = replies
-        self._asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
-        self._handling: Handling | None = None
-        self._isolated = False
-        if exchange.request.envelopes:
-            runtime.heartbeat.add(exchange.token)
-
-    def begin(self, step: Handle) -> "Handling":
-        self._handling = Handling(self._runtime, self._user, self._exchange, step, self._replies, self._asked)
-        return self._handling
-
-    def isolate(self) -> bool:
-        self._isolated = self._runtime.isolation.acquire(blocking=False)
-        return self._isolated
-
-    def record(self, step: Record) -> object:
-        try:
-            return self._commit(step)
-        finally:
-            self._raise_stop()
-
-    async def record_async(self, step: Record) -> object:
-        """What stopped the batch is raised in this task. If the loop is ending, it waits for the record."""
-        import asyncio  # only now: a WSGI site has no need of it
-
-        if not self._runtime.store.shared:  # which never blocks
-            return self.record(step)
-        job = self._runtime.pools.store(partial(self._commit, step))
-        try:
-            return await asyncio.shield(job)  # or a job that still waits for a thread would be dropped
-        except asyncio.CancelledError:
-            await asyncio.gather(job, return_exceptions=True)
-            raise
-        finally:
-            self._raise_stop()
-
-    def close(self) -> None:
-        if self._exchange.request.envelopes:
-            self._runtime.recorder.finish(self._exchange.token)
-        if self._isolated:
-            self._runtime.isolation.release()
-
-    def _commit(self, step: Record) -> object:
-        self._asked = time.monotonic()
-        return self._runtime.recorder.record(self._exchange.token, self._user, step)
-
-    def _raise_stop(self) -> None:
-        if self._handling is not None and self._handling.stop is not None:
-            raise self._handling.stop
+T = TypeVar("T")
 
 
-class Handling:
+def with_handlers(
+    steps: BatchSteps[T], runtime: Runtime, user: str, request: Request, token: str, replies: bool
+) -> Steps[T]:
+    """The steps of a request that brings messages, with each `Handle`, `Isolate` and `Record` carried out."""
+    yield Detach(any(map(runtime.handlers.never_blocks, {each.event for each in request.envelopes})))
+    asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
+    isolated, run = False, None
+    result: object = None
+
+    def record(step: Record) -> object:
+        nonlocal asked
+        asked = time.monotonic()
+        return runtime.recorder.record(token, user, step)
+
+    try:
+        runtime.heartbeat.add(token)
+        step = next(steps)
+        while True:
+            if isinstance(step, Handle):
+                run = HandlerRun(runtime, user, request.client, step, replies, asked)
+                result = yield RunHandlers(run)
+            elif isinstance(step, Isolate):
+                result = isolated = runtime.isolation.acquire(blocking=False)
+            elif isinstance(step, Record):
+                try:
+                    result = yield UseStore(partial(record, step))
+                finally:
+                    if run is not None and run.stop is not None:
+                        raise run.stop
+            else:
+                try:
+                    result = yield step
+                except Exception as error:
+                    step = steps.throw(error)
+                    continue
+            step = steps.send(result)
+    except StopIteration as end:
+        return cast(T, end.value)
+    finally:
+        runtime.recorder.finish(token)
+        if isolated:
+            runtime.isolation.release()
+
+
+class HandlerRun:
     """One batch. ``stop`` is what ended the worker meanwhile."""
 
     def __init__(
-        self, runtime: Runtime, user: str, exchange: Exchange, step: Handle, replies: bool, asked: float
+        self, runtime: Runtime, user: str, client: str, step: Handle, replies: bool, asked: float
     ) -> None:
         self._runtime = runtime
         self._step = step
-        self._about = replies, date(int(step.now * 1000)), user, exchange.request.client
+        self._about = replies, date(int(step.now * 1000)), user, client
         self._until = time.monotonic() + runtime.rules.timings.slice
         # ``asked`` is when the lease was asked for, which is before ``step.now`` was read.
         waited = time.monotonic() - asked
@@ -127,7 +111,7 @@ class Handling:
         """A thread cannot be cancelled. If the loop is ending, the record still waits for its handler."""
         import asyncio  # only now: a WSGI site has no need of it
 
-        job = on_thread(self._run_plain)
+        job: Awaitable[Unfinished | None] = on_thread(self._run_plain)
         try:
             return await asyncio.shield(job)
         except asyncio.CancelledError:

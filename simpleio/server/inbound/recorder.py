@@ -13,8 +13,8 @@ from typing import Any
 
 from ..._system.threads import RETRY, Alarm, join
 from ...errors import StoreError
-from ..steps import Record
 from ..transactor import Action
+from .batches import Record
 from .heartbeat import Heartbeat
 
 

@@ -1,8 +1,4 @@
-"""One request's way through the protocol, written once for every driver.
-
-`Exchange.steps` is a generator. It yields the steps of `simpleio.server.steps`, and its driver carries
-each one out and sends back the result. Each response is a `Write`. So the rules here need no thread, event
-loop or clock, and a test can interleave requests step by step.
+"""A request of the mailbox protocols, as a generator of `simpleio.server.steps`.
 
 A poll may be answered with a stream of responses. The poll's window is the credit for the whole stream, which
 ends when that is used up. So a client that stops reading, or handles slowly, is sent a bounded amount.
@@ -13,37 +9,36 @@ what happened, and only the generator acts on that.
 
 import hashlib
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 
 from msgspec import Struct
 
 from ...protocol.limits import OVERHEAD, WINDOW, WINDOW_BYTES
 from ...protocol.messages import HEADERS, OFFERS, STREAMS, Request, Response, ResponseAdditions
-from ..inbound.batches import Batch, Progress
+from ...protocol.wire import Wire
+from ..inbound.batches import BatchProgress, BatchSteps, Handled, InboundBatch, Isolate, Record
 from ..rules import Rules
 from ..steps import (
-    Authenticate,
+    UNHELD_PAUSE_S,
     Gather,
-    Handled,
-    Isolate,
-    Record,
+    Listen,
     Steps,
+    TooLateToRefuse,
     Transact,
-    Wait,
-    WaitFailed,
+    WaitForNews,
     Woke,
     Write,
+    as_event,
 )
 from . import clients, moves
 from .moves import Mailbox
 from .polls import Found, Poll
 
-UNHELD_PAUSE = 0.5  # seconds between the polls of a client that cannot be held
-REPEAT_AFTER = 0.5  # seconds before a client with no cursor is sent the same messages again
-GATHER = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
+REPEAT_AFTER_S = 0.5  # seconds before a client with no cursor is sent the same messages again
+GATHER_S = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
 FEW_ACKS = 20  # a request with more is not light: see `Transact`
-RETRY_PAUSE = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
+RETRY_PAUSE_S = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
 
 
 class Turn(Struct):
@@ -52,9 +47,14 @@ class Turn(Struct):
     now: float
     arrived: float  # when the request came
     session: str | None
-    progress: Progress
+    progress: BatchProgress
     found: Found
     credit: int  # how many more messages the client can take
+
+
+def _always_valid() -> Steps[bool]:
+    yield from ()
+    return True
 
 
 class Exchange:
@@ -62,25 +62,29 @@ class Exchange:
 
     ``running`` has the tokens of this process's requests that brought messages. ``anonymous`` says that the
     client's id is the user, and ``can_stream`` that the driver can write a response in parts.
+    ``is_still_valid`` checks the login again, before messages are sent.
     """
 
     def __init__(
         self,
+        user: str,
+        wire: Wire,
         request: Request,
         rules: Rules,
         token: str,
         running: Container[str] = (),
         anonymous: bool = False,
         can_stream: bool = False,
-        user: str = "",
+        is_still_valid: Callable[[], Steps[bool]] = _always_valid,
     ) -> None:
         self.request = request
         self.token = token
-        self.key = f"{clients.run_of(request)} {request.client}"  # of a client object, for its waiter
         self.polls = request.extra.poll and not request.extra.bye
         self._rules = rules
         self._anonymous = anonymous
         self._user = user
+        self._wire = wire
+        self._is_still_valid = is_still_valid
         self._offers: tuple[str, ...] = (*OFFERS, STREAMS) if can_stream else OFFERS
         if request.has_headers:
             self._offers += (HEADERS,)
@@ -89,7 +93,7 @@ class Exchange:
         self.hold = self._longest_wait()
         asks_for_stream = request.accepts_stream and request.extra.session is not None and self._window > 0
         self._streams = can_stream and asks_for_stream and self.hold > 0
-        self._batch = Batch(request, token, running)
+        self._batch = InboundBatch(request, token, running)
         self._poll = Poll(request, token, self.hold, self._streams)
 
     def _longest_wait(self) -> float:
@@ -105,13 +109,14 @@ class Exchange:
             return False
         return not any(ack.body or ack.error is not None for ack in request.acks)
 
-    def steps(self, held: bool = True) -> Steps[None]:
-        """``held`` says that the driver is already listening for news of the mailbox, and so can `Wait`."""
+    def steps(self) -> BatchSteps[bytes | None]:
+        """Returns the response, or None after a stream."""
+        held = self.polls and (yield self._listen())
         if self._streams and not held:
             self._streams, self._poll = False, Poll(self.request, self.token, self.hold, False)
-        turn: Turn = yield Transact(partial(self._arrive, held, False), self._is_light)
+        turn: Turn = yield Transact(self._user, partial(self._arrive, held, False), self._is_light)
         if turn.progress.needs_isolation and (yield Isolate()):
-            turn = yield Transact(partial(self._arrive, held, True))
+            turn = yield Transact(self._user, partial(self._arrive, held, True))
         while turn.progress.next is not None:
             handled: Handled = yield turn.progress.next
             record = partial(self._record, turn, handled)
@@ -120,55 +125,55 @@ class Exchange:
             return (yield from self._stream(turn))
         try:
             turn = yield from self._wait(turn)
-        except WaitFailed:
+        except TooLateToRefuse:
             turn.found, turn.now = Found(), math.nan
-        if turn.found.envelopes and not (yield Authenticate()):
+        if turn.found.envelopes and not (yield from self._is_still_valid()):
             turn.found = Found()
-        yield Write(self._response(turn))
+        return self._response(turn)
 
-    def _stream(self, turn: Turn) -> Steps[None]:
+    def _listen(self) -> Listen:
+        name = self._user, self.request.client, clients.run_of(self.request)  # of one client object
+        return Listen(name, (self._user,), self.hold, Transact(self._user, self._hang_up))
+
+    def _stream(self, turn: Turn) -> Steps[bytes | None]:
         """The first event goes at once, so that the client can tell whether a proxy is holding it back."""
         room, is_first = WINDOW_BYTES // 2, True
         while True:
             found = turn.found
-            if found.envelopes and not (yield Authenticate()):
+            if found.envelopes and not (yield from self._is_still_valid()):
                 found = turn.found = Found()
             turn.credit -= len(found.envelopes)
             room -= sum([len(envelope.body) + OVERHEAD for envelope in found.envelopes])
             goes_on = found.worth_waiting and turn.credit > 0 and room > 0
+            if is_first and not goes_on:
+                return self._response(turn)
             if is_first or found.envelopes or found.missed or found.rewind or found.pause:
-                yield Write(self._response(turn), goes_on)
+                yield Write(as_event(self._response(turn)), bool(found.envelopes))
             if not goes_on:
-                return
+                return None
             in_burst = found.behind and bool(found.envelopes) and not found.unfinished
             is_first, found.envelopes = False, []  # an idle stream keeps no batch alive
             is_late = turn.now > turn.arrived + self.hold
-            woke = Woke.NEWS if found.unfinished and not is_late else (yield Wait(self.hold))
-            if woke is Woke.HUNG_UP:
-                yield Transact(self.hang_up)
+            woke = Woke.NEWS if found.unfinished and not is_late else (yield WaitForNews(self.hold))
             if woke is not Woke.NEWS:
-                return
+                return None
             if in_burst:  # or each message would cost an event, a commit and a request for its ack
-                yield Gather(turn.now - turn.arrived + GATHER, GATHER)
-            turn = yield Transact(partial(self._look, turn, False), True)
-
-    def hang_up(self, box: Mailbox) -> None:
-        """An action, for a driver that learns of a hang-up when it writes."""
-        self._poll.end(box)
+                yield Gather(turn.now - turn.arrived + GATHER_S, GATHER_S)
+            turn = yield Transact(self._user, partial(self._look, turn, False), True)
 
     def _wait(self, turn: Turn) -> Steps[Turn]:
         while turn.found.unfinished or turn.found.worth_waiting:
             found, woke = turn.found, Woke.NEWS
             if not found.unfinished:
-                woke = yield Wait(min(self.hold, REPEAT_AFTER) if found.only_repeats else self.hold)
+                woke = yield WaitForNews(min(self.hold, REPEAT_AFTER_S) if found.only_repeats else self.hold)
             if woke is Woke.NEWS:
-                turn = yield Transact(partial(self._look, turn, False), not self.request.envelopes)
+                turn = yield Transact(
+                    self._user, partial(self._look, turn, False), not self.request.envelopes
+                )
                 continue
             turn.now = math.nan  # time has passed
-            if woke is Woke.HUNG_UP:
-                yield Transact(self.hang_up)
-            elif found.only_repeats and woke is not Woke.RELEASED:
-                turn = yield Transact(partial(self._look, turn, True))
+            if found.only_repeats and woke is not Woke.RELEASED:
+                turn = yield Transact(self._user, partial(self._look, turn, True))
             if woke is Woke.NO_ROOM:
                 turn.found.pause = turn.found.pause or self._unheld_pause
             return turn
@@ -178,28 +183,32 @@ class Exchange:
 
     @property
     def _unheld_pause(self) -> float:
-        return min(UNHELD_PAUSE, self._rules.offline_after / 2)
+        return min(UNHELD_PAUSE_S, self._rules.offline_after / 2)
 
-    def _response(self, turn: Turn) -> Response:
+    def _response(self, turn: Turn) -> bytes:
         progress, found = turn.progress, turn.found
         answer = ResponseAdditions(
             overlap=True, session=turn.session, cursor=found.cursor, missed=found.missed, rewind=found.rewind
         )
         answer.pause = progress.pause or found.pause
         if self.request.extra.run is None:
-            answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE)
+            answer.pause = answer.pause or min(progress.retry, RETRY_PAUSE_S)
         else:
             answer.retry, answer.offers = progress.retry, self._offers
             if self._greets:
                 answer.login = hashlib.sha256(f"{self.request.client} {self._user}".encode()).hexdigest()[:16]
             answer.clock = None if math.isnan(turn.now) else turn.now
-        return Response(found.envelopes, progress.recorded + progress.acks, answer)
+        response = Response(found.envelopes, progress.recorded + progress.acks, answer)
+        return self._wire.encode_response(response, self.request)
 
     # Actions
 
+    def _hang_up(self, box: Mailbox) -> None:
+        self._poll.end(box)
+
     def _arrive(self, held: bool, isolated: bool, box: Mailbox) -> Turn:
         request = self.request
-        turn = Turn(box.now, box.now, None, Progress(), Found(), self._window)
+        turn = Turn(box.now, box.now, None, BatchProgress(), Found(), self._window)
         if (admitted := clients.admit(box, request, self._anonymous)) is None:
             return turn
         client, session = admitted
