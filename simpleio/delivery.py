@@ -19,14 +19,13 @@ from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from types import MethodType
 from typing import Any, Protocol
 
 from ._system.log_limits import LogLimiter
 from ._system.process import Birthplace
 from ._system.threads import Condition, Dispatcher, in_handler, patience
-from ._system.turnstile import Turnstile
 from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .observer import Follower
 from .protocol.bodies.codec import Codec
@@ -68,9 +67,9 @@ class Delivery(Future[Any]):
     _follower: Follower | None = None
     _sent = True
 
-    def __init__(self, id: str, table: "Deliveries", about: Any) -> None:
+    def __init__(self, id: str, table: "Deliveries", user: str) -> None:
         self.id = id
-        self.about = about  # the sender's own notes
+        self.user = user  # whom a server sent it to
         self._table = table
 
     @property
@@ -134,12 +133,10 @@ class Delivery(Future[Any]):
             self._add_waker(fn)
             return
         table = self._table
-        table.turnstile.enter()
         with table.lock:
             if is_pending := self._outcome == PENDING:
                 self._callbacks += (fn,)
                 table.keep(self)
-        table.turnstile.leave()
         if is_pending:
             return
         if not self.done():
@@ -314,15 +311,14 @@ class Deliveries:
         self.before_wait = before_wait  # called with no lock held
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
-        self.turnstile = Turnstile()  # before the locks that sending takes
         self.birthplace = Birthplace()
         self.pending: dict[str, Any] = {}  # by id; only this class and its subclass know the values
         self.followers: OrderedDict[str, Follower] = OrderedDict()  # by id: these outlive their deliveries
         self._codec = codec
         self._log_limiter = LogLimiter()
 
-    def open(self, id: str, about: Any = None) -> Delivery:
-        delivery = self.pending[id] = Delivery(id, self, about)
+    def open(self, id: str, user: str = "") -> Delivery:
+        delivery = self.pending[id] = Delivery(id, self, user)
         return delivery
 
     def open_with(self, id: str, callback: Callable[[Delivery], object]) -> Delivery:
@@ -457,8 +453,8 @@ class WeakDeliveries(Deliveries):
         super().__init__(source, dispatcher, codec)
         self._forget: Callable[..., object] = self.pending.pop
 
-    def open(self, id: str, about: Any = None) -> Delivery:
-        delivery = Delivery(id, self, about)
+    def open(self, id: str, user: str = "") -> Delivery:
+        delivery = Delivery(id, self, user)
         self.pending[id] = weakref.ref(delivery, MethodType(self._forget, id))
         return delivery
 
@@ -486,17 +482,6 @@ class WeakDeliveries(Deliveries):
 
     def waiting(self) -> list[Delivery]:
         return self.find(self.pending.copy())
-
-    def newest_while(self, is_wanted: Callable[[Delivery], bool]) -> list[Delivery]:
-        """Needs the lock. It costs nothing for the older ones."""
-        count = 64
-        while True:
-            # In one step, because any thread may drop one.
-            references = list(islice(reversed(self.pending.values()), count))
-            alive = [delivery for reference in references if (delivery := reference()) is not None]
-            if len(references) < count or (alive and not is_wanted(alive[-1])):
-                return list(filter(is_wanted, alive))
-            count *= 4
 
 
 def _ending_of(ack: Ack) -> str:

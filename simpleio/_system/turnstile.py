@@ -1,4 +1,4 @@
-"""Keeps threads that send in loops from queueing for a lock.
+"""Keeps a server's threads that send in loops from queueing for the memory store's lock.
 
 A thread that waits for a lock is given it while it still lacks the interpreter. The running thread then has
 to wait in its turn, and from then on every message costs a thread switch: 16 senders would run at a third of
@@ -9,7 +9,7 @@ This is only a courtesy, and a short one. It excludes nobody, so whatever runs i
 
 import time
 
-PAUSE = 1e-4  # seconds
+PAUSE_S = 1e-4
 PAUSES = 20  # at most
 
 
@@ -24,7 +24,7 @@ class Turnstile:
     def enter(self) -> None:
         if self._busy:
             for _ in range(PAUSES):
-                time.sleep(PAUSE)
+                time.sleep(PAUSE_S)
                 if not self._busy:
                     break
         self._busy = True

@@ -64,7 +64,6 @@ class Sending:
         self._writer = writer
         self._room = Room(core.sender, config, monitor, dispatcher)
         self._deliveries = Deliveries(self, dispatcher, config.codec, monitor.hint_before_wait)
-        self._turnstile = self._deliveries.turnstile
 
     # Taking messages in
 
@@ -81,17 +80,13 @@ class Sending:
         if is_usual:
             if not self._core.sender.next_seq % TURN:
                 let_others_run()
-            self._turnstile.enter()
-            try:
-                with self._lock:
-                    if not self._core.lifecycle.closed and self._room.fits(1, len(body)):
-                        try:
-                            return self._queue(body, event, math.inf, clock.now(), headers, callback)
-                        except BaseException:  # as ``with self._changing`` does, which would add a tenth
-                            self._changing.mend()
-                            raise
-            finally:
-                self._turnstile.leave()
+            with self._lock:
+                if not self._core.lifecycle.closed and self._room.fits(1, len(body)):
+                    try:
+                        return self._queue(body, event, math.inf, clock.now(), headers, callback)
+                    except BaseException:  # as ``with self._changing`` does, which would add a tenth
+                        self._changing.mend()
+                        raise
         delivery = self.send_many([body], len(body), event, ttl, headers)[0]
         if callback is not None:
             delivery.add_done_callback(callback)

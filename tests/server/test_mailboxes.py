@@ -203,23 +203,62 @@ def test_expired_names_the_cause_while_the_thread_that_found_it_is_held_up(alice
     server, _ = alice(timings=Timings(sweep=0.05, bystander_lag=0))
     runtime, found, go_on = server._runtime(), threading.Event(), threading.Event()
     sending = runtime.sender
-    settle, index_deadlines = sending.settle, sending._index_deadlines
+    settle, start_ttl = sending.settle, sending.start_ttl
     monkeypatch.setattr(sending, "settle", lambda acks: (found.set(), go_on.wait(PATIENCE), settle(acks)))
-    monkeypatch.setattr(sending, "_index_deadlines", lambda: (found.wait(PATIENCE), index_deadlines()))
-    held, due = threading.Lock(), runtime.store.due
-
-    def due_in_turn(*arguments):
-        with held:
-            return due(*arguments)
-
-    monkeypatch.setattr(runtime.store, "due", due_in_turn)
+    monkeypatch.setattr(sending, "start_ttl", lambda *given: (found.wait(PATIENCE), start_ttl(*given)))
     monkeypatch.setattr(moves, "hindrance", lambda entry: "the cause")
     try:
-        with held:  # the sweeper finds nothing before there is a delivery
-            sent = server.send("alice", ttl=0.05)
-        assert "the cause" in str(sent.exception(PATIENCE))
+        assert "the cause" in str(server.send("alice", ttl=0.05).exception(PATIENCE))
     finally:
         go_on.set()
+
+
+@on_every_store
+def test_an_answer_that_comes_before_send_returns_settles_its_delivery(alice, monkeypatch):
+    def answered_at_once(user, action):
+        monkeypatch.undo()
+        result = update(user, action)
+        assert phone.fetch() == [1]
+        phone.ack(SimpleNamespace(id=phone.held[0]["id"]), body="early")
+        return result
+
+    server, device = alice()
+    phone, store, sender = device(), server._runtime().store, threading.current_thread()
+    update = store.update
+    monkeypatch.setattr(
+        store,
+        "update",
+        lambda *given: (answered_at_once if threading.current_thread() is sender else update)(*given),
+    )
+    assert server.send("alice", 1).result(PATIENCE) == "early"
+
+
+@on_sqlite
+def test_a_send_that_the_store_runs_again_has_the_ids_of_the_run_that_counts(alice, monkeypatch):
+    def rolled_back_once(user, action):
+        def failing(transaction):
+            action(transaction)
+            raise ZeroDivisionError
+
+        if threading.current_thread() is threading.main_thread():
+            monkeypatch.undo()
+            with pytest.raises(ZeroDivisionError):
+                update(user, failing)
+            server.send("alice", 0)  # it takes the first number
+        return update(user, action)
+
+    server, device = alice()
+    phone, store = device(), server._runtime().store
+    update = store.update
+    monkeypatch.setattr(store, "update", rolled_back_once)
+    sent = server.send_many("alice", [1, 2])
+    assert phone.fetch() == [0, 1, 2] and [each.id for each in sent] == [
+        each["id"] for each in phone.held[1:]
+    ]
+    phone.ack(*sent, body="yes")
+    assert [each.result(PATIENCE) for each in sent] == ["yes", "yes"]
+    gc.collect()
+    assert server.stats()["pending"] == 0
 
 
 @on_every_store

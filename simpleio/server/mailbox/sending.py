@@ -1,7 +1,7 @@
 """The messages that this process has sent, from `send` until their deliveries settle.
 
-A message's id is known only once it is stored, and by then a client may have answered it. So the outcomes
-that carry the token of a send that is under way are set aside, until that send has made its deliveries.
+A message's id ends in its entry's number, and a client may answer as soon as that entry is committed. So
+deliveries are opened inside the transaction. Those of a run that did not count are dropped with it.
 
 A delivery fails at its ttl by this process's own clock, whatever has become of the store. The store is asked
 first, because it may know the cause. Another thread may have taken that from the store, and not yet have
@@ -20,6 +20,7 @@ import weakref
 from functools import partial
 
 from ..._system.threads import Alarm, Dispatcher, join
+from ..._system.turnstile import Turnstile
 from ...delivery import Delivery, WeakDeliveries
 from ...errors import Closed, Expired, QueueFull, StoreError
 from ...protocol.bodies.codec import Codec
@@ -38,8 +39,8 @@ log = logging.getLogger("simpleio")
 
 NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
 TOKENS_A_DRAW = 500
-TOKENS_LAST = 0.01  # seconds
-ASK_AGAIN = 0.5  # seconds after the store has failed
+TOKENS_LAST_S = 0.01
+ASK_AGAIN_S = 0.5  # after the store has failed
 
 
 class MailboxSender:
@@ -48,12 +49,11 @@ class MailboxSender:
         self._transactor = transactor
         self.deliveries = WeakDeliveries(self, dispatcher, codec)
         self._deadlines: Deadlines[str] = Deadlines(self.deliveries.pending)
-        self._early: dict[str, tuple[str, list[Ack]]] = {}  # by the token of each send that is under way
         self._causes: weakref.WeakKeyDictionary[Delivery, str | None] = weakref.WeakKeyDictionary()
+        self._turnstile = Turnstile()
         self._tokens: list[str] = []
         self._drawn = -math.inf
         self._draw = 1
-        self._sends = self._indexed = 0  # the number of the latest send, and of the latest in `_deadlines`
         self._uncollected: set[str] = set()
         self._doubted: dict[str, Ack] = {}  # refusals, by id; under the deliveries' lock
         self._collector = Alarm("outcomes", self._collect)
@@ -62,10 +62,11 @@ class MailboxSender:
     def token(self) -> str:
         """For one append. Drawing random bytes gives up Python's lock, so a stream would run for each send.
 
-        So in a burst they are drawn together. None is kept long: a machine may be cloned with its memory.
+        So in a burst they are drawn together, which saves over a quarter of a send's cost. None is kept long:
+        a machine may be cloned with its memory.
         """
         now = time.time()
-        in_burst = 0 <= now - self._drawn < TOKENS_LAST
+        in_burst = 0 <= now - self._drawn < TOKENS_LAST_S
         if in_burst:
             try:
                 return self._tokens.pop()
@@ -78,37 +79,33 @@ class MailboxSender:
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._early or self.deliveries.pending)
+        return bool(self.deliveries.pending)
 
     def send(self, user: str, sent: Sent) -> list[Delivery]:
-        transactor, deliveries, token = self._transactor, self.deliveries, sent.token
-        early: list[Ack] = []
-        made = []
-        is_quick = not transactor.store.shared  # other senders share commits, so they must not take turns
-        if is_quick:
-            deliveries.turnstile.enter()
-        self._early[token] = user, early
-        try:
-            first = transactor.transact(user, sent.offer_to)
-            if not first:
-                raise QueueFull(NO_ROOM)
-            deadline = time.monotonic() + sent.ttl  # not sooner than in the store, however long that took
-            with deliveries.lock:
-                self._sends += 1
-                about = user, deadline, self._sends
+        opened: dict[str, Delivery] = {}  # by every run, since a store may run the action again
+        open_delivery = self.deliveries.open
+
+        def store(box: Mailbox) -> list[Delivery]:
+            made = []
+            if first := box.accept(sent):
                 for seq in range(first, first + len(sent.bodies)):
-                    made.append(deliveries.open(f"{token}.{seq}", about))
-                del self._early[token]
-        except BaseException:
-            self._early.pop(token, None)
-            raise
+                    if (id := f"{sent.token}.{seq}") not in opened:
+                        opened[id] = open_delivery(id, user)
+                    made.append(opened[id])
+            return made
+
+        is_quick = not self._transactor.store.shared  # other senders share commits, so must not take turns
+        if is_quick:
+            self._turnstile.enter()
+        try:
+            if not (made := self._transactor.transact(user, store)):
+                raise QueueFull(NO_ROOM)
+            self.start_ttl(made, sent.ttl)
+            return made
         finally:
+            opened.clear()  # or a traceback would keep them pending
             if is_quick:
-                deliveries.turnstile.leave()
-        if early:
-            deliveries.confirm(early)
-        self._await_outcomes(deadline)
-        return made
+                self._turnstile.leave()
 
     def publish(self, channel: str, sent: Sent) -> list[str]:
         """Returns the members whose mailbox is full or damaged."""
@@ -118,32 +115,21 @@ class MailboxSender:
 
     def promise(self, user: str, sent: Sent) -> list[Delivery]:
         """The deliveries of staged messages, which are not in the mailbox yet. `start_ttl` follows."""
-        with self.deliveries.lock:
-            self._sends += 1
-            about = user, math.inf, self._sends
-            return [self.deliveries.open(id, about) for id in sent.aliases()]
+        return [self.deliveries.open(id, user) for id in sent.aliases()]
 
-    def start_ttl(self, promised: list[Delivery], ttl: float) -> None:
-        """Only once they are staged, or a message could outlast its delivery, and start after ``Expired``."""
+    def start_ttl(self, made: list[Delivery], ttl: float) -> None:
+        """Only once they are stored or staged, or a message could start after its ``Expired``."""
         deadline = time.monotonic() + ttl
         with self.deliveries.lock:
             self._deadlines.tidy()
-            for delivery in promised:
+            for delivery in made:
                 self._deadlines.add(delivery.id, deadline)
-        self._await_outcomes(deadline)
-
-    def _await_outcomes(self, deadline: float) -> None:
         self._expiry.set(deadline)
         self._transactor.store.listen()
         if self.closed:
             self._give_up()
 
     def settle(self, outcomes: list[Ack]) -> None:
-        with self.deliveries.lock:
-            for token, (_, early) in self._early.copy().items():
-                if ours := [ack for ack in outcomes if ack.id.startswith(token)]:
-                    early += ours
-                    outcomes = [ack for ack in outcomes if not ack.id.startswith(token)]
         self.deliveries.confirm(outcomes)
         with self.deliveries.lock:
             self._deadlines.tidy()
@@ -157,14 +143,14 @@ class MailboxSender:
     def _doubt(self, refusals: dict[str, Ack]) -> None:
         with self.deliveries.lock:
             self._doubted.update(refusals)
-        self._collector.set(time.monotonic() + ASK_AGAIN)
+        self._collector.set(time.monotonic() + ASK_AGAIN_S)
 
     def _resolve_doubts(self) -> None:
         with self.deliveries.lock:
             doubted, self._doubted = self._doubted, {}
         by_user: dict[str, dict[str, Ack]] = {}
         for delivery in self.deliveries.find(doubted):
-            by_user.setdefault(delivery.about[0], {})[delivery.id] = doubted[delivery.id]
+            by_user.setdefault(delivery.user, {})[delivery.id] = doubted[delivery.id]
         for user, refusals in by_user.items():
             try:
                 failed = self._transactor.transact(user, partial(_on_record, refusals))
@@ -183,12 +169,7 @@ class MailboxSender:
 
     def collect(self, user: str | None) -> None:
         """Fetch the outcomes that other processes have left with this user, or with any."""
-        if user is None:
-            users = {recipient for recipient, _ in self._early.copy().values()}
-            users.update(delivery.about[0] for delivery in self.deliveries.waiting())
-        else:
-            users = {user}
-        if users:
+        if users := {each.user for each in self.deliveries.waiting()} if user is None else {user}:
             self._uncollected.update(users)
             self._collector.set(0)
 
@@ -200,22 +181,13 @@ class MailboxSender:
                 self._transactor.transact(user, stored_outcomes.collect)
             except StoreError:
                 self._uncollected.add(user)
-                return time.monotonic() + ASK_AGAIN
+                return time.monotonic() + ASK_AGAIN_S
         return time.monotonic() + 60 if self.deliveries.pending else math.inf  # more will follow: stay
-
-    def _index_deadlines(self) -> None:
-        """Most deliveries settle long before any deadline, so a send leaves this until one comes."""
-        self._deadlines.tidy()
-        for delivery in self.deliveries.newest_while(lambda each: each.about[2] > self._indexed):
-            if (deadline := delivery.about[1]) < math.inf:  # see `start_ttl` for the others
-                self._deadlines.add(delivery.id, deadline)
-        self._indexed = self._sends
 
     def _expire(self) -> float:
         with self.deliveries.lock:
-            self._index_deadlines()
             ids = self._deadlines.pop_expired(time.monotonic())
-            users = {delivery.about[0] for delivery in self.deliveries.find(ids)}
+            users = {delivery.user for delivery in self.deliveries.find(ids)}
             soonest = self._deadlines.soonest
         for user in users:
             with contextlib.suppress(StoreError):
@@ -238,7 +210,7 @@ class MailboxSender:
         transactor = self._transactor
         if transactor.error is None:
             with contextlib.suppress(IndexError, StoreError):
-                user = self.deliveries.find([id])[0].about[0]
+                user = self.deliveries.find([id])[0].user
                 return transactor.transact(
                     user, lambda box: _whereabouts(box, id, transactor.store.name)
                 ), None
