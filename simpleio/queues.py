@@ -14,7 +14,7 @@ from .errors import Error
 from .protocol.bodies.codec import Codec
 
 DROPPED = "it was dropped by an operator"
-KEEP_FAILED = 7 * 86_400.0  # seconds for which a failed message is kept
+KEEP_FAILED_S = 7 * 86_400.0  # for which a failed message is kept
 
 _codec = Codec(sys.maxsize)  # what is stored has passed its sender's limit
 

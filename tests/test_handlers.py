@@ -199,7 +199,7 @@ def test_a_server_handler_sends_to_its_caller_and_waits(running, server, new_cli
 
 
 def test_two_handlers_that_wait_for_each_other_time_out(running, server, new_client, monkeypatch):
-    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT", 0.3)
+    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT_S", 0.3)
     client = new_client(running.url)
     errors = watch(server, "error")
     server.on("outer")(lambda message: server.send(message.user).result())

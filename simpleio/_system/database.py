@@ -29,7 +29,7 @@ from . import forks
 from .access import Access, needs_migrating
 from .disk_space import LOG_KEPT, LOG_PAGES, PLENTY, TIGHT, DiskSpace, empty_log, pages
 from .process import PerProcess
-from .threads import RETRY, Alarm, Condition, join
+from .threads import RETRY_S, Alarm, Condition, join
 
 T = TypeVar("T")
 
@@ -210,7 +210,7 @@ class Database:
             with self._turn:
                 self._jobs.append(job)
                 while self._leader is not None and not job.done:
-                    self._turn.wait(RETRY)  # an interrupted leader may wake nobody
+                    self._turn.wait(RETRY_S)  # an interrupted leader may wake nobody
                 if not job.done:
                     self._leader = me
             while not job.done:

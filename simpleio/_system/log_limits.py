@@ -19,7 +19,7 @@ from contextvars import ContextVar
 log = logging.getLogger("simpleio")
 
 BURST = 30  # of one kind, that pass before the rest are thinned out
-INTERVAL = 60.0  # seconds in which one more is earned; a loop is only ended if it is faster than this
+INTERVAL_S = 60.0  # in which one more is earned; a loop is only ended if it is faster than this
 MAX_KINDS = 256  # a peer chooses the names of events, so the table of kinds needs a bound
 
 
@@ -35,7 +35,7 @@ class LogLimiter:
         if kind not in self._kinds and len(self._kinds) >= MAX_KINDS:
             self._kinds.clear()
         credit, then, left_out = self._kinds.get(kind, (BURST, now, 0))
-        credit = min(BURST, credit + (now - then) / INTERVAL)
+        credit = min(BURST, credit + (now - then) / INTERVAL_S)
         if credit < 1:
             self._kinds[kind] = credit, now, left_out + 1
             return None

@@ -26,8 +26,8 @@ from .log_limits import LogLimiter, kind_of
 
 log = logging.getLogger("simpleio")
 
-HANDLER_WAIT = 30.0
-RETRY = 1.0  # seconds before background work that failed is tried again
+HANDLER_WAIT_S = 30.0
+RETRY_S = 1.0  # before background work that failed is tried again
 
 
 class running_handlers:
@@ -61,7 +61,7 @@ def forked_in_handler() -> bool:
 def patience(timeout: float | None) -> float | None:
     """The timeout to wait with. Two handlers that wait for each other must not do so for ever."""
     if timeout is None:
-        return HANDLER_WAIT if in_handler() else None
+        return HANDLER_WAIT_S if in_handler() else None
     return min(timeout, threading.TIMEOUT_MAX)
 
 
@@ -132,7 +132,7 @@ def spawn(
 def persist(work: Callable[[], object]) -> None:
     """Run ``work`` until it returns, starting it again after each failure."""
     while _attempt(work, _WILL_RETRY) is not None:
-        time.sleep(RETRY)
+        time.sleep(RETRY_S)
 
 
 def _attempt(work: Callable[[], object], complaint: str) -> BaseException | None:
@@ -278,7 +278,7 @@ class Alarm:
                 return
         while self._wait():
             if _attempt(lambda: self.set(self._ring()), _WILL_RETRY) is not None:
-                self.set(time.monotonic() + RETRY)
+                self.set(time.monotonic() + RETRY_S)
 
     def _wait(self) -> bool:
         with self._wake:

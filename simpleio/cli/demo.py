@@ -14,7 +14,7 @@ from .. import Backoff, Client, Delivery, Message, MessageTooLarge, Server, serv
 from ..server import anonymous
 from ..testing import FaultyLink
 
-STUCK = 30.0  # seconds with no message confirmed, after which the rest count as lost
+STUCK_S = 30.0  # with no message confirmed, after which the rest count as lost
 STEP = 100  # lines in flight at once: few, so that there are many requests to cut
 STEP_BYTES = 20_000
 
@@ -77,7 +77,7 @@ def _send(client: Client, link: FaultyLink, lines: list[str], echoes: list[Deliv
         except MessageTooLarge as error:
             raise MessageTooLarge(f"non-blank line {number + 1}: {error}") from None
         if size > STEP_BYTES or (number + 1) % STEP == 0 or number + 1 == len(lines):
-            if not client.flush(STUCK) or wait(echoes, STUCK).not_done:
+            if not client.flush(STUCK_S) or wait(echoes, STUCK_S).not_done:
                 return
             echoes.clear()
             size = 0

@@ -6,7 +6,7 @@ other: a child of multiprocessing skips it, Celery's pool calls ``os._exit``, an
 
 The invariant: in a process that has called `watch`, the functions given to `at_end` run before it ends in any
 of these ways, and it still ends as it would have. SIGTERM is caught only while nobody else handles it, and
-the process dies of it within ``SIGTERM_FLUSH + GRACE`` seconds, whatever those functions are waiting for.
+the process dies of it within ``SIGTERM_FLUSH_S + SIGTERM_GRACE_S``, whatever those functions are waiting for.
 
 This module knows nothing of clients. Its interface is `at_end`, `watch`, `catch_sigterm` and
 `release_sigterm`.
@@ -32,8 +32,8 @@ from .._system.threads import join, spawn
 
 log = logging.getLogger("simpleio")
 
-SIGTERM_FLUSH = 5.0  # seconds that the functions may take after SIGTERM
-GRACE = 1.0  # seconds after that, for them to log what is left
+SIGTERM_FLUSH_S = 5.0  # that the functions may take after SIGTERM
+SIGTERM_GRACE_S = 1.0  # after that, for them to log what is left
 
 _LOCK_HOLDERS = {"simpleio", "concurrent", "logging", "threading"}  # packages whose locks a flush needs
 _CHILD_STARTERS = {"multiprocessing", "billiard"}  # a child's stack, beyond these, is left from its parent
@@ -217,7 +217,7 @@ def _begin_termination() -> None:
 
 def _flush_and_die() -> None:
     try:
-        join([spawn("sigterm", lambda: _run(Ending.SIGTERM))], SIGTERM_FLUSH + GRACE)
+        join([spawn("sigterm", lambda: _run(Ending.SIGTERM))], SIGTERM_FLUSH_S + SIGTERM_GRACE_S)
     finally:
         _die()
 
@@ -271,7 +271,7 @@ def _outermost_lock_holder(frame: FrameType | None) -> FrameType | None:
 
 def _await_death() -> NoReturn:
     try:
-        time.sleep(SIGTERM_FLUSH + 2 * GRACE)
+        time.sleep(SIGTERM_FLUSH_S + 2 * SIGTERM_GRACE_S)
     finally:  # Ctrl-C cuts the flush short
         _die()
 

@@ -22,8 +22,8 @@ from .config import Config
 from .runtime import Runtime
 from .sending import Sending
 
-DROPPED_FLUSH = 60.0  # seconds that a dropped client gets, in the background, for what it was given
-EXIT_FLUSH = 30.0  # seconds that an exit waits at most, while messages keep being confirmed
+DROPPED_FLUSH_S = 60.0  # that a dropped client gets, in the background, for what it was given
+EXIT_FLUSH_S = 30.0  # that an exit waits at most, while messages keep being confirmed
 
 
 class Runtimes:
@@ -102,7 +102,7 @@ class Runtimes:
 
 def _close_dropped(runtime: Runtime) -> None:
     log.warning("Closing a client of %s that nothing refers to any more", runtime.config.endpoint.shown)
-    runtime.close(DROPPED_FLUSH)
+    runtime.close(DROPPED_FLUSH_S)
 
 
 def _open_runtimes() -> list[Runtime]:
@@ -118,9 +118,9 @@ def _close_all(ending: exits.Ending) -> None:
         runtimes = _flushing_on_sigterm()
         for runtime in runtimes:
             runtime.halt()
-        _close_together(runtimes, exits.SIGTERM_FLUSH)
+        _close_together(runtimes, exits.SIGTERM_FLUSH_S)
     else:
-        _close_together(_open_runtimes(), EXIT_FLUSH)
+        _close_together(_open_runtimes(), EXIT_FLUSH_S)
 
 
 def _close_together(runtimes: list[Runtime], limit: float) -> None:

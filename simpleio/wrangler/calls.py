@@ -17,8 +17,8 @@ from .wrangler import APP_CONNECT, FIRE_AND_FORGET, ONE_SHOT_COMMAND, ClientWran
 
 Target = Address | ClientWrangler
 
-CONNECT_TIMEOUT = 10.0
-FORGET_AFTER = 1.0  # seconds
+CONNECT_TIMEOUT_S = 10.0
+FORGET_AFTER_S = 1.0
 
 
 def fire_and_forget(target: Target, lines: str) -> None:
@@ -27,10 +27,10 @@ def fire_and_forget(target: Target, lines: str) -> None:
     Raises ``RemoteError`` if it refuses in that time, and ``TransportError``.
     """
     with (
-        _call(target, FIRE_AND_FORGET, lines, CONNECT_TIMEOUT) as sse,
+        _call(target, FIRE_AND_FORGET, lines, CONNECT_TIMEOUT_S) as sse,
         contextlib.suppress(Closed, TimeoutError),
     ):
-        _text_of(sse.receive(FORGET_AFTER))
+        _text_of(sse.receive(FORGET_AFTER_S))
 
 
 def one_shot_command(target: Target, lines: str, timeout: float = 60) -> str:
@@ -48,7 +48,7 @@ def app_connect(target: Target, lines: str) -> SSE:
 
     The stream belongs to this process. In a forked child it raises ``Closed``.
     """
-    return _open(target, APP_CONNECT, lines, CONNECT_TIMEOUT)
+    return _open(target, APP_CONNECT, lines, CONNECT_TIMEOUT_S)
 
 
 @contextlib.contextmanager

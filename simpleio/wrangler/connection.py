@@ -7,12 +7,12 @@ from typing import Any
 
 from ..errors import Closed, Error, ProtocolError
 from ..protocol.sse import SSEvent, encode_event
-from .stream import LINGER, SSE
+from .stream import LINGER_S, SSE
 
 log = logging.getLogger("simpleio")
 
 SUCCESS, ERROR = "replySuccess", "replyError"
-FIRST_REPLY = 0.5  # seconds that a half-closed appConnect client waits for the server to speak
+FIRST_REPLY_S = 0.5  # that a half-closed appConnect client waits for the server to speak
 
 Callback = Callable[[str | None], object]
 
@@ -39,7 +39,7 @@ class AppConnection(SSE):
         self.end()
         with self._changed:
             self._keeping = False
-        self._later(self, LINGER, self._abort)
+        self._later(self, LINGER_S, self._abort)
 
     def _refuse_http(self, chunk: bytes) -> None:
         """SSE would skip the headers and run the body, and any web page can POST to a loopback port."""
@@ -104,14 +104,14 @@ class AppConnection(SSE):
             log.warning("Dropped a wrangler client: %s", self._failure)
             self.refuse(str(self._failure))
         with self._changed:
-            self._changed.wait_for(lambda: self._spoken or self.closed, FIRST_REPLY)
+            self._changed.wait_for(lambda: self._spoken or self.closed, FIRST_REPLY_S)
 
     def finish(self) -> None:
         """Give the descriptor back."""
         if not self._ended:
             if self._reading:
-                self._later(self, LINGER, self._abort)
-            self._pipe.drain(LINGER)
+                self._later(self, LINGER_S, self._abort)
+            self._pipe.drain(LINGER_S)
         self._pipe.close()
 
     def evict(self, why: str) -> None:

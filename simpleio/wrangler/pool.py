@@ -9,7 +9,7 @@ from functools import partial
 
 from .._system.threads import Alarm, spawn
 
-IDLE = 0.25  # seconds that a thread waits for another client; starting one costs more than a command does
+IDLE_S = 0.25  # that a thread waits for another client; starting one costs more than a command does
 
 Job = Callable[[], object]
 
@@ -43,7 +43,7 @@ class ThreadPool:
     def _next(self, inbox: "queue.SimpleQueue[Job | None]") -> Job | None:
         self._idle[inbox] = True
         try:
-            return inbox.get(timeout=0 if self._dismissed else IDLE)
+            return inbox.get(timeout=0 if self._dismissed else IDLE_S)
         except queue.Empty:
             return None if self._idle.pop(inbox, False) else inbox.get()  # it may have been taken just now
 
@@ -51,7 +51,7 @@ class ThreadPool:
         """Replace the timer of ``key``. ``job`` must not block."""
         now = time.monotonic()
         self._timers[key] = (now + seconds, job)
-        self._alarm.set(now + min(seconds, IDLE))
+        self._alarm.set(now + min(seconds, IDLE_S))
 
     def cancel(self, key: object) -> None:
         self._timers.pop(key, None)
@@ -63,7 +63,7 @@ class ThreadPool:
                 self.cancel(key)
                 job()
             else:
-                soonest = min(soonest, moment, now + IDLE)  # so that this thread ends soon after its work
+                soonest = min(soonest, moment, now + IDLE_S)  # so that this thread ends soon after its work
         return soonest
 
     def dismiss(self) -> list[threading.Thread | None]:

@@ -15,8 +15,8 @@ from ..protocol.sse import MAX_EVENT_SIZE, SSEParser, SSEvent, encode_event
 from ..signals import Signal
 from .pipe import CHUNK, Pipe
 
-LINGER = 1.0  # seconds that a peer gets to close its end, after we have closed ours
-RECHECK = 0.1  # seconds between looks for a receiver while events wait: subscribing cannot wake a read
+LINGER_S = 1.0  # that a peer gets to close its end, after we have closed ours
+RECHECK_S = 0.1  # between looks for a receiver while events wait: subscribing cannot wake a read
 MAX_BACKLOG = 4 << 20  # bytes read for events that nobody has taken
 
 
@@ -90,9 +90,9 @@ class SSE:
     def close(self) -> None:
         """End the stream. Waits for a write in progress, then up to a second, so that nothing is cut off."""
         self.end()
-        deadline = time.monotonic() + LINGER
+        deadline = time.monotonic() + LINGER_S
         with self._changed:
-            self._changed.wait_for(lambda: not self._reading, LINGER)
+            self._changed.wait_for(lambda: not self._reading, LINGER_S)
             idle = not self._reading
         if idle and not self._ended:
             self._pipe.drain(deadline - time.monotonic())
@@ -194,7 +194,7 @@ class SSE:
                 elif self._ended or self._failure:
                     break
                 else:
-                    self._fill(time.monotonic() + RECHECK if self._events else math.inf)
+                    self._fill(time.monotonic() + RECHECK_S if self._events else math.inf)
             return None
 
     def _wait_for_taker(self, signal: Signal) -> bool:
@@ -202,5 +202,5 @@ class SSE:
         taken = self._taken
         return self._changed.wait_for(
             lambda: self.closed or self._taken != taken or signal.has_receiver_for(self),
-            LINGER if self._ended else self._write_timeout,
+            LINGER_S if self._ended else self._write_timeout,
         )

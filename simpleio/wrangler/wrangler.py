@@ -21,9 +21,9 @@ log = logging.getLogger("simpleio")
 
 FIRE_AND_FORGET, ONE_SHOT_COMMAND, APP_CONNECT = "fireAndForget", "oneShotCommand", "appConnect"
 
-ROOM_WAIT = 0.1  # seconds that a client waits for room: one that has had its reply may be just leaving
+ROOM_WAIT_S = 0.1  # that a client waits for room: one that has had its reply may be just leaving
 MAX_REFUSING = 256  # clients past the limit that are refused politely, each on a thread, at one time
-JOIN = 0.5  # seconds that `close` waits for receivers
+JOIN_S = 0.5  # that `close` waits for receivers
 
 
 class WranglerSignals:
@@ -116,7 +116,7 @@ class ClientWrangler:
             connections, pool, clients.pool = list(clients.connections), clients.pool, ThreadPool()
         for connection in connections:
             connection.evict("the wrangler is closing")
-        join(pool.dismiss(), JOIN)
+        join(pool.dismiss(), JOIN_S)
 
     def __enter__(self) -> "ClientWrangler":
         return self
@@ -126,7 +126,7 @@ class ClientWrangler:
 
     def _admit(self, clients: _Clients, pool: ThreadPool, connection: AppConnection) -> None:
         with clients.lock:
-            admitted = clients.lock.wait_for(lambda: clients.admitted < self._max_clients, ROOM_WAIT)
+            admitted = clients.lock.wait_for(lambda: clients.admitted < self._max_clients, ROOM_WAIT_S)
             clients.admitted += admitted
         try:
             if admitted:

@@ -65,7 +65,7 @@ def got(server):
 @pytest.fixture
 def patient(monkeypatch):
     """`fire_and_forget` gives a relay a second to take or refuse an event. A stall is longer."""
-    monkeypatch.setattr("simpleio.wrangler.calls.FORGET_AFTER", PATIENCE)
+    monkeypatch.setattr("simpleio.wrangler.calls.FORGET_AFTER_S", PATIENCE)
 
 
 def address(process):

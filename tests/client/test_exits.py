@@ -89,7 +89,7 @@ print("carried on")
 
 def test_a_flush_that_is_stuck_does_not_keep_the_process_alive(start):
     code = """
-simpleio.client.exits.SIGTERM_FLUSH = simpleio.client.exits.GRACE = 0.1
+simpleio.client.exits.SIGTERM_FLUSH_S = simpleio.client.exits.SIGTERM_GRACE_S = 0.1
 client = new_client()
 client._runtime().lock.acquire()
 terminate()

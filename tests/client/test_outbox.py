@@ -102,7 +102,7 @@ def test_one_client_at_a_time_and_one_identity(run, programs):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_dropped_client_lets_go_of_its_outbox(run, running, tmp_path, monkeypatch):
-    monkeypatch.setattr("simpleio.client.outbox.file.LOCK_WAIT", PATIENCE)  # it is closed in the background
+    monkeypatch.setattr("simpleio.client.outbox.file.LOCK_WAIT_S", PATIENCE)  # it is closed in the background
     simpleio.Client(running.url, outbox=tmp_path / "outbox.db").send(1)
     gc.collect()
     assert run().stats()["pending"] == 1

@@ -162,7 +162,7 @@ def test_async_sends_and_awaited_deliveries(host, new_server, new_client):
 
 
 def test_an_await_inside_a_handler_has_a_limit(host, new_server, new_client, monkeypatch):
-    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT", 0.01)
+    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT_S", 0.01)
     server = new_server()
     errors = watch(server, "error")
 
@@ -415,7 +415,7 @@ def test_memory_refuses_several_workers(programs):
 
 
 def test_a_task_that_outlives_its_handler_waits_without_a_limit(host, new_server, new_client, monkeypatch):
-    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT", 0.01)
+    monkeypatch.setattr("simpleio._system.threads.HANDLER_WAIT_S", 0.01)
     server, replies, tasks = new_server(), Seen(), []
     confirmed = threading.Event()
 

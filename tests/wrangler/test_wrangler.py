@@ -91,8 +91,8 @@ def shop(new_shop):
 @pytest.fixture
 def patient(monkeypatch):
     """Each end gives the other a second, to take a fired event or to finish sending. A stall is longer."""
-    monkeypatch.setattr("simpleio.wrangler.calls.FORGET_AFTER", PATIENCE)
-    monkeypatch.setattr("simpleio.wrangler.connection.LINGER", PATIENCE)
+    monkeypatch.setattr("simpleio.wrangler.calls.FORGET_AFTER_S", PATIENCE)
+    monkeypatch.setattr("simpleio.wrangler.connection.LINGER_S", PATIENCE)
 
 
 @pytest.fixture(params=["in process", "IPv4", "IPv6", "Unix"])

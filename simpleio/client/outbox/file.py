@@ -22,13 +22,13 @@ from ...errors import Closed, StoreError
 from ...protocol.ids import new_token, split
 from ...protocol.messages import NO_BODY, Ack
 from ...protocol.wire import Wire
-from ...queues import KEEP_FAILED
+from ...queues import KEEP_FAILED_S
 from ..core.streams import Leftover
 from .format import FORMAT
 
 T = TypeVar("T")
 
-LOCK_WAIT = 1.0  # seconds for the process before us to finish closing
+LOCK_WAIT_S = 1.0  # for the process before us to finish closing
 
 
 class InUse(StoreError):
@@ -86,7 +86,7 @@ class Outbox:
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot lock the outbox {self.path}: {error}", cause_of(error)) from error
         try:
-            patiently(lambda: lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"), LOCK_WAIT)
+            patiently(lambda: lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"), LOCK_WAIT_S)
         except sqlite3.Error as error:
             lock.close()
             raise InUse(
@@ -257,7 +257,7 @@ _FIRST_TO_KEEP = """
 
 def kept_since() -> float:
     """The Unix time before which a failure is too old to keep."""
-    return time.time() - KEEP_FAILED
+    return time.time() - KEEP_FAILED_S
 
 
 def _last_failure(connection: sqlite3.Connection) -> tuple[int, int]:

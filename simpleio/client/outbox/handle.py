@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from ..._system.access import Access
 from ..._system.database import Database
 from ...protocol.formats import WIRES
-from ...queues import KEEP_FAILED, Queue, QueuedMessage, QueueStatus, readable
+from ...queues import KEEP_FAILED_S, Queue, QueuedMessage, QueueStatus, readable
 from .file import FailedMessage, InUse, Outbox, kept_since
 from .format import FORMAT
 
@@ -77,7 +77,7 @@ class OutboxHandle(Queue):
     def _list(self, limit: int, *, failed: bool) -> list[QueuedMessage]:
         limit = min(limit, sys.maxsize)
         if failed:
-            rows = self._read(_FAILED, KEEP_FAILED, kept_since(), limit)
+            rows = self._read(_FAILED, KEEP_FAILED_S, kept_since(), limit)
         else:
             rows = self._read(_WAITING, limit)
         found = []

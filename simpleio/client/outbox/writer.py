@@ -14,14 +14,14 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..._system.threads import RETRY, Alarm, join, log
+from ..._system.threads import RETRY_S, Alarm, join, log
 from ...errors import StoreError
 from ..core.answers import Journal
 
 if TYPE_CHECKING:
     from .file import Outbox
 
-WRITE_AFTER = 0.05  # seconds for which changes collect
+WRITE_AFTER_S = 0.05  # for which changes collect
 
 
 class OutboxWriter:
@@ -44,14 +44,14 @@ class OutboxWriter:
         self._settled.update(settled)
         # The server soon forgets an error, and would then confirm a repeat as a success.
         has_failure = any(error is not None for error in settled.values())
-        self._alarm.set(0 if has_failure else time.monotonic() + WRITE_AFTER)
+        self._alarm.set(0 if has_failure else time.monotonic() + WRITE_AFTER_S)
 
     def note_acks(self) -> None:
         """The journal may have changed. Needs the lock."""
         if self.journal.login != self._outbox.login:
             self._alarm.set(0)
         elif self.journal.changes:
-            self._alarm.set(time.monotonic() + WRITE_AFTER)
+            self._alarm.set(time.monotonic() + WRITE_AFTER_S)
 
     def hurry(self) -> None:
         if self._settled:
@@ -88,4 +88,4 @@ class OutboxWriter:
         with contextlib.suppress(StoreError):
             self.write()
             return math.inf
-        return time.monotonic() + RETRY
+        return time.monotonic() + RETRY_S

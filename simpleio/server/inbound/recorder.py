@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..._system.threads import RETRY, Alarm, join
+from ..._system.threads import RETRY_S, Alarm, join
 from ...errors import StoreError
 from ..transactor import Action
 from .batches import Record
@@ -35,7 +35,7 @@ class Recorder:
         except BaseException:
             if not self._closed:
                 self._unrecorded[token] = user, step.later
-                self._alarm.set(time.monotonic() + RETRY)
+                self._alarm.set(time.monotonic() + RETRY_S)
             raise
 
     def finish(self, token: str) -> None:
@@ -52,7 +52,7 @@ class Recorder:
                 self._transact(user, action)
                 self._unrecorded.pop(token, None)
                 self.finish(token)
-        return time.monotonic() + RETRY if self._unrecorded else math.inf
+        return time.monotonic() + RETRY_S if self._unrecorded else math.inf
 
     def close(self, timeout: float) -> None:
         """Give running batches ``timeout`` seconds to be recorded."""

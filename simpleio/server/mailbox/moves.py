@@ -72,7 +72,7 @@ from ...protocol.headers import are_essential
 from ...protocol.ids import new_token
 from ...protocol.limits import BATCH, MAX_ERROR
 from ...protocol.messages import EXPIRED, NO_BODY, Ack, RequestAdditions
-from ...queues import DROPPED, KEEP_FAILED
+from ...queues import DROPPED, KEEP_FAILED_S
 from ..log import outcomes
 from ..log.log import NO_ROOM, STEP, TOO_LATE, Log, by_number
 from ..log.records import STATUSES, Entry, Sent
@@ -545,7 +545,7 @@ def _refusal(box: Mailbox, entry: Entry) -> str:
 
 def _fail(box: Mailbox, failures: list[tuple[Entry, str]]) -> None:
     """Tell the senders of these unsettled entries why they failed, and withdraw them from every client."""
-    until, reports, changes = box.now + KEEP_FAILED, [], []
+    until, reports, changes = box.now + KEEP_FAILED_S, [], []
     for entry, why in failures:
         data = Raw(entry.data) if entry.data else NO_BODY
         reports.append((entry.origin, Ack(entry.id, error=why, data=data)))
@@ -567,10 +567,10 @@ def _keep_refused(
         kept = spare.pop(entry.seq, None)
         if kept is None and max(box.excess(1, entry.size)) <= 0:
             bodies = box.transaction.bodies([entry])
-            copy = Sent(new_token(), "", bodies, entry.event, KEEP_FAILED, headers=entry.headers)
+            copy = Sent(new_token(), "", bodies, entry.event, KEEP_FAILED_S, headers=entry.headers)
             [kept] = box.transaction.get([box.append(copy)])
         if kept is not None:
-            failed = replace(kept, status=FAILED, error=why, expires=box.now + KEEP_FAILED, client=client)
+            failed = replace(kept, status=FAILED, error=why, expires=box.now + KEEP_FAILED_S, client=client)
             box.replace([(kept, failed)])
     return list(spare.values())
 
