@@ -26,7 +26,10 @@ def test_it_installs_and_runs_elsewhere(tmp_path, way):
     if way == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source)
         [package] = (source / "dist").glob("*.whl")
-        assert {"simpleio/py.typed", "simpleio/simpleio.js"} <= set(zipfile.ZipFile(package).namelist())
+        scripts = {path.relative_to(source).as_posix() for path in source.glob("simpleio/**/*.js")}
+        assert {"simpleio/py.typed", "simpleio/package.json", *scripts} <= set(
+            zipfile.ZipFile(package).namelist()
+        )
     elif shutil.which("git"):
         author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
         for step in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):

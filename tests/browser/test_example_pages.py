@@ -1,9 +1,10 @@
-"""The pages of the Flask and Django examples, in a real browser."""
+"""The pages of the Flask and Django examples, in a real browser. Only the chat is in the quick tier."""
 
 import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from support import PATIENCE, eventually, free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -44,6 +45,7 @@ def test_two_visitors_chat_through_an_outage(programs, new_link, new_tab):
     eventually(lambda: first.texts("#online li") == ["first"])
 
 
+@pytest.mark.slow
 def test_the_django_page_shows_a_jobs_progress(programs, new_tab):
     ignore = shutil.ignore_patterns("*.db*")
     shutil.copytree(EXAMPLES / "django_push", programs.folder, dirs_exist_ok=True, ignore=ignore)

@@ -8,6 +8,8 @@ from support import PATIENCE, Seen, eventually
 
 import simpleio
 
+pytestmark = pytest.mark.slow
+
 PAGE = """<!doctype html><title>Page</title><link rel="icon" href="data:,">
 <script type="module">
 import { Client } from "/messages?simpleio.js";

@@ -21,6 +21,15 @@ const next = type => new Promise(resolve => client.addEventListener(type, resolv
 const nextError = async () => (await next("error")).error;
 
 const scenarios = {
+  async served() {
+    const served = await import(options.module);
+    assert.deepEqual(Object.keys(served), Object.keys(simpleio));
+    const other = new served.Client(url, { headers: { "X-User": "ann" } });
+    assert.equal(await other.send("é", { event: "echo" }), "é");
+    await assert.rejects(other.send(null, { event: "reject" }), served.RemoteError);
+    await other.close();
+  },
+
   async flow() {
     const log = [];
     let handled = 0;

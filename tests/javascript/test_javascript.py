@@ -12,10 +12,12 @@ from socketserver import ThreadingMixIn
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
 import pytest
+import requests
 from soak.checker import check
 from support import PATIENCE, eventually
 
 import simpleio
+from simpleio.server.rules import Timings
 from simpleio.testing import FaultyLink
 
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not installed")
@@ -52,9 +54,9 @@ class Site:
         self.accepts.append(environ["HTTP_ACCEPT"])
         return self.proxy(self.server, environ, start)
 
-    def new_server(self, store):
+    def new_server(self, store, **options):
         server = simpleio.Server(
-            store, authenticate=lambda request: request.headers.get("X-User"), max_held=50
+            store, authenticate=lambda request: request.headers.get("X-User"), max_held=50, **options
         )
         server.on("echo")(lambda message: message.body)
         for name in ["number", "push", "outcome", "reject", "retry", "drop"]:
@@ -119,7 +121,14 @@ def judge(site, lines, senders):
     assert (counts["handled"], counts["settled"]) == (2 * COUNT, len(senders) * COUNT)
 
 
+def test_the_served_module_stands_alone_and_has_the_names_of_its_source(site, tmp_path):
+    served = tmp_path / "served.mjs"
+    served.write_bytes(requests.get(site.url + "?simpleio.js", timeout=PATIENCE).content)
+    node("served", site.url, module=served.as_uri())
+
+
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.slow
 def test_once_and_in_order_through_a_faulty_link(site, stream):
     deliveries = site.server.send_many("ann", range(COUNT), event="number")
     with FaultyLink(site.url, cut_after=(500, 150_000), late_copies=0.2, seed=1) as link:
@@ -132,7 +141,11 @@ def test_once_and_in_order_through_a_faulty_link(site, stream):
     judge(site, lines, ["ann", "server"])
 
 
-def test_once_and_in_order_across_a_restart(site, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_once_and_in_order_across_a_restart(site, tmp_path):
+    site.server.close()
+    # With so long a slice, `close` waits for the running batch.
+    site.server = site.new_server(f"sqlite:///{tmp_path}/store.db", timings=Timings(slice=PATIENCE))
     old = site.server._runtime()
     site.server.send_many("ann", range(COUNT), event="number")
     handled_at_restart = []
@@ -164,6 +177,7 @@ def test_small_messages_with_long_replies_pass_a_link_that_cuts(site):
         assert link.cuts
 
 
+@pytest.mark.slow
 def test_a_lone_large_message_gets_more_time_once_the_link_has_slowed(site):
     """The client's timers run ten times too fast, so an ordinary request has a second."""
 
@@ -188,6 +202,7 @@ def test_long_replies_pass_a_gateway_that_cuts_them_without_a_length(site):
     node("longReplies", site.url, stream=False)
 
 
+@pytest.mark.slow
 def test_long_replies_pass_a_gateway_while_acks_keep_passing(site):
     def gateway(application, environ, start):
         head = []
@@ -231,6 +246,7 @@ def test_one_stream_carries_a_trickle(site, stream, expected):
     assert streams(site) == expected
 
 
+@pytest.mark.slow
 def test_it_polls_behind_a_buffering_proxy(site):
     site.proxy = lambda application, environ, start: [b"".join(application(environ, start))]
     node("trickle", site.url)
@@ -266,6 +282,7 @@ def test_large_integers_stay_exact(site):
     assert site.deliveries[0].result(PATIENCE) == id + 1
 
 
+@pytest.mark.slow
 def test_published_messages_that_expire_in_the_inbox_are_missed_once(site):
     @site.server.on("publish")
     def publish(message):
@@ -277,6 +294,7 @@ def test_published_messages_that_expire_in_the_inbox_are_missed_once(site):
     node("expiredInTheInbox", site.url)
 
 
+@pytest.mark.slow
 def test_a_waiting_message_that_the_link_cannot_carry_does_not_stop_sending(site):
     site.server.send("ann", "x" * 700_000)
     with FaultyLink(site.url, cut_after=(100_000, 100_000)) as link:
@@ -339,7 +357,7 @@ def firewall(refuses, status=403):
     ("scenario", "status"),
     [
         ("filteredMessages", 403),
-        ("filteredMessages", 406),
+        pytest.param("filteredMessages", 406, marks=pytest.mark.slow),
         ("filteredReplies", 403),
         ("filteredInARow", 403),
     ],
@@ -401,6 +419,7 @@ def test_a_newer_client_with_the_same_id_wins(site):
     node("displaced", site.url, clientId="desk")
 
 
+@pytest.mark.slow
 def test_a_message_that_kills_its_process_is_given_up(site):
     for run in range(4):  # the first death is not counted, since nothing had marked the message
         node("suspect", site.url, exit_code=7, clientId="desk", first=run == 0)

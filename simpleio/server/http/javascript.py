@@ -1,6 +1,13 @@
-"""Serves the JavaScript client, at ``URL?simpleio.js``."""
+"""Serves the JavaScript client, at ``URL?simpleio.js``.
+
+Its source is several modules, but a relative import does not resolve from a URL that differs only in its
+query. So we join them into one, each after those that it imports, and without their JSDoc. This is no parser:
+simpleio.js states the rules that its parts keep to.
+"""
 
 import hashlib
+import posixpath
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib import resources
@@ -8,6 +15,10 @@ from importlib import resources
 from . import replies
 
 NAME = "simpleio.js"
+
+_JSDOC = re.compile(r"^ */\*\*.*?\*/\n?", re.MULTILINE | re.DOTALL)
+_FROM = re.compile(r' from "\./([\w/]+\.js)";$', re.MULTILINE)
+_IMPORT_OR_EXPORT = re.compile(r"^import \{[^}]*\};\n|^export ", re.MULTILINE)
 
 
 def reply(method: str, headers: Mapping[str, str]) -> replies.Reply:
@@ -26,5 +37,20 @@ def reply(method: str, headers: Mapping[str, str]) -> replies.Reply:
 
 @cache
 def _module() -> tuple[bytes, str]:
-    source = resources.files("simpleio").joinpath(NAME).read_bytes()
+    source = _join().encode()
     return source, f'"{hashlib.sha256(source).hexdigest()[:32]}"'
+
+
+def _join() -> str:
+    sources: dict[str, str] = {}
+
+    def add(path: str) -> None:
+        source = _JSDOC.sub("", resources.files("simpleio").joinpath(path).read_text("utf-8"))
+        for name in _FROM.findall(source):
+            if (part := posixpath.join(posixpath.dirname(path), name)) not in sources:
+                add(part)
+        sources[path] = _FROM.sub(";", source)
+
+    add(NAME)
+    exports = sources.pop(NAME)
+    return "".join(_IMPORT_OR_EXPORT.sub("", source) for source in sources.values()) + exports

@@ -1,0 +1,185 @@
+/**
+ * The public class. It checks arguments, joins the parts, and gives the order in which they close.
+ *
+ * Each message is handled once and in order, or its sender is told why not. Four loops share the work, and
+ * backoff.js runs each of them:
+ *
+ *   Sender    sends our messages, until each is settled
+ *   Poller    fills the Inbox
+ *   Handling  empties the Inbox into the handlers, and gives their outcomes to Answers
+ *   Answers   sends the acks, and keeps the Session open
+ *
+ * Their requests go through the Session to the Transport, and they wait on the Runtime. In a browser, Page follows
+ * the page and Tabs shares the connections. The Runtime, the Transport, Tabs and the backoff know nothing of a
+ * mailbox.
+ */
+
+import { Answers } from "./answers.js";
+import { repeat } from "./backoff.js";
+import { inBrowser } from "./browser.js";
+import { monotonic } from "./clock.js";
+import { Closed } from "./errors.js";
+import { Handling } from "./handling.js";
+import { Inbox } from "./inbox.js";
+import { KEEPALIVE_BYTES, Page } from "./page.js";
+import { Poller } from "./poller.js";
+import { Runtime } from "./runtime.js";
+import { Sender } from "./sender.js";
+import { Session } from "./session.js";
+import { Tabs } from "./tabs.js";
+import { Transport } from "./transport.js";
+import { checkName } from "./values.js";
+/** @import { TransportError } from "./errors.js" */
+/** @import { Handler } from "./handling.js" */
+/** @import { HeaderList } from "./transport.js" */
+
+/** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
+export class Client extends EventTarget {
+  #runtime = new Runtime(this);
+  #transport;
+  /** @type {Session} */ #session;
+  /** @type {Sender} */ #sender;
+  #answers;
+  #handling;
+  #poller;
+  /** @type {Page | undefined} */ #page;
+  /** @type {Promise<void> | undefined} */ #closing;
+
+  /**
+   * @param {string | URL} url In a page, it may be relative.
+   * @param {object} [options]
+   * @param {HeaderList | (() => HeaderList | Promise<HeaderList>)} [options.headers] For every request.
+   * @param {RequestCredentials} [options.credentials] As for `fetch`.
+   * @param {string} [options.clientId] An id whose place in the mailbox outlasts `close`.
+   * @param {boolean} [options.stream] False never asks for streamed responses.
+   */
+  constructor(url, options = {}) {
+    super();
+    const runtime = this.#runtime;
+    const transport = new Transport(new URL(url, inBrowser ? document.baseURI : undefined), options);
+    if (options.clientId !== undefined) checkName("clientId", options.clientId);
+    /** @type {Session} */
+    const session = new Session(runtime, transport, options.clientId, {
+      position: () => ({ ...sender.position, ...inbox.position }),
+      onResponse: () => this.#page?.hideLast(),
+      // We could not answer an earlier user's messages, so without a rewind they would run twice.
+      onLogin: name => sender.setLogin(name, () => inbox.beginRewind()),
+      onClockKnown: slept => sender.countSleep(slept),
+    });
+    const sender = new Sender(runtime, session);
+    const answers = new Answers(runtime, session);
+    const inbox = new Inbox(runtime, answers);
+    const tabs = new Tabs(transport.url.origin, () => runtime.changed());
+    this.#transport = transport;
+    this.#session = session;
+    this.#sender = sender;
+    this.#answers = answers;
+    this.#handling = new Handling(runtime, inbox, answers, () => this.#page?.saveIfHidden());
+    this.#poller = new Poller({ runtime, session, inbox, answers, tabs, streams: transport.streams });
+    if (!inBrowser) return;
+    this.#page = new Page(
+      { runtime, transport, session, sender, answers, inbox, tabs },
+      { events: this, disconnect: () => this.#disconnect(), stop: why => this.#stop(why) },
+    );
+  }
+
+  /** What the server sees as `message.client_id`. */
+  get id() { return this.#session.clientId; }
+
+  /** Whether the latest request was answered. */
+  get connected() { return this.#runtime.connected; }
+
+  /**
+   * Sets the handler of one event or, with no event, of all the rest. Handlers run one at a time, and may be
+   * async. What a handler returns is the reply.
+   * @param {string | Handler} event @param {Handler} [handler]
+   */
+  on(event, handler) {
+    const [name, action] = typeof event === "function" ? [null, event] : [checkName("event", event), handler];
+    if (typeof action !== "function") throw new TypeError("a handler must be a function");
+    this.#handling.set(name, action);
+    return this;
+  }
+
+  /** Starts to connect, and returns at once. The client reconnects by itself until it is closed. */
+  connect() {
+    const runtime = this.#runtime;
+    if (runtime.isClosing) throw new Closed("the client is closed");
+    if (runtime.phase !== "new") return;
+    runtime.start();
+    for (const loop of [this.#answers, this.#sender, this.#poller, this.#handling]) {
+      repeat(runtime, loop, failure => this.#failed(failure));
+    }
+  }
+
+  /**
+   * Queues a message, and connects if need be. The promise gives the handler's reply, and need not be awaited.
+   * It rejects with RemoteError, Expired, Closed, QueueFull, MessageTooLarge, TransportError if a content filter
+   * refuses the message, or TypeError for a bad argument.
+   * @param {any} [body]
+   * @param {{event?: string | null, ttl?: number | null, headers?: Record<string, string>}} [options]
+   * @returns {Promise<any>}
+   */
+  send(body, { event, ttl, headers } = {}) {
+    const delivery = new Promise((resolve, reject) => {
+      const prepared = this.#sender.prepare(body, { event, ttl, headers });
+      this.connect();
+      this.#sender.add(prepared, ttl ?? Infinity, { resolve, reject });
+      this.#page?.saveIfHidden();
+    });
+    delivery.catch(error => this.#runtime.emit("error", error)); // so an unread failure is neither fatal nor silent
+    return delivery;
+  }
+
+  /**
+   * Waits up to `timeout` for queued messages and the running handler, and then says goodbye. Messages that
+   * are still unconfirmed reject with Closed. It never rejects.
+   * @param {{timeout?: number}} [options]
+   */
+  close({ timeout = 5 } = {}) {
+    return (this.#closing ??= this.#close(timeout));
+  }
+
+  /** @param {number} timeout */
+  async #close(timeout) {
+    const runtime = this.#runtime;
+    const deadline = monotonic() + timeout;
+    if (runtime.phase === "running") {
+      runtime.closeTo("flushing");
+      await runtime.until(() => !this.#sender.size, timeout);
+    }
+    if (runtime.phase === "flushing") {
+      runtime.closeTo("draining");
+      await runtime.until(() => !this.#handling.isBusy && !this.#answers.size, deadline - monotonic());
+    }
+    // The page may have said goodbye. A second one could overtake it, and end the session before its messages run.
+    const needsGoodbye = this.#session.isOpen && !runtime.hasLeft;
+    this.#stop("the client was closed");
+    if (!needsGoodbye) return;
+    if (runtime.isAway) return this.#page?.sayGoodbye({});
+    const acks = this.#answers.batch(KEEPALIVE_BYTES); // there is no second try
+    await this.#session.request({ bye: true }, acks, { timeout: 2 }).catch(error => runtime.emit("error", error));
+  }
+
+  /** @param {TransportError} failure */
+  #failed(failure) {
+    if (failure.status === 409) this.#stop(failure.message); // a newer client has our id
+    this.#runtime.setConnected(false, failure);
+    this.#runtime.emit("error", failure);
+  }
+
+  /** @param {string} why */
+  #stop(why) {
+    this.#page?.close();
+    this.#runtime.closeTo("closed");
+    this.#closing ??= Promise.resolve();
+    this.#sender.failAll(() => new Closed(`${why}; the message may have run`));
+    this.#disconnect();
+  }
+
+  #disconnect() {
+    this.#transport.abort();
+    this.#runtime.setConnected(false);
+    this.#runtime.changed();
+  }
+}

@@ -1,0 +1,147 @@
+/**
+ * HTTP, and nothing of what it carries: the application's headers, time limits, event streams and aborts. Every
+ * `fetch` is here. A body goes in as text, and each plain response or event of a stream comes out as text.
+ */
+
+import { later } from "./clock.js";
+import { TransportError } from "./errors.js";
+import { StreamFallback, TIMEOUT_S } from "./link_limits.js";
+import { WINDOW_BYTES } from "./messages.js";
+
+/**
+ * @typedef {Record<string, string> | Headers} HeaderList
+ * @typedef {object} RequestOptions
+ * @property {number} [wait] For how long the server may hold the request.
+ * @property {boolean} [stream]
+ * @property {number} [upload] The time for sending the body.
+ * @property {number} [timeout] Replaces every other limit of time.
+ * @property {AbortController} [control] Ends the request.
+ * @typedef {object} Exchange
+ * @property {() => string} body Called at the last moment, once the application has given its headers.
+ * @property {(status: number) => void} onStatus
+ * @property {(text: string, response: Response, signal: AbortSignal) => Promise<void> | void} onText
+ */
+
+export const HOLD_S = 25;
+const FIRST_EVENT_S = 3; // a stream whose first event takes longer is being buffered by a proxy
+
+export class Transport {
+  #headers;
+  #credentials;
+  /** For requests that cannot wait for the application's function. @type {Headers | undefined} */ #lastHeaders;
+  /** @type {Set<AbortController>} */ #requests = new Set();
+
+  /** @param {URL} url
+   * @param {{headers?: HeaderList | (() => HeaderList | Promise<HeaderList>), credentials?: RequestCredentials,
+   *   stream?: boolean}} options */
+  constructor(url, { headers, credentials, stream }) {
+    if (!/^https?:$/.test(url.protocol)) throw new TypeError("url must be http:// or https://");
+    if (url.username || url.password) throw new TypeError("fetch takes no login in a url: use headers");
+    this.url = url;
+    this.streams = new StreamFallback(stream !== false);
+    this.#headers = headers;
+    this.#credentials = credentials;
+  }
+
+  /** Makes one request. It throws TransportError, unless the client itself ended the request.
+   * @param {Exchange} exchange @param {RequestOptions} options */
+  async request(exchange, { wait = 0, stream = false, timeout, upload = TIMEOUT_S, control = new AbortController() }) {
+    /** @type {any} */ let timer;
+    const allow = (/** @type {number} */ seconds) => {
+      clearTimeout(timer);
+      timer = later(() => control.abort(new TransportError(`no answer within ${seconds} s`)), seconds);
+    };
+    const { signal } = control;
+    this.#requests.add(control);
+    try {
+      signal.throwIfAborted();
+      allow(timeout ?? TIMEOUT_S);
+      const headers = this.#headers;
+      const aborted = new Promise(resolve => signal.addEventListener("abort", resolve));
+      const fresh = await Promise.race([typeof headers === "function" ? headers() : headers, aborted]);
+      signal.throwIfAborted();
+      this.#lastHeaders = new Headers(/** @type {HeaderList | undefined} */ (fresh));
+      allow(timeout ?? (stream ? FIRST_EVENT_S : wait + upload));
+      const response = await fetch(this.url, { ...this.#build(exchange.body(), wait, stream), signal });
+      exchange.onStatus(response.status);
+      if (response.status !== 200) throw await failureOf(response);
+      for await (const text of textsOf(response, () => allow(timeout ?? wait + TIMEOUT_S))) {
+        signal.throwIfAborted();
+        await exchange.onText(text, response, signal);
+      }
+    } catch (error) {
+      const cause = signal.aborted ? signal.reason : error;
+      if (cause instanceof TransportError) throw cause;
+      if (signal.aborted) return;
+      const detail = cause?.cause?.message ?? cause?.message ?? cause;
+      throw Object.assign(new TransportError(`no answer from ${this.url.origin}: ${detail}`), { cause });
+    } finally {
+      clearTimeout(timer);
+      this.#requests.delete(control);
+      control.abort(); // frees the connection of a response that was not read to its end
+    }
+  }
+
+  /** Ends every open `request`. */
+  abort() {
+    for (const request of this.#requests) request.abort();
+  }
+
+  /** Makes a plain request that `abort` does not end. @param {string} body */
+  async requestAside(body) {
+    const response = await fetch(this.url, { ...this.#build(body), signal: AbortSignal.timeout(TIMEOUT_S * 1000) });
+    if (response.status !== 200) throw await failureOf(response);
+    return response;
+  }
+
+  /** Makes a request that outlives the page. It resolves, come what may, when the browser stops counting the body
+   * against the page's quota, which is when the response has ended. @param {string} body */
+  requestLast(body) {
+    const request = fetch(this.url, { ...this.#build(body), keepalive: true });
+    return request.then(response => response.arrayBuffer()).catch(() => {});
+  }
+
+  /** @param {string} body @returns {RequestInit} */
+  #build(body, wait = 0, stream = false) {
+    const headers = new Headers(this.#lastHeaders);
+    headers.set("Content-Type", "application/json;charset=UTF-8");
+    headers.set("Accept", stream ? "text/event-stream, application/json" : "application/json");
+    headers.set("Prefer", `wait=${wait}`);
+    return { method: "POST", headers, body, credentials: this.#credentials, redirect: "manual" };
+  }
+}
+
+/** @param {Response} response */
+async function failureOf(response) {
+  const { status, headers } = response;
+  if (response.type === "opaqueredirect" || (status >= 300 && status < 400)) {
+    const where = headers.get("Location") ?? "another URL";
+    return new TransportError(`redirected to ${where}: is a login needed, or is the URL wrong?`, status || 302);
+  }
+  const cause = await response.json().then(body => body.error, () => null);
+  const after = headers.get("Retry-After") ?? "0";
+  const wait = /^\d+$/.test(after) ? Number(after) : (Date.parse(after) - Date.now()) / 1000;
+  return new TransportError(`HTTP ${status}: ${cause ?? response.statusText}`, status, Math.min(wait || 0, 300));
+}
+
+/** Yields the text of a plain response, or of each whole event of a stream.
+ * @param {Response} response @param {() => void} onProgress */
+async function* textsOf(response, onProgress) {
+  const isStream = response.headers.get("Content-Type")?.startsWith("text/event-stream");
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  let text = "";
+  for (let part; (part = await reader?.read()) && !part.done; ) {
+    onProgress();
+    text += part.value;
+    if (text.length > WINDOW_BYTES) throw new TransportError("the response is too large", response.status);
+    if (!isStream) continue;
+    const events = text.split(/\r?\n\r?\n/);
+    text = events.pop() ?? "";
+    for (const event of events) {
+      const data = event.split("\n").filter(line => line.startsWith("data:"));
+      if (data.length) yield data.map(line => line.slice(5)).join("\n");
+    }
+  }
+  if (!isStream) yield text;
+  else if (text.trim()) throw new TransportError("the stream was cut in the middle of an event");
+}

@@ -1,0 +1,93 @@
+/**
+ * Which values may travel, and their JSON. A value arrives as it was sent or is refused with a TypeError: nothing
+ * is rounded, dropped or turned into `{}` in silence.
+ */
+
+import { MessageTooLarge } from "./errors.js";
+
+const MAX_MESSAGE = 1 << 20; // bytes of JSON in a body or a reply
+const MAX_HEADERS = { count: 64, bytes: 16 << 10 }; // of one message
+export const LONE_SURROGATES = /\p{Surrogate}/gu;
+
+export const utf8 = new TextEncoder();
+export const token = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), n => n.toString(36)).join("-");
+
+// JSON has integers of any size, but not every engine's JSON.stringify and JSON.parse can keep one exact. So a
+// large integer passes through them as a string: a random mark, which no other string has, and then its digits.
+const MAY_HAVE_LARGE_INTEGER = /[[:,\s]-?\d{16}/;
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
+
+/** Throws for what JSON.stringify would change in silence, or the server could not read. @param {any} body */
+export function toJson(body) {
+  let mark = "";
+  /** @this {any} @param {string} key @param {any} value What `toJSON` gave, if `this[key]` has that method. */
+  function replace(key, value) {
+    checkText(key);
+    if (value == null) {
+      if (this[key] != null) throw new TypeError("an invalid Date, or whatever toJSON drops, is not JSON");
+      return value;
+    }
+    const type = typeof value;
+    if (type === "string") checkText(value);
+    else if (type === "object") checkObject(value);
+    else if (type === "function" || type === "symbol") throw new TypeError(`a ${type} is not JSON`);
+    else if (type === "number" && !Number.isFinite(value)) throw new TypeError(`${value} is not JSON`);
+    else if (type === "bigint" || hasRoundedDigits(value)) return (mark ||= token()) + BigInt(value);
+    return value;
+  }
+  let json = JSON.stringify(body ?? null, replace);
+  if (mark) json = json.replace(new RegExp(`"${mark}(-?\\d+)"`, "g"), "$1");
+  const size = utf8.encode(json).length;
+  if (size > MAX_MESSAGE) throw new MessageTooLarge(`the body has ${size} bytes; the limit is ${MAX_MESSAGE}`);
+  return json;
+}
+
+/** Whether JSON.stringify may write it as a different integer. From 1e21 it writes a float. @param {number} number */
+const hasRoundedDigits = number => Math.abs(number) > Number.MAX_SAFE_INTEGER && Math.abs(number) < 1e21;
+
+/** @param {string} text */
+function checkText(text) {
+  if (text.search(LONE_SURROGATES) >= 0) throw new TypeError("a lone surrogate is not JSON");
+}
+
+/** JSON takes only an object's own enumerable properties, so this refuses one that has its data elsewhere.
+ * @param {object} value */
+function checkObject(value) {
+  let prototype = Object.getPrototypeOf(value);
+  if (prototype === Object.prototype || prototype === null || Array.isArray(value)) return;
+  let hidesData = Object.prototype.toString.call(value) !== "[object Object]"; // as every built-in class does
+  // The last prototype is Object's, perhaps of another frame.
+  for (; !hidesData && Object.getPrototypeOf(prototype); prototype = Object.getPrototypeOf(prototype)) {
+    const inherited = Object.values(Object.getOwnPropertyDescriptors(prototype));
+    hidesData = !Object.keys(value).length || inherited.some(property => property.get);
+  }
+  if (hidesData) throw new TypeError(`a ${value.constructor?.name} is not JSON: send its data, or give it toJSON`);
+}
+
+/** JSON.parse, except that an integer past Number.MAX_SAFE_INTEGER is a BigInt. @param {string} json */
+export function fromJson(json) {
+  if (!MAY_HAVE_LARGE_INTEGER.test(json)) return JSON.parse(json);
+  const mark = token();
+  const isLarge = (/** @type {string} */ text) => /^-?\d+$/.test(text) && !Number.isSafeInteger(Number(text));
+  const marked = json.replace(STRING_OR_NUMBER, text => (isLarge(text) ? `"${mark}${text}"` : text));
+  return JSON.parse(marked, (_, value) =>
+    typeof value === "string" && value.startsWith(mark) ? BigInt(value.slice(mark.length)) : value,
+  );
+}
+
+/** @param {Record<string, string>} headers */
+export function checkHeaders(headers) {
+  const entries = Object.entries(headers);
+  const isText = String(headers) === "[object Object]" && entries.every(([, value]) => typeof value === "string");
+  if (!isText) throw new TypeError("headers must be a plain object of strings");
+  for (const [name] of entries) checkName("a header's name", name);
+  if (entries.length > MAX_HEADERS.count || utf8.encode(toJson(headers)).length > MAX_HEADERS.bytes) {
+    throw new TypeError(`a message may have ${MAX_HEADERS.count} headers, of ${MAX_HEADERS.bytes} bytes in all`);
+  }
+}
+
+/** @param {string} what @param {unknown} name */
+export function checkName(what, name) {
+  if (typeof name === "string" && name && name.length <= 256 && name.search(LONE_SURROGATES) < 0) return name;
+  throw new TypeError(`${what} must be a string of 1 to 256 characters`);
+}
