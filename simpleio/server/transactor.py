@@ -4,16 +4,16 @@ An action is a function of one `Log`. It changes nothing else, because a store m
 process has to do about it is in the log's `Effects`, and the `Follower` gets those of the run that counts.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from ..errors import Error, StoreError, TransportError
+from ..errors import StoreError
 from .kinds import open_log
 from .log.log import Effects
-from .log.transaction import Damaged, Transaction
+from .log.transaction import Transaction
 from .rules import Rules
-from .stores.contract import Store
+from .stores.contract import Skipped, Store
 
 T = TypeVar("T")
 
@@ -52,40 +52,19 @@ class Transactor:
         self._follower.committed(key, latest[key])
         return result
 
-    def transact_each(self, keys: list[str], action: Action[T]) -> list[T | Damaged]:
-        """Likewise for each key, in few commits. One whose data is damaged does not stop the others."""
-
-        def update(run: Callable[[Transaction], T]) -> Mapping[str, T | StoreError]:
-            return dict(zip(keys, self.store.update_each(keys, run), strict=True))
-
-        return cast("list[T | Damaged]", list(self._many(update, action).values()))
-
-    def try_each(self, actions: Mapping[str, Action[T]]) -> Mapping[str, T | Error]:
-        """`Store.try_each`, with an action for each key. A refusal is a result too."""
-
-        def action(log: Any) -> T | Error:
-            try:
-                return actions[log.transaction.key](log)
-            except TransportError as refusal:
-                return refusal
-
-        return self._many(partial(self.store.try_each, list(actions)), action)
-
-    def _many(
-        self, update: Callable[[Callable[[Transaction], T]], Mapping[str, T | StoreError]], action: Action[T]
-    ) -> Mapping[str, T | StoreError]:
+    def transact_each(self, keys: list[str], action: Action[T], wait: bool = True) -> list[T | StoreError]:
+        """Likewise for each key: see `Store.update_each`. With ``wait``, the only errors are `Damaged`."""
         latest: dict[str, Effects] = {}
         try:
-            results = update(partial(self._run, latest, action))
+            results = self.store.update_each(keys, partial(self._run, latest, action), wait)
         except BaseException as error:
             for key, effects in latest.items():
                 self._follower.failed(key, effects, error)
             raise
-        for key in latest.keys() - results.keys():
-            self._follower.failed(key, latest[key], None)
-        for key, result in results.items():
+        for key, result in zip(keys, results, strict=True):
             if isinstance(result, StoreError):
-                self._follower.failed(key, latest.get(key, Effects()), result)
+                doubt = None if isinstance(result, Skipped) else result
+                self._follower.failed(key, latest.get(key, Effects()), doubt)
             else:
                 self._follower.committed(key, latest[key])
         return results

@@ -8,10 +8,10 @@ and commits only what it is asked to.
 from collections.abc import Iterator
 
 from .._system.access import Access
+from ..errors import StoreError
 from ..protocol.ids import new_token
 from ..queues import Queue, QueueStatus
 from . import stores
-from .log.transaction import Damaged
 from .mailbox import handle
 from .rules import Rules
 from .transactor import Transactor
@@ -30,8 +30,8 @@ class Visitor:
     def mailbox(self, user: str) -> Queue:
         return handle.MailboxHandle(lambda: self._transactor, user)
 
-    def statuses(self) -> Iterator[tuple[str, QueueStatus | Damaged]]:
-        """Of every user, in order of name."""
+    def statuses(self) -> Iterator[tuple[str, QueueStatus | StoreError]]:
+        """Of every user, in order of name. An error stands for a damaged mailbox."""
         users = handle.users(self._store)
         for start in range(0, len(users), USERS_A_STEP):
             some = users[start : start + USERS_A_STEP]

@@ -115,8 +115,8 @@ def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
 
 @on_sqlite
 def test_a_refusal_that_a_sweep_settles_is_told_although_the_answer_is_lost(alice, monkeypatch):
-    def lose_answer(users, action):
-        update_each(users, action)
+    def lose_answer(*arguments):
+        update_each(*arguments)
         raise simpleio.StoreError("the answer was lost")
 
     server, device = alice()

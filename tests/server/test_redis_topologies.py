@@ -217,7 +217,7 @@ def test_messages_flow_across_a_failover(kind, programs, stack, new_client):
     topology.give_up_nodes_after(500 if kind is Sentinels else 1000)
     traffic.flow()
     assert topology.replica.admin.info("replication")["role"] == "master"
-    assert "bob" in eventually(lambda: unless_failing(store.users))
+    assert "bob" in eventually(lambda: unless_failing(lambda: store.keys("")))
     assert not waiting.done()
 
 

@@ -14,6 +14,7 @@ from simpleio.server import stores
 from simpleio.server.kinds import RESERVED
 from simpleio.server.log.records import STATUSES, Entry
 from simpleio.server.mailbox.records import Client, Place, Run
+from simpleio.server.stores.contract import Skipped
 
 FAR = 9e9
 
@@ -184,10 +185,11 @@ def test_transactions_on_one_record_do_not_overlap(open_store):
 
 
 @on_every_store
-def test_try_each_commits_exactly_the_users_that_it_reports(open_store):
+def test_a_group_that_may_not_wait_commits_exactly_the_records_that_it_reports(open_store):
     store, users = open_store(), [f"u{n}" for n in range(30)]
     store.update_each(users[::2], lambda t: add(t, b"1"))
-    results = store.try_each(users, lambda t: add(t, b"2") or len(t.scan(0, 0, 9)))
+    given = store.update_each(users, lambda t: add(t, b"2") or len(t.scan(0, 0, 9)), wait=False)
+    results = {user: each for user, each in zip(users, given, strict=True) if not isinstance(each, Skipped)}
     assert results
     for user, before in zip(users, [1, 0] * 15, strict=True):
         assert results.get(user, before + 1) == before + 1

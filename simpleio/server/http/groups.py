@@ -11,15 +11,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...errors import Closed
-from ..transactor import Transactor
+from ...errors import Closed, TransportError
+from ..log.log import Log
+from ..stores.contract import Skipped
+from ..transactor import Action, Transactor
 
 RECORDS_A_GROUP = 250
-_ALONE = object()
 
-Action = Callable[[Any], Any]
 OnThread = Callable[[Callable[[], Any]], "asyncio.Future[Any]"]
-Group = dict[str, tuple[Action, "asyncio.Future[Any]"]]  # by key
+Group = dict[str, tuple[Action[Any], "asyncio.Future[Any]"]]  # by key
 
 
 class Groups:
@@ -28,7 +28,9 @@ class Groups:
     def __init__(self) -> None:
         self._groups: list[Group] = []
 
-    async def transact(self, transactor: Transactor, on_thread: OnThread, key: str, action: Action) -> Any:
+    async def transact(
+        self, transactor: Transactor, on_thread: OnThread, key: str, action: Action[Any]
+    ) -> Any:
         loop = asyncio.get_running_loop()
         if not self._groups:
             loop.call_soon(self._start, transactor, on_thread)
@@ -36,7 +38,7 @@ class Groups:
             self._groups.append({})
         future = loop.create_future()
         self._groups[-1][key] = action, future
-        if (result := await future) is _ALONE:
+        if isinstance(result := await future, Skipped):
             return await on_thread(partial(transactor.transact, key, action))
         return result
 
@@ -44,27 +46,34 @@ class Groups:
         groups, self._groups = self._groups, []
         for group in groups:
             if len(group) == 1:  # a transaction of its own takes a trip less
-                _answer(group, {})
+                _answer(group, [Skipped("it is alone")])
                 continue
-            actions = {key: action for key, (action, _) in group.items()}
             try:
-                work = on_thread(partial(transactor.try_each, actions))
+                work = on_thread(partial(transactor.transact_each, list(group), partial(_act, group), False))
             except RuntimeError as error:  # no thread could be started
-                _answer(group, dict.fromkeys(group, error))
+                _answer(group, [error] * len(group))
             else:
                 work.add_done_callback(partial(_finish, group))
 
 
-def _finish(group: Group, work: "asyncio.Future[dict[str, Any]]") -> None:
+def _act(group: Group, log: Log[Any]) -> Any:
+    """A refusal is for its own request, so it is a result too."""
+    try:
+        return group[log.transaction.key][0](log)
+    except TransportError as refusal:
+        return refusal
+
+
+def _finish(group: Group, work: "asyncio.Future[list[Any]]") -> None:
     failure = Closed("the server is closed") if work.cancelled() else work.exception()
-    _answer(group, work.result() if failure is None else dict.fromkeys(group, failure))
+    _answer(group, work.result() if failure is None else [failure] * len(group))
 
 
-def _answer(group: Group, results: dict[str, Any]) -> None:
-    for key, (_, future) in group.items():
+def _answer(group: Group, results: list[Any]) -> None:
+    for (_, future), result in zip(group.values(), results, strict=True):
         if future.cancelled():
             continue
-        if isinstance(result := results.get(key, _ALONE), BaseException):
+        if isinstance(result, BaseException) and not isinstance(result, Skipped):
             future.set_exception(result)
         else:
             future.set_result(result)

@@ -16,6 +16,10 @@ T = TypeVar("T")
 HEARTBEAT_KEPT = 600
 
 
+class Skipped(StoreError):
+    """The record has certainly not been committed, and may be given to `Store.update`."""
+
+
 class Listener(Protocol):
     origin: str  # a token that names this process: it is told only what is announced to that name
 
@@ -39,14 +43,13 @@ class Store(Protocol):
         unless the record is `Damaged`. A commit whose fate is unknown is never repeated.
         """
 
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        """Likewise for each of these distinct records, in few commits. None keeps others waiting long."""
+    def update_each(
+        self, keys: Sequence[str], action: Callable[[Transaction], T], wait: bool = True
+    ) -> list[T | StoreError]:
+        """Likewise for each of these distinct keys, in few commits. `Damaged` is given as a record's result.
 
-    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        """Like `update_each`, but it waits for no single record, and raises no StoreError.
-
-        An error stands for a commit that failed or whose fate is unknown. A record that is left out has
-        certainly not been committed, and may be given to `update`.
+        Unless it may ``wait`` for a single record, it raises no StoreError at all, but gives each as a
+        result: `Skipped`, or that of a commit which failed or whose fate is unknown.
         """
 
     def listen(self) -> None:

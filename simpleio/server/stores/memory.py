@@ -12,7 +12,7 @@ from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
 from ..kinds import RESERVED, is_listed, new_state
 from ..log.records import Entry
-from ..log.transaction import Damaged, Transaction
+from ..log.transaction import Transaction
 from .contract import HEARTBEAT_KEPT, Opener, T
 
 Heartbeats = dict[str, tuple[float, frozenset[str]]]  # for each origin, the time and the tokens
@@ -183,11 +183,10 @@ class MemoryStore:
             self._schedule[:] = [(each.scheduled, name) for name, each in self._records.items()]
             heapq.heapify(self._schedule)
 
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+    def update_each(
+        self, keys: Sequence[str], action: Callable[[Transaction], T], wait: bool = True
+    ) -> list[T | StoreError]:
         return [self.update(key, action) for key in keys]
-
-    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        return {key: self.update(key, action) for key in keys}
 
     def listen(self) -> None:
         """There are no other processes."""

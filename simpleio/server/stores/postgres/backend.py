@@ -9,44 +9,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from ...log.records import Entry
 from ...log.transaction import damaged
 from ..buffered import expiry_text, pack, unpack
-from ..remote.optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
+from ..remote.optimistic import ABSENT, Attempt, Change, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from ..remote.queries import Fetch, Query
 from .connections import Call, Json, Rows
 from .news import payload_of
 from .schema import indexable
 
 _encode = msgspec.json.Encoder().encode
-
-
-class Change(Struct, omit_defaults=True):
-    """What to write for one record. Without a ``state``, the record is forgotten."""
-
-    name: bytes
-    version: bytes
-    due: str
-    state: bytes | None = None
-    online_until: str | None = None
-    dropped: list[int] = []  # an entry is rewritten by dropping and adding it
-    entries: list[tuple[int, int, str, str | None, bytes]] = []  # as the table has them, after the owner
-    body_keys: list[str] = []  # of those entries
-    notes: list[tuple[bytes, bytes | None]] = []
-    taken: list[int] = []  # the staged rows whose messages are among the entries
-    may_overtake: bool = False  # it appends without having looked for staged rows, so there must be none
-
-
-class PlannedAttempt(Struct, omit_defaults=True):
-    owner: bytes
-    version: bytes
-    now: float
-    tolerance: float
-    lock: str
-    news: list[str] = []
-    change: Change | None = None
 
 
 def json_of(value: object) -> Json:
@@ -105,34 +78,35 @@ class PostgresTransaction(RemoteTransaction):
         return list(self._fetch("notes", *map(indexable, keys)))
 
 
-def _change(transaction: PostgresTransaction, after: Snapshot) -> Change:
-    state = transaction.state
-    change = Change(transaction.key.encode(), after.version, repr(state.due), after.saved)
-    if state.online:
-        change.online_until = repr(state.online_until)
-    added, rewritten, deleted = transaction.entry_changes()
-    change.taken, change.may_overtake = transaction.taken or [], bool(added) and transaction.taken is None
-    added += [new for _, new in rewritten]
-    change.dropped = [old.seq for old in deleted] + [old.seq for old, _ in rewritten]
-    change.entries = [
-        (new.seq, new.status, expiry_text(new.expires), new.body_key or None, pack(new)) for new in added
-    ]
-    change.body_keys = [new.body_key for new in added if new.body_key]
-    change.notes = [(indexable(key), value) for key, value in transaction.changed_notes.items()]
-    return change
+def _encoded(transaction: PostgresTransaction, change: Change, after: Snapshot) -> dict[str, Any]:
+    """Whatever is empty is left out. Without a state, the record is forgotten."""
+    parts = {
+        "state": after.saved,
+        "online_until": change.online_until,
+        "dropped": [old.seq for old in change.deleted + change.outdated],
+        "entries": [  # as the table has them, after the owner
+            (new.seq, new.status, expiry_text(new.expires), new.body_key or None, pack(new))
+            for new in change.written
+        ],
+        "body_keys": [new.body_key for new in change.written if new.body_key],
+        "notes": [(indexable(key), value) for key, value in transaction.changed_notes.items()],
+        "taken": transaction.taken,
+        # It appends without having looked for staged rows, so there must be none.
+        "may_overtake": change.grows and transaction.taken is None,
+    }
+    always = {"name": transaction.key.encode(), "version": after.version, "due": change.due}
+    return always | {name: part for name, part in parts.items() if part}
 
 
-def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[PlannedAttempt, Snapshot]:
+def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[dict[str, Any], Snapshot]:
     """Also gives the record's snapshot as it will be if the attempt is committed."""
-    transaction, after = attempt.transaction, attempt.seen
-    wanted = PlannedAttempt(
-        indexable(attempt.key), after.version, attempt.now, attempt.tolerance, attempt.lock
-    )
-    if transaction is not None:
-        wanted.news = [payload_of(attempt.key, *each) for each in transaction.announcements]
-        if (changed := attempt.new_snapshot()) is not None:
-            after = changed
-            wanted.change = _change(transaction, after)
+    change, after = attempt.plan()
+    wanted = {"owner": indexable(attempt.key), "version": attempt.seen.version, **attempt.conditions()}
+    if (transaction := attempt.transaction) is not None:
+        if transaction.announcements:
+            wanted["news"] = [payload_of(attempt.key, *each) for each in transaction.announcements]
+        if change is not None:
+            wanted["change"] = _encoded(transaction, change, after)
     return wanted, after
 
 
@@ -184,16 +158,16 @@ class PostgresBackend:
         for attempt in attempts:
             if attempt.transaction is not None:
                 bodies.update(attempt.transaction.new_bodies)
-        ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted.owner)  # of locking
+        ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted["owner"])  # of locking
         rows = self._timed("commit", json_of(ordered), json_of(bodies))
-        answers = {wanted.owner: row for wanted, row in zip(ordered, rows, strict=True)}
+        answers = {wanted["owner"]: row for wanted, row in zip(ordered, rows, strict=True)}
         verdicts = []
         for attempt, (wanted, after) in zip(attempts, plans, strict=True):
-            accepted, version, state = answers[wanted.owner]
+            accepted, version, state = answers[wanted["owner"]]
             if accepted:
                 if attempt.transaction is not None and attempt.transaction.taken is not None:
                     self._behind.discard(attempt.key)
-            elif wanted.change and wanted.change.may_overtake and (version or b"") == wanted.version:
+            elif "may_overtake" in wanted.get("change", ()) and (version or b"") == attempt.seen.version:
                 self._behind.add(attempt.key)  # it was not refused for being out of date
             verdicts.append(Verdict(accepted, after if accepted else snapshot_of(version, state)))
         return verdicts

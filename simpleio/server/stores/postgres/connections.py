@@ -13,7 +13,6 @@ import contextlib
 import re
 import select
 import socket
-import struct
 import threading
 import time
 import weakref
@@ -22,6 +21,7 @@ from typing import Any, Protocol
 
 import psycopg
 from psycopg import pq
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
 from ...._system.forks import keep_from_children
@@ -38,15 +38,6 @@ TRIES = 10  # of a statement that the database's own isolation level keeps rolli
 
 Rows = list[tuple[Any, ...]]
 
-# By type: boolean, bytea, bigint, text, double precision and void.
-_LOADERS: dict[int, Callable[[bytes], object]] = {
-    16: lambda data: data == b"\1",
-    17: bytes,
-    20: lambda data: struct.unpack("!q", data)[0],
-    25: lambda data: data.decode(errors="replace"),
-    701: lambda data: struct.unpack("!d", data)[0],
-    2278: lambda data: None,
-}
 # By SQLSTATE.
 _CAUSES = {
     "25006": "read-only",
@@ -115,13 +106,9 @@ def _rows(result: pq.abc.PGresult) -> Rows:
         error = Refused(f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code, "down"))
         error.code = code
         raise error
-    columns = [_column(result, at) for at in range(result.nfields)]
-    return list(zip(*columns, strict=True)) if columns else [()] * result.ntuples
-
-
-def _column(result: pq.abc.PGresult, at: int) -> list[Any]:
-    load, value = _LOADERS[result.ftype(at)], result.get_value
-    return [None if (data := value(row, at)) is None else load(data) for row in range(result.ntuples)]
+    loader = Transformer()
+    loader.set_pgresult(result)
+    return loader.load_rows(0, result.ntuples, tuple)
 
 
 class Connection:

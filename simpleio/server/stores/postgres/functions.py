@@ -89,7 +89,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- `attempts` is a list of `PlannedAttempt`, by owner, and `new_bodies` has bodies by key. Gives for each
+-- `attempts` is from `backend._plan`, by owner, and `new_bodies` has bodies by key. Gives for each
 -- attempt the time, whether it is committed and, if it is not, the current version and state.
 CREATE FUNCTION {prefix}commit(attempts jsonb, new_bodies jsonb)
 RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$

@@ -5,19 +5,16 @@ only for the length of one statement.
 """
 
 import re
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ...._system.access import Access
-from ....errors import StoreError
 from ....protocol.ids import new_token
 from ...kinds import RESERVED, is_listed
-from ...log.transaction import Damaged, Transaction
 from ..buffered import bounds_of
-from ..contract import Listener, Opener, T
-from ..remote.optimistic import Clock, Optimistic
-from .backend import PostgresBackend, json_of
+from ..contract import Listener, Opener
+from ..remote.optimistic import Clock, OptimisticStore
+from .backend import PostgresBackend, PostgresTransaction, json_of
 from .connections import Connection, Pool, address_of, settings_of
 from .news import Watcher
 from .schema import Schema, indexable
@@ -27,9 +24,7 @@ _SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)(?:&|$)")
 _SCHEMA_NAME = re.compile(r"(?!pg_|public$)[a-z_][a-z0-9_]{0,62}")
 
 
-class PostgresStore:
-    shared = True
-
+class PostgresStore(OptimisticStore[PostgresTransaction]):
     def __init__(self, settings: dict[str, Any], schema: Schema, listener: Listener) -> None:
         self.name = _name_of(settings, schema)
         self._schema = schema
@@ -37,7 +32,7 @@ class PostgresStore:
         self._call = partial(schema.call, self._pool.run)
         self.stage = PostgresStage(self._pool.run, schema, address_of(settings))
         clock = Clock()
-        self._transactions = Optimistic("PostgreSQL", PostgresBackend(self._call, clock), clock)
+        super().__init__("PostgreSQL", PostgresBackend(self._call, clock), lambda key: clock)
         self._watcher = Watcher(settings, schema, self._pool.run, listener)
         self._sweeper = new_token()
         self._origin = listener.origin
@@ -45,15 +40,6 @@ class PostgresStore:
     def _check(self, connection: Connection) -> None:
         self._schema.prepare(connection)
         self.stage.identify(connection.run)
-
-    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
-        return self._transactions.update(key, action)
-
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return self._transactions.update_each(keys, action)
-
-    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        return self._transactions.try_each(keys, action)
 
     def listen(self) -> None:
         self._watcher.wake()

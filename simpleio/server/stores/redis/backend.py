@@ -7,14 +7,13 @@ from itertools import groupby
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from ....protocol.ids import TOKEN_LENGTH
 from ...kinds import RESERVED
 from ...log.records import Entry
 from ...log.transaction import damaged, decode
 from ..buffered import expiry_text, heartbeat_text, pack
-from ..remote.optimistic import ABSENT, Attempt, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
+from ..remote.optimistic import ABSENT, Attempt, Change, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
 from ..remote.queries import Fetch, Query
 from . import scripts
 from .connections import Command, Refused, Run
@@ -22,39 +21,6 @@ from .scripts import on_tag
 
 _json = msgspec.json.Encoder().encode
 _entries = msgspec.msgpack.Decoder(list[Entry]).decode
-
-
-class Change(Struct):
-    """What to write for one record. Times are text, since JSON has no infinity."""
-
-    forget: bool
-    due: str
-    online: str | bool  # until when, or False
-    is_reserved: bool
-    fields: list[str | int] = []  # each name, and the length of its value
-    length: int = 0  # of all those values
-    order: list[str] = []  # each score, and its field: as text, which Lua is slow to make
-    expiry: list[str] = []  # likewise
-    dropped: list[str] = []
-    dropped_notes: list[str] = []
-    references: dict[str, int] = {}  # how many entries each body gains
-
-
-class PlannedAttempt(Struct, omit_defaults=True):
-    key: str
-    version: str
-    now: float
-    tolerance: float
-    lock: str
-    announcements: list[tuple[str, str]]
-    change: Change | None = None
-
-
-class Plan(Struct):
-    channels: str
-    grows: bool = False
-    attempts: list[PlannedAttempt] = []
-    bodies: dict[str, int] = {}  # where each new one is in ARGV
 
 
 def _field(seq: int) -> str:
@@ -109,72 +75,72 @@ class _Commit:
     def __init__(self, tag: int, channels: str, even_if_full: bool) -> None:
         self._even_if_full = even_if_full
         self._tag = tag
-        self._plan = Plan(channels)
+        self._plan: dict[str, Any] = {"channels": channels, "grows": False, "attempts": [], "bodies": {}}
         self._redis_keys = scripts.tag_keys(tag)
         self._values: list[bytes] = []
         self._bodies: list[bytes] = []
 
     def add(self, attempt: Attempt[RedisTransaction]) -> Snapshot:
         """Returns the record's snapshot as it will be if the attempt is committed."""
-        transaction, after = attempt.transaction, attempt.seen
-        version = after.version.decode()
-        planned = PlannedAttempt(attempt.key, version, attempt.now, attempt.tolerance, attempt.lock, [])
-        self._plan.attempts.append(planned)
+        change, after = attempt.plan()
+        wanted = {"key": attempt.key, "version": attempt.seen.version.decode(), **attempt.conditions()}
+        self._plan["attempts"].append(wanted)
         self._redis_keys += scripts.record_keys(self._tag, attempt.key)
-        if transaction is None:
-            return after
-        planned.announcements = list(transaction.announcements)
-        if (changed := attempt.new_snapshot()) is not None:
-            after = changed
-            planned.change = self._change(transaction, after)
+        transaction = attempt.transaction
+        wanted["announcements"] = transaction.announcements if transaction else ()
+        if transaction is not None and change is not None:
+            wanted["change"] = self._encoded(transaction, change, after)
+            self._plan["grows"] |= change.grows and not self._even_if_full
         return after
 
-    def _change(self, transaction: RedisTransaction, after: Snapshot) -> Change:
-        state = transaction.state
-        change = Change(after.saved is None, repr(state.due), False, transaction.key.startswith(RESERVED))
-        if state.online:
-            change.online = repr(state.online_until)
-        self._set(change, "state", after.version + (after.saved or b""))
-        added, rewritten, deleted = transaction.entry_changes()
-        self._put(change, added + [entry for _, entry in rewritten])
-        change.dropped = [_field(old.seq) for old in deleted]
-        _refer(change, deleted + [old for old, _ in rewritten], -1)
-        for key, value in transaction.changed_notes.items():
+    def _encoded(self, transaction: RedisTransaction, change: Change, after: Snapshot) -> dict[str, Any]:
+        """Scores go as text, which Lua is slow to make."""
+        state = after.version + (after.saved or b"")
+        values, fields = [state], ["state", len(state)]  # each name, and the length of its value
+        order, expiry, dropped_notes = list[str](), list[str](), []  # each score, and its field
+        for entry in change.written:
+            field, packed = _field(entry.seq), pack(entry)
+            values.append(packed)
+            fields += (field, len(packed))
+            order += (str(entry.status * scripts.STATUS_STEP + entry.seq), field)
+            expiry += (expiry_text(entry.expires), field)
+        for note, value in transaction.changed_notes.items():
             if value is None:
-                change.dropped_notes.append(f"n{key}")
+                dropped_notes.append(f"n{note}")
             else:
-                self._set(change, f"n{key}", value)
-        for key, body in transaction.new_bodies.items():
-            if change.references.get(key, 0) > 0 and key not in self._plan.bodies:
-                self._plan.bodies[key] = 3 + len(self._bodies)
+                values.append(value)
+                fields += (f"n{note}", len(value))
+        self._values += values
+        return {
+            "forget": after.saved is None,
+            "due": change.due,
+            "online": change.online_until or False,
+            "is_reserved": transaction.key.startswith(RESERVED),
+            "fields": fields,
+            "length": sum(map(len, values)),
+            "order": order,
+            "expiry": expiry,
+            "dropped": [_field(old.seq) for old in change.deleted],
+            "dropped_notes": dropped_notes,
+            "references": self._references(change, transaction.new_bodies),
+        }
+
+    def _references(self, change: Change, new_bodies: dict[str, bytes]) -> dict[str, int]:
+        """How many entries each body gains. The plan says where each new one is in ARGV."""
+        gains: dict[str, int] = {}
+        for entries, step in (change.written, 1), (change.outdated + change.deleted, -1):
+            for key in [entry.body_key for entry in entries if entry.body_key]:
+                if total := gains.pop(key, 0) + step:
+                    gains[key] = total
+        for key, body in new_bodies.items():
+            if gains.get(key, 0) > 0 and key not in self._plan["bodies"]:
+                self._plan["bodies"][key] = 3 + len(self._bodies)
                 self._bodies.append(body)
-        if added and not self._even_if_full:
-            self._plan.grows = True
-        return change
-
-    def _set(self, change: Change, field: str, value: bytes) -> None:
-        change.fields += (field, len(value))
-        change.length += len(value)
-        self._values.append(value)
-
-    def _put(self, change: Change, entries: list[Entry]) -> None:
-        for entry in entries:
-            field = _field(entry.seq)
-            self._set(change, field, pack(entry))
-            change.order += (str(entry.status * scripts.STATUS_STEP + entry.seq), field)
-            change.expiry += (expiry_text(entry.expires), field)
-        _refer(change, entries, 1)
+        return gains
 
     def command(self) -> Command:
-        return on_tag(
-            scripts.COMMIT, self._redis_keys, _json(self._plan), b"".join(self._values), *self._bodies
-        )
-
-
-def _refer(change: Change, entries: list[Entry], count: int) -> None:
-    for key in [entry.body_key for entry in entries if entry.body_key]:
-        if total := change.references.pop(key, 0) + count:
-            change.references[key] = total
+        plan, values = _json(self._plan), b"".join(self._values)
+        return on_tag(scripts.COMMIT, self._redis_keys, plan, values, *self._bodies)
 
 
 def _fetch_command(query: Query) -> Command:

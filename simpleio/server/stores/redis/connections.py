@@ -102,7 +102,7 @@ def is_valid(url: str) -> bool:
 
 
 def _pack(commands: Sequence[Command]) -> list[bytes]:
-    """Redis's wire format. redis-py's own packer took a tenth of a send's processor time."""
+    """Redis's wire format. With redis-py's own packer, a publish takes a tenth more processor time."""
     chunks: list[bytes] = []
     parts: list[bytes] = []
     for command in commands:

@@ -207,7 +207,7 @@ if what ~= 'entries' and #values < #fields then return {{1, false}} end
 return {{1, struct.pack('>BI4', 0xdd, #values) .. table.concat(values)}}
 """)
 
-#: KEYS are a tag's, and then each record's. ARGV[1] is a `Plan` as JSON, ARGV[2] is the values of all the
+#: KEYS are a tag's, and then each record's. ARGV[1] is the plan as JSON, ARGV[2] is the values of all the
 #: fields to set, end to end, and the new bodies follow. Returns the time, and for each record 1 if it is
 #: committed, or else its `current`.
 COMMIT = Script(f"""{_COMMON}

@@ -6,7 +6,6 @@ tell other processes of a commit, or if its data has a format that this version 
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +14,11 @@ from ...._system.threads import join, persist, spawn
 from ....errors import StoreError
 from ....protocol.ids import new_token
 from ...kinds import RESERVED, is_listed
-from ...log.transaction import Damaged, Transaction
 from ..buffered import heartbeat_text
-from ..contract import HEARTBEAT_KEPT, Listener, Opener, T
-from ..remote.optimistic import Clock, Optimistic
+from ..contract import HEARTBEAT_KEPT, Listener, Opener
+from ..remote.optimistic import Clock, OptimisticStore
 from . import migration, scripts
-from .backend import RedisBackend
+from .backend import RedisBackend, RedisTransaction
 from .connections import Connections, ReadOnly, Refused, Run
 from .nodes import Nodes
 from .scripts import on_tag
@@ -29,9 +27,7 @@ from .url import Location, parse
 log = logging.getLogger("simpleio")
 
 
-class RedisStore:
-    shared = True
-
+class RedisStore(OptimisticStore[RedisTransaction]):
     def __init__(self, location: Location, listener: Listener, access: Access = Access.OWN) -> None:
         self._access = access
         self.name = location.name
@@ -48,9 +44,8 @@ class RedisStore:
         clocks = [Clock() for _ in range(scripts.TAGS)] if self._is_cluster else [Clock()] * scripts.TAGS
         self._clocks = clocks
         backend = RedisBackend(self._run, clocks, channels)
-        self._transactions = Optimistic("Redis", backend, lambda key: clocks[scripts.tag_of(key)])
+        super().__init__("Redis", backend, lambda key: clocks[scripts.tag_of(key)])
         self._warned: set[str] = set()
-        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
 
     def _connect(self, location: Location) -> Connections | Nodes:
@@ -111,15 +106,6 @@ class RedisStore:
         if text not in self._warned:
             self._warned.add(text)
             log.warning(text)
-
-    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
-        return self._transactions.update(key, action)
-
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return self._transactions.update_each(keys, action)
-
-    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        return self._transactions.try_each(keys, action)
 
     def listen(self) -> None:
         if self._thread is None:

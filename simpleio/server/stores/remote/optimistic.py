@@ -19,14 +19,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ....errors import StoreError
 from ....protocol.ids import new_token
 from ...kinds import RESERVED
+from ...log.records import Entry
 from ...log.transaction import Damaged, Transaction
 from ..buffered import BufferedTransaction
-from ..contract import T
+from ..contract import Skipped, T
 from .queries import Fetch, Postponed, Query, Reads, fetch_alone
 
 CACHE_BYTES = 8_000_000
@@ -71,6 +72,18 @@ class Conflict(Exception):
 
 
 @dataclass(slots=True)
+class Change:
+    """What to write for one record, besides its state and notes. Times are text: JSON has no infinity."""
+
+    due: str
+    online_until: str | None
+    grows: bool  # it adds entries
+    written: list[Entry]  # new or changed
+    outdated: list[Entry]  # the changed ones, as they were
+    deleted: list[Entry]
+
+
+@dataclass(slots=True)
 class Attempt(Generic[B]):
     """One run of an action. It has no ``transaction`` if it raised: then the commit only checks it."""
 
@@ -82,18 +95,28 @@ class Attempt(Generic[B]):
     result: Any = None
     error: Exception | None = None
 
-    @property
-    def tolerance(self) -> float:
-        return LOCKED_TOLERANCE if self.lock else TOLERANCE
-
-    def new_snapshot(self) -> Snapshot | None:
-        """What committing it makes of the record, under a new version. None if it changes nothing."""
+    def plan(self) -> tuple[Change | None, Snapshot]:
+        """What committing it writes, if anything, and the record's snapshot afterwards."""
         if (transaction := self.transaction) is None:
-            return None
-        packed = transaction.packed()
+            return None, self.seen
+        state, packed = transaction.state, transaction.packed()
         if packed == self.seen.saved and not (transaction.changed or transaction.changed_notes):
-            return None
-        return ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+            return None, self.seen
+        added, rewritten, deleted = transaction.entry_changes()
+        change = Change(
+            repr(state.due),
+            repr(state.online_until) if state.online else None,
+            bool(added),
+            added + [new for _, new in rewritten],
+            [old for old, _ in rewritten],
+            deleted,
+        )
+        return change, ABSENT if packed is None else Snapshot(new_token().encode(), packed)
+
+    def conditions(self) -> dict[str, Any]:
+        """What a commit checks besides the version, as both backends send it."""
+        tolerance = LOCKED_TOLERANCE if self.lock else TOLERANCE
+        return {"now": self.now, "tolerance": tolerance, "lock": self.lock}
 
 
 class Verdict(NamedTuple):
@@ -170,16 +193,18 @@ def _weight(key: str, snapshot: Snapshot) -> int:
     return CACHE_OVERHEAD + len(key) + len(snapshot.saved or b"")
 
 
-class Optimistic(Generic[B]):
-    """A store's `update`, `update_each` and `try_each`, on a backend. ``name`` starts its errors.
+class OptimisticStore(Generic[B]):
+    """A store's `update` and `update_each`, on a backend. ``product`` starts its errors.
 
-    If the store's records are on several machines, ``clock`` is a function that gives each record's clock.
+    ``clock_of`` gives a key's clock, since the records may be on several machines.
     """
 
-    def __init__(self, name: str, backend: Backend[B], clock: Clock | Callable[[str], Clock]) -> None:
-        self._name = name
+    shared = True
+
+    def __init__(self, product: str, backend: Backend[B], clock_of: Callable[[str], Clock]) -> None:
+        self._product = product
         self._backend = backend
-        self._clock_of = (lambda key: clock) if isinstance(clock, Clock) else clock
+        self._clock_of = clock_of
         self._cache = Cache()
         self._fetch_now = partial(fetch_alone, backend.fetch)
         self._lock = threading.RLock()
@@ -193,7 +218,7 @@ class Optimistic(Generic[B]):
     def update(self, key: str, action: Callable[[Transaction], T]) -> T:
         turn = self._turn_at(key)
         if not turn.acquire(timeout=PATIENCE):
-            raise StoreError(f"{self._name}: a record stayed locked", "locked")
+            raise StoreError(f"{self._product}: a record stayed locked", "locked")
         try:
             attempt = self._run_until_committed(key, action)
         finally:
@@ -215,11 +240,11 @@ class Optimistic(Generic[B]):
         token, deadline = new_token(), time.monotonic() + PATIENCE
         for _ in range(FREE_RUNS):
             if (locked := self._await_lock(key, token, deadline)) is None:
-                raise StoreError(f"{self._name}: a record stayed locked", "locked")
+                raise StoreError(f"{self._product}: a record stayed locked", "locked")
             attempt, verdict = self._run_and_commit(key, locked, token, action)
             if verdict.committed:
                 return attempt
-        raise StoreError(f"{self._name}: the transaction kept outlasting its lock", "locked")
+        raise StoreError(f"{self._product}: the transaction kept outlasting its lock", "locked")
 
     def _await_lock(self, key: str, token: str, deadline: float) -> Snapshot | None:
         started = time.monotonic()
@@ -232,12 +257,12 @@ class Optimistic(Generic[B]):
     def _run_and_commit(
         self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]
     ) -> tuple[Attempt[B], Verdict]:
-        attempt = self._run(key, seen, lock, action, self._fetch_now)
+        attempt = self._propose(key, seen, lock, action, self._fetch_now)
         if isinstance(attempt.error, Conflict):
             return attempt, Verdict(False, attempt.error.current)
         return attempt, self._commit([attempt])[0]
 
-    def _run(
+    def _propose(
         self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
     ) -> Attempt[B]:
         attempt: Attempt[B] = Attempt(key, seen, self._clock_of(key).now(), lock)
@@ -259,22 +284,33 @@ class Optimistic(Generic[B]):
             self._cache.put(attempt.key, verdict.current)
         return verdicts
 
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+    def update_each(
+        self, keys: Sequence[str], action: Callable[[Transaction], T], wait: bool = True
+    ) -> list[T | StoreError]:
         results: dict[str, T | StoreError] = {}
         ordered = sorted(keys, key=self._backend.group)
-        for start in range(0, len(ordered), RECORDS_A_COMMIT):
-            left = ordered[start : start + RECORDS_A_COMMIT]
-            with self._alone_with(left):
-                for _ in range(FREE_RUNS):
-                    if left:
-                        self._update_together(left, action, results)
-                        left = [key for key in left if key not in results]
-            for key in left:
-                try:
-                    results[key] = self.update(key, action)
-                except Damaged as error:
-                    results[key] = error
-        return cast("list[T | Damaged]", [results[key] for key in keys])  # any other error was raised
+        if wait:
+            for start in range(0, len(ordered), RECORDS_A_COMMIT):
+                self._update_all(ordered[start : start + RECORDS_A_COMMIT], action, results)
+        else:
+            with contextlib.suppress(StoreError):
+                self._update_together(ordered, action, results)
+        skipped = Skipped("it was locked, changed or out of reach")
+        return [results.get(key, skipped) for key in keys]
+
+    def _update_all(
+        self, left: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
+    ) -> None:
+        with self._alone_with(left):
+            for _ in range(FREE_RUNS):
+                if left:
+                    self._update_together(left, action, results)
+                    left = [key for key in left if key not in results]
+        for key in left:
+            try:
+                results[key] = self.update(key, action)
+            except Damaged as error:
+                results[key] = error
 
     @contextlib.contextmanager
     def _alone_with(self, keys: list[str]) -> Iterator[None]:
@@ -297,12 +333,6 @@ class Optimistic(Generic[B]):
         with contextlib.suppress(StoreError):  # it lapses by itself
             self._backend.commit([Attempt(key, seen, self._clock_of(key).now(), token)])
 
-    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        results: dict[str, T | StoreError] = {}
-        with contextlib.suppress(StoreError):
-            self._update_together(sorted(keys, key=self._backend.group), action, results)
-        return results
-
     def _update_together(
         self, keys: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
     ) -> None:
@@ -324,7 +354,7 @@ class Optimistic(Generic[B]):
         attempts: list[Attempt[B]] = []
         postponed, entries = [], 0
         for key, seen in keys:
-            attempt = self._run(key, seen, "", action, fetch)
+            attempt = self._propose(key, seen, "", action, fetch)
             if isinstance(attempt.error, Postponed):
                 postponed.append((key, seen))
             elif not isinstance(attempt.error, Conflict):

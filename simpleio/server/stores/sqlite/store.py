@@ -33,12 +33,6 @@ RECORDS_A_COMMIT = 500  # so that a large channel does not lock other processes 
 ENTRIES_A_COMMIT = 500  # likewise; a commit that has changed this many takes no more records
 
 _BETWEEN = "name BETWEEN CAST(? AS TEXT) AND CAST(? AS TEXT)"
-_has_grown = itemgetter(1)
-
-
-def _transact(key: str, action: Callable[[Transaction], T], connection: Connection) -> tuple[T, bool]:
-    transaction = SqliteTransaction.read(connection, key)
-    return action(transaction), transaction.save()
 
 
 def _run_some(
@@ -64,7 +58,7 @@ def _run_some(
 def _transact_some(
     keys: Sequence[str], action: Callable[[Transaction], T], connection: Connection
 ) -> tuple[list[T | Damaged], bool]:
-    """The results for the first of these records. Nothing is written until their actions have all run."""
+    """Also says whether the file has grown. Nothing is written until the actions have all run."""
     results, transactions = _run_some(keys, action, connection)
     grown = [transaction.save() for transaction in transactions]
     return results, any(grown)
@@ -128,26 +122,29 @@ class SqliteStore:
         self._watcher = _Watcher(self._reader, listener)
 
     def update(self, key: str, action: Callable[[Transaction], T]) -> T:
-        result: T = self._writer.write(partial(_transact, key, action), grows=_has_grown)[0]
+        [result] = self._update_some([key], action)
+        if isinstance(result, Damaged):
+            raise result
         return result
 
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        results: list[T | Damaged] = []
+    def update_each(
+        self, keys: Sequence[str], action: Callable[[Transaction], T], wait: bool = True
+    ) -> list[T | StoreError]:
+        """No single record can be locked here, so there is none to skip."""
+        results: list[T | StoreError] = []
         while some := keys[len(results) : len(results) + RECORDS_A_COMMIT]:
             if results:
                 time.sleep(0.001)  # another process gets its turn at the file only while nobody holds it
-            results += self._update_some(some, action)
+            try:
+                results += self._update_some(some, action)
+            except StoreError as error:
+                if wait:
+                    raise
+                results += [error] * len(some)
         return results
 
-    def try_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> dict[str, T | StoreError]:
-        some = keys[:RECORDS_A_COMMIT]
-        try:
-            return dict(zip(some, self._update_some(some, action), strict=False))
-        except StoreError as error:
-            return dict.fromkeys(some, error)
-
     def _update_some(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        return list(self._writer.write(partial(_transact_some, keys, action), grows=_has_grown)[0])
+        return list(self._writer.write(partial(_transact_some, keys, action), grows=itemgetter(1))[0])
 
     def listen(self) -> None:
         self._watcher.wake()
@@ -208,14 +205,8 @@ class SqliteStore:
 class ReadOnlyStore(SqliteStore):
     """Runs actions on a snapshot and saves nothing, so it takes no lock that a server needs."""
 
-    def update(self, key: str, action: Callable[[Transaction], T]) -> T:
-        return self._reader.look(lambda connection: action(SqliteTransaction.read(connection, key)))
-
-    def update_each(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
-        results: list[T | Damaged] = []
-        while some := keys[len(results) : len(results) + RECORDS_A_COMMIT]:
-            results += self._reader.look(partial(_run_some, some, action))[0]
-        return results
+    def _update_some(self, keys: Sequence[str], action: Callable[[Transaction], T]) -> list[T | Damaged]:
+        return self._reader.look(partial(_run_some, keys, action))[0]
 
 
 def locate(location: str) -> tuple[Path, bool]:
