@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from msgspec.structs import replace
 
 import simpleio
-from simpleio.client.core.attempts import Lane
-from simpleio.client.core.protocol import ClientProtocol, Settings
+from simpleio.client.mailbox.attempts import Lane
+from simpleio.client.mailbox.protocol import ClientProtocol, Settings
 from simpleio.protocol.formats import WIRES
 from simpleio.server.inbound.batches import Handle, Isolate, Record
 from simpleio.server.log.records import STATUSES, Sent

@@ -41,7 +41,7 @@ def module_of(dotted):
     return next(name for name in map(".".join, candidates) if name in MODULES)
 
 
-@pytest.mark.parametrize("part", ["protocol.", "client.core.", "server.mailbox.exchange"])
+@pytest.mark.parametrize("part", ["protocol.", "client.link.", "client.mailbox.", "server.mailbox.exchange"])
 def test_the_cores_are_pure_through_all_that_they_import(part):
     reached = [name for name in MODULES if name.startswith(part)]
     for name in reached:  # which grows

@@ -14,8 +14,8 @@ from fuzzing import Run, ask_asgi, in_pieces
 from support import PATIENCE, eventually
 
 import simpleio
-from simpleio.client.core.passes import MOST_EVENTS, Passes
 from simpleio.client.http.events import event_bodies
+from simpleio.client.mailbox.passes import MOST_EVENTS, Passes
 from simpleio.protocol.limits import MAX_ERROR, MAX_HEADER_NAME, MAX_HEADERS, MAX_HEADERS_SIZE, MAX_REQUEST
 from simpleio.server.mailbox.clients import MAX_IDLE, MAX_RUNS
 from simpleio.testing import pair

@@ -10,9 +10,9 @@ from hypothesis.stateful import initialize, invariant, precondition, rule
 from model import LONG, RULES, WINDOW, Network, number, picks
 
 import simpleio
-from simpleio.client.core.attempts import Lane
-from simpleio.client.core.inbox import SHORT_TTL
-from simpleio.client.core.phases import Phase
+from simpleio.client.mailbox.attempts import Lane
+from simpleio.client.mailbox.inbox import SHORT_TTL
+from simpleio.client.mailbox.phases import Phase
 from simpleio.protocol.messages import Ack
 from simpleio.server.inbound.batches import Handled
 

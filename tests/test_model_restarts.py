@@ -10,8 +10,8 @@ from hypothesis.stateful import initialize, invariant, precondition, rule
 from model import LONG, Network, number, picks
 
 import simpleio
-from simpleio.client.core.answers import Journal
-from simpleio.client.core.streams import Leftover
+from simpleio.client.mailbox.answers import Journal
+from simpleio.client.mailbox.replay import Leftover
 from simpleio.protocol.messages import Ack
 from simpleio.server.inbound.batches import Handle, Handled
 

@@ -1,7 +1,7 @@
 """The long-polling client."""
 
 from .api import Client
-from .core.backoff import Backoff
+from .link.backoff import Backoff
 from .multiplexer import Multiplexer
 
 __all__ = ["Backoff", "Client", "Multiplexer"]

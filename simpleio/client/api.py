@@ -19,9 +19,9 @@ from ..protocol.messages import Message
 from ..queues import Queue
 from ..signals import require_plain
 from .config import ClientSignals, Config
-from .core.backoff import Backoff
-from .core.protocol import Settings
 from .http.endpoint import Endpoint
+from .link.backoff import Backoff
+from .mailbox.protocol import Settings
 from .multiplexer import Multiplexer
 from .processes import Runtimes
 from .runtime import Runtime

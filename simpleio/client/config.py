@@ -7,9 +7,9 @@ from ..handlers import Handlers
 from ..protocol.bodies.codec import Codec
 from ..protocol.wire import Wire
 from ..signals import PeerSignals, Signal
-from .core.backoff import Backoff
-from .core.protocol import Settings
 from .http.endpoint import Endpoint
+from .link.backoff import Backoff
+from .mailbox.protocol import Settings
 from .multiplexer import Multiplexer
 
 

@@ -19,8 +19,8 @@ from typing import TypeVar
 from .._system.threads import log, patience
 from ..errors import Closed, Timeout
 from . import clock
-from .core.protocol import ClientProtocol
-from .http.poller import Poller
+from .http.lanes import Poller
+from .mailbox.protocol import ClientProtocol
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 Invariant: one message is out at a time, and the core gets exactly one result for it, whatever its handler
 raises. Without that the message would keep its place in the window for good. Handlers run outside the lock,
-so that they can use the client. No thread waits for a message that may not run yet: see `core.handling`.
+so that they can use the client. No thread waits for a message that may not run yet: see `mailbox.handling`.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from ..errors import Closed, Error, Retry, StoreError
 from ..protocol.messages import NO_BODY, Ack, Envelope, Message
 from . import clock
 from .config import Config
-from .core.protocol import ClientProtocol
-from .core.timetable import NOW
+from .mailbox.protocol import ClientProtocol
+from .mailbox.timetable import NOW
 from .monitor import Monitor
 from .outbox.writer import OutboxWriter
 from .status import Status

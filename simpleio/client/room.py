@@ -12,7 +12,7 @@ from .._system.threads import Dispatcher
 from ..errors import QueueFull
 from . import clock
 from .config import Config
-from .core.sender import Sender
+from .mailbox.sender import Sender
 from .monitor import Monitor
 
 T = TypeVar("T")

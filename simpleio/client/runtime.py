@@ -26,11 +26,11 @@ from ..protocol.messages import Message
 from ..queues import Queue
 from . import clock
 from .config import Config
-from .core.attempts import Attempt, Lane, Outcome
-from .core.phases import ExitPatience, Phase
-from .core.protocol import ClientProtocol
-from .http.poller import Poller
+from .http.lanes import Poller
 from .http.transport import Transport
+from .mailbox.attempts import Attempt, Lane, Outcome
+from .mailbox.phases import ExitPatience, Phase
+from .mailbox.protocol import ClientProtocol
 from .monitor import Monitor
 from .outbox.writer import OutboxWriter
 from .reception import Reception
@@ -225,7 +225,7 @@ class Runtime:
                     self._core.retry.delay(clock.now())
                 poller.kick()
 
-    # Closing. The core says how long to wait, and for what: see `core.phases`.
+    # Closing. The core says how long to wait, and for what: see `mailbox.phases`.
 
     def close(self, timeout: float) -> list[Delivery]:
         if self._dispatcher.is_current and not self.closed:  # the caller's own ack is still to come

@@ -23,10 +23,10 @@ from ..protocol.ids import new_token
 from ..queues import DROPPED
 from . import clock
 from .config import Config
-from .core.attempts import Outcome
-from .core.phases import Phase
-from .core.protocol import ClientProtocol
-from .core.queues import Outgoing
+from .mailbox.attempts import Outcome
+from .mailbox.phases import Phase
+from .mailbox.protocol import ClientProtocol
+from .mailbox.queues import Outgoing
 from .monitor import Monitor
 from .outbox.writer import OutboxWriter
 from .room import Room

@@ -13,8 +13,8 @@ from .._system.threads import Afterwards, Dispatcher
 from ..errors import Error
 from ..signals import Signal
 from .config import Config
-from .core.attempts import Attempt, Outcome
-from .core.retry import RetryState
+from .link.retry import RetryState
+from .mailbox.attempts import Attempt, Outcome
 
 
 class Status:

@@ -9,7 +9,7 @@ import pytest
 from support import PATIENCE, PATIENT_CLIENT, Seen, eventually, skip_client_time, watch
 
 import simpleio
-from simpleio.client.core.phases import Phase
+from simpleio.client.mailbox.phases import Phase
 
 
 def test_what_receive_handed_over_during_close_does_not_come_again(running, server, new_client, mode):

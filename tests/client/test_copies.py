@@ -8,7 +8,7 @@ import pytest
 from support import PATIENCE, PATIENT_GREETING, QUICK, Seen, our_threads
 
 import simpleio
-from simpleio.client.core.copies import Copies
+from simpleio.client.mailbox.copies import Copies
 
 ROUND_TRIP = 0.05
 

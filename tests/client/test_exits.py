@@ -62,8 +62,8 @@ def test_sigterm_inside_send_lets_it_finish_and_no_more(start, got, options):
     code = f"""
 client = new_client({options})
 client.send(1)
-add = simpleio.client.core.sender.Sender.add  # which runs under the client's lock
-simpleio.client.core.sender.Sender.add = lambda *arguments: terminate() or add(*arguments)
+add = simpleio.client.mailbox.sender.Sender.add  # which runs under the client's lock
+simpleio.client.mailbox.sender.Sender.add = lambda *arguments: terminate() or add(*arguments)
 client.send(2)
 print("carried on")
 """

@@ -9,9 +9,9 @@ import pytest
 from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client.core.handling import Handling
-from simpleio.client.core.inbox import Inbox
-from simpleio.client.core.queues import Queues
+from simpleio.client.mailbox.handling import Handling
+from simpleio.client.mailbox.inbox import Inbox
+from simpleio.client.mailbox.queues import Queues
 from simpleio.client.timings import Timings
 from simpleio.protocol.messages import NO_BODY, Envelope, Response, ResponseAdditions
 

@@ -16,14 +16,14 @@ from support import PATIENCE, PATIENT_GREETING, Seen, eventually, watch
 
 import simpleio
 from simpleio.client import clock
-from simpleio.client.core.attempts import Attempt, Lane
-from simpleio.client.core.batch_size import FIRST, LEAST, BatchSize
-from simpleio.client.core.batches import Batcher
-from simpleio.client.core.content_filter import ContentFilter
-from simpleio.client.core.idle_trust import IdleTrust
-from simpleio.client.core.queues import Queues
-from simpleio.client.core.sender import Sender
-from simpleio.client.core.spread import Spread
+from simpleio.client.link.batch_size import FIRST, LEAST, BatchSize
+from simpleio.client.link.content_filter import ContentFilter
+from simpleio.client.link.idle_trust import IdleTrust
+from simpleio.client.link.spread import Spread
+from simpleio.client.mailbox.attempts import Attempt, Lane
+from simpleio.client.mailbox.batches import Batcher
+from simpleio.client.mailbox.queues import Queues
+from simpleio.client.mailbox.sender import Sender
 from simpleio.client.timings import Timings
 from simpleio.protocol.limits import BATCH
 from simpleio.protocol.messages import Ack, Request, RequestAdditions

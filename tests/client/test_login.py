@@ -4,8 +4,8 @@ import pytest
 from support import PATIENCE, QUICK, Seen
 
 import simpleio
-from simpleio.client.core.attempts import Lane
-from simpleio.client.core.protocol import ClientProtocol, Settings
+from simpleio.client.mailbox.attempts import Lane
+from simpleio.client.mailbox.protocol import ClientProtocol, Settings
 from simpleio.protocol.messages import Response, ResponseAdditions
 
 

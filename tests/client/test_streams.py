@@ -8,8 +8,8 @@ import pytest
 from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client.core import timetable
-from simpleio.client.core.event_streams import StreamTrust
+from simpleio.client.link.event_streams import StreamTrust
+from simpleio.client.mailbox import timetable
 from simpleio.client.timings import Timings
 from simpleio.protocol.limits import WINDOW
 

@@ -6,7 +6,7 @@ import pytest
 from support import PATIENCE, Seen, eventually, watch
 
 import simpleio
-from simpleio.client.core.sender import Sender
+from simpleio.client.mailbox.sender import Sender
 from simpleio.wrangler import ClientWrangler, one_shot_command
 
 
@@ -59,7 +59,7 @@ def test_a_fault_that_stays_is_not_shown_as_connected(running, new_client, monke
     client = new_client(running.url).connect()
     client.wait_connected(PATIENCE)
     errors = watch(client, "error")
-    monkeypatch.setattr("simpleio.client.core.protocol.ClientProtocol.begin", lambda *_: 1 / 0)
+    monkeypatch.setattr("simpleio.client.mailbox.protocol.ClientProtocol.begin", lambda *_: 1 / 0)
     delivery = client.send(1)
     errors.wait(2)
     assert not client.connected and "failed unexpectedly" in repr(client)

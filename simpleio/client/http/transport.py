@@ -31,7 +31,7 @@ from ...errors import Error, ProtocolError, TransportError
 from ...protocol.bodies.codec import require_shallow
 from ...protocol.sse import EVENT_STREAM
 from ...protocol.wire import ADDITIONS_HEADER, Encoded
-from ..core.idle_trust import IdleTrust
+from ..link.idle_trust import IdleTrust
 from ..timings import Timings
 from .endpoint import Endpoint, displayed
 from .events import event_bodies, is_event_stream

@@ -23,7 +23,7 @@ from ...protocol.ids import new_token, split
 from ...protocol.messages import NO_BODY, Ack
 from ...protocol.wire import Wire
 from ...queues import KEEP_FAILED_S
-from ..core.streams import Leftover
+from ..mailbox.replay import Leftover
 from .format import FORMAT
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from ..._system.threads import RETRY_S, Alarm, join, log
 from ...errors import StoreError
-from ..core.answers import Journal
+from ..mailbox.answers import Journal
 
 if TYPE_CHECKING:
     from .file import Outbox

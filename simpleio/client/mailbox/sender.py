@@ -18,7 +18,7 @@ from ...protocol.deadlines import Deadlines
 from ...protocol.headers import are_essential, wire_size
 from ...protocol.messages import Ack, weight
 from .queues import Outgoing, Queues
-from .streams import Leftover, Streams
+from .replay import Leftover, Streams
 
 
 class Sender:

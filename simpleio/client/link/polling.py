@@ -7,11 +7,11 @@ import math
 
 from ...errors import Error
 from ...protocol.messages import Response
+from ..mailbox.attempts import Attempt
 from ..timings import Timings
-from .attempts import Attempt
 from .event_streams import EventStream, StreamTrust
+from .limits import Portion, may_be_for_size
 from .pace import Pace
-from .portion import Portion, may_be_for_size
 from .retry import MAX_RETRY_AFTER
 
 

@@ -13,8 +13,8 @@ import math
 from ...errors import Error, TransportError
 from ...protocol.limits import WINDOW_BYTES
 from ...protocol.messages import Response
+from ..mailbox.attempts import Attempt
 from ..timings import Timings
-from .attempts import Attempt
 
 SLOW_UPLINK = 100_000  # bytes a second: the poll's acks get time to go up at this speed
 

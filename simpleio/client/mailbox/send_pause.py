@@ -7,7 +7,7 @@ that the server has moved on.
 import math
 
 from ...protocol.messages import ResponseAdditions
-from .retry import MAX_RETRY_AFTER
+from ..link.retry import MAX_RETRY_AFTER
 
 RESEND = 0.1  # seconds before messages that our server left unconfirmed go again, unless it names a pause
 

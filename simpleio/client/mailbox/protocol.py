@@ -28,23 +28,23 @@ from http import HTTPStatus
 from ...errors import Closed, Error, ProtocolError, Retry, TransportError
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
+from ..link.backoff import Backoff
+from ..link.event_streams import EventStream
+from ..link.limits import may_be_for_size
+from ..link.polling import Polling
+from ..link.retry import MAX_RETRY_AFTER, RetryState
 from ..timings import DEFAULT_TIMINGS, Timings
 from . import peers, timetable
 from .answers import Journal
 from .attempts import Attempt, Lane, Outcome
-from .backoff import Backoff
 from .batches import Batch, Batcher, Refusal
 from .copies import Copies
-from .event_streams import EventStream
 from .handling import Handling
 from .inbox import Inbox
 from .login import Login
 from .passes import Interest
 from .phases import Event, ExitPatience, Lifecycle, Phase, Progress, Wait
-from .polling import Polling
-from .portion import may_be_for_size
 from .queues import Outgoing, Queues
-from .retry import MAX_RETRY_AFTER, RetryState
 from .send_pause import SendPause
 from .sender import Sender
 from .timetable import MANY_ACKS, NEVER

@@ -15,11 +15,11 @@ from msgspec import Struct
 from ...errors import Error, MessageTooLarge, TransportError
 from ...protocol.limits import MAX_COUNT
 from ...protocol.messages import Ack
+from ..link import content_filter
+from ..link.batch_size import BatchSize
+from ..link.limits import Portion, may_be_for_size
 from ..timings import Timings
-from . import content_filter
 from .attempts import Attempt, Lane
-from .batch_size import BatchSize
-from .portion import Portion, may_be_for_size
 from .queues import Outgoing, Queues
 from .sender import Sender
 

@@ -15,9 +15,9 @@ from ...errors import Error, ProtocolError
 from ...protocol.messages import Response
 from ...protocol.wire import Wire
 from .. import clock
-from ..core.attempts import COPY_LANES, Attempt, Lane, Outcome
-from ..core.protocol import ClientProtocol
-from ..core.timetable import NEVER, NOW
+from ..mailbox.attempts import COPY_LANES, Attempt, Lane, Outcome
+from ..mailbox.protocol import ClientProtocol
+from ..mailbox.timetable import NEVER, NOW
 from .transport import Silence, Transport, Unreachable
 
 
