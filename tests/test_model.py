@@ -11,7 +11,7 @@ from model import LONG, RULES, WINDOW, Network, number, picks
 
 import simpleio
 from simpleio.client.mailbox.attempts import Lane
-from simpleio.client.mailbox.inbox import SHORT_TTL
+from simpleio.client.mailbox.inbox import SHORT_TTL_S
 from simpleio.client.mailbox.phases import Phase
 from simpleio.protocol.messages import Ack
 from simpleio.server.inbound.batches import Handled
@@ -22,7 +22,7 @@ class Conversation(Network):
     def start(self, mode):
         self.set_up(*mode)
         self.core = self.new_core("7")
-        self.core.want(None, self.now)
+        self.core.inbound.want(None, self.now)
         self.stream = self.core.sender.streams.fresh
         self.sender, self.inbox = self.core.sender, self.core.inbox
         self.in_handler = None
@@ -50,7 +50,7 @@ class Conversation(Network):
 
     def may_begin(self, core):
         self.closing_goes_on()
-        return core.started
+        return core.lifecycle.started
 
     def tidy(self):
         super().tidy()
@@ -86,14 +86,16 @@ class Conversation(Network):
         self.sender.remove([item])
         self.given_up.add(item.id)
 
-    @rule(count=st.integers(1, 5), ttl=st.sampled_from([LONG, SHORT_TTL]))
+    @rule(count=st.integers(1, 5), ttl=st.sampled_from([LONG, SHORT_TTL_S]))
     def server_sends(self, count, ttl):
         """Either ttl outlasts a run. With the short one, no protocol confirms on arrival."""
         self.sent_down += self.append(range(len(self.sent_down), len(self.sent_down) + count), ttl=ttl)
 
     @rule()
     def a_handler_starts(self):
-        if self.core.handlers_at() <= self.now and (envelope := self.core.take_for_handler(None, self.now)):
+        if self.core.inbound.handlers_at() <= self.now and (
+            envelope := self.core.inbound.take_for_handler(None, self.now)
+        ):
             self.got_down.append(number(envelope))
             self.in_handler = envelope
 
@@ -102,7 +104,7 @@ class Conversation(Network):
         self.a_handler_starts()
         if (envelope := self.in_handler) is not None:
             self.in_handler = None
-            self.core.handled(Ack(envelope.id, envelope.body), self.now)
+            self.core.inbound.handled(Ack(envelope.id, envelope.body), self.now)
 
     @precondition(lambda self: len(self.history) > 3)
     @rule(timeout=st.sampled_from([0, 1, 5, 100]), disconnect_first=st.booleans())
@@ -125,7 +127,7 @@ class Conversation(Network):
             return
         wait = self.core.advance(self.now, handlers_can_run=True)
         if wait is None:
-            self.closed_cleanly = not self.core.may_come_again
+            self.closed_cleanly = not self.core.inbound.may_come_again
             self.given_up |= {item.id for item in self.core.give_up()}
             self.stop_lanes()
         else:
@@ -166,7 +168,7 @@ class Conversation(Network):
         assert self.inbox.unhandled <= WINDOW and self.inbox.owed <= 2 * WINDOW
         assert len(self.core.queues.messages) <= 2 * len(self.sender.pending)
         assert len(self.notes()) / 2 <= self.transact(lambda box: box.state.known_clients) <= 1
-        assert self.core.peer.overlapping or len(self.core.flying) <= 1
+        assert self.core.remote.peer.overlapping or len(self.core.flying) <= 1
 
     @invariant()
     def closing_goes_forwards_and_ends_in_time(self):

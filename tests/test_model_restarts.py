@@ -132,27 +132,29 @@ class Restarts(Network):
     @rule(pick=picks, result=st.sampled_from(["succeed", "refuse", "retry", "kill", "go on"]))
     def a_client_handles(self, pick, result):
         core, run = self.choose(pick)
-        if core.handlers_at() <= self.now:
-            core.take_for_handler(run.interest, self.now)
-        if (envelope := core.handling.running) is None or result == "go on":
+        if core.inbound.handlers_at() <= self.now:
+            core.inbound.take_for_handler(run.interest, self.now)
+        if (envelope := core.inbound.head.running) is None or result == "go on":
             return
         if result == "kill":
             self.a_client_restarts(pick, run.interest, goodbye=False)
         elif result == "retry":
-            core.handled(simpleio.Retry(1), self.now)
+            core.inbound.handled(simpleio.Retry(1), self.now)
         else:
             self.note_answer(core, run, number(envelope))
             if result == "succeed":
                 self.ran_down.add(number(envelope))
             ack = Ack(envelope.id, envelope.body) if result == "succeed" else Ack(envelope.id, error="no")
-            core.handled(ack, self.now)
+            core.inbound.handled(ack, self.now)
 
     def note_answer(self, core, run, sent):
         assert sent not in run.answered, "one client object ran it twice"
         assert sent not in run.finished, "it ran again, although its ack had been confirmed"
         alike = [each for each in run.answered if self.sent_down[each] == self.sent_down[sent]]
         # A client may drop a message as expired before the store does, and a rewind then brings it back.
-        may_be_late = sent < self.first_since_restore or (sent in self.short_lived and core.handling.expired)
+        may_be_late = sent < self.first_since_restore or (
+            sent in self.short_lived and core.inbound.head.expired
+        )
         assert may_be_late or sent > max(alike, default=-1), "it ran out of order"
         run.answered.append(sent)
 
@@ -160,7 +162,7 @@ class Restarts(Network):
     def a_handler_is_added(self, pick, event):
         core, run = self.choose(pick)
         run.interest |= {event}
-        core.want(run.interest, self.now)
+        core.inbound.want(run.interest, self.now)
 
     @rule(rounds=st.integers(1, 4))
     def things_go_on(self, rounds, seconds=0.6):
@@ -189,7 +191,7 @@ class Restarts(Network):
         self.runs[core] = Run(id, interest, outbox, journal, finished)
         core.sender.restore(list(outbox.messages.values()), self.now)
         core.inbox.restore(list(outbox.acks.values()), self.now)
-        core.want(interest, self.now)
+        core.inbound.want(interest, self.now)
 
     @rule(pick=picks)
     def an_outbox_is_written(self, pick):

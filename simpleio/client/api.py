@@ -91,7 +91,7 @@ class Client:
             settings=Settings(
                 has_acks=wire.has_acks,
                 overlap=overlap,
-                stream=stream,
+                event_streams=stream,
                 receive=receive,
                 poll_timeout=poll_timeout,
                 ack_timeout=ack_timeout,

@@ -1,6 +1,6 @@
 """The lock that the parts of a runtime share, and the threads that wait on it.
 
-Two kinds of thread wait for the core to change: the lanes of the poller, and callers such as `flush`.
+Two kinds of thread wait for the core to change: the lanes, and callers such as `flush`.
 
 Invariant: the core is changed only under the lock, and whoever changes it calls `progressed`, or a lane
 would sleep through its turn. The lock is never held for I/O or for users' code, logging handlers included,
@@ -18,11 +18,14 @@ from typing import TypeVar
 
 from .._system.threads import log, patience
 from ..errors import Closed, Timeout
+from ..protocol.messages import Response
 from . import clock
-from .http.lanes import Poller
+from .http.lanes import Lanes
+from .mailbox.attempts import Attempt, Lane, Report
 from .mailbox.protocol import ClientProtocol
 
 T = TypeVar("T")
+MailboxLanes = Lanes[Lane, Attempt, Response, Report]
 
 CLOSED = "the client is closed: make a new one"
 
@@ -54,7 +57,7 @@ class Monitor:
         self.changing = _OnFailure(mend)
         self.lock = lock
         self.changed = changed
-        self.poller: Poller | None = None  # from `connect` to `disconnect`
+        self.lanes: MailboxLanes | None = None  # from `connect` to `disconnect`
         self.dormant = False  # it is meant to run, and starts when it is first used
         self._core = core
         self._why_closed = CLOSED
@@ -65,40 +68,40 @@ class Monitor:
     def start_on_first_use(self) -> None:
         self.dormant = True
 
-    def start(self, new_poller: Callable[[], Poller]) -> None:
+    def start(self, new_lanes: Callable[[], MailboxLanes]) -> None:
         """Start the lanes, unless they are running."""
         self.dormant = self._needs_hint = False
-        if self.poller is None:
-            self.poller = new_poller()
-        self.poller.start()
+        if self.lanes is None:
+            self.lanes = new_lanes()
+        self.lanes.start()
 
-    def restart(self, new_poller: Callable[[], Poller], delay: float) -> None:
+    def restart(self, new_lanes: Callable[[], MailboxLanes], delay: float) -> None:
         """Replace the stopped lanes after ``delay``, unless the client is disconnected meanwhile."""
-        stopped = self.poller
+        stopped = self.lanes
         self.changed.notify_all()
-        if not self.changed.wait_for(lambda: self.poller is not stopped, delay):
-            self.poller = new_poller()
-            self.poller.start()
+        if not self.changed.wait_for(lambda: self.lanes is not stopped, delay):
+            self.lanes = new_lanes()
+            self.lanes.start()
 
     def stop(self) -> list[threading.Thread]:
         """Stop the lanes, and return their threads."""
-        if (poller := self.poller) is None:
+        if (lanes := self.lanes) is None:
             return []
-        poller.stop()
-        self.poller = None
-        return poller.threads
+        lanes.stop()
+        self.lanes = None
+        return lanes.threads
 
     @property
     def on_a_lane(self) -> bool:
         """Whether the caller is one of the running lanes."""
-        return self.poller is not None and threading.current_thread() in self.poller.threads
+        return self.lanes is not None and threading.current_thread() in self.lanes.threads
 
     # Waiting
 
     def progressed(self) -> None:
         """Let the lanes and the waiting callers see a change."""
-        if self.poller is not None:
-            self.poller.kick()
+        if self.lanes is not None:
+            self.lanes.kick()
         self.changed.notify_all()
 
     def hint_before_wait(self, timeout: float | None) -> None:
@@ -123,7 +126,7 @@ class Monitor:
         """Why a wait is taking so long, and the last failure."""
         if self.dormant:
             return "forked: starts on first use", None
-        if self.poller is None:
+        if self.lanes is None:
             return ("closed" if self._core.lifecycle.closed else "not running: call connect()"), None
         return self._core.retry.explain()
 

@@ -2,7 +2,7 @@
 
 Invariant: one message is out at a time, and the core gets exactly one result for it, whatever its handler
 raises. Without that the message would keep its place in the window for good. Handlers run outside the lock,
-so that they can use the client. No thread waits for a message that may not run yet: see `mailbox.handling`.
+so that they can use the client. No thread waits for a message that may not run yet: see `mailbox.head`.
 """
 
 import contextlib
@@ -20,13 +20,13 @@ from ..errors import Closed, Error, Retry, StoreError
 from ..protocol.messages import NO_BODY, Ack, Envelope, Message
 from . import clock
 from .config import Config
+from .link.calls import NOW
 from .mailbox.protocol import ClientProtocol
-from .mailbox.timetable import NOW
 from .monitor import Monitor
 from .outbox.writer import OutboxWriter
 from .status import Status
 
-TURN = 0.004  # seconds for which handlers run before callbacks and the lanes get a turn
+TURN_S = 0.004  # for which handlers run before callbacks and the lanes get a turn
 
 
 class Reception:
@@ -55,13 +55,14 @@ class Reception:
         self._expired = 0  # of the core's count, those that have been seen here
         self._passed = self._missed = 0  # likewise
         self._has_received = False  # `receive` has been called
+        self._unclaimed_after = config.settings.timings.unclaimed
         self._unclaimed_at = math.inf
         self._status = status
         self.alarm = clock.Alarm("retry", self._ring, config.settings.timings.glance)
 
     def schedule(self) -> None:
         """Have the dispatch thread run handlers, now or when they will have something to do."""
-        if self._scheduled or (at := self._core.handlers_at()) == math.inf:
+        if self._scheduled or (at := self._core.inbound.handlers_at()) == math.inf:
             return
         if not self._handlers:
             with contextlib.suppress(RuntimeError):  # no thread can be started, as at exit
@@ -74,14 +75,14 @@ class Reception:
 
     def _pass_unclaimed(self) -> None:
         """A program that has no handler may be about to add one, or to call `receive`. It gets a moment."""
-        if self._has_received or not self._core.may_pass_all:
+        if self._has_received or not self._core.inbound.may_pass_all:
             return
         now = clock.now()
-        self._unclaimed_at = min(self._unclaimed_at, now + self._core.timings.unclaimed)
+        self._unclaimed_at = min(self._unclaimed_at, now + self._unclaimed_after)
         if now < self._unclaimed_at:
             self.alarm.set(self._unclaimed_at)
         else:
-            self._core.pass_all(now)
+            self._core.inbound.head.pass_all(now)
             self._cleared_away()
             self._report_passes()
 
@@ -94,16 +95,16 @@ class Reception:
         """The next message for `receive`, acknowledged."""
         with self._changing:
             message = self._take()
-            self._core.handling.in_hand = None
+            self._core.inbound.head.in_hand = None
         return message
 
     def _take(self) -> Message | None:
         core, handlers = self._core, self._handlers
         while not handlers:
             self._has_received = True
-            now, was_awaiting = clock.now(), core.acks_awaited
-            envelope = core.take_for_receive(now)
-            if core.handling.expired != self._expired or core.acks_awaited != was_awaiting:
+            now, was_awaiting = clock.now(), core.inbound.acks_awaited
+            envelope = core.inbound.take_for_receive(now)
+            if core.inbound.head.expired != self._expired or core.inbound.acks_awaited != was_awaiting:
                 self._cleared_away()
             if envelope is None:
                 break
@@ -113,30 +114,32 @@ class Reception:
                 envelope.date,
                 defer=self._dispatcher.submit,
                 attempt=envelope.attempt,
-                acknowledge=partial(self._acknowledge, core.login.changes),
+                acknowledge=partial(self._acknowledge, core.remote.login.changes),
             )
-            if core.received(envelope, Ack(envelope.id) if isinstance(opened, Message) else opened, now):
+            if core.inbound.received(
+                envelope, Ack(envelope.id) if isinstance(opened, Message) else opened, now
+            ):
                 self._progressed()
             if self._writer is not None:
                 self._writer.note_acks()
             if isinstance(opened, Message):
                 return opened
-            core.handling.in_hand = None
+            core.inbound.head.in_hand = None
         return None
 
     def _take_turn(self) -> None:
-        core, handling, writer = self._core, self._core.handling, self._writer
+        core, head, writer = self._core, self._core.inbound.head, self._writer
         run, owner = self._handlers.run, self._handlers.owner()
-        replies, generation = not core.inbox.ack_on_arrival, forks.generation
+        replies, generation = core.inbox.takes_replies, forks.generation
         with self._lock:
             now = clock.now()
-            until = now + TURN
+            until = now + TURN_S
             # A change of user gives back the messages that are unanswered, which ends this turn.
-            acknowledge = partial(self._acknowledge, core.login.changes)
+            acknowledge = partial(self._acknowledge, core.remote.login.changes)
             envelope = self._next(now, in_time=True)
         while envelope is not None:
             try:
-                attempt, may_pass = handling.attempt, core.offer.remarks
+                attempt, may_pass = head.attempt, core.remote.offer.remarks
                 result = run(
                     owner, envelope, replies, envelope.date, None, None, attempt, acknowledge, may_pass
                 )
@@ -147,13 +150,13 @@ class Reception:
                 result = Ack(envelope.id, error="the handler failed")
             if forks.generation != generation:  # the handler forked, and this is the child
                 return
-            if handling.answered and isinstance(result, Retry):
+            if head.answered and isinstance(result, Retry):
                 log.warning(
                     "The handler for event %r raised Retry after ack(), which is too late", envelope.event
                 )
             with self._lock:
                 now = clock.now()
-                if core.handled(result, now):
+                if core.inbound.handled(result, now):
                     self._progressed()
                 if writer is not None:
                     writer.note_acks()
@@ -165,15 +168,15 @@ class Reception:
 
     def _passed_late(self, now: float) -> None:
         """The receiver that was to take a message had gone. Another may have come since."""
-        self._core.want(self._handlers.interest(), now)
+        self._core.inbound.want(self._handlers.interest(), now)
         self._cleared_away()
 
     def _next(self, now: float, in_time: bool) -> Envelope | None:
         if in_time and self._core.inbox.envelopes:
             interest = self._handlers.interest()
             if interest is None or interest:
-                if (envelope := self._core.take_for_handler(interest, now)) is not None:
-                    if self._core.inbox.ack_on_arrival:  # its ack may have been queued just now
+                if (envelope := self._core.inbound.take_for_handler(interest, now)) is not None:
+                    if self._core.inbox.is_acknowledged(envelope):  # its ack may have been queued just now
                         self._progressed()
                     return envelope
                 self._cleared_away()
@@ -183,19 +186,19 @@ class Reception:
         return None
 
     def _report_passes(self) -> None:
-        total = self._core.handling.passes.count
+        total = self._core.inbound.head.passes.count
         count, self._passed = total - self._passed, total
         if count and (watcher := observer.current) is not None:
             watcher.passed(count)
 
     def _cleared_away(self) -> None:
         """The core may have passed, dropped or announced messages. Logging waits until the lock is free."""
-        handling, later = self._core.handling, self._dispatcher.submit
-        for event in handling.passes.take_news():
+        head, later = self._core.inbound.head, self._dispatcher.submit
+        for event in head.passes.take_news():
             later(partial(log.warning, "No handler for event %r: its messages stay on the server", event))
-        self._expired = handling.expired
-        if handling.missed != self._missed:
-            self._missed = handling.missed
+        self._expired = head.expired
+        if head.missed != self._missed:
+            self._missed = head.missed
             self._status.missed()
         self._progressed()
 
@@ -207,12 +210,12 @@ class Reception:
         options.seconds("timeout", timeout, zero=True)
         if not self._birthplace.here:
             raise Closed("this message was received before the fork: only the parent can acknowledge it")
-        inbox, handling = self._core.inbox, self._core.handling
-        body = NO_BODY if reply is None or inbox.ack_on_arrival else Raw(self._codec.encode(reply))
+        inbox, head = self._core.inbox, self._core.inbound.head
+        body = NO_BODY if reply is None or not inbox.takes_replies else Raw(self._codec.encode(reply))
         with self._lock:
-            if handling.running is not None and handling.running.id == message.id:
+            if head.running is not None and head.running.id == message.id:
                 with self._changing:
-                    handling.answer_early(Ack(message.id, body), clock.now())
+                    head.answer_early(Ack(message.id, body), clock.now())
             elif inbox.is_unanswered(message.id):
                 raise Error("this message is waiting to be retried: call ack() while its handler runs")
             elif body:
@@ -220,7 +223,7 @@ class Reception:
             owed = self._core.unconfirmed_acks()
         if owed:
             self._await_confirmation(owed, timeout)
-        if self._core.login.changes != logins:
+        if self._core.remote.login.changes != logins:
             raise Closed("the credentials have named another user since, so the message may come again")
 
     def _await_confirmation(self, owed: set[str], timeout: float) -> None:

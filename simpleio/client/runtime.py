@@ -20,18 +20,19 @@ from .._system.log_limits import limit_request_lines, requesting
 from .._system.process import Birthplace
 from .._system.threads import Afterwards, Condition, Dispatcher, join
 from ..delivery import Delivery
-from ..errors import Error
+from ..errors import Error, ProtocolError
 from ..protocol.ids import new_token
-from ..protocol.messages import Message
+from ..protocol.messages import Message, Response
+from ..protocol.wire import Encoded
 from ..queues import Queue
 from . import clock
 from .config import Config
-from .http.lanes import Poller
+from .http.lanes import Hooks, Lanes
 from .http.transport import Transport
-from .mailbox.attempts import Attempt, Lane, Outcome
+from .mailbox.attempts import COPY_LANES, Attempt, Lane, Report
 from .mailbox.phases import ExitPatience, Phase
 from .mailbox.protocol import ClientProtocol
-from .monitor import Monitor
+from .monitor import MailboxLanes, Monitor
 from .outbox.writer import OutboxWriter
 from .reception import Reception
 from .sending import Sending
@@ -40,8 +41,8 @@ from .status import Status
 if TYPE_CHECKING:
     from .outbox.file import Outbox
 
-JOIN = 0.2  # seconds that a stop waits for threads; one that is still connecting ends later, by itself
-RESTART = 0.1  # seconds before network threads that failed are replaced; the backoff delay applies too
+JOIN_S = 0.2  # that a stop waits for threads; one that is still connecting ends later, by itself
+RESTART_S = 0.1  # before network threads that failed are replaced; the backoff delay applies too
 
 
 class Runtime:
@@ -92,12 +93,14 @@ class Runtime:
     @property
     def meant_to_run(self) -> bool:
         """Whether a forked child should connect on first use."""
-        return self._core.started or self.monitor.dormant
+        return self._core.lifecycle.started or self.monitor.dormant
 
     @property
     def needs_closing(self) -> bool:
         """Whether it has threads, messages or a file to see to."""
-        return not self.closed and any((self._core.started, self._core.sender.pending, self._outbox))
+        return not self.closed and any(
+            (self._core.lifecycle.started, self._core.sender.pending, self._outbox)
+        )
 
     def stats(self) -> dict[str, Any]:
         core = self._core
@@ -131,7 +134,7 @@ class Runtime:
         """Start now, or on first use where threads would endanger the workers that are yet to be forked."""
         with self.lock:
             self.monitor.require_open()
-            has_work = any((self._core.started, self._core.sender.pending, self.config.handlers))
+            has_work = any((self._core.lifecycle.started, self._core.sender.pending, self.config.handlers))
             if forks.will_fork_unsafely() and not has_work:
                 self.monitor.start_on_first_use()
                 return
@@ -148,44 +151,42 @@ class Runtime:
                 self._start()
 
     def _start(self) -> None:
-        if not self._core.started:
+        if not self._core.lifecycle.started:
             self._core.start()
         self._start_threads()
 
     def _start_threads(self) -> None:
         if self.config.handlers:
-            self._core.want_messages()
-        self.monitor.start(self._new_poller)
+            self._core.inbound.want_messages()
+        self.monitor.start(self._new_lanes)
         self._dispatcher.stay(True)
         self._reception.schedule()
 
-    def _new_poller(self) -> Poller:
-        config = self.config
-        connect = partial(
-            Transport,
-            config.endpoint,
-            self._jar,
-            config.settings.poll_timeout,
-            config.max_response_size,
-            config.settings.timings,
+    def _new_lanes(self) -> MailboxLanes:
+        hooks = Hooks(
+            connect=self.new_transport,
+            prepare=self._give_up_due,
+            began=self._began,
+            report=self._ended,
+            encode=self._encode,
+            decode=self._decode,
+            after_report=self._afterwards.run,
+            recover=self._recover,
         )
-        return Poller(
-            self._core,
-            self.lock,
-            config.wire,
-            connect,
-            self.sending.expire_due,
-            self._began,
-            self._ended,
-            self._afterwards.run,
-            self._recover,
+        return Lanes(self._core, self.lock, hooks, (Lane.POLL, Lane.SEND, Lane.ACK), spare=COPY_LANES)
+
+    def new_transport(self) -> Transport:
+        """A connection to the endpoint, which shares this runtime's cookies."""
+        config, settings = self.config, self.config.settings
+        return Transport(
+            config.endpoint, self._jar, settings.poll_timeout, config.max_response_size, settings.timings
         )
 
     def stop(self) -> None:
         with self.lock, self.monitor.changing:
-            self._core.started = self.monitor.dormant = False
+            self._core.lifecycle.started = self.monitor.dormant = False
             threads = self._stop_threads()
-        join(threads, JOIN)
+        join(threads, JOIN_S)
 
     def _stop_threads(self) -> list[threading.Thread | None]:
         """Returns those that will end soon."""
@@ -194,7 +195,7 @@ class Runtime:
         self._status.announce()
         self._dispatcher.stay(False)
         self.monitor.changed.notify_all()
-        if not self._core.handler_running:
+        if not self._core.inbound.handler_running:
             threads.append(self._dispatcher.thread)
         return threads
 
@@ -203,34 +204,34 @@ class Runtime:
         core = self._core
         core.mend(clock.now())
         self.sending.mend()
-        if core.started and not self.closed:
+        if core.lifecycle.started and not self.closed:
             with suppress(RuntimeError):  # no thread can be started, which may be what stopped the caller
                 self._start_threads()
         else:
             self._stop_threads()
         if self.config.handlers:
-            core.want(self.config.handlers.interest(), clock.now())
+            core.inbound.want(self.config.handlers.interest(), clock.now())
         if self._writer is not None:
             self._writer.note_acks()
         self.monitor.progressed()
 
     def replace_poll(self, delayed: bool) -> None:
         with self.lock, self.monitor.changing:
-            if (poller := self.monitor.poller) is not None:
+            if (lanes := self.monitor.lanes) is not None:
                 poll = self._core.flying.get(Lane.POLL)
                 if poll is not None and not poll.items:
-                    poller.abort(Lane.POLL)
+                    lanes.abort(Lane.POLL)
                 self._core.hurry()
                 if delayed:
                     self._core.retry.delay(clock.now())
-                poller.kick()
+                lanes.kick()
 
     # Closing. The core says how long to wait, and for what: see `mailbox.phases`.
 
     def close(self, timeout: float) -> list[Delivery]:
         if self._dispatcher.is_current and not self.closed:  # the caller's own ack is still to come
             with self.lock:
-                self._core.suspend_handlers()
+                self._core.inbound.handlers_suspended = True
             self._dispatcher.submit(partial(self._close, timeout))
             return []
         return self._close(timeout)
@@ -252,7 +253,7 @@ class Runtime:
     def _wait_until_closed(self) -> None:
         core, writer = self._core, self._writer
         while True:
-            has_handlers = core.handler_running or bool(self.config.handlers)
+            has_handlers = core.inbound.handler_running or bool(self.config.handlers)
             wait = core.advance(
                 clock.now(),
                 handlers_can_run=has_handlers and not self._dispatcher.is_current,
@@ -265,8 +266,8 @@ class Runtime:
                 continue
             if writer is not None and core.phase is Phase.GOODBYE:
                 writer.hurry()
-            if self.monitor.poller is not None:
-                self.monitor.poller.kick()
+            if self.monitor.lanes is not None:
+                self.monitor.lanes.kick()
             clock.sleep_until(self.monitor.changed, wait.until)
 
     def _warn_of_unfinished_receiving(self) -> None:
@@ -274,18 +275,18 @@ class Runtime:
         if inbox.head_is_acknowledged:
             text = "Closed with %d confirmed message(s) that will be lost if the process ends now"
             warn(text, sum(map(inbox.is_acknowledged, inbox.envelopes)))
-        count = self._core.may_come_again
-        if count and (self._outbox is None or self._core.handler_running):  # an outbox keeps the acks
+        count = self._core.inbound.may_come_again
+        if count and (self._outbox is None or self._core.inbound.handler_running):  # an outbox keeps the acks
             warn("Closed before %d message(s) were acknowledged, so they may be handled again", count)
 
     def _release(self) -> None:
         self.stop()
         self.sending.alarm.stop()
         self._reception.alarm.stop()
-        join([self.sending.alarm.thread, self._reception.alarm.thread], JOIN)
+        join([self.sending.alarm.thread, self._reception.alarm.thread], JOIN_S)
         self._afterwards.run()
         if self._writer is not None:
-            self._writer.finish(JOIN)
+            self._writer.finish(JOIN_S)
 
     def halt(self) -> None:
         """The program has been halted, so `receive` must not acknowledge a message on its behalf."""
@@ -307,18 +308,33 @@ class Runtime:
     def close_at_exit(self, deadline: float) -> None:
         self.close(self._core.time_to_close_at_exit(deadline, clock.now()))
 
-    # What the lanes report. All but `_recover` are called with the lock held.
+    # For the lanes: see `Hooks`
+
+    def _encode(self, attempt: Attempt) -> Encoded:
+        return self.config.wire.encode_request(attempt.request)
+
+    def _decode(self, attempt: Attempt, data: bytes) -> Response:
+        try:
+            return self.config.wire.decode_response(data, attempt.request)
+        except ProtocolError as error:
+            raise ProtocolError(f"the answer is not the {self.config.wire.name} protocol: {error}") from None
+
+    def _give_up_due(self, now: float) -> bool:
+        """Fail the messages that must not leave. The alarm for their ttl is late after a suspension."""
+        if is_due := self._core.sender.next_expiry <= now or self._core.outbound.has_unsendable:
+            self.sending.expire_due(now)
+        return is_due
 
     def _began(self, attempt: Attempt) -> None:
         requesting.set(self.sending.log_limiter)
         self._status.began(attempt)
 
-    def _ended(self, outcome: Outcome) -> None:
+    def _ended(self, report: Report) -> None:
         requesting.set(None)
-        self.sending.settle(outcome)
+        self.sending.settle(report)
         if self._writer is not None:
             self._writer.note_acks()
-        self._status.ended(outcome)
+        self._status.ended(report)
         self._reception.schedule()
         self.monitor.progressed()
 
@@ -328,15 +344,15 @@ class Runtime:
         error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
         error.__cause__ = fault
         with self.lock:
-            poller = self.monitor.poller
-            if poller is None or not self.monitor.on_a_lane:
+            lanes = self.monitor.lanes
+            if lanes is None or not self.monitor.on_a_lane:
                 return
             self._core.retry.break_down(error, clock.now())
             self._status.count_error(error)
             self._status.announce()
-            poller.stop()
+            lanes.stop()
             self.sending.gather_strays(error)
-            self.monitor.restart(self._new_poller, RESTART)
+            self.monitor.restart(self._new_lanes, RESTART_S)
         self._afterwards.run()
 
     # Receiving and waiting
@@ -344,16 +360,16 @@ class Runtime:
     def handler_added(self) -> None:
         with self.lock, self.monitor.changing:
             if self.config.handlers:
-                self._core.want(self.config.handlers.interest(), clock.now())
+                self._core.inbound.want(self.config.handlers.interest(), clock.now())
                 self.monitor.progressed()
                 self._reception.schedule()
 
     def receive(self, timeout: float | None) -> Message:
         self.monitor.hint_before_wait(timeout)
         with self.lock:
-            if not self._core.has_taker:
+            if not self._core.inbound.has_taker:
                 with self.monitor.changing:
-                    self._core.want_messages()
+                    self._core.inbound.want_messages()
                     self.monitor.progressed()
             if (message := self._reception.take()) is not None:
                 return message

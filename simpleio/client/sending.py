@@ -23,7 +23,7 @@ from ..protocol.ids import new_token
 from ..queues import DROPPED
 from . import clock
 from .config import Config
-from .mailbox.attempts import Outcome
+from .mailbox.attempts import Report
 from .mailbox.phases import Phase
 from .mailbox.protocol import ClientProtocol
 from .mailbox.queues import Outgoing
@@ -124,8 +124,8 @@ class Sending:
         sender, table = self._core.sender, self._deliveries
         item = sender.number(body, event, deadline, headers)
         delivery = table.open(item.id) if callback is None else table.open_with(item.id, callback)
-        if sender.add(item, now) and self._monitor.poller is not None:
-            self._monitor.poller.kick()
+        if sender.add(item, now) and self._monitor.lanes is not None:
+            self._monitor.lanes.kick()
         return delivery
 
     def _queue_all(
@@ -234,7 +234,7 @@ class Sending:
 
     # Settling
 
-    def settle(self, outcome: Outcome) -> None:
+    def settle(self, outcome: Report) -> None:
         """Settle what a request has confirmed, or what the server will never take. Needs the lock."""
         if outcome.confirmed:
             self.refused += len([ack for ack in outcome.confirmed if ack.error is not None])
@@ -306,8 +306,8 @@ class Sending:
         if expired := self._core.sender.expire(now):
             text, why = "not confirmed within its ttl", self._monitor.explain()[0]
             self._fail([(item, Expired(f"{text}, {_fate(item)}: {why}")) for item in expired], keep=False)
-        if self._core.has_unsendable:
-            self._fail(self._core.refuse_unsendable(), keep=True)
+        if self._core.outbound.has_unsendable:
+            self._fail(self._core.outbound.refuse_unsendable(), keep=True)
 
     def _cancel(self, ids: Iterable[str]) -> list[Outgoing]:
         with self._lock, self._changing:

@@ -14,7 +14,7 @@ from ..errors import Error
 from ..signals import Signal
 from .config import Config
 from .link.retry import RetryState
-from .mailbox.attempts import Attempt, Outcome
+from .mailbox.attempts import Attempt, Report
 
 
 class Status:
@@ -39,12 +39,12 @@ class Status:
         if multiplex.signals.messages.receivers and (batch := [*attempt.request.acks, *attempt.items]):
             self._dispatcher.submit(partial(multiplex.signals.messages.emit, multiplex, messages=batch))
 
-    def ended(self, outcome: Outcome) -> None:
-        if outcome.error is not None:
-            self.count_error(outcome.error)
+    def ended(self, report: Report) -> None:
+        if report.error is not None:
+            self.count_error(report.error)
         self.announce()
         self._log_outage()
-        if outcome.missed:
+        if report.missed:
             self.missed()
 
     def missed(self) -> None:

@@ -51,7 +51,7 @@ def test_a_stuck_send_leaves_time_for_acks(running, server, new_client, monkeypa
     threading.Thread(target=lambda: left.add(client.close(timeout))).start()
     eventually(lambda: core.phase is Phase.FLUSHING)
     skip_half_of_the_timeout()
-    eventually(lambda: core.phase is Phase.DRAINING and not core.handler_running)
+    eventually(lambda: core.phase is Phase.DRAINING and not core.inbound.handler_running)
     eventually(lambda: sum(delivery.done() for delivery in deliveries) == len(got))
     skip_half_of_the_timeout()
     assert left.wait(1) == [[stuck]]

@@ -9,7 +9,7 @@ import pytest
 from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client.mailbox.handling import Handling
+from simpleio.client.mailbox.head import HeadOfLine
 from simpleio.client.mailbox.inbox import Inbox
 from simpleio.client.mailbox.queues import Queues
 from simpleio.client.timings import Timings
@@ -121,9 +121,9 @@ def test_a_retry_ends_with_the_ttl_in_both_directions(running, server, new_clien
 @pytest.mark.parametrize("after", [3600, 50_000, 1_000_000])
 def test_with_no_ttl_a_retry_ends_a_day_after_the_first(after):
     queues, first = Queues(), 500.0
-    inbox = Inbox(queues, ack_on_arrival=False)
+    inbox = Inbox(queues)
     inbox.accept(Response([Envelope(id, NO_BODY) for id in ("busy", "next")], [], ResponseAdditions()), 0, 0)
-    handling, now = Handling(inbox), first
+    handling, now = HeadOfLine(inbox), first
     while (envelope := handling.take(now, None, remarks=True)) is not None:
         assert envelope.id == "busy" and not queues.acks and now < first + 86_400
         handling.finish(simpleio.Retry(after), now)

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import math
 import threading
 import time
 from socketserver import ThreadingMixIn
@@ -16,10 +17,12 @@ from support import PATIENCE, PATIENT_GREETING, Seen, eventually, watch
 
 import simpleio
 from simpleio.client import clock
+from simpleio.client.http.endpoint import Endpoint
+from simpleio.client.http.transport import Silence, Transport
 from simpleio.client.link.batch_size import FIRST, LEAST, BatchSize
 from simpleio.client.link.content_filter import ContentFilter
-from simpleio.client.link.idle_trust import IdleTrust
-from simpleio.client.link.spread import Spread
+from simpleio.client.link.limits import Limit, count_limit
+from simpleio.client.link.retry import spread_delay, spread_retry_after
 from simpleio.client.mailbox.attempts import Attempt, Lane
 from simpleio.client.mailbox.batches import Batcher
 from simpleio.client.mailbox.queues import Queues
@@ -27,6 +30,7 @@ from simpleio.client.mailbox.sender import Sender
 from simpleio.client.timings import Timings
 from simpleio.protocol.limits import BATCH
 from simpleio.protocol.messages import Ack, Request, RequestAdditions
+from simpleio.protocol.wire import Encoded
 
 # Slow links. Times are a twentieth of the defaults, so 400 kB/s stands for 20 kB/s.
 
@@ -119,16 +123,18 @@ def test_a_backlog_comes_through_a_gateway_that_fails_long_responses(
 
 def test_sends_that_pass_do_not_undo_the_shrinking_of_acks():
     queues = Queues()
-    batcher, sender = Batcher(queues, 10, False, Timings()), Sender(queues, "stream", 10)
+    batcher, sender = Batcher(queues, 10, Timings(), consecutive=False), Sender(queues, "stream", 10)
     queues.put_back([], [Ack(str(n), b"1" * 1000) for n in range(1000)])
 
     def attempt(lane, acks, size):
-        return Attempt(lane, Request("me", [], acks, RequestAdditions(), 0), [], size, 0, 0, 10, False)
+        return Attempt(
+            0, 0, 10, 0, False, size, lane, Request("me", [], acks, RequestAdditions(), 0), [], False
+        )
 
     for most in (FIRST, FIRST // 4, LEAST):
         batch = batcher.take(Lane.ACK, sender, 0, messages=False, acks=True, just_one=False)
         assert most / 2 < batch.size <= most
-        batcher.failed(attempt(Lane.ACK, batch.acks, batch.size), simpleio.TransportError("cut"))
+        batcher.failed(attempt(Lane.ACK, batch.acks, batch.size), simpleio.TransportError("cut"), 0)
         batcher.answered(attempt(Lane.SEND, [], 10_000), 0.01)
 
 
@@ -161,7 +167,7 @@ def test_batch_size():
     assert size.budget(0) == FIRST  # small batches say nothing
     size.answered(FIRST, 0.001)
     assert size.budget(0) == BATCH and size.timeout(BATCH, 10) == 10
-    size.too_large(1000, 0)
+    size.allowed.failed(1000, 0)
     assert (size.budget(1), size.budget(601)) == (500, BATCH)
     size.answered(800_000, 8)
     assert size.budget(601) == 500_000
@@ -203,14 +209,39 @@ def test_connections_that_a_nat_forgot_are_not_used(serve, new_link, new_client,
     assert client.stats()["errors"] == 0
 
 
-def test_idle_trust():
-    trust = IdleTrust(35, Timings())
-    trust.ended(0)
-    assert [trust.reuse(now) for now in (-1, 21, 16)] == [False, False, True]
-    trust.went_silent(26), trust.ended(26)
-    assert [trust.reuse(now) for now in (35, 34)] == [False, True]
-    trust.ended(1000)
-    assert trust.reuse(1016)
+def test_a_connection_that_went_silent_halves_the_pause_that_is_trusted(scripted, stack, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    options = dict.fromkeys(["headers", "params", "auth", "cookies", "cert", "proxies"])
+    endpoint = Endpoint(scripted.url, verify=True, **options)
+    transport = Transport(endpoint, endpoint.new_jar(), 35, 1000, Timings())
+    stack.callback(transport.close)
+    scripted.script = lambda request: request.data == b"0" or request.reply()
+
+    def is_reused_after(pause):
+        nonlocal now
+        transport.exchange(Encoded(b"1"), 0, PATIENCE)
+        now += pause
+        transport.exchange(Encoded(b"1"), 0, PATIENCE)
+        before, after = [each.socket for each in scripted.requests if each.data == b"1"][-2:]
+        return before is after
+
+    assert [is_reused_after(pause) for pause in (-1, 21, 16)] == [False, False, True]
+    now += 16
+    with pytest.raises(Silence):
+        transport.exchange(Encoded(b"0"), 0, 0.01)
+    assert [is_reused_after(pause) for pause in (9, 7, 1000, 16)] == [False, True, False, True]
+
+
+def test_a_limit_recovers_by_successes_or_else_by_time():
+    count, hold = count_limit(100), Limit(25, shrink=0.5, relearn=600)
+    sizes = []
+    for passes in (False, True, False, False, False, False, False, True, True):
+        count.passed() if passes else count.failed(count.at(0), 0)
+        sizes.append(math.ceil(count.at(1e9)))
+    assert sizes == [100, 100, 100, 25, 7, 2, 1, 2, 4]
+    hold.failed(10, 0), hold.passed()
+    assert (hold.at(599), hold.at(600)) == (5, 25)
 
 
 # Content filters
@@ -312,9 +343,9 @@ def test_a_filter_and_a_foreign_server_that_has_no_ids(scripted, new_client):
 
 def test_a_refused_empty_request_clears_a_suspect():
     verdict = ContentFilter()
-    assert not verdict.refused(["a"], 200) and not verdict.refused(["a"], 200)
+    assert not verdict.refused(["a"], 200, 0) and not verdict.refused(["a"], 200, 0)
     verdict.empty_refused()
-    assert [verdict.refused(["a"], 200) for _ in range(3)] == [False, False, True]
+    assert [verdict.refused(["a"], 200, 0) for _ in range(3)] == [False, False, True]
 
 
 # Caches
@@ -360,7 +391,7 @@ def test_clients_fall_out_of_step_in_a_long_outage(scripted, new_client):
 
 
 def test_spread():
-    most, backoff = Spread(lambda: 1.0), simpleio.Backoff()
-    assert [most.delay(backoff, n) for n in range(8)] == [0.1, 0.2, 0.4, 0.8, 1.6, 1.6, 3.2, 5]
-    assert Spread(lambda: 0.0).delay(backoff, 99) == most.delay(simpleio.Backoff(10, 10), 99) == 10
-    assert (most.retry_after(1), most.retry_after(60)) == (1, 75)
+    backoff = simpleio.Backoff()
+    assert [spread_delay(backoff, n, 1) for n in range(8)] == [0.1, 0.2, 0.4, 0.8, 1.6, 1.6, 3.2, 5]
+    assert spread_delay(backoff, 99, 0) == spread_delay(simpleio.Backoff(10, 10), 99, 1) == 10
+    assert (spread_retry_after(1, 1), spread_retry_after(60, 1)) == (1, 75)

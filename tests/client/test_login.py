@@ -41,4 +41,4 @@ def test_a_late_greeting_does_not_change_the_user_of_the_session():
     late, prompt = core.begin(Lane.POLL, 0), core.begin(Lane.ACK, 0)
     answer(prompt, "second", "bob")
     answer(late, "third", "alice")
-    assert (core.peer.session, core.login.changes) == ("second", 1)
+    assert (core.remote.peer.session, core.remote.login.changes) == ("second", 1)

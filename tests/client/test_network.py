@@ -320,7 +320,7 @@ def test_tls_in_children_that_are_forked_as_the_parent_connects(programs, secure
 import os, sys, time, warnings, simpleio
 warnings.simplefilter("ignore")
 {patch}
-simpleio.client.http.transport.HANDSHAKE = 20
+simpleio.client.http.transport.HANDSHAKE_S = 20
 for n in range(8):
     with simpleio.Client(sys.argv[1], protocol=sys.argv[2], verify=sys.argv[3]) as client:
         time.sleep(0.001 * n)

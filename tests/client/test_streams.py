@@ -8,8 +8,8 @@ import pytest
 from support import PATIENCE, Seen, eventually, skip_client_time, user, watch
 
 import simpleio
-from simpleio.client.link.event_streams import StreamTrust
-from simpleio.client.mailbox import timetable
+from simpleio.client.link.fallback import StreamFallback
+from simpleio.client.mailbox.inbound import MANY_ACKS
 from simpleio.client.timings import Timings
 from simpleio.protocol.limits import WINDOW
 
@@ -292,7 +292,7 @@ def test_the_first_event_confirms_the_polls_acks_however_many(scripted, greeted)
     greeted(timings=patient(linger=PATIENCE))
     scripted.next().reply(*(user(f"m.{n}") for n in range(1, 1001)), cursor="c.1000", **SESSION)
     poll = scripted.next()
-    assert len(poll.acked) > timetable.MANY_ACKS
+    assert len(poll.acked) > MANY_ACKS
     Stream(poll).write(event(at=1000)).poll.hang_up()
     assert not set(scripted.next().acked) & set(poll.acked)
 
@@ -382,7 +382,7 @@ def test_a_redirect_that_adds_a_slash_is_remembered_while_it_holds(scripted, new
 
 
 def test_each_blamed_stream_doubles_the_pause_until_one_opens():
-    trust, now = StreamTrust(Timings()), 0.0
+    trust, now = StreamFallback(Timings()), 0.0
     for pause in [60, 120, 240, 480, 600, 600]:
         trust.stream_failed(now)
         trust.request_succeeded(now)
@@ -395,7 +395,7 @@ def test_each_blamed_stream_doubles_the_pause_until_one_opens():
 
 
 def test_an_answer_from_before_an_outage_does_not_blame_the_stream():
-    trust = StreamTrust(Timings())
+    trust = StreamFallback(Timings())
     trust.stream_failed(10)
     trust.request_succeeded(9)
     trust.request_failed()

@@ -1,4 +1,6 @@
-"""The threads that carry the core's requests. They only move bytes and wait.
+"""The threads that carry a core's requests, of whatever kind. They only move bytes and wait.
+
+A lane is a thread with a connection, and carries one request at a time.
 
 Invariant: a lane sleeps until the moment that the core last gave it, and `kick` wakes it if that moment has
 moved closer. Waking every lane at every change would cost a thread switch for each message.
@@ -6,19 +8,73 @@ Only a lane says whether it sleeps, so `start`, `kick` and `stop` can be repeate
 """
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
+from enum import Enum
 from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 from ..._system.threads import Condition, spawn
 from ...errors import Error, ProtocolError
-from ...protocol.messages import Response
-from ...protocol.wire import Wire
+from ...protocol.wire import Encoded
 from .. import clock
-from ..mailbox.attempts import COPY_LANES, Attempt, Lane, Outcome
-from ..mailbox.protocol import ClientProtocol
-from ..mailbox.timetable import NEVER, NOW
+from ..link.calls import NEVER, NOW, Call
 from .transport import Silence, Transport, Unreachable
+
+L = TypeVar("L", bound=Enum)  # a lane; its value names its thread
+C = TypeVar("C", bound=Call)
+A = TypeVar("A", contravariant=True)  # a decoded response or event
+R = TypeVar("R", covariant=True)  # what the core has to report to the user
+
+
+class Core(Protocol[L, C, A, R]):
+    """What lanes need of a pure core. They call it under the lock, and ask for the times after each call."""
+
+    @property
+    def flying(self) -> Mapping[L, C]:
+        """The calls that have begun and not ended. Reports may still come of others, and must be ignored."""
+
+    def ready_at(self, lane: L) -> float:
+        """When the lane should `begin` a call."""
+
+    def abort_at(self) -> float:
+        """When to `abort` the call of the first lane, which is the one that polls."""
+
+    def begin(self, lane: L, now: float) -> C: ...
+
+    def succeeded(self, call: C, response: A, now: float, /) -> R: ...
+
+    def streamed(self, call: C, event: A, now: float, /) -> R:
+        """An event has come. The lane reads on for as long as the call stays in `flying`."""
+
+    def stream_ended(self, call: C, now: float, /) -> R:
+        """Cleanly, and after at least one event."""
+
+    def failed(self, call: C, error: Error, now: float, /, *, left: bool) -> R:
+        """``left`` is false if it is certain that no byte reached the server."""
+
+    def timed_out(self, call: C, error: Error, now: float, /) -> R:
+        """The request went out, and was met with silence for its ``timeout``."""
+
+    def abort(self, call: C, now: float, /) -> None:
+        """It has been given up, which is no failure."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks(Generic[C, A, R]):
+    """What lanes need of their owner."""
+
+    connect: Callable[[], Transport]
+    # With the lock:
+    prepare: Callable[[float], bool]  # before a call. True if it changed the core, which is then asked again
+    began: Callable[[C], None]
+    report: Callable[[R], None]
+    # Without it:
+    encode: Callable[[C], Encoded]
+    decode: Callable[[C, bytes], A]  # raises ProtocolError
+    after_report: Callable[[], None]
+    recover: Callable[[BaseException], None]  # gets what a lane has raised, on that lane's thread
 
 
 class _Worker:
@@ -37,39 +93,30 @@ class _Worker:
         self._wake.notify_all()
 
 
-class Poller:
-    """One run of a client, from `connect` to `disconnect`: a thread and a connection for each lane.
+class Lanes(Generic[L, C, A, R]):
+    """One core's lanes, from `connect` to `disconnect`. Its methods need the lock.
 
-    Few clients ever send a copy, so those lanes start only when they are first needed.
-
-    Its methods are called with ``lock`` held, and so are ``expire``, ``began`` and ``ended``. ``after``
-    follows ``ended``, without it. ``recover`` gets what a thread has raised, on that thread.
+    The first of ``lanes`` polls. A thread cannot abort its own request, so the last keeps watch over the
+    first. It should be the least busy, and opens no connection if it never has a call of its own.
+    The ``spare`` lanes start in turn, when they are first due, and may never.
     """
 
     def __init__(
         self,
-        core: ClientProtocol,
+        core: Core[L, C, A, R],
         lock: "threading.RLock",
-        wire: Wire,
-        connect: Callable[[], Transport],
-        expire: Callable[[float], None],
-        began: Callable[[Attempt], None],
-        ended: Callable[[Outcome], None],
-        after: Callable[[], None],
-        recover: Callable[[BaseException], None],
+        hooks: Hooks[C, A, R],
+        lanes: Sequence[L],
+        spare: Sequence[L] = (),
     ) -> None:
         self._core = core
         self._lock = lock
-        self._wire = wire
-        self._expire = expire
-        self._began = began
-        self._ended = ended
-        self._after = after
-        self._connect = connect
-        self._recover = recover
+        self._hooks = hooks
+        self._lanes = lanes
+        self._watcher = lanes[-1]
         self._stopped = False
-        self._workers: dict[Lane, _Worker] = {}
-        self._unstarted = list(COPY_LANES)
+        self._workers: dict[L, _Worker] = {}
+        self._unstarted = list(spare)
 
     @property
     def threads(self) -> list[threading.Thread]:
@@ -77,13 +124,14 @@ class Poller:
 
     def start(self) -> None:
         """Start those of the usual lanes that have no thread."""
-        for lane in (Lane.POLL, Lane.SEND, Lane.ACK):
+        for lane in self._lanes:
             if lane not in self._workers or self._workers[lane].thread is None:
                 self._start(lane)
 
-    def _start(self, lane: Lane) -> None:
-        worker = self._workers[lane] = _Worker(self._lock, self._connect())  # first, so that `stop` finds it
-        worker.thread = spawn(lane.value, partial(self._run, lane, worker), self._recover)
+    def _start(self, lane: L) -> None:
+        worker = _Worker(self._lock, self._hooks.connect())
+        self._workers[lane] = worker  # first, so that `stop` finds it
+        worker.thread = spawn(lane.value, partial(self._run, lane, worker), self._hooks.recover)
 
     def kick(self) -> None:
         """The core's state has changed: wake the lanes that now have something to do sooner."""
@@ -91,13 +139,13 @@ class Poller:
             if worker.asleep_until != NOW and self._due(lane) < worker.asleep_until:
                 worker.wake()
         if self._unstarted and not self._stopped and self._due(self._unstarted[0]) != NEVER:
-            with suppress(RuntimeError):  # no thread can be started, as at exit; a copy is never needed
+            with suppress(RuntimeError):  # no thread can be started, as at exit
                 self._start(self._unstarted.pop(0))
 
-    def abort(self, lane: Lane) -> None:
-        if (attempt := self._core.flying.get(lane)) is not None:
+    def abort(self, lane: L) -> None:
+        if (call := self._core.flying.get(lane)) is not None:
             self._workers[lane].transport.abort()  # first: a request that only we have cut just fails
-            self._core.abort(attempt, clock.now())
+            self._core.abort(call, clock.now())
 
     def stop(self) -> None:
         self._stopped = True
@@ -105,71 +153,68 @@ class Poller:
             self.abort(lane)
             worker.wake()
 
-    def _due(self, lane: Lane) -> float:
+    def _due(self, lane: L) -> float:
         at = self._core.ready_at(lane)
-        return min(at, self._core.abort_at()) if lane is Lane.ACK else at  # the least busy lane keeps watch
+        return min(at, self._core.abort_at()) if lane is self._watcher else at
 
-    def _run(self, lane: Lane, worker: _Worker) -> None:
+    def _run(self, lane: L, worker: _Worker) -> None:
         with self._lock:
             if worker.thread is None:  # see `spawn`
                 return
         try:
-            while (attempt := self._next(lane, worker)) is not None:
-                report = self._perform(attempt, worker.transport)
-                self._report(report)
-                del attempt, report  # an idle lane keeps no batch alive
+            while (call := self._next(lane, worker)) is not None:
+                end = self._perform(lane, call, worker.transport)
+                self._report(end)
+                del call, end  # an idle lane keeps no batch alive
         finally:
             worker.transport.close()
 
-    def _report(self, report: Callable[[float], Outcome]) -> None:
+    def _report(self, tell_core: Callable[[float], R]) -> None:
         with self._lock:
-            self._ended(report(clock.now()))
-        self._after()
+            self._hooks.report(tell_core(clock.now()))
+        self._hooks.after_report()
 
-    def _next(self, lane: Lane, worker: _Worker) -> Attempt | None:
+    def _next(self, lane: L, worker: _Worker) -> C | None:
         with self._lock:
             while not self._stopped:
                 now = clock.now()
                 if (due := self._due(lane)) > now:
                     worker.sleep(due)
-                elif self._core.sender.next_expiry <= now or self._core.has_unsendable:
-                    self._expire(now)  # gives up both kinds; the ttl's alarm is late after a suspension
+                elif self._hooks.prepare(now):
+                    continue
                 elif self._core.ready_at(lane) > now:
-                    self.abort(Lane.POLL)
+                    self.abort(self._lanes[0])
                     self.kick()
                 else:
                     worker.transport.arm()
-                    attempt = self._core.begin(lane, now)
-                    self._began(attempt)
+                    call = self._core.begin(lane, now)
+                    self._hooks.began(call)
                     self.kick()
-                    return attempt
+                    return call
             return None
 
-    def _perform(self, attempt: Attempt, transport: Transport) -> Callable[[float], Outcome]:
+    def _perform(self, lane: L, call: C, transport: Transport) -> Callable[[float], R]:
         """Make the request, outside the lock. Returns what to tell the core."""
-        request = attempt.request
         try:
-            encoded = self._wire.encode_request(request)
-            answer = transport.exchange(encoded, request.wait, attempt.timeout, request.accepts_stream)
+            answer = transport.exchange(
+                self._hooks.encode(call), call.wait, call.timeout, call.accepts_stream
+            )
             if isinstance(answer, bytes):
-                return partial(self._core.succeeded, attempt, self._decode(answer, attempt))
-            self._follow(attempt, answer)
-            return partial(self._core.stream_ended, attempt)
+                return partial(self._core.succeeded, call, self._hooks.decode(call, answer))
+            self._follow(lane, call, answer)
+            return partial(self._core.stream_ended, call)
         except Silence as error:
-            return partial(self._core.timed_out, attempt, error)
+            return partial(self._core.timed_out, call, error)
         except Error as error:
-            return partial(self._core.failed, attempt, error, left=not isinstance(error, Unreachable))
+            return partial(self._core.failed, call, error, left=not isinstance(error, Unreachable))
 
-    def _follow(self, attempt: Attempt, events: Generator[bytes, None, None]) -> None:
-        """Report each event as it comes, until the stream ends or the core has ended the attempt."""
+    def _follow(self, lane: L, call: C, events: Generator[bytes, None, None]) -> None:
+        """Report each event as it comes, until the stream ends or the core has ended the call."""
+        data = None
         with closing(events):
             for data in events:
-                self._report(partial(self._core.streamed, attempt, self._decode(data, attempt)))
-                if self._core.flying.get(attempt.lane) is not attempt:
+                self._report(partial(self._core.streamed, call, self._hooks.decode(call, data)))
+                if self._core.flying.get(lane) is not call:
                     return
-
-    def _decode(self, data: bytes, attempt: Attempt) -> Response:
-        try:
-            return self._wire.decode_response(data, attempt.request)
-        except ProtocolError as error:
-            raise ProtocolError(f"the answer is not the {self._wire.name} protocol: {error}") from None
+        if data is None:
+            raise ProtocolError("the response ended before its first event")

@@ -7,6 +7,7 @@ socket. Invariant: after `abort`, the request in progress or about to begin fail
 
 import contextlib
 import email.utils
+import math
 import socket
 import ssl
 import struct
@@ -31,14 +32,15 @@ from ...errors import Error, ProtocolError, TransportError
 from ...protocol.bodies.codec import require_shallow
 from ...protocol.sse import EVENT_STREAM
 from ...protocol.wire import ADDITIONS_HEADER, Encoded
-from ..link.idle_trust import IdleTrust
+from ..link.limits import Limit
 from ..timings import Timings
 from .endpoint import Endpoint, displayed
 from .events import event_bodies, is_event_stream
 
 MAX_REDIRECTS = 5
 PIECE = 1 << 16  # bytes in one write: a socket's timeout covers all of a write, however well it is going
-HANDSHAKE = 1.0  # seconds for which a fork waits for TLS to be set up
+HANDSHAKE_S = 1.0  # for which a fork waits for TLS to be set up
+BRIEF_PAUSE_S = 1.0  # no NAT forgets sooner, so silence after a shorter pause has another cause
 RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # as SO_LINGER
 
 _handshakes: dict[object, float] = {}  # those in progress, and when they began
@@ -47,7 +49,7 @@ _handshakes: dict[object, float] = {}  # those in progress, and when they began
 def _await_handshakes() -> None:
     """A child that is forked while OpenSSL holds one of its locks hangs at its own first connection."""
     began = list(_handshakes.copy().items())
-    while any(key in _handshakes and time.monotonic() < at + HANDSHAKE for key, at in began):
+    while any(key in _handshakes and time.monotonic() < at + HANDSHAKE_S for key, at in began):
         time.sleep(0.001)
 
 
@@ -231,7 +233,7 @@ class _Adapter(HTTPAdapter):
 
 
 class Transport:
-    """One thread makes the requests. `arm` and `abort` are called under the poller's lock."""
+    """One thread makes the requests. `arm` and `abort` are called under the lock of its lanes."""
 
     def __init__(
         self,
@@ -246,7 +248,11 @@ class Transport:
         self._jar = jar
         self._connect_timeout = connect_timeout
         self._max_size = max_size
-        self._trust = IdleTrust(connect_timeout, timings)
+        self._longest_pause = Limit(  # 20 s of the default 35
+            connect_timeout * 4 / 7, shrink=1 / 2, least=BRIEF_PAUSE_S, relearn=timings.relearn
+        )
+        self._idle_since = -math.inf
+        self._pause = 0.0  # before the current request, if it reuses the connection
         self._line = _Line()
         self._adapter = _Adapter(self._line)
         self.abort = self._line.abort
@@ -270,8 +276,7 @@ class Transport:
         if encoded.query:
             url += ("&" if "?" in url else "?") + encoded.query
         self._line.begin_request()
-        if not self._trust.reuse(time.time()):
-            self._line.close()
+        self._close_if_forgotten(time.time())
         events = None
         try:
             for _ in range(MAX_REDIRECTS):
@@ -295,6 +300,17 @@ class Transport:
                 self._end_request()
         self._fail(fault)
 
+    def _close_if_forgotten(self, now: float) -> None:
+        """A NAT forgets an idle connection and tells neither end, so a request on it costs a whole timeout.
+
+        One is reused only after a pause that is shorter than a held poll, which the path has to bear anyway.
+        ``now`` is the wall clock's, which runs while the machine sleeps. A step costs at most a connection.
+        """
+        self._pause = now - self._idle_since
+        if not 0 <= self._pause <= self._longest_pause.at(now):
+            self._pause = 0.0
+            self._line.close()
+
     def _events(self, response: requests.Response) -> Generator[bytes, None, None]:
         # `read1` gives what has come, chunked or not. `read` would wait until it had a whole piece.
         chunks: Iterable[bytes] = iter(partial(response.raw.read1, PIECE, decode_content=True), b"")
@@ -316,15 +332,15 @@ class Transport:
 
     def _end_request(self) -> None:
         self._line.close_unless_kept_alive()
-        self._trust.ended(time.time())
+        self._idle_since = time.time()
 
     def _fail(self, fault: Exception) -> NoReturn:
         """Call this outside the handler. It chains none of requests' own errors, which quote the query."""
         self._line.close()
         root = _root_cause(fault)
         failure = self._translate(fault, root)
-        if isinstance(failure, Silence):
-            self._trust.went_silent(time.time())
+        if isinstance(failure, Silence) and self._pause > BRIEF_PAUSE_S:
+            self._longest_pause.failed(self._pause, time.time())
         raise failure from (None if isinstance(root, requests.RequestException) else root)
 
     def _send(

@@ -12,10 +12,9 @@ order, no message first arrives ahead of an earlier one, and a peer that can tel
 Sizes are weights, in bytes.
 """
 
-import math
-
 from ...protocol.limits import BATCH
 from ..timings import Timings
+from .limits import Limit
 
 FIRST = 64_000  # before anything is known: three seconds at 20 kB/s
 LEAST = 4_000  # with less, a request is mostly headers, so its size is not why it failed
@@ -24,15 +23,13 @@ GROWTH = 16  # a short burst may pass a rate limit unslowed, so it vouches for o
 
 class BatchSize:
     def __init__(self, timeout: float, timings: Timings) -> None:
-        self._relearn = timings.relearn
         self._target = timeout / 2
         self._fits = FIRST
-        self._allowed = BATCH  # by whatever answers 413
-        self._allowed_until = -math.inf
+        self.allowed = Limit(BATCH, shrink=1 / 2, relearn=timings.relearn)  # by whatever answers 413
 
     def budget(self, now: float) -> int:
         """The most that the next batch may weigh, unless it is a single message."""
-        return min(self._fits, self._allowed if now < self._allowed_until else BATCH)
+        return min(self._fits, int(self.allowed.at(now)))
 
     def timeout(self, size: int, usual: float) -> float:
         """How long to wait for the answer to a batch of this size."""
@@ -51,7 +48,3 @@ class BatchSize:
             self._fits = min(self._fits, max(size // 4, LEAST))
             if count == 1:  # it can shrink no further, so it gets the time of a link of unknown speed
                 self._fits = min(self._fits, FIRST)
-
-    def too_large(self, size: int, now: float) -> None:
-        """The batch got a 413."""
-        self._allowed, self._allowed_until = size // 2, now + self._relearn

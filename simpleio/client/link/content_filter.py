@@ -13,6 +13,7 @@ filter is taken to refuse everything. That is an outage, and no more are given u
 from collections.abc import Iterable
 
 from ...protocol.limits import BATCH
+from .limits import Limit
 
 STATUSES = (403, 406)  # ModSecurity is often set to answer 406
 STRIKES = 3  # refusals of one body
@@ -23,16 +24,16 @@ SUSPECTS = 8  # whose refusals are remembered: one that expires meanwhile never 
 class ContentFilter:
     def __init__(self) -> None:
         self.probe_due = False  # no body may be sent until a probe has passed
-        self.budget = BATCH  # the most that a batch may weigh, unless it is a single message
+        self.budget = Limit(BATCH, shrink=1 / 2, least=1)  # a batch's weight, unless it is a single message
         self._strikes: dict[str, int] = {}
         self._given_up = 0
 
-    def refused(self, ids: list[str], size: int) -> bool:
+    def refused(self, ids: list[str], size: int, now: float) -> bool:
         """A batch with a body in it was refused. Returns whether to give up its only member."""
         if self._given_up >= IN_A_ROW:
             return False
         self.probe_due = True
-        self.budget = size // 2
+        self.budget.failed(size, now)
         if len(ids) > 1:
             return False
         strikes = self._strikes.pop(ids[0], 0) + 1
@@ -47,7 +48,7 @@ class ContentFilter:
     def empty_refused(self) -> None:
         """A request with no body of the user's was refused, so the bodies were not to blame."""
         self._strikes.clear()
-        self.budget = BATCH
+        self.budget.reset()
 
     def probe_passed(self) -> None:
         self.probe_due = False
@@ -55,7 +56,7 @@ class ContentFilter:
     def passed(self, ids: Iterable[str]) -> None:
         """A batch with a body in it got through."""
         self._given_up = 0
-        self.budget = min(2 * self.budget, BATCH)
+        self.budget.passed()
         if self._strikes:
             for id in ids:
                 self._strikes.pop(id, None)

@@ -1,16 +1,57 @@
-"""How many messages to ask about in one request, on a link that cannot carry a long response.
+"""Limits that the way to the server has, and that only failures reveal.
 
-A response counts only if it arrives whole, and we cannot know its size in advance: a poll brings messages,
-and a batch brings replies. Where a gateway limits time or size, or a slow link keeps dropping, the same
-request would fail again and again. So repeated failures make the portion smaller, down to one message.
+A gateway may limit the size of a request or the length of a hold, a NAT the pause on a connection, and a
+slow link the length of a response. The same request would fail again and again, so each has a `Limit`, which
+shrinks when a request fails. docs/architecture-client.rst lists them.
 
-Invariant: success restores the portion in a few round trips, since the failures may have been an outage.
+Invariant: every limit recovers, since the failures may have been an outage, or the network may change.
 """
 
-import math
 from http import HTTPStatus
 
 from ...errors import Error, TransportError
+from .calls import NEVER
+
+
+class Limit:
+    """The most of something to try, from ``least`` to ``full``.
+
+    A failure brings it to ``shrink`` times what was tried, unless it is among the first ``excused`` in a row.
+    It is full again ``relearn`` seconds later. With no ``relearn``, each success doubles it instead.
+    """
+
+    def __init__(
+        self, full: float, *, shrink: float, least: float = 0, excused: int = 0, relearn: float = NEVER
+    ) -> None:
+        self._full, self._least, self._shrink = full, least, shrink
+        self._excused, self._relearn = excused, relearn
+        self.reset()
+
+    def reset(self) -> None:
+        self._most, self._until, self._failures = self._full, NEVER, 0
+
+    def at(self, now: float) -> float:
+        return self._most if now < self._until else self._full
+
+    def failed(self, tried: float, now: float) -> None:
+        self._failures += 1
+        if self._failures > self._excused:
+            self._most = min(max(tried * self._shrink, self._least), self._full)
+            self._until = now + self._relearn
+
+    def passed(self) -> None:
+        self._failures = 0
+        if self._relearn == NEVER:
+            self._most = min(2 * self._most, self._full)
+
+
+def count_limit(full: int) -> Limit:
+    """On the messages that one request is about. Round it up.
+
+    A response counts only if it arrives whole, and its size cannot be known in advance: a poll brings
+    messages, and a batch brings replies. One failure alone is more likely a dropped connection.
+    """
+    return Limit(full, shrink=1 / 4, least=1, excused=1)
 
 
 def may_be_for_size(error: Error) -> bool:
@@ -19,20 +60,3 @@ def may_be_for_size(error: Error) -> bool:
     if status is None or status == HTTPStatus.REQUEST_TIMEOUT:
         return True
     return status >= HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.SERVICE_UNAVAILABLE
-
-
-class Portion:
-    def __init__(self, whole: int) -> None:
-        self._whole = whole
-        self._is_failing = False
-        self.most = whole
-
-    def failed(self, count: int) -> None:
-        """The request was about ``count`` messages. One failure alone is more likely a dropped connection."""
-        if self._is_failing:
-            self.most = math.ceil(min(count, self.most) / 4)
-        self._is_failing = True
-
-    def succeeded(self) -> None:
-        self._is_failing = False
-        self.most = min(2 * self.most, self._whole)

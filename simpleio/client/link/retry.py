@@ -5,24 +5,40 @@ and declare a disconnection too soon. Invariant: requests that began in the same
 nothing but time ends a wait that the server asked for with ``Retry-After``.
 
 A poll may fail only because its answer is too long for the link. That delays the next poll, and no message.
+
+An outage cuts every client off at the same moment. With equal delays they would stay in step, and all hit the
+server in the instant that it is back, so long delays are spread by chance.
 """
 
 import math
 
 from ...errors import Error, TransportError
 from .backoff import Backoff, chance
-from .spread import Spread
 
-MAX_RETRY_AFTER = 300.0  # a mistaken header must not silence a client for a day
+MAX_RETRY_AFTER_S = 300.0  # a mistaken header must not silence a client for a day
+EXACT_DELAYS = 5  # 0.1 to 1.6 s by default, as the protocols publish them
+LONG_RETRY_AFTER_S = 2.0
+
+
+def spread_delay(backoff: Backoff, attempts: int, luck: float) -> float:
+    """The backoff's delay, less up to half as ``luck`` goes from 0 to 1, but never below its ``min``."""
+    delay = backoff.delay(attempts)
+    if attempts < EXACT_DELAYS or backoff.jitter:
+        return delay
+    return delay - luck * max(0.0, min(delay / 2, delay - backoff.min))
+
+
+def spread_retry_after(seconds: float, luck: float) -> float:
+    """What the server asked for, and up to a quarter more."""
+    return seconds if seconds < LONG_RETRY_AFTER_S else seconds * (1 + luck / 4)
 
 
 class RetryState:
-    """The failure count that all of a client's connections share."""
+    """The failure count that all of a core's lanes share."""
 
     def __init__(self, backoff: Backoff, disconnected_after: int) -> None:
         self._backoff = backoff
         self._disconnected_after = disconnected_after
-        self._spread = Spread(chance)
         self.connected = False
         self.ever_connected = False
         self.failures = 0  # in a row
@@ -76,7 +92,7 @@ class RetryState:
     def obey(self, error: Error, now: float) -> None:
         """Wait for as long as its ``Retry-After`` asks, if it has one."""
         if isinstance(error, TransportError) and error.retry_after:
-            wait = min(self._spread.retry_after(error.retry_after), MAX_RETRY_AFTER)
+            wait = min(spread_retry_after(error.retry_after, chance()), MAX_RETRY_AFTER_S)
             self._told_to_wait = max(self._told_to_wait, now + wait)
 
     def fail(self, error: Error, round: int, now: float, *, of_download: bool = False) -> None:
@@ -93,7 +109,7 @@ class RetryState:
 
     def delay(self, now: float) -> None:
         """Put off the next poll."""
-        self._retry_at = now + self._spread.delay(self._backoff, self.failures)
+        self._retry_at = now + spread_delay(self._backoff, self.failures, chance())
 
     def retry_now(self) -> None:
         self._retry_at = self._send_at = -math.inf

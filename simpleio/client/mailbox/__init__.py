@@ -1,4 +1,5 @@
-"""The client's rules, with no lock, clock or I/O: the time is always an argument.
+"""The rules of the client's mailbox, with no lock, clock or I/O: the time is always an argument.
 
-Start at `protocol.ClientProtocol`, which owns everything else here, and at the table in `phases`.
+Start at `protocol.ClientProtocol`, which joins `outbound`, `inbound` and `peers` in requests, at the times
+that `timetable` gives. docs/architecture-client.rst has the data model and the state tables.
 """

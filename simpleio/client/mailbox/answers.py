@@ -54,28 +54,16 @@ class Journal:
     def __init__(self, login: str | None = None) -> None:
         self.login = login  # stands for the user as whom the outbox's messages are sent
         self.changes: dict[str, Ack | None] = {}  # None for one to erase
-        self._unhandled: set[str] = set()  # acknowledged on arrival, and not yet confirmed
 
     def note_login(self, login: str | None) -> None:
         self.login = login
 
-    def acknowledged_early(self, id: str) -> None:
-        """Its ack must not outlive this run before it has been handled, or a crash would lose it."""
-        self._unhandled.add(id)
-
-    def handled_late(self, id: str) -> None:
-        if id in self._unhandled:
-            self.owed(Ack(id))
-
     def owed(self, ack: Ack) -> None:
-        self._unhandled.discard(ack.id)
         self.changes[ack.id] = ack
 
     def confirmed(self, acks: list[Ack]) -> None:
         for ack in acks:
-            if ack.id in self._unhandled:
-                self._unhandled.remove(ack.id)
-            elif self.changes.pop(ack.id, None) is None:
+            if self.changes.pop(ack.id, None) is None:
                 self.changes[ack.id] = None
 
     def take(self) -> dict[str, Ack | None]:

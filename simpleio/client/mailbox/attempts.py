@@ -6,7 +6,8 @@ from enum import Enum
 from msgspec import Struct
 
 from ...errors import Error
-from ...protocol.messages import Ack, Request
+from ...protocol.messages import Ack, Request, Response
+from ..link.calls import Call
 from .queues import Outgoing
 
 
@@ -30,14 +31,12 @@ class Lane(Enum):
 COPY_LANES = tuple(lane for lane in Lane if lane.copies)
 
 
-class Attempt(Struct, eq=False, frozen=True):
+class Attempt(Call, frozen=True):
+    """A call that carries the mailbox's request."""
+
     lane: Lane
     request: Request
     items: list[Outgoing]
-    size: int
-    started: float
-    round: int  # see `RetryState`
-    timeout: float  # of silence
     crowded: bool  # something that was ready did not fit
 
     @property
@@ -53,15 +52,19 @@ class Attempt(Struct, eq=False, frozen=True):
     @property
     def timed(self) -> bool:
         """Whether its duration tells of the network. A poll's tells only how long it was held."""
-        return bool(self.items) or not self.request.wait
+        return bool(self.items) or not self.wait
 
     @property
     def is_idle_poll(self) -> bool:
         """Whether it asked to be held, and carries no message."""
         return self.lane is Lane.POLL and not self.timed
 
+    def was_acted_on(self, response: Response) -> bool:
+        """The server ignores what a request carries, if that was made in another session."""
+        return response.extra.session == self.request.extra.session
+
     def forget_acks(self) -> None:
-        """The first event of its stream has dealt with them, so its end must not queue them again."""
+        """An event of its stream has dealt with them, so its end must not queue them again."""
         self.request.acks = []
 
     def ids(self) -> Iterator[str]:
@@ -69,7 +72,7 @@ class Attempt(Struct, eq=False, frozen=True):
         yield from (item.id for item in self.items)
 
 
-class Outcome(Struct):
+class Report(Struct):
     """What the runtime has to tell the user about an attempt."""
 
     confirmed: list[Ack] = []

@@ -13,24 +13,24 @@ import math
 from .attempts import COPY_LANES, Attempt
 from .sender import Sender
 
-MOST = 16_000  # bytes of unconfirmed messages: with more, repeating them costs more than it gains
-NEAR = 0.02  # seconds of round trip, below which there is little to gain
-FAR = 0.5  # and above which the link or the server is probably overloaded
+MOST_BYTES = 16_000  # of unconfirmed messages: with more, repeating them costs more than it gains
+NEAR_S = 0.02  # of round trip, below which there is little to gain
+FAR_S = 0.5  # and above which the link or the server is probably overloaded
 A_ROUND_TRIP = 1 + len(COPY_LANES)  # requests: a new message then waits a tenth of a round trip on average
-FIRST_REST = 0.1  # seconds
-LONGEST_REST = 300.0
+FIRST_REST_S = 0.1
+LONGEST_REST_S = 300.0
 
 
 class Copies:
     def __init__(self) -> None:
         self._round_trip = 0.0  # of the last batch
         self._departed = -math.inf  # the last batch or copy
-        self._rest = FIRST_REST
+        self._rest = FIRST_REST_S
         self._resting_until = -math.inf
 
     def ready_at(self, sender: Sender) -> float:
         """When to send a copy, given that a batch is in flight."""
-        worth_it = NEAR <= self._round_trip <= FAR and sender.size <= MOST
+        worth_it = NEAR_S <= self._round_trip <= FAR_S and sender.size <= MOST_BYTES
         if not worth_it or not sender.has_unsent or sender.streams.replaying:
             return math.inf
         return max(self._departed + self._round_trip / A_ROUND_TRIP, self._resting_until)
@@ -44,6 +44,6 @@ class Copies:
     def ended(self, all_confirmed: bool, now: float) -> None:
         """Slow handlers look like a long link, until a copy finds the server still busy with the batch."""
         if all_confirmed:
-            self._rest = max(self._rest / 2, FIRST_REST)
+            self._rest = max(self._rest / 2, FIRST_REST_S)
         elif now >= self._resting_until:
-            self._resting_until, self._rest = now + self._rest, min(4 * self._rest, LONGEST_REST)
+            self._resting_until, self._rest = now + self._rest, min(4 * self._rest, LONGEST_REST_S)

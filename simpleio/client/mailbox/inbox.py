@@ -6,11 +6,6 @@ also gives a cursor, which spares it from repeating. A cursor is only ever echoe
 Invariant: a message is in ``envelopes`` once, never after it has been answered, and takes a place in the
 window until its ack is confirmed. Without the first a handler would run twice, and without the second a slow
 handler or a dead connection would let memory grow without bound.
-
-The ``simpleio`` protocol acknowledges a message as it arrives, and its sender takes that for success. So one
-that could well expire while it waits is acknowledged only as it is handed over. Invariant: those that have
-been acknowledged are ahead of all that have not. Otherwise closing, which runs only the former, would
-reorder them.
 """
 
 from collections import deque
@@ -20,10 +15,11 @@ from msgspec.structs import replace
 
 from ...protocol.limits import RECENT_IDS, WINDOW, WINDOW_BYTES
 from ...protocol.messages import PASSED, Ack, Envelope, Response, ack_weight
+from ..link.calls import NOW
 from .answers import Answers, Journal
 from .queues import Queues
 
-SHORT_TTL = 3600.0  # seconds. A message with less left is not acknowledged on arrival.
+SHORT_TTL_S = 3600.0  # a message with less left is not acknowledged on arrival.
 
 
 class Inbox:
@@ -32,12 +28,12 @@ class Inbox:
     Here an envelope's ``expires`` is its deadline on our own clock.
     """
 
-    def __init__(
-        self, queues: Queues, ack_on_arrival: bool, window: int = WINDOW, journal: Journal | None = None
-    ) -> None:
+    takes_replies = True  # what a handler returns goes into its message's ack
+    may_fill_untended = True  # a message that nobody takes is not lost by coming here
+
+    def __init__(self, queues: Queues, window: int = WINDOW, journal: Journal | None = None) -> None:
         self._queues = queues
-        self.ack_on_arrival = ack_on_arrival
-        self._window = window
+        self.window = window
         self._journal = journal
         self.envelopes: deque[Envelope] = deque()
         self.cursor: str | None = None
@@ -55,17 +51,26 @@ class Inbox:
         """How many more messages fit, once ``leaving`` acks have been confirmed."""
         if self._bytes >= WINDOW_BYTES:
             return 0
-        return max(0, self._window - self.unhandled - self.owed + leaving)
+        return max(0, self.window - self.unhandled - self.owed + leaving)
 
     @property
     def roomy(self) -> bool:
         """Whether it is worth asking for more."""
-        return 2 * (self.unhandled + self.owed) <= self._window and 2 * self._bytes <= WINDOW_BYTES
+        return 2 * (self.unhandled + self.owed) <= self.window and 2 * self._bytes <= WINDOW_BYTES
+
+    @property
+    def acks_due(self) -> float:
+        """When the queued acks have been collected for long enough."""
+        return self._queues.due
+
+    @property
+    def acks_are_coming(self) -> bool:
+        return self.unhandled > 0
 
     @property
     def _overflowing(self) -> bool:
         """Whether it holds more than a server that keeps to the window could have sent."""
-        return self.unhandled > self._window or self._bytes > 2 * WINDOW_BYTES
+        return self.unhandled > self.window or self._bytes > 2 * WINDOW_BYTES
 
     def recount(self, running: Envelope | None, flying: list[Ack]) -> None:
         """Work the counts out again, from the messages that are held and the acks that are unconfirmed."""
@@ -87,7 +92,7 @@ class Inbox:
         all_new = len(arrivals) == len(fresh) and self._known.keys().isdisjoint(arrivals)
         if response.extra.cursor is None:
             # This server knows no window. What does not fit stays unconfirmed, so it will come again.
-            fresh = self._sift(fresh, self._window if self.room() else 0, now)
+            fresh = self._sift(fresh, self.window if self.room() else 0, now)
         elif self._overflowing:
             return 0  # the cursor stays, so they will come again
         else:
@@ -103,10 +108,7 @@ class Inbox:
         for envelope in fresh:
             size += len(envelope.body)
             envelope.expires = None if envelope.ttl is None else asked + envelope.ttl
-        if self.ack_on_arrival and (not self.envelopes or self.is_acknowledged(self.envelopes[-1])):
-            lasting = takewhile(lambda each: each.expires is None or each.expires > now + SHORT_TTL, fresh)
-            for envelope in lasting:
-                self._acknowledge_early(envelope, now)
+        self._arriving(fresh, now)
         self._bytes += size
         self.envelopes += fresh
         self.unhandled += len(fresh)
@@ -121,19 +123,16 @@ class Inbox:
                 if len(fresh) < room:
                     self._known[envelope.id] = None
                     fresh.append(envelope)
-            elif (ack := self._known[envelope.id]) is not None and self.owed < 2 * self._window:
+            elif (ack := self._known[envelope.id]) is not None and self.owed < 2 * self.window:
                 self.owe(replace(ack, id=envelope.id), now)  # an id also carries its type on the wire
         return fresh
 
-    def _acknowledge_early(self, envelope: Envelope, now: float) -> None:
-        ack = self._known[envelope.id] = Ack(envelope.id)
-        self.owe(ack, now)
-        if self._journal is not None:
-            self._journal.acknowledged_early(envelope.id)
+    def _arriving(self, fresh: list[Envelope], now: float) -> None:
+        """These are about to join ``envelopes``."""
 
     def is_acknowledged(self, envelope: Envelope) -> bool:
         """Whether this unhandled message has had its ack, and so will not come again."""
-        return self.ack_on_arrival and not self.is_unanswered(envelope.id)
+        return False
 
     @property
     def head_is_acknowledged(self) -> bool:
@@ -141,7 +140,7 @@ class Inbox:
 
     def poll_answered(self) -> None:
         """No response can now repeat a message whose ack is confirmed, unless the server has lost that."""
-        self._answers.trim(2 * self._window if self.cursor is None else RECENT_IDS)
+        self._answers.trim(2 * self.window if self.cursor is None else RECENT_IDS)
 
     def peek(self) -> Envelope | None:
         """The next message to handle. None while too many bytes of replies wait to leave."""
@@ -153,10 +152,7 @@ class Inbox:
 
     def hand_over(self, now: float) -> Envelope:
         """Like `take`, for a message that the user's code is about to get."""
-        envelope = self.envelopes.popleft()
-        if self.ack_on_arrival and self.is_unanswered(envelope.id):
-            self._acknowledge_early(envelope, now)
-        return envelope
+        return self.envelopes.popleft()
 
     def put_back(self, envelope: Envelope) -> None:
         self.envelopes.appendleft(envelope)
@@ -183,10 +179,6 @@ class Inbox:
         size = len(envelope.body)
         self.unhandled -= 1
         self._bytes -= size
-        if self.ack_on_arrival:
-            if self._journal is not None:
-                self._journal.handled_late(ack.id)
-            return True
         self._known[ack.id] = ack
         if self._journal is not None:
             self._journal.owed(ack)
@@ -227,7 +219,11 @@ class Inbox:
         if acks:
             self._answers.confirmed(acks, replies, sum(map(ack_weight, replies)))
         if self._journal is not None:
-            self._journal.confirmed(acks)
+            self._journal.confirmed(self._journaled(acks))
+
+    def _journaled(self, confirmed: list[Ack]) -> list[Ack]:
+        """Those of these acks of which the journal was told."""
+        return confirmed
 
     def substitute(self, old: Ack, new: Ack, now: float) -> None:
         """Owe ``new`` instead of an ack that is no longer queued, and can never be sent."""
@@ -254,3 +250,62 @@ class Inbox:
         if not self.owed:
             self.awaited = False
         return replies
+
+
+class ConfirmingInbox(Inbox):
+    """For the ``simpleio`` protocol, which acknowledges a message as it arrives.
+
+    Its sender takes that for success. So one that could well expire while it waits is acknowledged only as it
+    is handed over, and no ack reaches the outbox before its message is handled: a crash would lose that.
+
+    Invariant: the messages that have been acknowledged are ahead of all that have not. Otherwise closing,
+    which runs only the former, would reorder them.
+    """
+
+    takes_replies = False
+    may_fill_untended = False
+
+    def __init__(self, queues: Queues, window: int = WINDOW, journal: Journal | None = None) -> None:
+        super().__init__(queues, window, journal)
+        self._unjournaled: set[str] = set()  # acknowledged, and neither handled nor confirmed yet
+
+    @property
+    def acks_due(self) -> float:
+        return NOW
+
+    @property
+    def acks_are_coming(self) -> bool:
+        return False
+
+    def is_acknowledged(self, envelope: Envelope) -> bool:
+        return not self.is_unanswered(envelope.id)
+
+    def _arriving(self, fresh: list[Envelope], now: float) -> None:
+        if not self.envelopes or self.is_acknowledged(self.envelopes[-1]):
+            for envelope in takewhile(lambda e: e.expires is None or e.expires > now + SHORT_TTL_S, fresh):
+                self._acknowledge(envelope, now)
+
+    def hand_over(self, now: float) -> Envelope:
+        envelope = self.envelopes.popleft()
+        if self.is_unanswered(envelope.id):
+            self._acknowledge(envelope, now)
+        return envelope
+
+    def _acknowledge(self, envelope: Envelope, now: float) -> None:
+        ack = self._known[envelope.id] = Ack(envelope.id)
+        self.owe(ack, now)
+        if self._journal is not None:
+            self._unjournaled.add(envelope.id)
+
+    def handled(self, envelope: Envelope, ack: Ack, now: float) -> bool:
+        self.unhandled -= 1
+        self._bytes -= len(envelope.body)
+        if self._journal is not None and ack.id in self._unjournaled:
+            self._unjournaled.remove(ack.id)
+            self._journal.owed(Ack(ack.id))
+        return True
+
+    def _journaled(self, confirmed: list[Ack]) -> list[Ack]:
+        journaled = [ack for ack in confirmed if ack.id not in self._unjournaled]
+        self._unjournaled.difference_update([ack.id for ack in confirmed])
+        return journaled

@@ -10,7 +10,7 @@ Otherwise its next run would send those as the new user's.
 from .answers import Journal
 
 
-class Login:
+class LoginWatch:
     def __init__(self, journal: Journal | None) -> None:
         self._journal = journal
         self._token = None if journal is None else journal.login  # the server's name for the session's user

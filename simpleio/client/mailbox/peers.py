@@ -4,16 +4,26 @@ A client cannot know which it has until one answers, and a deploy can swap one f
 assuming the plain server of its wire format, and each response says which kind gave it. Treating a plain
 server as ours would leave requests hanging, and treating ours as plain would lose deduplication.
 
-Invariant: only `identify` chooses the kind. A peer never changes: it is replaced.
+Invariant: only `Remote` chooses the kind. A peer never changes: it is replaced.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from msgspec import Struct
 
-from ...protocol.messages import COPIES, HEADERS, OUTCOMES, STREAMS, Envelope, ResponseAdditions
+from ...protocol.messages import (
+    COPIES,
+    HEADERS,
+    OUTCOMES,
+    STREAMS,
+    Envelope,
+    RequestAdditions,
+    ResponseAdditions,
+)
+from .answers import Journal
+from .login import LoginWatch
 from .queues import Outgoing
 
 
@@ -74,7 +84,7 @@ class Offer(Struct, frozen=True):
     #: Its clock less ours. The response took time to come, so this errs towards expiring early.
     clock_ahead: float | None = None
     #: It can answer a poll with a stream of events.
-    streams: bool = False
+    event_streams: bool = False
     #: It gives a message's headers to the handler. None until we know.
     headers: bool | None = None
     #: It runs the new messages of a batch that begins with some which it has run.
@@ -89,7 +99,7 @@ class Offer(Struct, frozen=True):
         return Offer(
             remarks=has_acks and OUTCOMES in offers,
             clock_ahead=ahead,
-            streams=STREAMS in offers,
+            event_streams=STREAMS in offers,
             headers=has_acks and HEADERS in offers,
             copies=has_acks and COPIES in offers,
         )
@@ -109,15 +119,50 @@ class Offer(Struct, frozen=True):
         return envelopes
 
 
-def presume(has_acks: bool) -> Peer:
-    """The peer before any response."""
-    return PlainLpio(overlapping=False, greeted=False) if has_acks else PlainSimpleio()
+class Remote:
+    """All that we know of the server: its kind and our session, what it can do, and who it takes us for."""
 
+    def __init__(self, has_acks: bool, may_overlap: bool, journal: Journal | None) -> None:
+        self._has_acks = has_acks
+        self._may_overlap = may_overlap
+        self.peer: Peer = PlainLpio(overlapping=False, greeted=False) if has_acks else PlainSimpleio()
+        self.offer = Offer(headers=None if has_acks else False)
+        self.login = LoginWatch(journal)
 
-def identify(*, has_acks: bool, may_overlap: bool, offered: bool, session: str | None) -> Peer:
-    """The peer that has just answered. ``offered`` is its response's ``overlap``."""
-    if offered and session is not None:
-        return OurServer(overlapping=may_overlap, session=session)
-    if has_acks:
-        return PlainLpio(overlapping=offered and may_overlap, reads_additions=offered)
-    return PlainSimpleio(reads_additions=offered)
+    @property
+    def can_stream(self) -> bool:
+        return self.offer.event_streams and self.peer.overlapping and self.peer.session is not None
+
+    def answered(self, asked: RequestAdditions, answer: ResponseAdditions, stream: str, now: float) -> None:
+        """Learn from a response or an event. ``stream`` is the one in which we now speak."""
+        self.offer = self.offer.after(answer, self._has_acks, now)
+        if asked.bye:
+            return
+        # An answer to a request from an earlier session must not take us back from the present one.
+        peer = self.peer
+        session = answer.session if asked.session == peer.session and asked.stream == stream else peer.session
+        if (True, answer.overlap, session) != (peer.greeted, peer.reads_additions, peer.session):
+            self._identify(answer.overlap, session)
+
+    def names_another_user(self, answer: ResponseAdditions) -> bool:
+        """Note the answer's login. A late answer's counts for no more than its session does."""
+        return (
+            answer.login is not None and answer.session == self.peer.session and self.login.note(answer.login)
+        )
+
+    def leave_session(self) -> None:
+        self._identify(True, None)
+
+    def stop_awaiting_greeting(self) -> None:
+        """It holds even a greeting."""
+        if not self.peer.greeted:
+            self.peer = replace(self.peer, greeted=True)
+
+    def _identify(self, offered: bool, session: str | None) -> None:
+        """``offered`` is the response's ``overlap``."""
+        if offered and session is not None:
+            self.peer = OurServer(overlapping=self._may_overlap, session=session)
+        elif self._has_acks:
+            self.peer = PlainLpio(overlapping=offered and self._may_overlap, reads_additions=offered)
+        else:
+            self.peer = PlainSimpleio(reads_additions=offered)

@@ -14,8 +14,8 @@ from enum import Enum, auto
 
 from ..timings import Timings
 
-HELD_ACKS_WAIT = 1.0  # seconds; another implementation may read our last acks and still hold their request
-EXIT_STALL = 5.0  # seconds that an exit waits for a server that is reachable and confirms nothing
+HELD_ACKS_WAIT_S = 1.0  # another implementation may read our last acks and still hold their request
+EXIT_STALL_S = 5.0  # that an exit waits for a server that is reachable and confirms nothing
 
 
 class Phase(Enum):
@@ -51,10 +51,9 @@ MOVES: dict[Phase, dict[Event, Phase]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class Unfinished:
     """What closing depends on, at one moment."""
 
-    started: bool  # between `connect` and `disconnect`
     messages_pending: bool
     handlers_busy: bool
     acks_owed: bool
@@ -64,7 +63,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Wait:
+class ClosingWait:
     """Ask again when anything has changed, or at ``until``. With ``reconnect``, start the lanes first."""
 
     until: float
@@ -77,6 +76,7 @@ class Lifecycle:
     def __init__(self, timings: Timings) -> None:
         self._timings = timings
         self.phase = Phase.RUNNING
+        self.started = False  # between `connect` and `disconnect`, which change no phase
         self.takes_messages = True  # this and the next follow from the phase, and are read for each message
         self.closed = False
         self.sends_messages = True
@@ -101,48 +101,48 @@ class Lifecycle:
         self._flush_until = min(self._flush_until, now + timeout / 2)
         self.move(Event.CLOSE)
 
-    def advance(self, progress: Progress, now: float) -> Wait | None:
+    def advance(self, left: Unfinished, now: float) -> ClosingWait | None:
         """After `close`, make every move that is due. Returns what to wait for, or None once closed."""
         if self.phase is Phase.FLUSHING:
-            if self._can_flush(progress) and now < self._flush_until:
-                return Wait(self._flush_until)
+            if self._can_flush(left) and now < self._flush_until:
+                return ClosingWait(self._flush_until)
             self.move(Event.FLUSHED)
         if self.phase is Phase.DRAINING:
-            wait = self._drain(progress, now)
+            wait = self._drain(left, now)
             if wait is not None and now < wait.until:
                 return wait
-            may_say_goodbye = progress.session_alive and not self._can_flush(progress)
+            may_say_goodbye = left.session_alive and not self._can_flush(left)
             self.move(Event.DRAINED if may_say_goodbye else Event.END)
             self._goodbye_until = now + self._timings.goodbye
         if self.phase is Phase.GOODBYE:
-            if progress.outbox_erased and not self.goodbye_due:
+            if left.outbox_erased and not self.goodbye_due:
                 self.goodbye_due = True
                 self._goodbye_until = now + self._timings.goodbye
             if now < (until := min(self._goodbye_until, self._deadline)):
-                return Wait(until)
+                return ClosingWait(until)
             self.move(Event.END)
         return None
 
-    def _can_flush(self, progress: Progress) -> bool:
+    def _can_flush(self, left: Unfinished) -> bool:
         """Whether there are messages that waiting could get confirmed."""
-        return progress.messages_pending and progress.started and self.sends_messages
+        return left.messages_pending and self.started and self.sends_messages
 
-    def _drain(self, progress: Progress, now: float) -> Wait | None:
+    def _drain(self, left: Unfinished, now: float) -> ClosingWait | None:
         if self._acks_until is None:
-            if progress.handlers_busy:
-                return Wait(self._deadline)
-            if self.sends_messages and not progress.started:
+            if left.handlers_busy:
+                return ClosingWait(self._deadline)
+            if self.sends_messages and not self.started:
                 # The user has disconnected, so messages stay. But what was handled must not come again.
                 self.sends_messages = False
-                if progress.acks_owed:
-                    return Wait(self._deadline, reconnect=True)
-            if self._can_flush(progress):
-                return Wait(self._deadline)
-            self._acks_until = math.inf if progress.acks_get_answered else now + HELD_ACKS_WAIT
-        if self._can_flush(progress):  # a message that was sent meanwhile
-            return Wait(self._deadline)
-        if progress.acks_owed and progress.started:
-            return Wait(min(self._acks_until, self._deadline))
+                if left.acks_owed:
+                    return ClosingWait(self._deadline, reconnect=True)
+            if self._can_flush(left):
+                return ClosingWait(self._deadline)
+            self._acks_until = math.inf if left.acks_get_answered else now + HELD_ACKS_WAIT_S
+        if self._can_flush(left):  # a message that was sent meanwhile
+            return ClosingWait(self._deadline)
+        if left.acks_owed and self.started:
+            return ClosingWait(min(self._acks_until, self._deadline))
         return None
 
 
@@ -159,5 +159,5 @@ class ExitPatience:
     def lasts(self, confirmed: int, failing: bool, now: float) -> bool:
         if confirmed != self._confirmed:
             self._confirmed, self._progressed = confirmed, now
-        stall = self._outage if failing else EXIT_STALL
+        stall = self._outage if failing else EXIT_STALL_S
         return now <= min(self._progressed + stall, self._deadline)

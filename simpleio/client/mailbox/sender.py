@@ -178,7 +178,7 @@ class Sender:
     def await_acks(self, items: list[Outgoing], since: float) -> None:
         heapq.heappush(self._awaiting, (since + self.patience(items[0]), items[0].seq, items))
 
-    def rewind(self) -> None:
+    def stop_awaiting_acks(self) -> None:
         """Stop waiting for late acks, and queue those messages again in order."""
         if self._awaiting:
             waiting = [item for _, _, items in self._awaiting for item in items] + list(self._queues.messages)

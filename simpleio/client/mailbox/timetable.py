@@ -1,168 +1,128 @@
-"""When each lane should make its next request, and when a held poll should be given up for another.
+"""Which lane carries what and when, and when a held poll should be given up for another request.
 
-Requests cost the server threads, and waiting costs the user time, so whatever can ride with a request that is
-due anyway does. Invariant: these functions only read the core, and their answers change only when it does.
-So a driver may sleep until the moment that it was given, provided that it asks again after every change.
+`Outbound` says when messages are due, and `Inbound` when acks and polls are. This only shares them out among
+the lanes, in the way that the peer allows. Requests cost the server threads, and waiting costs the user time,
+so whatever can ride with a request that is due anyway does.
+
+Invariant: it has no state, so its answers change only when the core does. A driver may sleep until the
+moment that it was given, provided that it asks again after every change.
 """
 
-import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from ...protocol.messages import Request
-from .attempts import COPY_LANES, Lane
-from .phases import Phase
+from ..link.calls import NEVER, NOW
+from ..link.polling import Polling
+from ..link.retry import RetryState
+from ..timings import Timings
+from .attempts import COPY_LANES, Attempt, Lane
+from .inbound import Inbound
+from .outbound import Outbound
+from .peers import Remote
+from .phases import Lifecycle
+from .sender import Sender
 
-if TYPE_CHECKING:
-    from .protocol import ClientProtocol
-
-NEVER = math.inf
-NOW = -math.inf
-SETTLE = 0.02  # seconds that a poll's acks get to arrive before more acks abort it
-SETTLE_EACH = 5e-5  # seconds more for each of those acks
-MANY_ACKS = 500  # with more, a request asks not to be held, so that their places in the window come free
-
-
-def ready_at(core: "ClientProtocol", lane: Lane) -> float:
-    """When ``lane`` should begin its next request."""
-    if lane in core.flying or core.lifecycle.closed:
-        return NEVER
-    if core.lifecycle.goodbye_due:
-        carrier = Lane.SEND if core.peer.overlapping else Lane.POLL
-        return NOW if lane is carrier else NEVER
-    if not core.peer.overlapping:
-        return _alone_at(core, lane)
-    return max(_overlapped_at(core, lane), core.retry.send_at if lane is Lane.SEND else core.retry.retry_at)
+SETTLE_S = 0.02  # that a poll's acks get to arrive before more acks abort it
+SETTLE_EACH_S = 5e-5  # more, for each of those acks
 
 
-def _alone_at(core: "ClientProtocol", lane: Lane) -> float:
-    if lane is not Lane.POLL or core.flying:
-        return NEVER
-    poll_at = max(min(_poll_at(core), acks_at(core)), _linger_until(core), core.retry.retry_at)
-    return min(max(messages_at(core), core.retry.send_at), poll_at)
+@dataclass(frozen=True)
+class Timetable:
+    flying: Mapping[Lane, Attempt]
+    lifecycle: Lifecycle
+    remote: Remote
+    sender: Sender
+    outbound: Outbound
+    inbound: Inbound
+    polling: Polling
+    retry: RetryState
+    timings: Timings
 
+    def ready_at(self, lane: Lane) -> float:
+        """When ``lane`` should begin its next request."""
+        if lane in self.flying or self.lifecycle.closed:
+            return NEVER
+        overlapping = self.remote.peer.overlapping
+        if self.lifecycle.goodbye_due:
+            return NOW if lane is (Lane.SEND if overlapping else Lane.POLL) else NEVER
+        if not overlapping:
+            return self._alone_at() if lane is Lane.POLL and not self.flying else NEVER
+        if lane is Lane.SEND:
+            return max(self.outbound.ready_at(), self.retry.send_at)
+        if lane is Lane.POLL:
+            at = max(self._poll_at(), self.inbound.linger_until(self.polling.ended))
+        else:
+            at = self._copy_at(lane) if lane.copies else self._ack_lane_at()
+        return max(at, self.retry.retry_at)
 
-def _overlapped_at(core: "ClientProtocol", lane: Lane) -> float:
-    if lane is Lane.POLL:
-        return max(_poll_at(core), _linger_until(core))
-    if lane is Lane.SEND:
-        return messages_at(core)
-    if lane.copies:
-        return _copy_at(core, lane)
-    if core.polling.events is not None:
-        return _acks_beside_stream_at(core)
-    if Lane.POLL in core.flying:
-        return min(acks_at(core), _nudge_at(core))
-    poll_takes_acks = not core.acks_awaited and _poll_at(core) <= core.polling.ended + core.timings.linger
-    return NEVER if poll_takes_acks else acks_at(core)
+    def load(self, lane: Lane, now: float) -> tuple[bool, bool]:
+        """Whether the lane's request should take messages, and whether acks."""
+        messages = acks = True
+        if self.remote.peer.overlapping:
+            messages = lane is Lane.SEND
+            # Acks that are awaited stay out of the poll, whose answer may be long in coming.
+            acks = not self.inbound.acks_awaited if lane is Lane.POLL else lane is Lane.ACK
+        return messages and self.outbound.ready_at() <= now, acks and self.inbound.acks_at() <= now
 
+    def abort_at(self) -> float:
+        """When the held poll should make way for another request."""
+        poll = self.flying.get(Lane.POLL)
+        if poll is None or poll.items or poll.request.extra.bye:
+            return NEVER
+        if self.lifecycle.goodbye_due:
+            return NOW
+        request, peer = poll.request, self.remote.peer
+        if request.probe:  # what waits to be sent waits for its answer
+            return NEVER
+        if request.acks and self.inbound.acks_awaited and (poll.wait or peer.holds_every_request):
+            return NOW  # they count as confirmed only when it is answered, which may take the whole hold
+        if self.inbound.has_outdated(request) or self.outbound.has_left_behind(request):
+            return NOW
+        if poll.accepts_stream:
+            return self.polling.late_at
+        answer_is_coming = peer.honours_wait and not poll.wait
+        return NEVER if peer.overlapping or answer_is_coming else self._make_way_at(poll)
 
-def _copy_at(core: "ClientProtocol", lane: Lane) -> float:
-    if Lane.SEND not in core.flying or not core.offer.copies:
-        return NEVER
-    if (at := core.copies.ready_at(core.sender)) == NEVER:
-        return NEVER
-    all_is_well = core.phase is Phase.RUNNING and core.peer.session is not None and not core.retry.doubtful
-    is_first_free = lane is next(each for each in COPY_LANES if each not in core.flying)
-    return max(at, messages_at(core)) if all_is_well and is_first_free else NEVER
+    def _poll_at(self) -> float:
+        releases_another = self.remote.peer.holds_every_request and bool(self.flying)
+        return self.inbound.poll_at(self.polling.next_at, self.polling.ended, even_if_full=releases_another)
 
+    # One request at a time: the poll lane carries everything
 
-def abort_at(core: "ClientProtocol") -> float:
-    """When the held poll should make way for another request."""
-    poll = core.flying.get(Lane.POLL)
-    if poll is None:
-        return NEVER
-    request, peer = poll.request, core.peer
-    if poll.items or request.extra.bye:
-        return NEVER
-    if core.lifecycle.goodbye_due:
-        return NOW
-    if request.probe:  # what waits to be sent waits for its answer
-        return NEVER
-    if _holds_up_acks(core, request) or _window_has_opened(core, request) or _is_outdated(core, request):
-        return NOW
-    if core.polling.events is not None:
-        return core.polling.events.late_at
-    answer_is_coming = peer.honours_wait and not request.wait
-    if peer.overlapping or answer_is_coming:
-        return NEVER
-    if not peer.greeted:
-        return max(core.sender.ready_at(), poll.started + core.timings.greeting)
-    settled = poll.started + SETTLE + SETTLE_EACH * len(request.acks)
-    if core.acks_awaited and not request.acks:
-        settled = NOW
-    if poll.crowded:  # the same acks would lead the next batch, so only messages gain by it
-        return max(messages_at(core), settled)
-    return min(messages_at(core), max(acks_at(core), settled))
+    def _alone_at(self) -> float:
+        due = min(self._poll_at(), self.inbound.acks_at())
+        poll_at = max(due, self.inbound.linger_until(self.polling.ended), self.retry.retry_at)
+        return min(max(self.outbound.ready_at(), self.retry.send_at), poll_at)
 
+    def _make_way_at(self, poll: Attempt) -> float:
+        if not self.remote.peer.greeted:
+            return max(self.sender.ready_at(), poll.started + self.timings.greeting)
+        settled = poll.started + SETTLE_S + SETTLE_EACH_S * len(poll.request.acks)
+        if self.inbound.acks_awaited and not poll.request.acks:
+            settled = NOW
+        if poll.crowded:  # the same acks would lead the next batch, so only messages gain by it
+            return max(self.outbound.ready_at(), settled)
+        return min(self.outbound.ready_at(), max(self.inbound.acks_at(), settled))
 
-def _is_outdated(core: "ClientProtocol", poll: Request) -> bool:
-    """It has a cursor that a rewind gives up, or is held in a stream that we have left."""
-    left_behind = poll.extra.stream != core.sender.streams.current and bool(poll.wait)
-    return left_behind or core.handling.rewound
+    # Requests side by side
 
+    def _ack_lane_at(self) -> float:
+        if self.polling.streaming:
+            return self.inbound.lone_acks_at()
+        if Lane.POLL in self.flying:
+            return min(self.inbound.acks_at(), self._nudge_at())
+        poll_is_coming = self._poll_at() <= self.polling.ended + self.timings.linger
+        return NEVER if poll_is_coming and not self.inbound.acks_awaited else self.inbound.acks_at()
 
-def _holds_up_acks(core: "ClientProtocol", poll: Request) -> bool:
-    """Its acks count as confirmed only when it is answered, and that may take the whole hold."""
-    if not (poll.acks and core.acks_awaited):
-        return False
-    return bool(poll.wait) or core.peer.holds_every_request
+    def _nudge_at(self) -> float:
+        """When to send a second request, only so that the first is answered and shows us connected."""
+        if not (self.remote.peer.holds_every_request and self.retry.doubtful):
+            return NEVER
+        if self.polling.nudged or len(self.flying) > 1:
+            return NEVER
+        return self.flying[Lane.POLL].started + self.timings.greeting
 
-
-def _window_has_opened(core: "ClientProtocol", poll: Request) -> bool:
-    """It is held and asked for no messages, but now we want some."""
-    if not poll.wait or poll.extra.window != 0:
-        return False
-    return core.inbox.roomy and core.asks_for_messages
-
-
-def messages_at(core: "ClientProtocol") -> float:
-    if core.offer.headers is None and core.sender.needing_headers:
-        return NEVER  # the server might run them without their headers
-    if core.login.has_strays and core.messages_flying:
-        return NEVER  # their answers show which messages may have run as the earlier user
-    if core.peer.greeted and core.lifecycle.sends_messages:
-        return max(core.sender.ready_at(), core.send_pause.until)
-    return NEVER
-
-
-def acks_at(core: "ClientProtocol") -> float:
-    if not core.queues.acks:
-        return NEVER
-    return NOW if core.inbox.ack_on_arrival or core.acks_awaited else core.queues.due
-
-
-def _acks_beside_stream_at(core: "ClientProtocol") -> float:
-    """No poll is coming that they could ride with, so each request for them is an extra one."""
-    at, queues = acks_at(core), core.queues
-    if at == NEVER or core.acks_awaited:
-        return at
-    window_is_filling = not core.inbox.roomy or len(queues.acks) > MANY_ACKS
-    if queues.acks_can_wait and core.phase is Phase.RUNNING and not window_is_filling:
-        return max(at, queues.acks_since + core.timings.gather)
-    if core.inbox.unhandled:  # making the request now would take the interpreter from the next handler
-        return max(at, queues.acks_since + core.timings.linger)
-    return at
-
-
-def _poll_at(core: "ClientProtocol") -> float:
-    if core.handling.rewound:
-        return NOW
-    at = core.polling.next_at
-    releases_another = core.peer.holds_every_request and bool(core.flying)
-    if core.inbox.roomy or releases_another:
-        return at
-    return max(at, core.polling.ended + core.timings.full_inbox)
-
-
-def _linger_until(core: "ClientProtocol") -> float:
-    acks_are_coming = core.inbox.unhandled > 0 and not core.inbox.ack_on_arrival
-    return core.polling.ended + core.timings.linger if acks_are_coming else NOW
-
-
-def _nudge_at(core: "ClientProtocol") -> float:
-    """When to send a second request, only so that the first is answered and shows us connected."""
-    if not (core.peer.holds_every_request and core.retry.doubtful):
-        return NEVER
-    if core.polling.nudged or len(core.flying) > 1:
-        return NEVER
-    return core.flying[Lane.POLL].started + core.timings.greeting
+    def _copy_at(self, lane: Lane) -> float:
+        if (at := self.outbound.copy_at()) == NEVER or self.retry.doubtful:
+            return NEVER
+        return at if lane is next(each for each in COPY_LANES if each not in self.flying) else NEVER

@@ -22,7 +22,7 @@ from ...protocol.messages import DEFERRED, PASSED, STARTED, UNCLAIMED, Ack, Enve
 from .inbox import Inbox
 from .passes import Interest, Passes
 
-RETRY_FOR = 86_400.0  # seconds for which a message with no ttl is retried
+RETRY_FOR_S = 86_400.0  # for which a message with no ttl is retried
 NOT_YET = "not handled yet"
 
 
@@ -32,7 +32,7 @@ class _Retries(Struct):
     next_at: float = -math.inf
 
 
-class Handling:
+class HeadOfLine:
     """``remarks`` says whether the server reads an ack's ``outcome``."""
 
     def __init__(self, inbox: Inbox) -> None:
@@ -99,6 +99,7 @@ class Handling:
             self.rewind(now)
 
     def pass_all(self, now: float) -> None:
+        """Nobody takes our messages. While we sat on them, another client's refusal would wait for us."""
         self._has_unclaimed |= self._clear_away(now, frozenset(), UNCLAIMED)
 
     def _clear_away(self, now: float, interest: Interest, outcome: str = PASSED) -> bool:
@@ -129,7 +130,7 @@ class Handling:
         inbox = self._inbox
         retries = self._retries.get(head.id)
         if retries is not None and now >= retries.until:
-            why = f"the handler still asked to retry after {RETRY_FOR:g} s"
+            why = f"the handler still asked to retry after {RETRY_FOR_S:g} s"
             self._answer(inbox.take(), Ack(head.id, error=why), now)
             return False
         if retries is not None and now < retries.next_at:
@@ -176,7 +177,7 @@ class Handling:
 
     def _retry(self, envelope: Envelope, after: float, now: float) -> None:
         self.defer(now)
-        retries = self._retries.setdefault(envelope.id, _Retries(now + RETRY_FOR))
+        retries = self._retries.setdefault(envelope.id, _Retries(now + RETRY_FOR_S))
         if envelope.expires is not None:
             retries.until = envelope.expires
         retries.count += 1
