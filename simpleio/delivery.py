@@ -294,7 +294,7 @@ class _Unread:
     def __del__(self) -> None:
         if self.ids:
             text = "%d message(s) failed and nobody read why: %s"
-            self._log_limiter.log(text, logging.WARNING, text, len(self.ids), self.example)
+            self._log_limiter.log(logging.WARNING, text, len(self.ids), self.example)
 
 
 class Deliveries:

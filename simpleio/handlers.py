@@ -228,15 +228,20 @@ class Handlers:
             if isinstance(error, Reject):  # it is an answer, so only what caused it has a traceback to show
                 text = "The handler for event %r refused a message: %r"
                 self._log_limiter.log(
-                    kind, logging.WARNING, text, envelope.event, public_text(error), error=error.__cause__
+                    logging.WARNING,
+                    text,
+                    envelope.event,
+                    public_text(error),
+                    error=error.__cause__,
+                    kind=kind,
                 )
             elif isinstance(error, retry_on):
                 text = "The handler for event %r failed, and will run again"
-                self._log_limiter.log(kind, logging.WARNING, text, envelope.event, error=error)
+                self._log_limiter.log(logging.WARNING, text, envelope.event, error=error, kind=kind)
                 return _retry_for(error, attempt)
             else:
                 self._log_limiter.log(
-                    kind, logging.ERROR, "The handler for event %r failed", envelope.event, error=error
+                    logging.ERROR, "The handler for event %r failed", envelope.event, error=error, kind=kind
                 )
             self._signals.error.emit(owner, error=error)
         return self._failed(envelope, error)
@@ -261,7 +266,9 @@ class Handlers:
 
     def _refuse(self, owner: object, envelope: Envelope, error: Error) -> Ack:
         kind = envelope.event, kind_of(error)
-        self._log_limiter.log(kind, logging.WARNING, "A message failed: %s", error, error=error.__cause__)
+        self._log_limiter.log(
+            logging.WARNING, "A message failed: %s", error, error=error.__cause__, kind=kind
+        )
         self._signals.error.emit(owner, error=error)
         return Failure.of(envelope.id, str(error), error)
 
@@ -273,7 +280,7 @@ class Handlers:
             try:
                 ack.data = Raw(self._codec.encode(error.data))
             except Exception as why:
-                self._log_limiter.log("data", logging.ERROR, "A Reject's data cannot be sent: %s", why)
+                self._log_limiter.log(logging.ERROR, "A Reject's data cannot be sent: %s", why)
         return ack
 
 

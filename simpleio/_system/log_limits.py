@@ -7,6 +7,9 @@ process, so we cannot always tell which messages are records. The rule is theref
 are made: **whatever can be logged once for each message or request goes through a `LogLimiter`.** That lets
 a burst pass, and then one a minute. A loop uses the burst up, loses its next record, and so ends.
 
+Each client, server and wrangler has limiters of its own. One filter on the logger would let a flood in one
+hide the first failure in another, and in every later test of a user's suite.
+
 Code that is not ours can log during a request too, such as an ``auth`` hook. We cannot limit its records,
 so a client limits the sends that are made from inside a request instead.
 """
@@ -45,10 +48,15 @@ class LogLimiter:
         return " (more like this are logged once a minute)" if credit < 2 else ""
 
     def log(
-        self, kind: Hashable, level: int, text: str, *values: object, error: BaseException | None = None
+        self,
+        level: int,
+        text: str,
+        *values: object,
+        error: BaseException | None = None,
+        kind: Hashable = None,
     ) -> None:
-        """Log, with the traceback of ``error``, unless there have been too many of this ``kind``."""
-        if log.isEnabledFor(level) and (note := self.admit(kind)) is not None:
+        """Log, with the traceback of ``error``, unless too many have had this text and ``kind``."""
+        if log.isEnabledFor(level) and (note := self.admit((text, kind))) is not None:
             log.log(level, text + note, *values, exc_info=error, stacklevel=2)
 
 

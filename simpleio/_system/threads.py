@@ -104,7 +104,7 @@ _faults = LogLimiter()
 def report(text: str, error: BaseException, log_limiter: LogLimiter = _faults) -> None:
     """Log a failure that there is no caller to raise to. It returns even if a logging handler raises."""
     try:
-        log_limiter.log((text, kind_of(error)), logging.ERROR, text, error=error)
+        log_limiter.log(logging.ERROR, text, error=error, kind=kind_of(error))
     except Exception:
         with contextlib.suppress(Exception):
             traceback.print_exception(error)
@@ -164,7 +164,7 @@ class Afterwards:
         self._log_limiter = LogLimiter()
 
     def log(self, level: int, text: str, *values: object) -> None:
-        self._jobs.append(partial(self._log_limiter.log, text, level, text, *values))
+        self._jobs.append(partial(self._log_limiter.log, level, text, *values))
 
     def keep(self, value: object) -> None:
         """Keep alive something that may log when it is dropped."""

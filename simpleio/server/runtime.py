@@ -172,7 +172,7 @@ class Runtime(Follower):
             self.counts["expired"] += effects.expired
         for event in effects.fatal:
             text = "Gave up a message with event %r: it kept killing the process that handled it"
-            self._log_limiter.log(text, logging.ERROR, text, event)
+            self._log_limiter.log(logging.ERROR, text, event)
 
     def _report(self, user: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):

@@ -177,7 +177,7 @@ class ClientWrangler:
         """Whether the subscribers took it. If not, the client has been told why."""
         failures = signal.offer(self, **arguments)
         if failures is None:
-            self._log_limiter.log(envelope, logging.WARNING, "Nobody subscribes to %s", envelope)
+            self._log_limiter.log(logging.WARNING, "Nobody subscribes to %s", envelope, kind=envelope)
             connection.refuse(f"nobody subscribes to {envelope}")
             return False
         if failures:

@@ -81,7 +81,7 @@ class Heartbeat:
                 store.heartbeat(tokens)
         except StoreError as error:  # which may be its alone, if the store allows no more connections
             text = "The heartbeat is failing, so other workers may repeat running handlers: %s"
-            self._log_limiter.log(text, logging.WARNING, text, error)
+            self._log_limiter.log(logging.WARNING, text, error)
             return
         except Exception as error:
             return report("A heartbeat failed", error)
