@@ -14,37 +14,13 @@ class MultiplexerSignals:
 
 
 class Holder(Protocol):
-    """Whoever has the items: a client's `Sending`, or `_Standalone`."""
+    """A client's `Sending`, which has the queues."""
 
     def queued(self) -> list[Any]: ...
 
     def cancel_queued(self) -> list[Any]: ...
 
     def collect_for(self, duration: float) -> None: ...
-
-
-class _Standalone:
-    """The items of a multiplexer that serves no client. Nothing takes them but ``reset``."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._items: list[Any] = []
-
-    def add(self, item: Any) -> bool:
-        with self._lock:
-            self._items.append(item)
-            return len(self._items) == 1
-
-    def queued(self) -> list[Any]:
-        return self._items.copy()
-
-    def cancel_queued(self) -> list[Any]:
-        with self._lock:
-            items, self._items = self._items, []
-            return items
-
-    def collect_for(self, duration: float) -> None:
-        pass
 
 
 class Multiplexer:
@@ -58,7 +34,8 @@ class Multiplexer:
 
     def __init__(self, duration: float = 0) -> None:
         self.signals = MultiplexerSignals()
-        self._standalone = _Standalone()
+        self._lock = threading.RLock()
+        self._items: list[Any] = []  # while it serves no client
         self._client: Callable[[], Holder] | None = None
         self.duration = duration
 
@@ -70,7 +47,8 @@ class Multiplexer:
     @duration.setter
     def duration(self, seconds: float) -> None:
         self._duration = options.seconds("Multiplexer duration", seconds, zero=True)
-        self._holder().collect_for(seconds)
+        if self._client is not None:
+            self._client().collect_for(seconds)
 
     def add(self, item: Any) -> bool:
         """Queue ``item``. Returns whether the queue was empty.
@@ -79,11 +57,13 @@ class Multiplexer:
         """
         if self._client is not None:
             raise TypeError("this multiplexer belongs to a client: call client.send(body) to add a message")
-        return self._standalone.add(item)
+        with self._lock:
+            self._items.append(item)
+            return len(self._items) == 1
 
     def get(self) -> list[Any]:
         """A copy of what is waiting: acks, then messages, each oldest first."""
-        return self._holder().queued()
+        return self._items.copy() if self._client is None else self._client().queued()
 
     def reset(self) -> list[Any]:
         """Empty the queue and return what it held.
@@ -91,13 +71,14 @@ class Multiplexer:
         In a client's queue this cancels the messages that have not left. Acks and messages that may have
         arrived stay, because dropping them would break the promise.
         """
-        return self._holder().cancel_queued()
+        if self._client is not None:
+            return self._client().cancel_queued()
+        with self._lock:
+            items, self._items = self._items, []
+            return items
 
     def __repr__(self) -> str:
         return f"<Multiplexer duration={self._duration:g}>"
-
-    def _holder(self) -> Holder:
-        return self._standalone if self._client is None else self._client()
 
     # For the client
 
