@@ -16,16 +16,16 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
-from concurrent.futures import CancelledError, Future
-from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from concurrent.futures import CancelledError
 from functools import partial
 from itertools import repeat
 from types import MethodType
 from typing import Any, Protocol
 
+from ._foreign.futures import CANCELLED, FINISHED, PENDING, LazyFuture, wakes_a_loop
 from ._system.log_limits import LogLimiter
 from ._system.process import Birthplace
-from ._system.threads import Condition, Dispatcher, in_handler, patience
+from ._system.threads import Dispatcher, in_handler, patience
 from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .observer import Follower
 from .protocol.bodies.codec import Codec
@@ -49,20 +49,14 @@ class Source(Protocol):
         """Why a wait is taking so long, and the last failure."""
 
 
-class Delivery(Future[Any]):
+class Delivery(LazyFuture):
     """A sent message: a ``concurrent.futures.Future`` for the reply, with the message's ``id``."""
 
-    # This is the one place that uses Future's private fields, which `wait` and `as_completed` read too. A
-    # plain Future makes a Condition at once: 1,600 bytes and 0.9 µs, against 100 bytes and 0.2 µs here
-    # (CPython 3.11), which is 150 MB for a full queue. So the defaults stand on the class, and the
-    # Condition is made only when somebody has to wait. Until then the table's lock guards us.
-    _state = PENDING
-    _outcome = PENDING  # what ``_state`` becomes once it is published
+    _outcome = PENDING  # fixed under the table's lock, and shown once it is published
     _result: Any = None
     _exception: BaseException | None = None
-    _watch: threading.Condition | None = None
     _callbacks: tuple[Callable[["Delivery"], object], ...] = ()
-    _wakers: tuple[Callable[["Delivery"], object], ...] = ()  # see `_wakes_a_loop`
+    _wakers: tuple[Callable[["Delivery"], object], ...] = ()  # called by the thread that settles it
     _unread: "_Unread | None" = None
     _follower: Follower | None = None
     _sent = True
@@ -72,25 +66,13 @@ class Delivery(Future[Any]):
         self.user = user  # whom a server sent it to
         self._table = table
 
-    @property
-    def _condition(self) -> threading.Condition:  # type: ignore[override]
-        if self._watch is None:
-            with self._table.lock:
-                if self._watch is None:
-                    self._waiters = []
-                    self._watch = Condition()
-        return self._watch
+    def _guard(self) -> contextlib.AbstractContextManager[object]:
+        return self._table.lock
 
     @property
     def sent(self) -> bool:
         """Whether the message may have reached the other side."""
         return (self.done() or self._table.source.was_sent(self.id)) and self._sent
-
-    def done(self) -> bool:
-        return self._state != PENDING
-
-    def cancelled(self) -> bool:
-        return self._state == CANCELLED_AND_NOTIFIED
 
     def running(self) -> bool:
         return self.sent and not self.done()
@@ -114,9 +96,9 @@ class Delivery(Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Like `result`, but return the failure, or None."""
-        if self._state == PENDING:
+        if not self.done():
             self._wait(timeout)
-        if self._state != FINISHED:
+        if self._outcome != FINISHED:
             raise CancelledError
         if (unread := self._unread) is not None:
             unread.ids.discard(self.id)
@@ -129,7 +111,7 @@ class Delivery(Future[Any]):
         """
         require_plain(fn)
         self._require_own_process()
-        if _wakes_a_loop(fn):
+        if wakes_a_loop(fn):  # on the dispatch thread it would wait for ever behind a handler that awaits it
             self._add_waker(fn)
             return
         table = self._table
@@ -236,13 +218,11 @@ class Delivery(Future[Any]):
         if self._follower is not None:
             self._table.followers.pop(self.id, None)
             self._follower(self._ending())
-        if self._watch is None:
-            self._state = outcome
-        else:
+        if not self._end_if_unwatched(outcome):
             watched.append(self)
-        if self._callbacks:
-            if self._watch is not None:  # the dispatch thread may get there before the settling one does
+            if self._callbacks:  # the dispatch thread may get there before the settling one does
                 jobs.append(self._publish)
+        if self._callbacks:
             # In one step, so that none is queued twice. A method is one object, where `partial` is three.
             jobs += map(MethodType, self._callbacks, repeat(self))
             self._callbacks = ()
@@ -252,15 +232,7 @@ class Delivery(Future[Any]):
         with self._condition:
             if self.done():
                 return
-            self._condition.notify_all()
-            self._state = self._outcome
-            for waiter in self._waiters:
-                if self._state != FINISHED:
-                    waiter.add_cancelled(self)
-                elif self._exception is None:
-                    waiter.add_result(self)
-                else:
-                    waiter.add_exception(self)
+            self._end_and_wake(self._outcome, has_failed=self._exception is not None)
             wakers, self._wakers = self._wakers, ()
         for wake in wakers:
             with contextlib.suppress(RuntimeError):  # its event loop has been closed
@@ -268,15 +240,6 @@ class Delivery(Future[Any]):
 
 
 _ENDINGS = (RemoteError, "refused"), (Expired, "expired"), (Closed, "closed")
-
-
-def _wakes_a_loop(callback: object) -> bool:
-    """Whether this is the callback of ``asyncio.wrap_future``, which only passes word to an event loop.
-
-    It is called by the thread that settles the delivery. On the dispatch thread it would wait for ever
-    behind a handler that awaits it.
-    """
-    return getattr(callback, "__module__", None) == "asyncio.futures"
 
 
 class _Unread:
@@ -385,7 +348,7 @@ class Deliveries:
         return self._end(list(failures), FINISHED, None if told else _Unread(self._log_limiter))
 
     def cancel(self, id: str) -> None:
-        self._end([(id, False, None)], CANCELLED_AND_NOTIFIED, None)
+        self._end([(id, False, None)], CANCELLED, None)
 
     def _end(
         self, endings: list[tuple[str, bool, Error | None]], outcome: str, unread: _Unread | None

@@ -19,8 +19,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter
 
+from .._foreign.conditions import Condition as Condition
 from . import forks
 from .log_limits import LogLimiter, kind_of
 
@@ -63,24 +63,6 @@ def patience(timeout: float | None) -> float | None:
     if timeout is None:
         return HANDLER_WAIT_S if in_handler() else None
     return min(timeout, threading.TIMEOUT_MAX)
-
-
-class Condition(threading.Condition):
-    """One whose lock an interrupt can neither leak nor lose. Use `notify_all`, which may be repeated.
-
-    The standard one enters and leaves ``with`` through Python code, which Ctrl-C can cut short.
-    """
-
-    __enter__ = property(attrgetter("_lock.__enter__"))
-    __exit__ = property(attrgetter("_lock.__exit__"))
-
-    def wait(self, timeout: float | None = None) -> bool:
-        try:
-            return super().wait(timeout)
-        except BaseException:
-            if not self._is_owned():  # type: ignore[attr-defined]
-                self.acquire()
-            raise
 
 
 def sleep_until(condition: threading.Condition, moment: float) -> None:

@@ -26,6 +26,7 @@ from enum import Enum
 from types import FrameType
 from typing import Any, NoReturn
 
+from .._foreign import child_processes
 from .._system import forks
 from .._system.process import PerProcess
 from .._system.threads import join, spawn
@@ -36,7 +37,6 @@ SIGTERM_FLUSH_S = 5.0  # that the functions may take after SIGTERM
 SIGTERM_GRACE_S = 1.0  # after that, for them to log what is left
 
 _LOCK_HOLDERS = {"simpleio", "concurrent", "logging", "threading"}  # packages whose locks a flush needs
-_CHILD_STARTERS = {"multiprocessing", "billiard"}  # a child's stack, beyond these, is left from its parent
 
 
 class Ending(Enum):
@@ -67,13 +67,13 @@ def catch_sigterm() -> None:
     try:
         forks.handle_sigterm(_on_sigterm)
     except ValueError:
-        if _is_pool_worker():
+        if child_processes.is_pool_worker():
             log.warning(
                 "A client was first used off the main thread of a daemonic process, so it cannot flush when "
                 "the parent ends it (as `with Pool()` does): call client.connect() on the main thread first"
             )
     else:
-        if _is_pool_worker() and not forks.green():
+        if child_processes.is_pool_worker() and not forks.green():
             _hooks.get().overhear_signals()
 
 
@@ -90,18 +90,11 @@ class _Hooks:
     def __init__(self) -> None:
         self.terminating = threading.Lock()  # taken at SIGTERM, and never released
         self._overhearing = False
-        # A child of multiprocessing skips atexit, and forgets the finalisers of its own imports.
-        if (util := sys.modules.get("multiprocessing.util")) is not None:
-            util.register_after_fork(self, _Hooks._add_finaliser)
-            if util.process.parent_process() is not None:
-                self._add_finaliser()
+        child_processes.at_child_exit(self, _exit_after_threads)
         if (celery := sys.modules.get("celery.signals")) is not None:
             # Move behind the program's own receivers, so that they can still send.
             celery.worker_process_shutdown.disconnect(_on_celery_shutdown)
             celery.worker_process_shutdown.connect(_on_celery_shutdown)
-
-    def _add_finaliser(self) -> None:
-        sys.modules["multiprocessing.util"].Finalize(None, _exit_after_threads, exitpriority=-100)
 
     def overhear_signals(self) -> None:
         """Hear of SIGTERM on a thread too, in case the main thread never runs the handler.
@@ -132,14 +125,6 @@ class _Hooks:
 
         forks.around_fork(after_in_child=stop_in_child)
         threading.Thread(target=listen, name="simpleio-signals", daemon=True).start()
-
-
-def _is_pool_worker() -> bool:
-    if (process := sys.modules.get("multiprocessing.process")) is None:
-        return False
-    current = process.current_process()
-    # While a worker that was not forked imports the main module, it has its name but is not yet a daemon.
-    return bool(current.daemon) or "PoolWorker-" in current.name
 
 
 # Exits
@@ -259,11 +244,8 @@ def _main_greenlet() -> Any:
 
 def _outermost_lock_holder(frame: FrameType | None) -> FrameType | None:
     found = None
-    while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in _CHILD_STARTERS and frame.f_code.co_name == "_bootstrap":
-            break
-        if package in _LOCK_HOLDERS:
+    while frame is not None and not child_processes.starts_a_child(frame):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _LOCK_HOLDERS:
             found = frame
         frame = frame.f_back
     return found
