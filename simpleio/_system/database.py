@@ -33,11 +33,11 @@ from .threads import RETRY_S, Alarm, Condition, join
 
 T = TypeVar("T")
 
-BUSY = 5.0  # seconds to wait while another process writes
+BUSY_S = 5.0  # to wait while another process writes
 GROUP_BYTES = 1 << 20  # a commit that has added this much takes no more writes
 GROUP_STEP = 4  # writes between looks at that
-MIGRATION_PAUSE = 0.02  # seconds between looks at a file that another process is migrating
-CHECKPOINT_PAUSE = 0.05  # seconds without a write, after which the log is moved into the file
+MIGRATION_PAUSE_S = 0.02  # between looks at a file that another process is migrating
+CHECKPOINT_PAUSE_S = 0.05  # without a write, after which the log is moved into the file
 
 #: SQLite's result codes. Python 3.10 does not give the code, only the fixed text that SQLite has for it.
 _SQLITE_CAUSES = (
@@ -133,7 +133,7 @@ def _used(connection: sqlite3.Connection) -> int:
     return total - unused
 
 
-def patiently(attempt: Callable[[], T], seconds: float = BUSY) -> T:
+def patiently(attempt: Callable[[], T], seconds: float = BUSY_S) -> T:
     """SQLite's own waiting would block every greenlet, and sleeps too long to get a turn at a busy file."""
     started = time.monotonic()
     while True:
@@ -256,7 +256,7 @@ class Database:
             self._connection.rollback()
             [(is_busy, _, _)] = self._connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
             if is_busy:
-                self._checkpoint_at = time.monotonic() + CHECKPOINT_PAUSE
+                self._checkpoint_at = time.monotonic() + CHECKPOINT_PAUSE_S
 
     def _lead(self) -> None:
         if forks.green():
@@ -300,7 +300,7 @@ class Database:
         else:
             connection.execute("COMMIT")
             if connection.total_changes != changes:
-                self._checkpoint_at = time.monotonic() + CHECKPOINT_PAUSE
+                self._checkpoint_at = time.monotonic() + CHECKPOINT_PAUSE_S
                 with contextlib.suppress(RuntimeError):  # no thread can start, but the commit stands
                     self._alarm.set(self._checkpoint_at)
         self._space.after_write(connection, free)
@@ -386,7 +386,7 @@ class Database:
             except sqlite3.OperationalError as error:
                 if cause_of(error) != "locked" or not version:
                     raise
-                time.sleep(MIGRATION_PAUSE)  # with no limit, for a migration takes as long as it takes
+                time.sleep(MIGRATION_PAUSE_S)  # with no limit, for a migration takes as long as it takes
             else:
                 self._bring_up_to_date(connection)
                 run("COMMIT")

@@ -18,8 +18,8 @@ LOG_PAGES = 256  # the log is emptied into the file when it has this many
 LOG_KEPT = 5 << 18  # bytes to which it shrinks after a burst
 SPARE = 1 << 18  # bytes left for what a removal itself adds, and for opening the file
 TIGHT = 32 << 20  # with less free than this, each write is committed alone
-PLENTY = 1 << 30  # with more, nothing is checked for `TRUSTED` seconds
-TRUSTED = 1.0
+PLENTY = 1 << 30  # with more, nothing is checked for `TRUSTED_S`
+TRUSTED_S = 1.0
 
 
 def pages(connection: sqlite3.Connection) -> tuple[int, int]:
@@ -85,7 +85,7 @@ class DiskSpace:
         if now < self._plenty_until:
             return
         if free >= PLENTY:
-            self._plenty_until = now + TRUSTED
+            self._plenty_until = now + TRUSTED_S
         with contextlib.suppress(OSError):  # the write stands, and the next one tries again
             if free < RESERVE or (free < TIGHT and _size(self._log) > LOG_KEPT):
                 empty_log(connection)

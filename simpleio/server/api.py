@@ -87,7 +87,7 @@ class Server:
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)
         self._handlers = Handlers(self.signals, self._codec, takes_async=True)
-        self._opener = stores.opener(store)
+        self._opener = stores.opener(store, timings=timings)
         self._scheme = store.strip().partition("://")[0]  # the rest may hold a password
         self._birthplace = Birthplace()
         self._runtimes = PerProcess(self._new_runtime)

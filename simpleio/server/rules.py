@@ -19,6 +19,7 @@ class Timings:
     at_hand: float = 2.0  # after a client's last request, for which a refusal waits for its answer
     logout_pause: float = 1.0  # for a logout's response to clear the cookie, before a poll is held again
     login_fresh: float = 1.0  # for which the result of `authenticate` is trusted
+    commit_tolerance: float = 1.0  # by which a transaction's `now` may be off as a remote store commits it
     sweep: float = 1.0  # between looks for records that are due
     bystander_lag: float = (
         5.0  # that a process which serves nobody leaves tidying, and its signals, to others

@@ -36,7 +36,7 @@ from .rules import Rules
 from .staging import Staging
 from .steps import UNHELD_PAUSE_S, Listen
 from .stores.contract import Opener
-from .transactor import Follower, Transactor
+from .transactor import CommitFollower, Transactor
 
 if TYPE_CHECKING:
     from .http.event_loop import LoopHost, ThreadPools
@@ -47,7 +47,7 @@ SWEEP_STEP = 100  # users that are tidied together
 DAMAGED_PAUSE_S = 60.0  # before a user whose data is damaged is tidied again
 
 
-class Runtime(Follower):
+class Runtime(CommitFollower):
     """``owner`` is the `Server`, for signals."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """Runs actions on the store's records. This is the only way in which the server or a tool changes one.
 
 An action is a function of one `Log`. It changes nothing else, because a store may run it again. Whatever the
-process has to do about it is in the log's `Effects`, and the `Follower` gets those of the run that counts.
+process has to do about it is in the log's `Effects`. The `CommitFollower` gets those of the run that counts.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Action = Callable[[Any], T]
 
 
-class Follower:
+class CommitFollower:
     """Hears of each run of an action: `ran`, and then one of the other two. This one does nothing."""
 
     def ran(self, key: str, effects: Effects) -> None:
@@ -35,12 +35,14 @@ class Follower:
 class Transactor:
     """``origin`` names this process. ``error`` is the store's latest failure, until it works again."""
 
-    def __init__(self, store: Store, rules: Rules, origin: str, follower: Follower | None = None) -> None:
+    def __init__(
+        self, store: Store, rules: Rules, origin: str, follower: CommitFollower | None = None
+    ) -> None:
         self.store = store
         self.rules = rules
         self.origin = origin
         self.error: StoreError | None = None
-        self._follower = follower or Follower()
+        self._follower = follower or CommitFollower()
 
     def transact(self, key: str, action: Action[T]) -> T:
         latest: dict[str, Effects] = {}

@@ -286,6 +286,7 @@ def test_kills_in_mid_migration_lose_nothing(write_released, programs, store, se
 
 @on_both_stores
 @from_both_releases
+@pytest.mark.slow
 def test_several_workers_start_at_once(write_released, programs, store, serve):
     ids, workers = write_released(BACKLOG), []
     for _ in range(3):

@@ -14,12 +14,12 @@ import pytest
 import requests
 import trustme
 from support import PATIENCE, Seen, eventually, free_port
-from test_store_contract import Listener, add, allow_slow_commits, drop, silence_alarms
+from test_store_contract import UNHURRIED, Listener, add, drop, silence_alarms
 
 import simpleio
 from simpleio.server import stores
 from simpleio.server.stores.postgres import connections
-from simpleio.server.stores.postgres.news import POLL
+from simpleio.server.stores.postgres.news import POLL_S
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'simpleio'"
 
@@ -42,7 +42,7 @@ def store(postgres_server):
 @pytest.fixture
 def handle(stack, store):
     def handle(url=store, listener=None):
-        opened = stores.opener(url)(Listener() if listener is None else listener)
+        opened = stores.opener(url, timings=UNHURRIED)(Listener() if listener is None else listener)
         return stack.enter_context(contextlib.closing(opened))
 
     return handle
@@ -51,13 +51,13 @@ def handle(stack, store):
 @pytest.fixture
 def statements(monkeypatch):
     """Each trip that this process makes, with its thread."""
-    seen, run = Seen(), connections.Connection.run
+    seen, run = Seen(), connections.PostgresConnection.run
 
     def noting(connection, statement, *values, **options):
         seen.add((threading.current_thread(), statement))
         return run(connection, statement, *values, **options)
 
-    monkeypatch.setattr(connections.Connection, "run", noting)
+    monkeypatch.setattr(connections.PostgresConnection, "run", noting)
     return seen
 
 
@@ -148,9 +148,8 @@ def test_workers_sweep_different_users(handle):
 
 
 def test_a_plain_send_is_one_trip_and_notifies_nobody(new_server, store, statements, monkeypatch):
-    allow_slow_commits(monkeypatch)
     silence_alarms(monkeypatch)  # or a send may have to make a connection, and check it
-    server = new_server()
+    server = new_server(timings=UNHURRIED)
     server.send("u")
     statements.clear()
     for _ in range(10):
@@ -197,10 +196,7 @@ def test_a_forked_child_leaves_its_parents_connections_alone(programs, store, pr
     assert sql(store, "SELECT count(*) FROM simpleio.entries") == [(102,)]
 
 
-def test_a_lost_answer_to_a_commit_is_an_error_and_is_not_repeated(
-    stack, handle, store, postgres_server, monkeypatch
-):
-    allow_slow_commits(monkeypatch)
+def test_a_lost_answer_to_a_commit_is_an_error_and_is_not_repeated(stack, handle, store, postgres_server):
     listener, cut = stack.enter_context(socket.create_server(("127.0.0.1", 0))), threading.Event()
 
     def relay():
@@ -332,7 +328,7 @@ def test_behind_pgbouncer_it_polls_only_while_something_waits(programs, handle, 
 
     def is_dozing():
         before = looks()
-        time.sleep(4 * POLL)
+        time.sleep(4 * POLL_S)
         return looks() == before
 
     eventually(is_dozing)

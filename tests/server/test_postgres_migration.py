@@ -114,6 +114,7 @@ def kill_in_mid_migration(programs, url):
 
 
 @from_release
+@pytest.mark.slow
 def test_it_opens_whole_after_a_tool_a_kill_and_a_race(programs, released, store, serve, new_server):
     ids = json.loads(programs.run(PRELUDE + EVERY_STATE, store, env=released)[0])
     sql(store, "CREATE PUBLICATION everything FOR ALL TABLES")

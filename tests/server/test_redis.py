@@ -12,7 +12,7 @@ import redis
 import trustme
 from programs import need
 from support import PATIENCE, PATIENT_CLIENT, Seen, eventually, free_port, watch
-from test_store_contract import Listener, allow_slow_commits, silence_alarms
+from test_store_contract import UNHURRIED, Listener, silence_alarms
 
 import simpleio
 from simpleio.server import stores
@@ -35,7 +35,9 @@ def admin(stack, store):
 @pytest.fixture
 def open_store(stack, store):
     """Each call gives another process's handle on the same data."""
-    return lambda: stack.enter_context(contextlib.closing(stores.opener(store)(Listener())))
+    return lambda: stack.enter_context(
+        contextlib.closing(stores.opener(store, timings=UNHURRIED)(Listener()))
+    )
 
 
 def add(transaction, body=b"1", origin="here"):
@@ -74,9 +76,8 @@ def stored(server, body):
 
 
 def test_a_plain_send_is_one_command(new_server, admin, monkeypatch):
-    allow_slow_commits(monkeypatch)
     silence_alarms(monkeypatch)  # or a send may have to make a connection, and check it
-    server, sent, trip = new_server(), [], connections._trip
+    server, sent, trip = new_server(timings=UNHURRIED), [], connections._trip
     server.send("c")
 
     def counted(connection, commands):
@@ -112,13 +113,12 @@ def test_processes_that_conflict_lose_nothing_and_keep_their_order(programs, sto
         assert [body for body in bodies if body[0] == each] == [f"{each} {n}" for n in range(150)]
 
 
-def test_nothing_is_concluded_from_a_stale_state(open_store, monkeypatch):
+def test_nothing_is_concluded_from_a_stale_state(open_store):
     def refuse_unless_even(transaction):
         if transaction.state.size % 2:
             raise simpleio.QueueFull(transaction.state.size)
         return transaction.state.size
 
-    allow_slow_commits(monkeypatch)
     ours, theirs = open_store(), open_store()
     ours.update("u", add), theirs.update("u", add)
     assert ours.update("u", refuse_unless_even) == 2
@@ -153,7 +153,6 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(open_store, monkeypatch):
         connection.read_response()
         raise redis.ConnectionError("lost")
 
-    allow_slow_commits(monkeypatch)
     store = open_store()
     store.update("u", add)
     monkeypatch.setattr(redis.Connection, "read_response", lose)
@@ -197,10 +196,7 @@ def test_one_process_at_a_time_is_given_the_due_users(open_store):
 # Groups and bodies
 
 
-def test_a_published_body_is_sent_and_stored_once_for_each_tag(open_store, admin, monkeypatch):
-    monkeypatch.setattr(
-        "simpleio.server.stores.remote.optimistic.TOLERANCE", 100
-    )  # a slow run commits in parts
+def test_a_published_body_is_sent_and_stored_once_for_each_tag(open_store, admin):
     store, users, body = open_store(), [f"u{n}" for n in range(600)], b"1" * 1_000_000
     store.update("u0", lambda t: None)
     before = admin.info()
@@ -239,6 +235,16 @@ def test_a_damaged_user_stops_nobody_else(open_store, admin, state):
 
 
 # Keys, settings and room
+
+
+def test_closing_ends_the_subscription_and_makes_no_other(open_store, admin):
+    store = open_store()
+    store.listen()
+    eventually(admin.pubsub_channels)
+    before = admin.info()["total_connections_received"]
+    store.close()
+    eventually(lambda: len(admin.client_list()) == 1)
+    assert admin.info()["total_connections_received"] == before
 
 
 def test_closing_lets_a_send_finish(new_server, admin, monkeypatch):

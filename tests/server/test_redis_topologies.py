@@ -12,7 +12,7 @@ import pytest
 import redis
 import trustme
 from support import PATIENCE, Seen, eventually, free_port
-from test_store_contract import Listener, allow_slow_commits
+from test_store_contract import UNHURRIED, Listener
 
 import simpleio
 from simpleio.server import stores
@@ -27,7 +27,7 @@ Member = namedtuple("Member", "id port bus")
 @pytest.fixture(autouse=True)
 def patient_discovery(monkeypatch):
     """A sentinel or a node gets a second to say where the primaries are. One that is dead refuses at once."""
-    monkeypatch.setattr(discovery, "PATIENCE", PATIENCE)
+    monkeypatch.setattr(discovery, "PATIENCE_S", PATIENCE)
 
 
 class Topology:
@@ -185,7 +185,7 @@ def unless_failing(function, *arguments):
 
 
 def open_store(stack, url):
-    return stack.enter_context(contextlib.closing(stores.opener(url)(Listener())))
+    return stack.enter_context(contextlib.closing(stores.opener(url, timings=UNHURRIED)(Listener())))
 
 
 def count_up(transaction):
@@ -205,6 +205,7 @@ def error_count(node, name):
 
 
 @pytest.mark.parametrize("kind", [Sentinels, Cluster])
+@pytest.mark.slow
 def test_messages_flow_across_a_failover(kind, programs, stack, new_client):
     topology = kind(programs, stack)
     traffic = Traffic(topology.url, stack, new_client)
@@ -242,6 +243,7 @@ def test_sentinels_are_followed_while_the_old_primary_lives_and_may_then_all_die
     assert store.update("alice", count_up) == 1
 
 
+@pytest.mark.slow
 def test_messages_flow_across_a_slot_move(programs, stack, new_client):
     cluster = Cluster(programs, stack)
     traffic = Traffic(cluster.url, stack, new_client)
@@ -257,13 +259,13 @@ def test_messages_flow_across_a_slot_move(programs, stack, new_client):
     assert cluster.other.admin.exists(ALICE)
 
 
+@pytest.mark.slow
 def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stack, monkeypatch, new_server):
     def lose_answer(connection, commands):
         monkeypatch.setattr(connections, "_trip", trip)
         trip(connection, commands)
         raise redis.ConnectionError("lost")
 
-    allow_slow_commits(monkeypatch)
     trip = connections._trip
     cluster = Cluster(programs, stack)
     store, users = open_store(stack, cluster.url), [f"u{n}" for n in range(100)]
@@ -299,6 +301,7 @@ def test_each_node_is_checked_and_timed_and_no_commit_is_repeated(programs, stac
     assert "simpleio:format" in refusal(stack, cluster.url)
 
 
+@pytest.mark.slow
 def test_tls_to_sentinels_and_to_a_cluster(programs, stack, tmp_path):
     def tls(port):
         files = [

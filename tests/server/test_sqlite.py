@@ -150,6 +150,7 @@ def test_sqlites_errors_have_a_cause_with_or_without_their_code(tmp_path, pragma
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_locked_file_refuses_and_then_recovers(running, server, tmp_path):
     got = []
     server.on()(got.append)
@@ -342,6 +343,7 @@ def test_every_query_uses_an_index(statements, running, server, new_client, tmp_
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_published_body_is_stored_once_and_freed_with_its_last_entry(new_server, store, tmp_path):
     server, path = new_server(store + "?sync=off"), tmp_path / "store.db"
     for number in range(600):

@@ -8,15 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
-from support import PATIENCE, Seen, on_every_store, on_shared_stores
+from support import Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
 from simpleio.server.kinds import RESERVED
 from simpleio.server.log.records import STATUSES, Entry
 from simpleio.server.mailbox.records import Client, Place, Run
+from simpleio.server.rules import Timings
 from simpleio.server.stores.contract import Skipped
 
 FAR = 9e9
+#: Redis and PostgreSQL refuse a commit that comes a second late, and its action runs again.
+UNHURRIED = Timings(commit_tolerance=100)
 
 
 class Listener(Seen):
@@ -36,11 +39,6 @@ def open_store(stack, store):
         return stack.enter_context(contextlib.closing(opener(Listener() if listener is None else listener)))
 
     return open_store
-
-
-def allow_slow_commits(monkeypatch):
-    """Redis and PostgreSQL refuse a commit that comes a second late, and its action runs again."""
-    monkeypatch.setattr("simpleio.server.stores.remote.optimistic.TOLERANCE", PATIENCE)
 
 
 def silence_alarms(monkeypatch):

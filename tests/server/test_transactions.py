@@ -473,6 +473,7 @@ def column(connection, query):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_through_kills_the_messages_are_exactly_the_committed_rows(alice, programs, store, connection):
     server, seen = alice
     connection.execute("CREATE SEQUENCE numbers; CREATE TABLE orders (n int)")
@@ -496,6 +497,7 @@ def test_through_kills_the_messages_are_exactly_the_committed_rows(alice, progra
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_through_kills_a_handlers_count_is_exact(programs, store, connection, new_client):
     connection.execute("CREATE TABLE counted (n int)")
     port = free_port()

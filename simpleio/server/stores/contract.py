@@ -13,14 +13,14 @@ from ..log.transaction import Damaged, Transaction
 
 T = TypeVar("T")
 
-HEARTBEAT_KEPT = 600
+HEARTBEAT_KEPT_S = 600
 
 
 class Skipped(StoreError):
     """The record has certainly not been committed, and may be given to `Store.update`."""
 
 
-class Listener(Protocol):
+class StoreListener(Protocol):
     origin: str  # a token that names this process: it is told only what is announced to that name
 
     def announced(self, announcement: tuple[str, str] | None) -> None:
@@ -81,7 +81,7 @@ class Store(Protocol):
         """Note, in one trip, that the listener's process is now running just these requests.
 
         Each token is the listener's origin, a dot and a number. See `Transaction.since_heartbeat`. A full
-        store takes a heartbeat too. One that is `HEARTBEAT_KEPT` seconds old is removed, sooner or later.
+        store takes a heartbeat too. One that is `HEARTBEAT_KEPT_S` seconds old is removed, sooner or later.
         """
 
     def close(self) -> None:
@@ -136,4 +136,4 @@ class StoreWithStage(Protocol):
 
 
 #: Gives a handle, and starts nothing. A process may have several.
-Opener = Callable[[Listener], Store]
+Opener = Callable[[StoreListener], Store]

@@ -13,7 +13,7 @@ from ...protocol.deadlines import SLACK, Deadlines
 from ..kinds import RESERVED, is_listed, new_state
 from ..log.records import Entry
 from ..log.transaction import Transaction
-from .contract import HEARTBEAT_KEPT, Opener, T
+from .contract import HEARTBEAT_KEPT_S, Opener, T
 
 Heartbeats = dict[str, tuple[float, frozenset[str]]]  # for each origin, the time and the tokens
 
@@ -243,7 +243,7 @@ class MemoryStore:
         """It takes no lock, so a long transaction does not hold it up."""
         now = self._now()
         for origin, (at, _) in self._heartbeats.copy().items():
-            if at <= now - HEARTBEAT_KEPT:
+            if at <= now - HEARTBEAT_KEPT_S:
                 self._heartbeats.pop(origin, None)
         self._heartbeats[tokens[0].rpartition(".")[0] if tokens else self._origin] = now, frozenset(tokens)
 

@@ -13,7 +13,16 @@ import msgspec
 from ...log.records import Entry
 from ...log.transaction import damaged
 from ..buffered import expiry_text, pack, unpack
-from ..remote.optimistic import ABSENT, Attempt, Change, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
+from ..remote.optimistic import (
+    ABSENT,
+    Change,
+    Conflict,
+    Proposal,
+    RemoteTransaction,
+    Snapshot,
+    StoreClock,
+    Verdict,
+)
 from ..remote.queries import Fetch, Query
 from .connections import Call, Json, Rows
 from .news import payload_of
@@ -98,20 +107,20 @@ def _encoded(transaction: PostgresTransaction, change: Change, after: Snapshot) 
     return always | {name: part for name, part in parts.items() if part}
 
 
-def _plan(attempt: Attempt[PostgresTransaction]) -> tuple[dict[str, Any], Snapshot]:
-    """Also gives the record's snapshot as it will be if the attempt is committed."""
-    change, after = attempt.plan()
-    wanted = {"owner": indexable(attempt.key), "version": attempt.seen.version, **attempt.conditions()}
-    if (transaction := attempt.transaction) is not None:
+def _plan(proposal: Proposal[PostgresTransaction]) -> tuple[dict[str, Any], Snapshot]:
+    """Also gives the record's snapshot as it will be if the proposal is committed."""
+    change, after = proposal.plan()
+    wanted = {"owner": indexable(proposal.key), "version": proposal.seen.version, **proposal.conditions()}
+    if (transaction := proposal.transaction) is not None:
         if transaction.announcements:
-            wanted["news"] = [payload_of(attempt.key, *each) for each in transaction.announcements]
+            wanted["news"] = [payload_of(proposal.key, *each) for each in transaction.announcements]
         if change is not None:
             wanted["change"] = _encoded(transaction, change, after)
     return wanted, after
 
 
 class PostgresBackend:
-    def __init__(self, call: Call, clock: Clock) -> None:
+    def __init__(self, call: Call, clock: StoreClock) -> None:
         self._call = call
         self._clock = clock
         self._behind: set[str] = set()  # records whose next append has to look for staged rows
@@ -152,22 +161,22 @@ class PostgresBackend:
                 found = []
         return answers
 
-    def commit(self, attempts: Sequence[Attempt[PostgresTransaction]]) -> list[Verdict]:
-        plans = list(map(_plan, attempts))
+    def commit(self, proposals: Sequence[Proposal[PostgresTransaction]]) -> list[Verdict]:
+        plans = list(map(_plan, proposals))
         bodies: dict[str, bytes] = {}
-        for attempt in attempts:
-            if attempt.transaction is not None:
-                bodies.update(attempt.transaction.new_bodies)
+        for proposal in proposals:
+            if proposal.transaction is not None:
+                bodies.update(proposal.transaction.new_bodies)
         ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted["owner"])  # of locking
         rows = self._timed("commit", json_of(ordered), json_of(bodies))
         answers = {wanted["owner"]: row for wanted, row in zip(ordered, rows, strict=True)}
         verdicts = []
-        for attempt, (wanted, after) in zip(attempts, plans, strict=True):
+        for proposal, (wanted, after) in zip(proposals, plans, strict=True):
             accepted, version, state = answers[wanted["owner"]]
             if accepted:
-                if attempt.transaction is not None and attempt.transaction.taken is not None:
-                    self._behind.discard(attempt.key)
-            elif "may_overtake" in wanted.get("change", ()) and (version or b"") == attempt.seen.version:
-                self._behind.add(attempt.key)  # it was not refused for being out of date
+                if proposal.transaction is not None and proposal.transaction.taken is not None:
+                    self._behind.discard(proposal.key)
+            elif "may_overtake" in wanted.get("change", ()) and (version or b"") == proposal.seen.version:
+                self._behind.add(proposal.key)  # it was not refused for being out of date
             verdicts.append(Verdict(accepted, after if accepted else snapshot_of(version, state)))
         return verdicts

@@ -28,12 +28,12 @@ from ...._system.forks import keep_from_children
 from ....errors import StoreError
 
 POOLED = 6  # with one for announcements and one for the heartbeat, a process has eight
-PATIENCE = 5.0  # seconds to wait for a connection
-ANSWER_PATIENCE = 10.0  # seconds of silence before a statement is given up; longer than any wait for a lock
-TRUSTED_IDLE = 5.0  # seconds; after longer, a firewall may have forgotten the connection
-PING_PATIENCE = 1.0  # seconds
-RECHECK = 30.0  # seconds
-TLS_LOOK = 0.005  # seconds between looks for bytes that the socket does not show
+PATIENCE_S = 5.0  # to wait for a connection
+ANSWER_PATIENCE_S = 10.0  # of silence before a statement is given up; longer than any wait for a lock
+TRUSTED_IDLE_S = 5.0  # after longer, a firewall may have forgotten the connection
+PING_PATIENCE_S = 1.0
+RECHECK_S = 30.0
+TLS_LOOK_S = 0.005  # between looks for bytes that the socket does not show
 TRIES = 10  # of a statement that the database's own isolation level keeps rolling back
 
 Rows = list[tuple[Any, ...]]
@@ -59,7 +59,7 @@ _LOGIN_REFUSED = re.compile(
 )
 
 
-class Run(Protocol):
+class RunStatement(Protocol):
     def __call__(self, statement: str, /, *values: object) -> Rows:
         """One trip. ``values`` are for $1, $2 and so on: bytes for a bytea, and anything else as text."""
 
@@ -73,7 +73,7 @@ class Json(bytes):
     """A value that is text, and already encoded."""
 
 
-class Refused(StoreError):
+class PostgresRefusal(StoreError):
     """PostgreSQL has answered with an error, whose SQLSTATE is ``code``."""
 
     code = ""
@@ -85,7 +85,7 @@ def settings_of(url: str) -> dict[str, Any] | None:
         given = conninfo_to_dict(url)
     except (psycopg.Error, ValueError):
         return None
-    defaults = {"connect_timeout": int(PATIENCE), "fallback_application_name": "simpleio"}
+    defaults = {"connect_timeout": int(PATIENCE_S), "fallback_application_name": "simpleio"}
     return {**defaults, **given, "client_encoding": "UTF8"}
 
 
@@ -103,7 +103,9 @@ def _rows(result: pq.abc.PGresult) -> Rows:
     if result.status == pq.ExecStatus.FATAL_ERROR:
         code = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()
         text = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
-        error = Refused(f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code, "down"))
+        error = PostgresRefusal(
+            f"PostgreSQL: {text.decode(errors='replace').strip()}", _CAUSES.get(code, "down")
+        )
         error.code = code
         raise error
     loader = Transformer()
@@ -111,8 +113,8 @@ def _rows(result: pq.abc.PGresult) -> Rows:
     return loader.load_rows(0, result.ntuples, tuple)
 
 
-class Connection:
-    """For one thread at a time. After any error but `Refused`, it is only good for closing."""
+class PostgresConnection:
+    """For one thread at a time. After any error but `PostgresRefusal`, it is only good for closing."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         try:
@@ -142,13 +144,13 @@ class Connection:
         """libpq can leave the end of a TLS record in OpenSSL's buffer, so a quiet socket is read too."""
         heard = time.monotonic()
         while is_waiting():
-            if self._ready(TLS_LOOK, to_write):
+            if self._ready(TLS_LOOK_S, to_write):
                 heard = time.monotonic()
             elif time.monotonic() - heard > patience:
                 raise _failure(f"no answer for {patience:g} s")
             self._pq.consume_input()
 
-    def run(self, statement: str, /, *values: object, patience: float = ANSWER_PATIENCE) -> Rows:
+    def run(self, statement: str, /, *values: object, patience: float = ANSWER_PATIENCE_S) -> Rows:
         data = [value if isinstance(value, bytes) else str(value).encode() for value in values]
         formats = [int(type(value) is bytes) for value in values]
         results = []
@@ -166,10 +168,10 @@ class Connection:
         return _rows(results[-1])
 
     def is_alive(self) -> bool:
-        if time.monotonic() - self.used_at < TRUSTED_IDLE and not self._ready(0):
+        if time.monotonic() - self.used_at < TRUSTED_IDLE_S and not self._ready(0):
             return True
         try:
-            self.run("SELECT", patience=PING_PATIENCE)
+            self.run("SELECT", patience=PING_PATIENCE_S)
         except StoreError:
             return False
         return True
@@ -190,13 +192,13 @@ class Connection:
         self._owner.close()
 
 
-class Pool:
+class PostgresPool:
     """``check`` is given each connection now and then, and raises StoreError if that database will not do."""
 
-    def __init__(self, settings: dict[str, Any], check: Callable[[Connection], None]) -> None:
+    def __init__(self, settings: dict[str, Any], check: Callable[[PostgresConnection], None]) -> None:
         self._settings = settings
         self._check = check
-        self._idle: list[Connection] = []
+        self._idle: list[PostgresConnection] = []
         self._free = threading.Semaphore(POOLED)
         self._closed = False
 
@@ -205,7 +207,7 @@ class Pool:
         for _ in range(TRIES - 1):
             try:
                 return self._run(statement, values)
-            except Refused as error:
+            except PostgresRefusal as error:
                 if error.code in _MISPLACED and not has_moved:
                     has_moved = True
                     self._close_idle()
@@ -214,26 +216,26 @@ class Pool:
         return self._run(statement, values)
 
     def _run(self, statement: str, values: tuple[object, ...]) -> Rows:
-        if not self._free.acquire(timeout=PATIENCE):
-            raise _failure(f"no connection came free in {PATIENCE:g} s")
+        if not self._free.acquire(timeout=PATIENCE_S):
+            raise _failure(f"no connection came free in {PATIENCE_S:g} s")
         try:
             with self._borrowed() as connection:
                 if connection.check_at <= time.monotonic():
                     self._check(connection)
-                    connection.check_at = time.monotonic() + RECHECK
+                    connection.check_at = time.monotonic() + RECHECK_S
                 return connection.run(statement, *values)
         finally:
             self._free.release()
 
     @contextlib.contextmanager
-    def _borrowed(self) -> Iterator[Connection]:
+    def _borrowed(self) -> Iterator[PostgresConnection]:
         connection = self._take_idle()
         if connection is not None and not connection.is_alive():
             connection.close()
             self._close_idle()  # they have been idle for longer still
             connection = None
         if connection is None:
-            connection = Connection(self._settings)
+            connection = PostgresConnection(self._settings)
         try:
             yield connection
         except BaseException:
@@ -243,7 +245,7 @@ class Pool:
         if self._closed:
             self._close_idle()
 
-    def _take_idle(self) -> Connection | None:
+    def _take_idle(self) -> PostgresConnection | None:
         try:
             return self._idle.pop()
         except IndexError:

@@ -89,20 +89,20 @@ BEGIN
     END LOOP;
 END $$;
 
--- `attempts` is from `backend._plan`, by owner, and `new_bodies` has bodies by key. Gives for each
--- attempt the time, whether it is committed and, if it is not, the current version and state.
-CREATE FUNCTION {prefix}commit(attempts jsonb, new_bodies jsonb)
+-- `proposals` is from `backend._plan`, by owner, and `new_bodies` has bodies by key. Gives for each
+-- proposal the time, whether it is committed and, if it is not, the current version and state.
+CREATE FUNCTION {prefix}commit(proposals jsonb, new_bodies jsonb)
 RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$
 DECLARE
-    attempt jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
+    proposal jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
     stored {schema}.records; is_ours bool; is_free bool; taken bigint[];
     keys text[]; gained text[] := '{{}}'; freed text[] := '{{}}';
 BEGIN
-    FOR place IN 0 .. jsonb_array_length(attempts) - 1 LOOP
-        attempt := attempts->place;
-        change := attempt->'change';
-        who := decode(attempt->>'owner', 'base64');
-        seen := decode(attempt->>'version', 'base64');
+    FOR place IN 0 .. jsonb_array_length(proposals) - 1 LOOP
+        proposal := proposals->place;
+        change := proposal->'change';
+        who := decode(proposal->>'owner', 'base64');
+        seen := decode(proposal->>'version', 'base64');
         IF change IS NULL THEN
             SELECT * INTO stored FROM {schema}.records WHERE owner = who;
         ELSE
@@ -114,10 +114,10 @@ BEGIN
             END LOOP;
         END IF;
         moment := {prefix}clock();
-        is_ours := coalesce(stored.holder = attempt->>'lock', false);
+        is_ours := coalesce(stored.holder = proposal->>'lock', false);
         is_free := is_ours OR coalesce(stored.held_until, 0) <= moment;
         accepted := coalesce(stored.version, '') = seen AND (is_free OR change IS NULL)
-            AND abs(moment - (attempt->'now')::float8) <= (attempt->'tolerance')::float8;
+            AND abs(moment - (proposal->'now')::float8) <= (proposal->'tolerance')::float8;
         IF accepted AND change ? 'may_overtake' THEN
             accepted := NOT EXISTS (SELECT FROM {schema}.staged WHERE owner = who);
         ELSIF accepted AND change ? 'taken' THEN
@@ -176,8 +176,8 @@ BEGIN
             END IF;
         END IF;
 
-        IF accepted AND attempt ? 'news' THEN
-            FOR announcement IN SELECT jsonb_array_elements_text(attempt->'news') LOOP
+        IF accepted AND proposal ? 'news' THEN
+            FOR announcement IN SELECT jsonb_array_elements_text(proposal->'news') LOOP
                 INSERT INTO {schema}.news VALUES (pg_current_xact_id(), moment, announcement);
                 PERFORM pg_notify('{channels}' || split_part(announcement, ' ', 1), announcement);
             END LOOP;

@@ -15,14 +15,14 @@ from typing import Any
 
 from ...._system.threads import join, persist, spawn
 from ....errors import StoreError
-from ..contract import Listener
-from .connections import PATIENCE, Connection, Run
-from .schema import NEWS_KEPT, Schema
+from ..contract import StoreListener
+from .connections import PATIENCE_S, PostgresConnection, RunStatement
+from .schema import NEWS_KEPT_S, Schema
 
-POLL = 0.05  # seconds between looks at the table
-PROBE_PATIENCE = 0.25  # seconds
-STEP = 0.1  # seconds between looks at whether the store has been closed
-RETRY = 0.25  # seconds
+POLL_S = 0.05  # between looks at the table
+PROBE_PATIENCE_S = 0.25
+STEP_S = 0.1  # between looks at whether the store has been closed
+RETRY_S = 0.25
 LONGEST_PAYLOAD = 7999  # PostgreSQL's limit
 
 
@@ -40,8 +40,10 @@ def _announcement_of(payload: str) -> tuple[str, str] | None:
         return None
 
 
-class Watcher:
-    def __init__(self, settings: dict[str, Any], schema: Schema, run: Run, listener: Listener) -> None:
+class PostgresWatcher:
+    def __init__(
+        self, settings: dict[str, Any], schema: Schema, run: RunStatement, listener: StoreListener
+    ) -> None:
         self._settings = settings
         self._schema = schema
         self._run = run
@@ -61,22 +63,22 @@ class Watcher:
     def _watch(self) -> None:
         while not self._stopped.is_set():
             try:
-                with contextlib.closing(Connection(self._settings)) as connection:
+                with contextlib.closing(PostgresConnection(self._settings)) as connection:
                     if self._can_hear(connection):
                         self._listen(connection)
                         continue
                 self._poll()
             except StoreError:
-                self._stopped.wait(RETRY)
+                self._stopped.wait(RETRY_S)
 
-    def _can_hear(self, connection: Connection) -> bool:
+    def _can_hear(self, connection: PostgresConnection) -> bool:
         """The probe has a channel of its own, since a pooler's backend may be left listening to it."""
         if connection.run("SELECT pg_backend_pid()::bigint") == [(connection.backend,)]:
             return True
         channel = f"simpleio_probe_{secrets.token_hex(8)}"
         connection.run(f"LISTEN {channel}")
         self._run(f"NOTIFY {channel}")
-        is_heard = bool(connection.notifications(PROBE_PATIENCE))
+        is_heard = bool(connection.notifications(PROBE_PATIENCE_S))
         connection.run(f"UNLISTEN {channel}")
         return is_heard
 
@@ -85,26 +87,26 @@ class Watcher:
             if payload.partition(" ")[0] == self._listener.origin:  # the table has every process's
                 self._listener.announced(_announcement_of(payload))
 
-    def _listen(self, connection: Connection) -> None:
+    def _listen(self, connection: PostgresConnection) -> None:
         listen = f'LISTEN "{self._schema.channels}{self._listener.origin}"'
         connection.run(listen)
         self._listener.announced(None)
         while not self._stopped.is_set():
-            self._tell(connection.notifications(STEP))
-            if time.monotonic() - connection.used_at > PATIENCE:
+            self._tell(connection.notifications(STEP_S))
+            if time.monotonic() - connection.used_at > PATIENCE_S:
                 connection.run(listen)  # this changes nothing, but fails if the server has gone silent
 
     def _poll(self) -> None:
         snapshot, asked_at = None, 0.0
         while self._await_need():
             earlier, asked_at = asked_at, time.monotonic()
-            if snapshot is None or asked_at - earlier > NEWS_KEPT / 2:
+            if snapshot is None or asked_at - earlier > NEWS_KEPT_S / 2:
                 [(snapshot,)] = self._run("SELECT pg_current_snapshot()::text")
                 self._listener.announced(None)
             else:
                 *news, (snapshot,) = self._schema.call(self._run, "news_since", snapshot)
                 self._tell([payload for (payload,) in news])
-            self._stopped.wait(POLL)
+            self._stopped.wait(POLL_S)
 
     def _await_need(self) -> bool:
         """Doze while nothing is waiting. False once the store is closed."""

@@ -13,13 +13,13 @@ import zlib
 
 from ...._system.access import needs_migrating
 from ....errors import StoreError
-from ..contract import HEARTBEAT_KEPT
-from .connections import Connection, Rows, Run
+from ..contract import HEARTBEAT_KEPT_S
+from .connections import PostgresConnection, Rows, RunStatement
 from .functions import FUNCTIONS, PLPGSQL
 
 LONGEST_KEY = 200  # bytes
-NEWS_KEPT = 60  # seconds
-MIGRATION_PATIENCE = 600.0  # seconds; an index on a large table takes longer than a statement usually may
+NEWS_KEPT_S = 60
+MIGRATION_PATIENCE_S = 600.0  # an index on a large table takes longer than a statement usually may
 
 # A record without a state only carries a lock, which is taken after repeated conflicts.
 _FORMAT_1 = """
@@ -109,11 +109,11 @@ class Schema:
     def __str__(self) -> str:
         return f'"{self.name}"'
 
-    def call(self, run: Run, function: str, /, *values: object) -> Rows:
+    def call(self, run: RunStatement, function: str, /, *values: object) -> Rows:
         places = ", ".join([f"${number}" for number in range(1, len(values) + 1)])
         return run(f"SELECT * FROM {self.prefix}{function}({places})", *values)
 
-    def prepare(self, connection: Connection) -> None:
+    def prepare(self, connection: PostgresConnection) -> None:
         """Make or migrate the tables, or refuse them. The caller closes the connection if this raises."""
         run = connection.run
         if (found := self._format(run)) == VERSION:
@@ -126,10 +126,10 @@ class Schema:
         run("SELECT FROM pg_advisory_xact_lock($1, $2)", 0x53494F53, self._number >> 1)
         if (found := self._format(run)) < VERSION:
             run(_MIGRATION_LIMITS)
-            run(f"DO $script$ BEGIN {self._script(run, found)} END $script$", patience=MIGRATION_PATIENCE)
+            run(f"DO $script$ BEGIN {self._script(run, found)} END $script$", patience=MIGRATION_PATIENCE_S)
         run("COMMIT")
 
-    def _format(self, run: Run) -> int:
+    def _format(self, run: RunStatement) -> int:
         """0 if there are no tables. Raises if they are not ours to read."""
         relations = [name for (name,) in run(_RELATIONS, self.name)]
         if not any(relations):
@@ -147,7 +147,7 @@ class Schema:
             )
         return int(found)
 
-    def _script(self, run: Run, found: int) -> str:
+    def _script(self, run: RunStatement, found: int) -> str:
         if found:
             first = [f"DROP FUNCTION {each};" for (each,) in run(_OUR_FUNCTIONS, self.name)]
         else:  # IF NOT EXISTS would need the right to create schemas even so
@@ -157,7 +157,7 @@ class Schema:
             prefix=self.prefix,
             plpgsql=PLPGSQL,
             channels=self.channels,
-            news_kept=NEWS_KEPT,
-            heartbeat_kept=HEARTBEAT_KEPT,
+            news_kept=NEWS_KEPT_S,
+            heartbeat_kept=HEARTBEAT_KEPT_S,
         )
         return "\n".join([*first, rest, f"UPDATE {self}.simpleio_format SET version = {VERSION};"])

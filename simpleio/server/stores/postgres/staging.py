@@ -20,13 +20,13 @@ from ...log.records import Sent
 from ...log.transaction import Damaged, Transaction
 from ..buffered import pack
 from ..contract import Execute, T
-from ..remote.optimistic import Clock, Conflict
+from ..remote.optimistic import Conflict, StoreClock
 from ..remote.queries import fetch_alone
 from .backend import PostgresBackend, json_of, snapshot_of
-from .connections import TRIES, Json, Rows, Run
+from .connections import TRIES, Json, Rows, RunStatement
 from .schema import VERSION, Schema, indexable
 
-HANDLED_KEPT = 30 * 86_400  # seconds
+HANDLED_KEPT_S = 30 * 86_400
 
 # A copy of a database has its name and its tables, but not its server's moment of starting.
 # Neither is given as text, which a caller's connection may decode in another way than ours, or not at all.
@@ -54,7 +54,7 @@ def _plain(row: Sequence[Any]) -> tuple[Any, ...]:
 class PostgresStage:
     """``address`` is the store's own, as `Caller.address` would give it."""
 
-    def __init__(self, run: Run, schema: Schema, address: tuple[str, ...]) -> None:
+    def __init__(self, run: RunStatement, schema: Schema, address: tuple[str, ...]) -> None:
         self._run = run
         self._call = partial(schema.call, run)
         self._schema = schema
@@ -67,7 +67,7 @@ class PostgresStage:
         given = [value.decode() if isinstance(value, Json) else value for value in values]
         return list(map(_plain, execute(f"SELECT * FROM {self._schema.prefix}{function}({places})", given)))
 
-    def identify(self, run: Run) -> None:
+    def identify(self, run: RunStatement) -> None:
         """Note which database the store is in. ``run`` is on a connection of its own."""
         [self._identity] = run(f"SELECT {_IDENTITY}")
 
@@ -93,7 +93,7 @@ class PostgresStage:
         self, execute: Execute, keys: list[str], action: Callable[[Transaction, int, int], T]
     ) -> dict[str, T | Damaged]:
         call = partial(self._call_in, execute)
-        backend = PostgresBackend(call, Clock())
+        backend = PostgresBackend(call, StoreClock())
         fetch = partial(fetch_alone, backend.fetch)
         results: dict[str, T | Damaged] = {}
         for _ in range(TRIES):
@@ -125,4 +125,4 @@ class PostgresStage:
         return bool(self._call_in(execute, "first_time", key))
 
     def prune(self) -> None:
-        self._call("prune", HANDLED_KEPT)
+        self._call("prune", HANDLED_KEPT_S)

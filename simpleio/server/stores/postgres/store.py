@@ -11,12 +11,13 @@ from typing import Any
 from ...._system.access import Access
 from ....protocol.ids import new_token
 from ...kinds import RESERVED, is_listed
+from ...rules import Timings
 from ..buffered import bounds_of
-from ..contract import Listener, Opener
-from ..remote.optimistic import Clock, OptimisticStore
+from ..contract import Opener, StoreListener
+from ..remote.optimistic import OptimisticStore, StoreClock
 from .backend import PostgresBackend, PostgresTransaction, json_of
-from .connections import Connection, Pool, address_of, settings_of
-from .news import Watcher
+from .connections import PostgresConnection, PostgresPool, address_of, settings_of
+from .news import PostgresWatcher
 from .schema import Schema, indexable
 from .staging import PostgresStage
 
@@ -25,19 +26,21 @@ _SCHEMA_NAME = re.compile(r"(?!pg_|public$)[a-z_][a-z0-9_]{0,62}")
 
 
 class PostgresStore(OptimisticStore[PostgresTransaction]):
-    def __init__(self, settings: dict[str, Any], schema: Schema, listener: Listener) -> None:
+    def __init__(
+        self, settings: dict[str, Any], schema: Schema, timings: Timings, listener: StoreListener
+    ) -> None:
         self.name = _name_of(settings, schema)
         self._schema = schema
-        self._pool = Pool(settings, self._check)
+        self._pool = PostgresPool(settings, self._check)
         self._call = partial(schema.call, self._pool.run)
         self.stage = PostgresStage(self._pool.run, schema, address_of(settings))
-        clock = Clock()
-        super().__init__("PostgreSQL", PostgresBackend(self._call, clock), lambda key: clock)
-        self._watcher = Watcher(settings, schema, self._pool.run, listener)
+        clock = StoreClock()
+        super().__init__("PostgreSQL", PostgresBackend(self._call, clock), lambda key: clock, timings)
+        self._watcher = PostgresWatcher(settings, schema, self._pool.run, listener)
         self._sweeper = new_token()
         self._origin = listener.origin
 
-    def _check(self, connection: Connection) -> None:
+    def _check(self, connection: PostgresConnection) -> None:
         self._schema.prepare(connection)
         self.stage.identify(connection.run)
 
@@ -98,7 +101,7 @@ def _is_misread(settings: dict[str, Any]) -> bool:
     return has_stray_at or not re.fullmatch(r"[\d,]*", settings.get("port", ""))
 
 
-def opener(url: str, access: Access = Access.OWN) -> Opener:
+def opener(url: str, access: Access, timings: Timings) -> Opener:
     """The URL may hold a password, so no error repeats it."""
     name = ["simpleio", *_SCHEMA_OPTION.findall(url)][-1]
     if not _SCHEMA_NAME.fullmatch(name):
@@ -111,4 +114,4 @@ def opener(url: str, access: Access = Access.OWN) -> Opener:
             "write postgresql://[user[:password]@]host[:port]/database, percent-encoded, "
             "with only schema= and libpq's options after it"
         )
-    return partial(PostgresStore, settings, Schema(name, may_migrate=access is Access.OWN))
+    return partial(PostgresStore, settings, Schema(name, may_migrate=access is Access.OWN), timings)

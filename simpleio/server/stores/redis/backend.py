@@ -13,10 +13,19 @@ from ...kinds import RESERVED
 from ...log.records import Entry
 from ...log.transaction import damaged, decode
 from ..buffered import expiry_text, heartbeat_text, pack
-from ..remote.optimistic import ABSENT, Attempt, Change, Clock, Conflict, RemoteTransaction, Snapshot, Verdict
+from ..remote.optimistic import (
+    ABSENT,
+    Change,
+    Conflict,
+    Proposal,
+    RemoteTransaction,
+    Snapshot,
+    StoreClock,
+    Verdict,
+)
 from ..remote.queries import Fetch, Query
 from . import scripts
-from .connections import Command, Refused, Run
+from .connections import Command, RedisRefusal, RunCommands
 from .scripts import on_tag
 
 _json = msgspec.json.Encoder().encode
@@ -34,7 +43,7 @@ def _snapshot(value: bytes) -> Snapshot:
 
 
 class RedisTransaction(RemoteTransaction):
-    def __init__(self, key: str, seen: Snapshot, now: float, fetch: Fetch, run: Run) -> None:
+    def __init__(self, key: str, seen: Snapshot, now: float, fetch: Fetch, run: RunCommands) -> None:
         super().__init__(key, seen, now, fetch)
         self._run = run
 
@@ -75,18 +84,18 @@ class _Commit:
     def __init__(self, tag: int, channels: str, even_if_full: bool) -> None:
         self._even_if_full = even_if_full
         self._tag = tag
-        self._plan: dict[str, Any] = {"channels": channels, "grows": False, "attempts": [], "bodies": {}}
+        self._plan: dict[str, Any] = {"channels": channels, "grows": False, "proposals": [], "bodies": {}}
         self._redis_keys = scripts.tag_keys(tag)
         self._values: list[bytes] = []
         self._bodies: list[bytes] = []
 
-    def add(self, attempt: Attempt[RedisTransaction]) -> Snapshot:
-        """Returns the record's snapshot as it will be if the attempt is committed."""
-        change, after = attempt.plan()
-        wanted = {"key": attempt.key, "version": attempt.seen.version.decode(), **attempt.conditions()}
-        self._plan["attempts"].append(wanted)
-        self._redis_keys += scripts.record_keys(self._tag, attempt.key)
-        transaction = attempt.transaction
+    def add(self, proposal: Proposal[RedisTransaction]) -> Snapshot:
+        """Returns the record's snapshot as it will be if the proposal is committed."""
+        change, after = proposal.plan()
+        wanted = {"key": proposal.key, "version": proposal.seen.version.decode(), **proposal.conditions()}
+        self._plan["proposals"].append(wanted)
+        self._redis_keys += scripts.record_keys(self._tag, proposal.key)
+        transaction = proposal.transaction
         wanted["announcements"] = transaction.announcements if transaction else ()
         if transaction is not None and change is not None:
             wanted["change"] = self._encoded(transaction, change, after)
@@ -155,7 +164,9 @@ class RedisBackend:
     ``even_if_full`` adds entries to a full Redis too.
     """
 
-    def __init__(self, run: Run, clocks: Sequence[Clock], channels: str, even_if_full: bool = False) -> None:
+    def __init__(
+        self, run: RunCommands, clocks: Sequence[StoreClock], channels: str, even_if_full: bool = False
+    ) -> None:
         self._even_if_full = even_if_full
         self._run = run
         self._clocks = clocks
@@ -191,7 +202,7 @@ class RedisBackend:
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
         try:
             answers = self._run(list(map(_fetch_command, queries)))
-        except Refused as error:
+        except RedisRefusal as error:
             if "WRONGTYPE" not in str(error):
                 raise
             if len(queries) > 1:
@@ -199,9 +210,9 @@ class RedisBackend:
             return [damaged("a key has the wrong type")]
         return [found if is_current else Conflict(_snapshot(found)) for is_current, found in answers]
 
-    def commit(self, attempts: Sequence[Attempt[RedisTransaction]]) -> list[Verdict]:
+    def commit(self, proposals: Sequence[Proposal[RedisTransaction]]) -> list[Verdict]:
         commands, hoped = [], list[Snapshot]()
-        for tag, some in groupby(attempts, lambda attempt: scripts.tag_of(attempt.key)):
+        for tag, some in groupby(proposals, lambda proposal: scripts.tag_of(proposal.key)):
             commit = _Commit(tag, self._channels, self._even_if_full)
             hoped += map(commit.add, some)
             commands.append((tag, commit.command()))

@@ -8,6 +8,7 @@ open and refuses their writes, so its first refusal has them all made afresh.
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,29 +29,30 @@ from redis.exceptions import (
 )
 from redis.retry import Retry
 
+from ...._foreign.redis_py import socket_of
 from ...._system.forks import keep_from_children
 from ....errors import StoreError
 from ..remote.queries import or_raise
 from .scripts import Script
 
 CONNECTIONS = 8  # in each process, one of them for announcements
-PATIENCE = 5.0  # seconds to wait for an answer or a free connection
-RECHECK = 30.0  # seconds
+PATIENCE_S = 5.0  # to wait for an answer or a free connection
+RECHECK_S = 30.0
 LARGE = 6000  # bytes of an argument that is sent as it is, without a copy
 
 Command = tuple[Any, ...]
-Run = Callable[[Sequence[Command]], list[Any]]  # sends commands in one trip, and gives their answers
+RunCommands = Callable[[Sequence[Command]], list[Any]]  # sends commands in one trip, and gives their answers
 
 
-class Refused(StoreError):
+class RedisRefusal(StoreError):
     """Redis has answered with an error."""
 
 
-class ReadOnly(Refused):
+class ReadOnly(RedisRefusal):
     """It is a replica."""
 
 
-class Redirected(Refused):
+class Redirected(RedisRefusal):
     """A cluster's node ran nothing: try at ``address``, just ``once`` or from now on, or else try later."""
 
     address: tuple[str, int] | None = None
@@ -83,9 +85,9 @@ def _pool(url: str, **options: Any) -> Any:
     pool = redis.BlockingConnectionPool.from_url(
         url,
         max_connections=CONNECTIONS,
-        timeout=PATIENCE,
-        socket_timeout=PATIENCE,
-        socket_connect_timeout=PATIENCE,
+        timeout=PATIENCE_S,
+        socket_timeout=PATIENCE_S,
+        socket_connect_timeout=PATIENCE_S,
         retry=Retry(NoBackoff(), 0),
         **options,
     )
@@ -135,7 +137,7 @@ def _trip(connection: Any, commands: Sequence[Command]) -> list[Any]:
     return answers
 
 
-def _refusal(error: redis.ResponseError) -> Refused:
+def _refusal(error: redis.ResponseError) -> RedisRefusal:
     if isinstance(error, TryAgainError):
         return Redirected("Redis: a slot of the cluster is still being moved")
     if isinstance(error, AskError):
@@ -145,7 +147,7 @@ def _refusal(error: redis.ResponseError) -> Refused:
         redirected.address, redirected.once = error.node_addr, not isinstance(error, MovedError)
         return redirected
     cause = cause_of(error)
-    kind = ReadOnly if cause == "read-only" else Refused
+    kind = ReadOnly if cause == "read-only" else RedisRefusal
     return kind(describe(error).partition(" script: ")[0], cause)
 
 
@@ -174,20 +176,21 @@ def _is_idle(connection: Any) -> bool:
         return False
 
 
-class Connections:
-    """``check`` is given a connection's own `Run`, and raises StoreError if that Redis will not do."""
+class RedisConnections:
+    """``check`` runs commands on one connection, and raises StoreError if that Redis will not do."""
 
-    def __init__(self, url: str, check: Callable[[Run], None]) -> None:
+    def __init__(self, url: str, check: Callable[[RunCommands], None]) -> None:
         self._pool = _pool(url, redis_connect_func=self._connected)
         self._check = check
         self._check_at: dict[Any, float] = {}  # for each connection made since the last demotion
         self._lock = threading.RLock()
         self._borrowers = 0
         self._spare: Any = None  # kept out of the pool, whose bookkeeping would slow each send
+        self._subscribed: Any = None  # the connection on which `_relay` waits
         self.closed = threading.Event()
 
     def _connected(self, connection: Any) -> None:
-        keep_from_children(connection._sock)  # redis-py has no public way to its socket
+        keep_from_children(socket_of(connection))
         connection.on_connect()
         self._check_at[connection] = 0.0
 
@@ -255,7 +258,7 @@ class Connections:
             if self._check_at.get(connection, 0.0) <= time.monotonic():
                 self._check(partial(_run_on, connection))
                 if connection in self._check_at:
-                    self._check_at[connection] = time.monotonic() + RECHECK
+                    self._check_at[connection] = time.monotonic() + RECHECK_S
         except ReadOnly:
             self._check_at = {}
             raise
@@ -277,7 +280,12 @@ class Connections:
         client: Any = redis.Redis(connection_pool=self._pool)
         with self._borrowing(), contextlib.closing(client.pubsub()) as subscription:
             subscription.subscribe(channel)
-            self._relay(subscription, hear, is_wanted)
+            self._subscribed = subscription.connection
+            try:
+                self._relay(subscription, hear, is_wanted)
+            finally:
+                with self._lock:
+                    self._subscribed = None
 
     def _relay(
         self, subscription: Any, hear: Callable[[bytes | None], None], is_wanted: Callable[[], bool]
@@ -286,12 +294,13 @@ class Connections:
         heard, pinged = time.monotonic(), False
         while not self.closed.is_set() and subscription.connection in self._check_at and is_wanted():
             silence = time.monotonic() - heard
-            if silence > 2 * PATIENCE:
+            if silence > 2 * PATIENCE_S:
                 return
-            if silence > PATIENCE and not pinged:
+            if silence > PATIENCE_S and not pinged:
                 subscription.ping()
                 pinged = True
-            if (message := subscription.get_message(timeout=0.25)) is not None:
+            # Unlike `get_message`, `can_read` does not reconnect when `close` cuts the wait short.
+            if subscription.connection.can_read(0.25) and (message := subscription.get_message()):
                 heard, pinged = time.monotonic(), False
                 if message["type"] == "subscribe":
                     hear(None)
@@ -301,3 +310,6 @@ class Connections:
     def close(self) -> None:
         with self._borrowing():
             self.closed.set()
+            with self._lock, contextlib.suppress(OSError):
+                if self._subscribed is not None and (waited_on := socket_of(self._subscribed)) is not None:
+                    socket.socket.shutdown(waited_on, socket.SHUT_RDWR)  # beneath TLS, which is in use

@@ -21,11 +21,11 @@ from ....errors import StoreError
 from ....protocol.ids import new_token
 from ...log.transaction import Damaged
 from .. import version1
-from ..remote.optimistic import ABSENT, Attempt, Clock, Snapshot
+from ..remote.optimistic import ABSENT, Proposal, Snapshot, StoreClock
 from ..remote.queries import fetch_alone
 from . import scripts
 from .backend import RedisBackend, RedisTransaction
-from .connections import Command, Run
+from .connections import Command, RunCommands
 from .scripts import Script
 
 MIGRATING = b"migrating to 3"  # the format meanwhile, which older workers refuse
@@ -120,13 +120,13 @@ if redis.call('HGET', record, 'state') ~= ARGV[2] then redis.call('UNLINK', asid
 """)
 
 
-def migrate(run: Run, primaries: list[Run]) -> None:
+def migrate(run: RunCommands, primaries: list[RunCommands]) -> None:
     """``primaries`` has one for each node that holds data."""
     tags = range(scripts.TAGS)
     run([_script(_REPLACE, [scripts.FORMAT_KEY], MIGRATING, *FORMATS)])
     for tag, users in enumerate(_scan_users(primaries)):
         run([_script(_FENCE_TAG, [_old_key(tag, ""), scripts.tagged(tag, "")], FENCE, MIGRATING, *users)])
-    clock = Clock()
+    clock = StoreClock()
     backend = RedisBackend(run, [clock] * scripts.TAGS, "", even_if_full=True)
     backend.read([""])  # sets the clock; version 1 never ran on a cluster, so there is only one
     for tag in tags:
@@ -147,7 +147,7 @@ def _old_key(tag: int, name: str) -> str:
     return f"simpleio:{{{tag}}}:{name}"
 
 
-def _scan(primaries: list[Run], pattern: str) -> Iterator[str]:
+def _scan(primaries: list[RunCommands], pattern: str) -> Iterator[str]:
     for run in primaries:
         cursor = None
         while cursor != b"0":
@@ -155,7 +155,7 @@ def _scan(primaries: list[Run], pattern: str) -> Iterator[str]:
             yield from (key.decode(errors="replace") for key in keys)
 
 
-def _scan_users(primaries: list[Run]) -> list[set[str]]:
+def _scan_users(primaries: list[RunCommands]) -> list[set[str]]:
     """Those of version 1, for each tag."""
     users: list[set[str]] = [set() for _ in range(scripts.TAGS)]
     for key in _scan(primaries, "simpleio:{*}:user:*"):
@@ -165,7 +165,7 @@ def _scan_users(primaries: list[Run]) -> list[set[str]]:
     return users
 
 
-def _migrate_channel(run: Run, key: str) -> None:
+def _migrate_channel(run: RunCommands, key: str) -> None:
     channel, copies = key.removeprefix(CHANNEL), []
     for user in map(bytes.decode, run([_script(_FREEZE_CHANNEL, [key])])[0]):
         keys = [_old_key(0, "schedule"), *scripts.member_keys(user, [channel])]
@@ -175,15 +175,15 @@ def _migrate_channel(run: Run, key: str) -> None:
     run([_script(_FENCE_CHANNEL, [key], FENCE)])
 
 
-def _migrate_user(run: Run, backend: RedisBackend, clock: Clock, tag: int, user: str) -> None:
+def _migrate_user(run: RunCommands, backend: RedisBackend, clock: StoreClock, tag: int, user: str) -> None:
     keys = [_old_key(tag, f"{kind}:{user}") for kind in ("user", "lock", "version1")]
     keys += [scripts.tagged(tag, name) for name in ("unconverted", f"record:{user}", "schedule")]
     if found := run([_script(_SET_ASIDE, keys, user, UNCONVERTED)])[0]:
         transaction = backend.begin(user, ABSENT, clock.now(), partial(fetch_alone, backend.fetch))
         if _convert(transaction, dict(zip(found[::2], found[1::2], strict=True))):
             mark = Snapshot(UNCONVERTED, b"")
-            attempt = Attempt(user, mark, clock.now(), new_token(), transaction)  # with a lock's tolerance
-            committed, current = backend.commit([attempt])[0]
+            proposal = Proposal(user, mark, clock.now(), new_token(), transaction=transaction)
+            committed, current = backend.commit([proposal])[0]
             if not committed and current.version == UNCONVERTED:
                 raise StoreError("Redis: a user's data could not be migrated yet")
     run([_script(_FINISH, keys, user, UNCONVERTED)])

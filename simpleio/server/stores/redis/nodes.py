@@ -14,23 +14,33 @@ from typing import Any
 
 from ....errors import StoreError
 from ..remote.queries import or_raise
-from .connections import PATIENCE, RECHECK, Command, Connections, NotSent, ReadOnly, Redirected, Refused, Run
+from .connections import (
+    PATIENCE_S,
+    RECHECK_S,
+    Command,
+    NotSent,
+    ReadOnly,
+    Redirected,
+    RedisConnections,
+    RedisRefusal,
+    RunCommands,
+)
 from .discovery import Primaries, discover, slot_of
 from .scripts import FORMAT_KEY, Script
 from .url import Address, Location
 
 #: Seconds between look-ups while nothing fails. A cluster's old primary redirects its clients, but one that
 #: the sentinels have replaced goes on taking writes, which will be lost, until they demote it.
-LOOK_EVERY = {"sentinel": 1.0, "cluster": RECHECK}
-LOOK_SOON = 1.0  # seconds between look-ups while commands are turned away
-LOOK_PAUSE = 0.1  # seconds between look-ups, however much fails
-TRY_PAUSE = 0.02  # seconds between tries while a slot is moving
+LOOK_EVERY_S = {"sentinel": 1.0, "cluster": RECHECK_S}
+LOOK_SOON_S = 1.0  # between look-ups while commands are turned away
+LOOK_PAUSE_S = 0.1  # between look-ups, however much fails
+TRY_PAUSE_S = 0.02  # between tries while a slot is moving
 
-Check = Callable[[Run], None]
+Check = Callable[[RunCommands], None]
 
 
 class Nodes:
-    """Like `Connections`, for several nodes.
+    """Like `RedisConnections`, for several nodes.
 
     ``check_node`` is run on each connection. ``check_data`` is run on the nodes as a whole.
     """
@@ -42,9 +52,9 @@ class Nodes:
         self._check_data_at = 0.0
         self._primaries: Primaries = []
         self._failure: tuple[str, str] | None = None  # the text and cause, if the last look-up failed
-        self._looked_at = self._look_at = -RECHECK
+        self._looked_at = self._look_at = -RECHECK_S
         self._changes = 0  # how often the primaries have changed
-        self._nodes: dict[Address, Connections] = {}
+        self._nodes: dict[Address, RedisConnections] = {}
         self._looking = threading.RLock()
         self._lock = threading.RLock()
         self._closed = threading.Event()
@@ -63,7 +73,7 @@ class Nodes:
             if found != self._primaries:
                 self._adopt(found)
         self._looked_at = time.monotonic()
-        pause = max(LOOK_EVERY[self._location.topology], 10 * (self._looked_at - started))
+        pause = max(LOOK_EVERY_S[self._location.topology], 10 * (self._looked_at - started))
         self._look_at = self._looked_at + pause
 
     def _adopt(self, primaries: Primaries) -> None:
@@ -84,7 +94,7 @@ class Nodes:
     def _look_again(self) -> None:
         """Threads that fail together share one look-up."""
         with self._looking:
-            if time.monotonic() - self._looked_at > LOOK_PAUSE:
+            if time.monotonic() - self._looked_at > LOOK_PAUSE_S:
                 self._look()
 
     def _primary_of(self, key: str) -> Address:
@@ -97,17 +107,19 @@ class Nodes:
             raise StoreError(f"Redis: no node of the cluster serves slot {slot}")
         return address
 
-    def _node(self, address: Address) -> Connections:
+    def _node(self, address: Address) -> RedisConnections:
         with self._lock:
             if (node := self._nodes.get(address)) is None:
-                node = self._nodes[address] = Connections(self._location.url_of(address), self._check_node)
+                node = self._nodes[address] = RedisConnections(
+                    self._location.url_of(address), self._check_node
+                )
                 if self._closed.is_set():
                     node.close()
             return node
 
     # Commands
 
-    def each_primary(self) -> list[Run]:
+    def each_primary(self) -> list[RunCommands]:
         """For commands that have no key. The primaries are those of the latest look-up."""
         return [self._node(address).run for address in set(self._primaries) if address is not None]
 
@@ -115,7 +127,7 @@ class Nodes:
         self._look_if_due()
         if self._check_data is not None and time.monotonic() >= self._check_data_at:
             self._check_data(self._route)
-            self._check_data_at = time.monotonic() + RECHECK
+            self._check_data_at = time.monotonic() + RECHECK_S
         return self._route(commands)
 
     def _route(self, commands: Sequence[Command]) -> list[Any]:
@@ -124,7 +136,7 @@ class Nodes:
         for at, command in enumerate(commands):
             places.setdefault(self._primary_of(_key_of(command)), []).append(at)
         answers: list[Any] = [None] * len(commands)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + PATIENCE_S
         for address, some in places.items():
             for at, answer in zip(some, self._exchange(address, [commands[at] for at in some]), strict=True):
                 answers[at] = self._follow(commands[at], address, answer, deadline)
@@ -148,17 +160,17 @@ class Nodes:
                 if (address := self._primary_of(key)) == tried:
                     break
             elif answer.address is None:  # the slot is moving, and the keys are not all on one node
-                time.sleep(TRY_PAUSE)
+                time.sleep(TRY_PAUSE_S)
                 address = self._primary_of(key)
             else:
                 host, port = answer.address
                 address, asking = (host or tried[0], port), answer.once
                 if not asking:
                     self._primaries[slot_of(key)] = address
-                    self._look_at = min(self._look_at, self._looked_at + LOOK_SOON)
+                    self._look_at = min(self._look_at, self._looked_at + LOOK_SOON_S)
             answer = self._exchange(address, [command], asking)[0]
-        if isinstance(answer, Refused):  # the cluster may be down, and come back with other primaries
-            self._look_at = min(self._look_at, self._looked_at + LOOK_SOON)
+        if isinstance(answer, RedisRefusal):  # the cluster may be down, and come back with other primaries
+            self._look_at = min(self._look_at, self._looked_at + LOOK_SOON_S)
         return or_raise(answer)
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
@@ -167,7 +179,7 @@ class Nodes:
             with contextlib.suppress(StoreError):
                 node = self._node(self._primary_of(FORMAT_KEY))
                 node.subscribe_once(channel, hear, partial(self._is_unchanged, self._changes))
-            if not self._closed.wait(LOOK_PAUSE):
+            if not self._closed.wait(LOOK_PAUSE_S):
                 self._look_again()
 
     def _is_unchanged(self, changes: int) -> bool:

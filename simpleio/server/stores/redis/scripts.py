@@ -242,12 +242,12 @@ local function write(key, change, is_new, start, record, order, expiry)
 end
 
 local answer = {{time}}
-for number, attempt in ipairs(plan.attempts) do
+for number, proposal in ipairs(plan.proposals) do
     local record, order, expiry, held = unpack(KEYS, 4 * number + 2, 4 * number + 5)
-    local value, change, holder = current(record), attempt.change, call('GET', held)
-    local is_ours = holder == attempt.lock
-    local is_current = value:sub(1, 12) == attempt.version
-    local is_timely = math.abs(time / 1000000 - attempt.now) <= attempt.tolerance
+    local value, change, holder = current(record), proposal.change, call('GET', held)
+    local is_ours = holder == proposal.lock
+    local is_current = value:sub(1, 12) == proposal.version
+    local is_timely = math.abs(time / 1000000 - proposal.now) <= proposal.tolerance
     local is_free = not change or not holder or is_ours
     answer[number + 1] = value
     if is_current and is_timely and is_free then
@@ -256,10 +256,10 @@ for number, attempt in ipairs(plan.attempts) do
             local room = plan.grows and redis.pcall('SET', held, '', 'XX')
             call('DEL', held)
             if type(room) == 'table' and room.err then return room end
-            write(attempt.key, change, value == '', offset, record, order, expiry)
+            write(proposal.key, change, value == '', offset, record, order, expiry)
         end
-        for _, news in ipairs(attempt.announcements) do
-            call('PUBLISH', plan.channels .. news[1], news[2] .. ' ' .. attempt.key)
+        for _, news in ipairs(proposal.announcements) do
+            call('PUBLISH', plan.channels .. news[1], news[2] .. ' ' .. proposal.key)
         end
         answer[number + 1] = 1
     end

@@ -14,12 +14,13 @@ from ...._system.threads import join, persist, spawn
 from ....errors import StoreError
 from ....protocol.ids import new_token
 from ...kinds import RESERVED, is_listed
+from ...rules import Timings
 from ..buffered import heartbeat_text
-from ..contract import HEARTBEAT_KEPT, Listener, Opener
-from ..remote.optimistic import Clock, OptimisticStore
+from ..contract import HEARTBEAT_KEPT_S, Opener, StoreListener
+from ..remote.optimistic import OptimisticStore, StoreClock
 from . import migration, scripts
 from .backend import RedisBackend, RedisTransaction
-from .connections import Connections, ReadOnly, Refused, Run
+from .connections import ReadOnly, RedisConnections, RedisRefusal, RunCommands
 from .nodes import Nodes
 from .scripts import on_tag
 from .url import Location, parse
@@ -28,7 +29,7 @@ log = logging.getLogger("simpleio")
 
 
 class RedisStore(OptimisticStore[RedisTransaction]):
-    def __init__(self, location: Location, listener: Listener, access: Access = Access.OWN) -> None:
+    def __init__(self, location: Location, access: Access, timings: Timings, listener: StoreListener) -> None:
         self._access = access
         self.name = location.name
         self._allow_eviction = location.allow_eviction
@@ -41,31 +42,33 @@ class RedisStore(OptimisticStore[RedisTransaction]):
         self._channel = channels + listener.origin
         self._token = new_token()
         # In a cluster each tag may be on another machine, with another time.
-        clocks = [Clock() for _ in range(scripts.TAGS)] if self._is_cluster else [Clock()] * scripts.TAGS
+        clocks = (
+            [StoreClock() for _ in range(scripts.TAGS)] if self._is_cluster else [StoreClock()] * scripts.TAGS
+        )
         self._clocks = clocks
         backend = RedisBackend(self._run, clocks, channels)
-        super().__init__("Redis", backend, lambda key: clocks[scripts.tag_of(key)])
+        super().__init__("Redis", backend, lambda key: clocks[scripts.tag_of(key)], timings)
         self._warned: set[str] = set()
         self._thread: threading.Thread | None = None
 
-    def _connect(self, location: Location) -> Connections | Nodes:
+    def _connect(self, location: Location) -> RedisConnections | Nodes:
         if self._is_cluster:  # only one of its nodes has the format key
             return Nodes(location, self._check_node, self._check_format)
         if location.topology == "sentinel":
             return Nodes(location, self._check)
-        return Connections(location.url_of(location.seeds[0]), self._check)
+        return RedisConnections(location.url_of(location.seeds[0]), self._check)
 
-    def _check(self, run: Run) -> None:
+    def _check(self, run: RunCommands) -> None:
         self._check_node(run)
         self._check_format(run)
 
-    def _check_node(self, run: Run) -> None:
+    def _check_node(self, run: RunCommands) -> None:
         if self._access is Access.LOOK:  # no setting makes it unsafe to look
             return
         self._check_settings(_info(run))
         run([("PUBLISH", self._channel, "")])  # an account without channels would fail after each commit
 
-    def _check_format(self, run: Run) -> None:
+    def _check_format(self, run: RunCommands) -> None:
         found = run([("GET", scripts.FORMAT_KEY)])[0]
         if self._access is not Access.OWN:
             if found is None:
@@ -173,7 +176,7 @@ class RedisStore(OptimisticStore[RedisTransaction]):
             self._set_member(joined, user, False)
 
     def heartbeat(self, tokens: list[str]) -> None:
-        beat = self._listener.origin, heartbeat_text(tokens) if tokens else "", HEARTBEAT_KEPT
+        beat = self._listener.origin, heartbeat_text(tokens) if tokens else "", HEARTBEAT_KEPT_S
         self._run([on_tag(scripts.HEARTBEAT, scripts.HEARTBEAT_KEYS, *beat)])
 
     def close(self) -> None:
@@ -181,14 +184,14 @@ class RedisStore(OptimisticStore[RedisTransaction]):
         join([self._thread], 1)
 
 
-def _info(run: Run) -> dict[str, str]:
+def _info(run: RunCommands) -> dict[str, str]:
     try:
         text = run([("INFO",)])[0]
-    except Refused:  # a hosted Redis may not tell
+    except RedisRefusal:  # a hosted Redis may not tell
         return {}
     lines = text.decode(errors="replace").splitlines()
     return {name: value for name, _, value in (line.partition(":") for line in lines)}
 
 
-def opener(url: str, access: Access = Access.OWN) -> Opener:
-    return partial(RedisStore, parse(url), access=access)
+def opener(url: str, access: Access, timings: Timings) -> Opener:
+    return partial(RedisStore, parse(url), access, timings)

@@ -26,6 +26,7 @@ from ....protocol.ids import new_token
 from ...kinds import RESERVED
 from ...log.records import Entry
 from ...log.transaction import Damaged, Transaction
+from ...rules import Timings
 from ..buffered import BufferedTransaction
 from ..contract import Skipped, T
 from .queries import Fetch, Postponed, Query, Reads, fetch_alone
@@ -33,10 +34,9 @@ from .queries import Fetch, Postponed, Query, Reads, fetch_alone
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
 FREE_RUNS = 3  # of an action, before it takes the record's lock
-SLOW = 0.1  # seconds: a run that took longer is too dear to lose twice
-TOLERANCE = 1.0  # seconds by which `now` may be off at the commit
-LOCKED_TOLERANCE = 5.0  # likewise under the lock, which leaves time for the largest transaction
-PATIENCE = 5.0  # seconds to wait for a record
+SLOW_S = 0.1  # a run that took longer is too dear to lose twice
+LOCKED_TOLERANCE_S = 5.0  # `Timings.commit_tolerance` under the lock: time for the largest transaction
+PATIENCE_S = 5.0  # to wait for a record
 RECORDS_A_COMMIT = 1000
 CROWD = 100  # records
 ENTRIES_A_COMMIT = 5000
@@ -84,13 +84,14 @@ class Change:
 
 
 @dataclass(slots=True)
-class Attempt(Generic[B]):
+class Proposal(Generic[B]):
     """One run of an action. It has no ``transaction`` if it raised: then the commit only checks it."""
 
     key: str
     seen: Snapshot
     now: float
     lock: str  # the token with which it holds the record's lock, or empty
+    tolerance: float = LOCKED_TOLERANCE_S  # by which `now` may be off at the commit
     transaction: B | None = None
     result: Any = None
     error: Exception | None = None
@@ -115,8 +116,7 @@ class Attempt(Generic[B]):
 
     def conditions(self) -> dict[str, Any]:
         """What a commit checks besides the version, as both backends send it."""
-        tolerance = LOCKED_TOLERANCE if self.lock else TOLERANCE
-        return {"now": self.now, "tolerance": tolerance, "lock": self.lock}
+        return {"now": self.now, "tolerance": self.tolerance, "lock": self.lock}
 
 
 class Verdict(NamedTuple):
@@ -125,7 +125,7 @@ class Verdict(NamedTuple):
 
 
 class Backend(Protocol[B]):
-    """The trips to a store. Each one tells the `Clock` the store's time."""
+    """The trips to a store. Each one tells the `StoreClock` the store's time."""
 
     def group(self, key: str) -> int:
         """Records of one group are cheaper to commit together."""
@@ -141,11 +141,11 @@ class Backend(Protocol[B]):
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
         """See `FetchAll`. The answer is a `Conflict` where the query's version is out of date."""
 
-    def commit(self, attempts: Sequence[Attempt[B]]) -> list[Verdict]:
+    def commit(self, proposals: Sequence[Proposal[B]]) -> list[Verdict]:
         """Commit each whose version and time are right, unless another has the lock. Release its own."""
 
 
-class Clock:
+class StoreClock:
     """The store's time, as an offset from this process's monotonic clock."""
 
     def __init__(self) -> None:
@@ -201,7 +201,10 @@ class OptimisticStore(Generic[B]):
 
     shared = True
 
-    def __init__(self, product: str, backend: Backend[B], clock_of: Callable[[str], Clock]) -> None:
+    def __init__(
+        self, product: str, backend: Backend[B], clock_of: Callable[[str], StoreClock], timings: Timings
+    ) -> None:
+        self._tolerance = timings.commit_tolerance
         self._product = product
         self._backend = backend
         self._clock_of = clock_of
@@ -217,33 +220,33 @@ class OptimisticStore(Generic[B]):
 
     def update(self, key: str, action: Callable[[Transaction], T]) -> T:
         turn = self._turn_at(key)
-        if not turn.acquire(timeout=PATIENCE):
+        if not turn.acquire(timeout=PATIENCE_S):
             raise StoreError(f"{self._product}: a record stayed locked", "locked")
         try:
-            attempt = self._run_until_committed(key, action)
+            proposal = self._run_until_committed(key, action)
         finally:
             turn.release()
-        if attempt.error is not None:
-            raise attempt.error
-        result: T = attempt.result
+        if proposal.error is not None:
+            raise proposal.error
+        result: T = proposal.result
         return result
 
-    def _run_until_committed(self, key: str, action: Callable[[Transaction], T]) -> Attempt[B]:
+    def _run_until_committed(self, key: str, action: Callable[[Transaction], T]) -> Proposal[B]:
         seen = self._cache.get(key) if self._clock_of(key).known else self._backend.read([key])[0]
         started = time.monotonic()
         for _ in range(FREE_RUNS):
-            attempt, (committed, seen) = self._run_and_commit(key, seen, "", action)
+            proposal, (committed, seen) = self._run_and_commit(key, seen, "", action)
             if committed:
-                return attempt
-            if time.monotonic() - started > SLOW:
+                return proposal
+            if time.monotonic() - started > SLOW_S:
                 break
-        token, deadline = new_token(), time.monotonic() + PATIENCE
+        token, deadline = new_token(), time.monotonic() + PATIENCE_S
         for _ in range(FREE_RUNS):
             if (locked := self._await_lock(key, token, deadline)) is None:
                 raise StoreError(f"{self._product}: a record stayed locked", "locked")
-            attempt, verdict = self._run_and_commit(key, locked, token, action)
+            proposal, verdict = self._run_and_commit(key, locked, token, action)
             if verdict.committed:
-                return attempt
+                return proposal
         raise StoreError(f"{self._product}: the transaction kept outlasting its lock", "locked")
 
     def _await_lock(self, key: str, token: str, deadline: float) -> Snapshot | None:
@@ -256,32 +259,33 @@ class OptimisticStore(Generic[B]):
 
     def _run_and_commit(
         self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T]
-    ) -> tuple[Attempt[B], Verdict]:
-        attempt = self._propose(key, seen, lock, action, self._fetch_now)
-        if isinstance(attempt.error, Conflict):
-            return attempt, Verdict(False, attempt.error.current)
-        return attempt, self._commit([attempt])[0]
+    ) -> tuple[Proposal[B], Verdict]:
+        proposal = self._propose(key, seen, lock, action, self._fetch_now)
+        if isinstance(proposal.error, Conflict):
+            return proposal, Verdict(False, proposal.error.current)
+        return proposal, self._commit([proposal])[0]
 
     def _propose(
         self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
-    ) -> Attempt[B]:
-        attempt: Attempt[B] = Attempt(key, seen, self._clock_of(key).now(), lock)
+    ) -> Proposal[B]:
+        tolerance = LOCKED_TOLERANCE_S if lock else self._tolerance
+        proposal: Proposal[B] = Proposal(key, seen, self._clock_of(key).now(), lock, tolerance)
         try:
-            transaction = self._backend.begin(key, seen, attempt.now, fetch)
-            attempt.result = action(transaction)
-            attempt.transaction = transaction
+            transaction = self._backend.begin(key, seen, proposal.now, fetch)
+            proposal.result = action(transaction)
+            proposal.transaction = transaction
         except (Postponed, Conflict) as error:
-            attempt.error = error.with_traceback(None)  # which would make a cycle with the attempt
+            proposal.error = error.with_traceback(None)  # which would make a cycle with the proposal
         except Exception as error:
             if isinstance(error, StoreError) and not isinstance(error, Damaged):
                 raise
-            attempt.error = error
-        return attempt
+            proposal.error = error
+        return proposal
 
-    def _commit(self, attempts: list[Attempt[B]]) -> list[Verdict]:
-        verdicts = self._backend.commit(attempts)
-        for attempt, verdict in zip(attempts, verdicts, strict=True):
-            self._cache.put(attempt.key, verdict.current)
+    def _commit(self, proposals: list[Proposal[B]]) -> list[Verdict]:
+        verdicts = self._backend.commit(proposals)
+        for proposal, verdict in zip(proposals, verdicts, strict=True):
+            self._cache.put(proposal.key, verdict.current)
         return verdicts
 
     def update_each(
@@ -323,15 +327,15 @@ class OptimisticStore(Generic[B]):
         name = f"{RESERVED}crowd {len(keys) > CROWD} {keys[0]}"
         turn, token = self._turn_at(name), new_token()
         with contextlib.ExitStack() as held:
-            if turn.acquire(timeout=PATIENCE):
+            if turn.acquire(timeout=PATIENCE_S):
                 held.callback(turn.release)
-            if len(keys) > CROWD and (seen := self._await_lock(name, token, time.monotonic() + PATIENCE)):
+            if len(keys) > CROWD and (seen := self._await_lock(name, token, time.monotonic() + PATIENCE_S)):
                 held.callback(self._unlock, name, seen, token)
             yield
 
     def _unlock(self, key: str, seen: Snapshot, token: str) -> None:
         with contextlib.suppress(StoreError):  # it lapses by itself
-            self._backend.commit([Attempt(key, seen, self._clock_of(key).now(), token)])
+            self._backend.commit([Proposal(key, seen, self._clock_of(key).now(), token)])
 
     def _update_together(
         self, keys: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
@@ -351,36 +355,36 @@ class OptimisticStore(Generic[B]):
         results: dict[str, T | StoreError],
     ) -> list[tuple[str, Snapshot]]:
         """Returns those whose action was `Postponed`."""
-        attempts: list[Attempt[B]] = []
+        proposals: list[Proposal[B]] = []
         postponed, entries = [], 0
         for key, seen in keys:
-            attempt = self._propose(key, seen, "", action, fetch)
-            if isinstance(attempt.error, Postponed):
+            proposal = self._propose(key, seen, "", action, fetch)
+            if isinstance(proposal.error, Postponed):
                 postponed.append((key, seen))
-            elif not isinstance(attempt.error, Conflict):
-                attempts.append(attempt)
-            if attempt.transaction is not None:
-                entries += len(attempt.transaction.changed)
-            age = self._clock_of(attempts[0].key).now() - attempts[0].now if attempts else 0
-            if entries >= ENTRIES_A_COMMIT or age > TOLERANCE / 4:
-                self._commit_together(attempts, results)
-                attempts, entries = [], 0
-        if attempts:
-            self._commit_together(attempts, results)
+            elif not isinstance(proposal.error, Conflict):
+                proposals.append(proposal)
+            if proposal.transaction is not None:
+                entries += len(proposal.transaction.changed)
+            age = self._clock_of(proposals[0].key).now() - proposals[0].now if proposals else 0
+            if entries >= ENTRIES_A_COMMIT or age > self._tolerance / 4:
+                self._commit_together(proposals, results)
+                proposals, entries = [], 0
+        if proposals:
+            self._commit_together(proposals, results)
         return postponed
 
-    def _commit_together(self, attempts: list[Attempt[B]], results: dict[str, T | StoreError]) -> None:
+    def _commit_together(self, proposals: list[Proposal[B]], results: dict[str, T | StoreError]) -> None:
         try:
-            verdicts = self._commit(attempts)
+            verdicts = self._commit(proposals)
         except StoreError as error:
-            results.update((attempt.key, error) for attempt in attempts)
+            results.update((proposal.key, error) for proposal in proposals)
             raise
-        for attempt, verdict in zip(attempts, verdicts, strict=True):
+        for proposal, verdict in zip(proposals, verdicts, strict=True):
             if not verdict.committed:
                 continue
-            if attempt.error is None:
-                results[attempt.key] = attempt.result
-            elif isinstance(attempt.error, Damaged):
-                results[attempt.key] = attempt.error
+            if proposal.error is None:
+                results[proposal.key] = proposal.result
+            elif isinstance(proposal.error, Damaged):
+                results[proposal.key] = proposal.error
             else:
-                raise attempt.error
+                raise proposal.error

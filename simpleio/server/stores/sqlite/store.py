@@ -21,14 +21,14 @@ from ....errors import StoreError
 from ...kinds import RESERVED, is_listed
 from ...log.transaction import Damaged, Transaction
 from ..buffered import bounds_of, heartbeat_text
-from ..contract import HEARTBEAT_KEPT, Listener, Opener, T
+from ..contract import HEARTBEAT_KEPT_S, Opener, StoreListener, T
 from .migration import from_version_1, from_version_2
 from .tables import SCHEMA, SqliteTransaction
 
 FORMAT = Format("store", 0x53494F53, 3, SCHEMA, {1: from_version_1, 2: from_version_2})
-WATCH_IDLE = 0.008  # seconds between looks for news
-WATCH_BUSY = 0.001  # the same, for a second after there was some
-DOZE_AFTER = 0.25  # seconds with nothing waiting, so that the watcher stays up between one poll and the next
+WATCH_IDLE_S = 0.008  # between looks for news
+WATCH_BUSY_S = 0.001  # the same, for a second after there was some
+DOZE_AFTER_S = 0.25  # with nothing waiting, so that the watcher stays up between one poll and the next
 RECORDS_A_COMMIT = 500  # so that a large channel does not lock other processes out
 ENTRIES_A_COMMIT = 500  # likewise; a commit that has changed this many takes no more records
 
@@ -64,8 +64,8 @@ def _transact_some(
     return results, any(grown)
 
 
-class _Watcher:
-    def __init__(self, database: Database, listener: Listener) -> None:
+class SqliteWatcher:
+    def __init__(self, database: Database, listener: StoreListener) -> None:
         self._database = database
         self._listener = listener
         self._alarm = Alarm("watch", self._watch)
@@ -83,7 +83,7 @@ class _Watcher:
         self._dozing = True  # before asking, or a wait that began just after the answer would not wake us
         if self._listener.is_waiting():
             self._needed_at = now
-        elif now > self._needed_at + DOZE_AFTER and self._last is not None:
+        elif now > self._needed_at + DOZE_AFTER_S and self._last is not None:
             return math.inf
         self._dozing = False
         try:
@@ -91,7 +91,7 @@ class _Watcher:
         except StoreError:
             self._last = None
             return now + 0.5
-        return time.monotonic() + (WATCH_BUSY if now < self._heard_at + 1 else WATCH_IDLE)
+        return time.monotonic() + (WATCH_BUSY_S if now < self._heard_at + 1 else WATCH_IDLE_S)
 
     def _hear(self) -> None:
         last, read = self._last, self._database.read
@@ -114,12 +114,14 @@ class _Watcher:
 class SqliteStore:
     shared = True
 
-    def __init__(self, path: Path, synced: bool, listener: Listener, access: Access = Access.OWN) -> None:
+    def __init__(
+        self, path: Path, synced: bool, listener: StoreListener, access: Access = Access.OWN
+    ) -> None:
         self.name = str(path)
         self._origin = listener.origin
         self._writer = Database(path, FORMAT, synced, access)
         self._reader = Database(path, FORMAT, synced, access)  # never waits for a commit
-        self._watcher = _Watcher(self._reader, listener)
+        self._watcher = SqliteWatcher(self._reader, listener)
 
     def update(self, key: str, action: Callable[[Transaction], T]) -> T:
         [result] = self._update_some([key], action)
@@ -190,7 +192,7 @@ class SqliteStore:
 
         def write(connection: Connection) -> None:
             run, now = connection.execute, time.time()
-            run("DELETE FROM heartbeats WHERE origin = ? OR at <= ?", (origin, now - HEARTBEAT_KEPT))
+            run("DELETE FROM heartbeats WHERE origin = ? OR at <= ?", (origin, now - HEARTBEAT_KEPT_S))
             if tokens:
                 run("INSERT INTO heartbeats VALUES (?, ?, ?)", (origin, now, requests))
 
