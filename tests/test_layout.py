@@ -58,6 +58,8 @@ def test_imports_point_one_way():
         part, used = name.split(".")[0], {each.split(".")[0] for each in ours}
         if part not in LAYERS:
             assert not used & (LAYERS | SIDES - {part}), name
+        if name.startswith(("client.link.", "client.http.")):
+            assert not any(each.startswith("client.mailbox.") for each in ours), name
         if part == "protocol":
             assert used <= {"protocol", "errors", "options"}, name
         for library in others - sys.stdlib_module_names - {"msgspec"}:

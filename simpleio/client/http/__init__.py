@@ -1,1 +1,1 @@
-"""The client's requests: where they go, the connections, and the threads that make them."""
+"""Requests of any kind: where they go, the connections, and the threads that make them."""
