@@ -316,49 +316,50 @@ class _AsgiDriver:
     async def _perform(self, step: Step) -> object:
         """The memory store's lock is held only for moments, which is less than a hop to a thread takes."""
         runtime, site = self._runtime, self._site
-        match step:
-            case Ask(hook, arguments):
-                if not (site.borrows and inspect.iscoroutinefunction(hook)):
-                    return await self._call_hook(hook, *arguments)
-                async with self._host.logins:  # as the size of their pool limits plain hooks
-                    try:
-                        return await self._call_hook(hook, *arguments)
-                    finally:
-                        await site.release()
-            case ReadBody(_, limit):
-                return await site.read(limit)
-            case Transact(key, action) if not runtime.store.shared:
-                return runtime.transact(key, action)
-            case Transact(key, action, light=True):
-                return await self._host.groups.transact(runtime.transactor, runtime.pools.store, key, action)
-            case Transact(key, action):
-                return await runtime.pools.store(partial(runtime.transact, key, action))
-            case Listen():
-                return self._hold(step)
-            case Detach(on_loop):
-                if on_loop:
-                    await site.prepare()
-                if self._host.finishing:
-                    raise Closed("the web server is stopping")
-                return None
-            case RunHandlers(handlers):
-                return await handlers.run_async(partial(self._on_thread, runtime.pools.handlers))
-            case UseStore(job):
-                return await _to_its_end(runtime.pools.store(job)) if runtime.store.shared else job()
-            case Gather():
-                if (seconds := step.seconds(time.monotonic() - self._started)) > 0:
-                    await asyncio.sleep(seconds)
-                return None
-            case AskAgain(hook):
-                async with self._host.checks:
-                    with site.reloaded() as request:
-                        result = await self._call_hook(hook, request)
+        if type(step) is Ask:
+            if not (site.borrows and inspect.iscoroutinefunction(step.hook)):
+                return await self._call_hook(step.hook, *step.arguments)
+            async with self._host.logins:  # as the size of their pool limits plain hooks
+                try:
+                    return await self._call_hook(step.hook, *step.arguments)
+                finally:
                     await site.release()
-                return result
-            case WaitForNews():
-                if not self._host.stopping:
-                    runtime.turned_away(self._max_held)
-                return Woke.NO_ROOM
+        if type(step) is ReadBody:
+            return await site.read(step.limit)
+        if type(step) is Transact and not runtime.store.shared:
+            return runtime.transact(step.key, step.action)
+        if type(step) is Transact and step.light:
+            return await self._host.groups.transact(
+                runtime.transactor, runtime.pools.store, step.key, step.action
+            )
+        if type(step) is Transact:
+            return await runtime.pools.store(partial(runtime.transact, step.key, step.action))
+        if type(step) is Listen:
+            return self._hold(step)
+        if type(step) is Detach:
+            if step.on_loop:
+                await site.prepare()
+            if self._host.finishing:
+                raise Closed("the web server is stopping")
+            return None
+        if type(step) is RunHandlers:
+            return await step.handlers.run_async(partial(self._on_thread, runtime.pools.handlers))
+        if type(step) is UseStore:
+            return await _to_its_end(runtime.pools.store(step.job)) if runtime.store.shared else step.job()
+        if type(step) is Gather:
+            if (seconds := step.seconds(time.monotonic() - self._started)) > 0:
+                await asyncio.sleep(seconds)
+            return None
+        if type(step) is AskAgain:
+            async with self._host.checks:
+                with site.reloaded() as request:
+                    result = await self._call_hook(step.hook, request)
+                await site.release()
+            return result
+        if type(step) is WaitForNews:
+            if not self._host.stopping:
+                runtime.turned_away(self._max_held)
+            return Woke.NO_ROOM
         raise AssertionError(step)
 
     # The site's code

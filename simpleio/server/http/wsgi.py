@@ -202,40 +202,40 @@ class _WsgiDriver:
             yield reply
 
     def _perform(self, step: Step) -> object:
+        """Not a ``match``, which would add a tenth to the cost of a request."""
         runtime, site = self._runtime, self._site
-        match step:
-            case Transact(key, action):
-                return runtime.transact(key, action)
-            case Ask(hook, arguments):
-                if site.release is None:
-                    return _call_hook(hook, *arguments)
-                with runtime.turns.login(site.release):
-                    return _call_hook(hook, *arguments)
-            case ReadBody(length, limit):
-                return _read(site.environ, site.read, length, limit)
-            case Listen():
-                return self._hold(step)
-            case WaitForNews(until):
-                if self._waiter is None:
-                    if not self._threads.worker.is_retiring():
-                        runtime.turned_away(self._max_held)
-                    return Woke.NO_ROOM
-                self._before_wait()
-                return self._waiter.wait(self._started + until)
-            case Detach():  # nothing cancels a thread
-                return None
-            case RunHandlers(handlers):
-                self._threads.handling.setdefault(self, time.monotonic())
-                return handlers.run()
-            case UseStore(job):
-                return job()
-            case Gather():
-                time.sleep(max(0, step.seconds(time.monotonic() - self._started)))
-                return None
-            case AskAgain(hook):
-                reload = site.reload or (lambda: contextlib.nullcontext(site.request))
-                with runtime.turns.checks, reload() as request:
-                    return _call_hook(hook, request)
+        if type(step) is Transact:
+            return runtime.transact(step.key, step.action)
+        if type(step) is Ask:
+            if site.release is None:
+                return _call_hook(step.hook, *step.arguments)
+            with runtime.turns.login(site.release):
+                return _call_hook(step.hook, *step.arguments)
+        if type(step) is ReadBody:
+            return _read(site.environ, site.read, step.length, step.limit)
+        if type(step) is Listen:
+            return self._hold(step)
+        if type(step) is WaitForNews:
+            if self._waiter is None:
+                if not self._threads.worker.is_retiring():
+                    runtime.turned_away(self._max_held)
+                return Woke.NO_ROOM
+            self._before_wait()
+            return self._waiter.wait(self._started + step.until)
+        if type(step) is Detach:  # nothing cancels a thread
+            return None
+        if type(step) is RunHandlers:
+            self._threads.handling.setdefault(self, time.monotonic())
+            return step.handlers.run()
+        if type(step) is UseStore:
+            return step.job()
+        if type(step) is Gather:
+            time.sleep(max(0, step.seconds(time.monotonic() - self._started)))
+            return None
+        if type(step) is AskAgain:
+            reload = site.reload or (lambda: contextlib.nullcontext(site.request))
+            with runtime.turns.checks, reload() as request:
+                return _call_hook(step.hook, request)
         raise AssertionError(step)
 
     def _hold(self, listen: Listen) -> bool:
