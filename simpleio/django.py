@@ -8,7 +8,6 @@ and user. While it waits, a poll gives back its database connections, or idle ta
 
 import asyncio
 import copy
-import io
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
@@ -22,6 +21,7 @@ from django.utils.functional import SimpleLazyObject
 from django.views.decorators.csrf import csrf_exempt
 
 from ._foreign.django_orm import release_connections
+from ._foreign.frameworks import forget_django_user, keep_django_body
 from .server import Server
 from .server.http import asgi, replies, wsgi
 
@@ -143,8 +143,7 @@ class _DjangoRequest:
         """A copy, so that nothing which a check does to the session is saved."""
         fresh: Any = copy.copy(self._request)
         vars(fresh).update(vars(self._request))  # copying leaves out what cannot be pickled
-        for cached in ("user", "_cached_user", "_acached_user"):
-            vars(fresh).pop(cached, None)
+        forget_django_user(fresh)
         if self._session is not None:
             fresh.session = type(self._session)(self._session.session_key)
             fresh.user = SimpleLazyObject(lambda: auth.get_user(fresh))
@@ -160,10 +159,8 @@ class _DjangoRequest:
         return response
 
     def _finish(self, response: HttpResponseBase) -> None:
-        if self._chunks:  # as `request.body` leaves things, for middleware that reads it after us
-            body = b"".join(self._chunks)
-            self._request._stream.close()
-            vars(self._request).update(_body=body, _stream=io.BytesIO(body))
+        if self._chunks:
+            keep_django_body(self._request, b"".join(self._chunks))
         if self._has_new_session_key():  # a login: the old key is gone, so the browser must learn this one
             self._session.modified |= self._modified_by_middleware
             return

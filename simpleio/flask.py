@@ -14,14 +14,13 @@ from typing import Any
 import flask
 from flask.sessions import NullSession
 
+from ._foreign.frameworks import FLASK_LOGIN_USER, keep_flask_body, swap_flask_session
 from .server import Server
 from .server.http.wsgi import WsgiSite, respond
 
 __all__ = ["view"]
 
 log = logging.getLogger("simpleio")
-
-_FLASK_LOGIN_USER = "_login_user"  # in `g`; Flask-Login loads it again when it is missing
 
 
 def view(server: Server, *, stream: bool = False) -> Callable[..., flask.Response]:
@@ -69,7 +68,7 @@ class _FlaskRequest:
         """Tear down what ``authenticate`` opened. What a hook put in ``g`` stays, for later hooks to use."""
         self._waited = True
         names = vars(flask.g)
-        names.pop(_FLASK_LOGIN_USER, None)
+        names.pop(FLASK_LOGIN_USER, None)
         ours = {name: names.pop(name) for name in set(names) - self._set_by_hooks}
         with _temporary_g(ours):
             pass
@@ -80,19 +79,22 @@ class _FlaskRequest:
         app = flask.current_app
         with _temporary_g({}):
             fresh = app.session_interface.open_session(app, flask.request)
-            original = _swap_session(NullSession() if fresh is None else fresh)
+            original = swap_flask_session(
+                flask.globals.request_ctx, NullSession() if fresh is None else fresh
+            )
             try:
                 yield flask.request
             finally:
-                _swap_session(original)
+                swap_flask_session(flask.globals.request_ctx, original)
 
     def finish(self, response: flask.Response) -> None:
-        if self._chunks:  # where `get_data` and `get_json` look, if a later hook calls them
-            vars(flask.request)["_cached_data"] = b"".join(self._chunks)
+        if self._chunks:
+            keep_flask_body(flask.request, b"".join(self._chunks))
         changed = flask.session.modified or dict(flask.session) != self._session_at_start
         if self._waited or not changed:
             unsaved = _UnsavedSession(flask.session)
-            vars(unsaved).update(vars(_swap_session(unsaved)))  # such as a server-side session's id
+            original = swap_flask_session(flask.globals.request_ctx, unsaved)
+            vars(unsaved).update(vars(original))  # such as a server-side session's id
         if self._waited:  # a hook that renews a "remember me" cookie or a token would undo a logout too
             vars(response)["set_cookie"] = lambda *_, **__: None
 
@@ -107,15 +109,6 @@ class _UnsavedSession(NullSession):
     popitem = dict.popitem  # type: ignore[assignment]
     setdefault = dict.setdefault
     update = dict.update  # type: ignore[assignment]
-
-
-def _swap_session(session: object) -> object:
-    """Give the request another session, and return the one that it had. Flask has no public way."""
-    context: Any = flask.globals.request_ctx
-    name = "_session" if hasattr(context, "_session") else "session"  # renamed in Flask 3.1.3
-    original = getattr(context, name)
-    setattr(context, name, session)
-    return original
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def test_imports_point_one_way():
         "requests": {"client/http/endpoint", "client/http/transport"},
         "tqdm": {"cli/send"},
         "urllib3": {"client/http/transport"},
-        "waitress": {"server/http/embedded"},
+        "waitress": {"_foreign/waitress_server"},
     }
 
 
