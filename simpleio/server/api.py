@@ -25,7 +25,7 @@ from .http.gateway import Gateway
 from .log.records import Sent
 from .mailbox import clients, handle
 from .rules import Rules, Timings
-from .runtime import Runtime
+from .runtime import ServerRuntime
 
 if TYPE_CHECKING:
     from .http.asgi import Application
@@ -67,7 +67,6 @@ class Server:
     ) -> None:
         if not callable(authenticate):
             raise TypeError("authenticate must be a function, such as simpleio.server.anonymous")
-        self._authenticate = authenticate
         browsers = Browsers(cors_origins)
         max_held = None if max_held is None else options.count("max_held", max_held, least=0)
         self._rules = Rules(
@@ -99,10 +98,10 @@ class Server:
             f"<Server on {self._scheme}://, {'closed' if runtime is not None and runtime.closed else 'open'}>"
         )
 
-    def _new_runtime(self) -> Runtime:
-        return Runtime(self, self._opener, self._rules, self.signals, self._handlers, self._codec)
+    def _new_runtime(self) -> ServerRuntime:
+        return ServerRuntime(self, self._opener, self._rules, self.signals, self._handlers, self._codec)
 
-    def _runtime(self) -> Runtime:
+    def _runtime(self) -> ServerRuntime:
         runtime = self._runtimes.get()
         if runtime.serving and not runtime.closed:
             return runtime
@@ -378,13 +377,13 @@ class Server:
             runtime.pools.close()
 
 
-def _store(runtime: Runtime, user: str, sent: Sent, transaction: object) -> list[Delivery]:
+def _store(runtime: ServerRuntime, user: str, sent: Sent, transaction: object) -> list[Delivery]:
     if transaction is not None:
         return runtime.staging.send(user, sent, transaction)
     return runtime.sender.send(user, sent) if sent.bodies else []
 
 
-def _publish(runtime: Runtime, channel: str, sent: Sent, transaction: object) -> list[str]:
+def _publish(runtime: ServerRuntime, channel: str, sent: Sent, transaction: object) -> list[str]:
     if transaction is not None:
         return runtime.staging.publish(channel, sent, transaction)
     return runtime.sender.publish(channel, sent)

@@ -20,6 +20,7 @@ class Timings:
     logout_pause: float = 1.0  # for a logout's response to clear the cookie, before a poll is held again
     login_fresh: float = 1.0  # for which the result of `authenticate` is trusted
     commit_tolerance: float = 1.0  # by which a transaction's `now` may be off as a remote store commits it
+    stall: float = 10.0  # without progress, after which an ASGI response that has outlasted its hold is cut
     sweep: float = 1.0  # between looks for records that are due
     bystander_lag: float = (
         5.0  # that a process which serves nobody leaves tidying, and its signals, to others

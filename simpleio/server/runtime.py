@@ -39,7 +39,7 @@ from .stores.contract import Opener
 from .transactor import CommitFollower, Transactor
 
 if TYPE_CHECKING:
-    from .http.event_loop import LoopHost, ThreadPools
+    from .http.event_loop import LoopHost, WorkPools
 
 log = logging.getLogger("simpleio")
 
@@ -47,7 +47,7 @@ SWEEP_STEP = 100  # users that are tidied together
 DAMAGED_PAUSE_S = 60.0  # before a user whose data is damaged is tidied again
 
 
-class Runtime(CommitFollower):
+class ServerRuntime(CommitFollower):
     """``owner`` is the `Server`, for signals."""
 
     def __init__(
@@ -118,10 +118,10 @@ class Runtime(CommitFollower):
         return held
 
     @cached_property
-    def pools(self) -> "ThreadPools":
-        from .http.event_loop import ThreadPools  # only now: a WSGI site has no need to import asyncio
+    def pools(self) -> "WorkPools":
+        from .http.event_loop import WorkPools  # only now: a WSGI site has no need to import asyncio
 
-        return ThreadPools()
+        return WorkPools()
 
     def turned_away(self, max_held: int) -> None:
         if not self.closed and self._first("max_held"):

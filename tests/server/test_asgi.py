@@ -11,7 +11,6 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import fastapi
 import pytest
@@ -24,7 +23,7 @@ from support import PATIENCE, Seen, eventually, our_threads, watch
 
 import simpleio
 from simpleio._system.database import patiently
-from simpleio.server.http import outflows
+from simpleio.server.rules import Timings
 
 PROMPT = 8  # seconds; what waits for a hold takes 25
 LARGE = ["x" * 1_000_000] * 30  # more than a stream's window, which is more than the sockets take
@@ -293,15 +292,13 @@ def buffered(site):
     return [each.transport.get_write_buffer_size() for each in list(site.http.server_state.connections)]
 
 
-def test_a_client_that_stops_reading_is_cut_and_loses_nothing(host, new_server, new_client, monkeypatch):
-    server = new_server(hold=PATIENCE)
+@pytest.mark.slow
+def test_a_client_that_stops_reading_is_cut_and_loses_nothing(host, new_server, new_client):
+    server = new_server(hold=2, timings=Timings(stall=0.5))
     site = host(server.asgi)
     sent = server.send_many("stuck", LARGE)
-    with open_stream(site.url, "stuck"), monkeypatch.context() as after_the_hold:
+    with open_stream(site.url, "stuck"):
         assert eventually(lambda: sum(buffered(site))) < 17 << 20
-        after_the_hold.setattr(outflows, "STALL", 0.5)
-        later = SimpleNamespace(monotonic=lambda: time.monotonic() + PATIENCE + 1)
-        after_the_hold.setattr(outflows, "time", later)
         eventually(lambda: server.stats()["held"] == 0 and not any(buffered(site)), PROMPT)
     client = new_client(site.url, client_id="stuck")
     client.on()(lambda message: len(message.body))
@@ -463,11 +460,9 @@ def test_a_store_that_fails_during_a_hold_ends_it_with_an_empty_answer(host, new
     url, body = host(server.asgi).url, {"client": "c", "stream": "s", "run": "r"}
     body["session"] = requests.post(url, json=body, timeout=PATIENCE).json()["session"]
     poll = requests.post(url, json=body, stream=True, timeout=PROMPT)
-    server.join("c", "room")
     with contextlib.closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as database:
         database.execute("alter table records rename to lost")
-    with pytest.raises(simpleio.StoreError):
-        server.publish("room", "news")  # which wakes the poll all the same
+    server._runtime().announced(None)  # as a store does when it may have missed news
     answer = poll.json()
     assert (answer["messages"], answer["session"]) == ([], body["session"])
     assert post(url, "c").status_code == 503

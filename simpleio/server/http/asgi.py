@@ -36,7 +36,7 @@ from ..steps import (
 )
 from . import replies
 from .auth import AUTHENTICATE_KEY, Authenticate, never_blocks
-from .event_loop import LoopHost, LoopWaiter, ThreadPool, detach
+from .event_loop import LoopHost, LoopWaiter, WorkPool, detach
 from .gateway import Gateway
 from .outflows import WATCH_FROM, Outflow
 
@@ -227,7 +227,7 @@ class _AsgiDriver:
     def _host(self) -> LoopHost:
         hosts, loop = self._runtime.hosts, asyncio.get_running_loop()
         if (host := hosts.get(loop)) is None:
-            host = hosts[loop] = LoopHost(self._runtime.waiters)
+            host = hosts[loop] = LoopHost(self._runtime.waiters, self._runtime.rules.timings.stall)
         return host
 
     @property
@@ -374,7 +374,7 @@ class _AsgiDriver:
         await self._site.prepare()
         return await result
 
-    def _on_thread(self, pool: ThreadPool, job: Callable[[], T]) -> Awaitable[T]:
+    def _on_thread(self, pool: WorkPool, job: Callable[[], T]) -> Awaitable[T]:
         return pool(partial(self._site.call, job))
 
     # A held request

@@ -78,7 +78,7 @@ def never_blocks(hook: object) -> bool:
     return getattr(hook, "__globals__", None) is globals()  # a wrapper would copy `__module__`
 
 
-class Caller:
+class RequestLogin:
     """Who one request is from. The login may be revoked while the request is held, so it is checked again."""
 
     __slots__ = ("_authenticate", "_checked", "_rules", "user")

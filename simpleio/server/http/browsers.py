@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from ...errors import TransportError
 from . import javascript, replies
 
-PREFLIGHT_LIFE = 7200  # seconds; Chromium keeps none for longer
+PREFLIGHT_LIFE_S = 7200  # seconds; Chromium keeps none for longer
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]")
@@ -97,7 +97,10 @@ def _origin(text: object) -> str:
 
 def _preflight_reply(headers: Mapping[str, str]) -> replies.Reply:
     """A listed page may send any header, since we cannot know which ones ``authenticate`` reads."""
-    allowed = [("Access-Control-Allow-Methods", "GET, POST"), ("Access-Control-Max-Age", str(PREFLIGHT_LIFE))]
+    allowed = [
+        ("Access-Control-Allow-Methods", "GET, POST"),
+        ("Access-Control-Max-Age", str(PREFLIGHT_LIFE_S)),
+    ]
     if names := _HEADER_NAME.findall(headers.get("Access-Control-Request-Headers", "")):
         allowed.append(("Access-Control-Allow-Headers", ", ".join(names)))
     return 204, allowed, b""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..._foreign.web_servers import CHECK_EVERY, Worker
+from ..._foreign.web_servers import CHECK_EVERY_S, Worker
 from ..._system.loops import bridge_to
 from ..steps import Woke
 from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
@@ -36,7 +36,7 @@ def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-class ThreadPool:
+class WorkPool:
     """Threads that start when they are needed. A job sees its caller's context variables."""
 
     def __init__(self, name: str, size: int) -> None:
@@ -58,11 +58,11 @@ class ThreadPool:
         self._executor.shutdown(wait=False)
 
 
-class ThreadPools:
+class WorkPools:
     def __init__(self) -> None:
-        self.store = ThreadPool("store", STORE_THREADS)
-        self.handlers = ThreadPool("handler", HANDLER_THREADS)
-        self.logins = ThreadPool("login", LOGINS_AT_ONCE)
+        self.store = WorkPool("store", STORE_THREADS)
+        self.handlers = WorkPool("handler", HANDLER_THREADS)
+        self.logins = WorkPool("login", LOGINS_AT_ONCE)
 
     def close(self) -> None:
         for pool in (self.store, self.handlers, self.logins):
@@ -123,14 +123,14 @@ class LoopWaiter:
 class LoopHost:
     """The ASGI server on one event loop. When its worker retires, the held requests are released."""
 
-    def __init__(self, waiters: Waiters) -> None:
+    def __init__(self, waiters: Waiters, stall: float) -> None:
         self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
         self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
         self.groups = Groups()
         self._waiters = waiters
         self._worker = Worker([task.get_coro() for task in asyncio.all_tasks()])
         self._worker.before_loop_stops(self._finish)
-        self.outflows = Outflows(self._worker)
+        self.outflows = Outflows(self._worker, stall)
         self.finishing = False  # the loop is about to stop, so no more handlers may start
         self._watching = False
 
@@ -150,7 +150,7 @@ class LoopHost:
     def watch(self) -> None:
         if not self._watching:
             self._watching = True
-            asyncio.get_running_loop().call_later(CHECK_EVERY, self._check, context=contextvars.Context())
+            asyncio.get_running_loop().call_later(CHECK_EVERY_S, self._check, context=contextvars.Context())
 
     def _check(self) -> None:
         self._watching = False

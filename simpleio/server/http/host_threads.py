@@ -8,12 +8,12 @@ needs a free thread to take that answer. Every `Server` in a process counts here
 import math
 import time
 
-from ..._foreign.web_servers import CHECK_EVERY, Worker
+from ..._foreign.web_servers import CHECK_EVERY_S, Worker
 from ..._system.process import PerProcess
 from ..._system.threads import Alarm
 from .waiters import ThreadWaiter
 
-LINGERS_AFTER = 0.05  # seconds; a quicker batch of handlers gives its thread back before a poll could
+LINGERS_AFTER_S = 0.05  # seconds; a quicker batch of handlers gives its thread back before a poll could
 
 
 class HostThreads:
@@ -23,21 +23,20 @@ class HostThreads:
         self.worker = Worker()
         self.held: dict[ThreadWaiter, None] = {}  # oldest first
         self.handling: dict[object, float] = {}  # the requests that have run handlers, and since when
-        self._released: set[ThreadWaiter] = set()  # but still held: stuck in a write, perhaps
         self._capacity = math.inf
         self._was_backed_up = False
         self._alarm = Alarm("host", self._check)
 
     def free(self, capacity: float) -> float:
         """How many threads are left for short requests."""
-        long_ago = time.monotonic() - LINGERS_AFTER
+        long_ago = time.monotonic() - LINGERS_AFTER_S
         return capacity - len(self.held) - sum([since < long_ago for since in list(self.handling.values())])
 
     def hold(self, waiter: ThreadWaiter, capacity: float) -> None:
         """Watch over a request, until its driver takes it out of ``held``."""
         self.held[waiter], self._capacity = None, capacity
         if self.worker.is_known or capacity < math.inf:
-            self._alarm.set(time.monotonic() + CHECK_EVERY)
+            self._alarm.set(time.monotonic() + CHECK_EVERY_S)
 
     def _check(self) -> float:
         held = list(self.held)
@@ -47,11 +46,10 @@ class HostThreads:
         else:
             wanted = int(max(1 - self.free(self._capacity), backed_up and self._was_backed_up))
         self._was_backed_up = backed_up
-        self._released.intersection_update(held)
-        for waiter in [each for each in held if each not in self._released][:wanted]:
-            self._released.add(waiter)
+        # One that is released but still held is stuck, perhaps in a write, and so frees no thread.
+        for waiter in [each for each in held if not each.released][:wanted]:
             waiter.release()
-        return time.monotonic() + CHECK_EVERY if held else math.inf
+        return time.monotonic() + CHECK_EVERY_S if held else math.inf
 
 
 host_threads = PerProcess(HostThreads)

@@ -17,8 +17,7 @@ from typing import Any
 from ..._foreign.web_servers import Worker
 
 WATCH_FROM = 16_384  # bytes; a socket takes a smaller response whether or not it is read
-STALL = 10.0  # seconds without progress, once the hold is over
-GRACE = 0.3  # seconds for a released response to be read
+RELEASE_GRACE_S = 0.3  # seconds for a released response to be read
 
 
 @dataclass(eq=False, slots=True)
@@ -33,11 +32,14 @@ class Outflow:
 
     def release(self) -> None:
         if not self.unwanted:
-            self.unwanted, self.due = True, time.monotonic() + GRACE
+            self.unwanted, self.due = True, time.monotonic() + RELEASE_GRACE_S
 
 
 class Outflows:
-    def __init__(self, worker: Worker) -> None:
+    """``stall`` is `Timings.stall`."""
+
+    def __init__(self, worker: Worker, stall: float) -> None:
+        self._stall = stall
         self.open: set[Outflow] = set()
         self._worker = worker
 
@@ -59,7 +61,7 @@ class Outflows:
             buffered = 0 if transport is None else transport.get_write_buffer_size()
             is_waiting = transport is not None or outflow.writer is not None
             if is_waiting and buffered != outflow.buffered and not outflow.unwanted:
-                outflow.buffered, outflow.due = buffered, now + STALL
+                outflow.buffered, outflow.due = buffered, now + self._stall
                 continue
             self.open.remove(outflow)
             if transport is not None:

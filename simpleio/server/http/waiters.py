@@ -28,12 +28,12 @@ class Waiter(Protocol):
 class ThreadWaiter:
     """Its lock is free while there is news. An ``Event`` would do, but costs each poll 2.5 µs more."""
 
-    __slots__ = ("_news", "_released")
+    __slots__ = ("_news", "released")
 
     def __init__(self) -> None:
         self._news = threading.Lock()
         self._news.acquire()
-        self._released = False
+        self.released = False
 
     def wake(self) -> None:
         if self._news.locked():
@@ -41,13 +41,13 @@ class ThreadWaiter:
                 self._news.release()
 
     def release(self) -> None:
-        self._released = True
+        self.released = True
         self.wake()
 
     def wait(self, deadline: float) -> Woke:
         left = deadline - time.monotonic()
         woken = left > 0 and self._news.acquire(timeout=left)
-        if self._released:
+        if self.released:
             return Woke.RELEASED
         return Woke.NEWS if woken else Woke.TIMEOUT
 

@@ -16,7 +16,7 @@ from ...errors import Retry, StoreError
 from ...handlers import Unfinished
 from ...protocol.messages import Ack, Envelope, Failure, Request, ack_weight, date
 from ...signals import exit_signals
-from ..runtime import Runtime
+from ..runtime import ServerRuntime
 from ..steps import Detach, OnThread, RunHandlers, Steps, UseStore
 from .batches import BatchSteps, Handle, Handled, Isolate, Record
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def with_handlers(
-    steps: BatchSteps[T], runtime: Runtime, user: str, request: Request, token: str, replies: bool
+    steps: BatchSteps[T], runtime: ServerRuntime, user: str, request: Request, token: str, replies: bool
 ) -> Steps[T]:
     """The steps of a request that brings messages, with each `Handle`, `Isolate` and `Record` carried out."""
     yield Detach(any(map(runtime.handlers.never_blocks, {each.event for each in request.envelopes})))
@@ -71,7 +71,7 @@ class HandlerRun:
     """One batch. ``stop`` is what ended the worker meanwhile."""
 
     def __init__(
-        self, runtime: Runtime, user: str, client: str, step: Handle, replies: bool, asked: float
+        self, runtime: ServerRuntime, user: str, client: str, step: Handle, replies: bool, asked: float
     ) -> None:
         self._runtime = runtime
         self._step = step
