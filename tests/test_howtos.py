@@ -102,6 +102,7 @@ def test_a_fleet(programs, copy, new_server):
     assert next_report("started") == started
 
 
+@pytest.mark.slow
 def test_django_with_celery(programs, copy, postgres_server, redis_server, new_client):
     copy("django_celery")
     env = {

@@ -79,6 +79,7 @@ def test_a_rejects_text_is_cut_and_its_data_left_out(direction, caplog):
     assert "data cannot be sent" in caplog.text and f"the limit is {MB}" in caplog.text
 
 
+@pytest.mark.slow
 def test_live_clients_with_no_request_open(alice):
     server = alice(offline_after=3600)
     first, *_ = [Run(server, f"c{n}") for n in range(MAX_IDLE)]

@@ -70,6 +70,7 @@ def workers(programs, store, new_client, tmp_path):
 
 
 @on_shared_stores
+@pytest.mark.slow
 def test_a_message_that_kills_its_worker_fails_and_the_line_moves_on(workers):
     client, runs = workers()
     before, fatal, after = client.send_many(["before", "fatal", "after"])
@@ -104,6 +105,7 @@ def test_a_worker_that_is_stopped_in_a_handler_has_not_failed_the_message(worker
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_handler_that_always_outlasts_the_workers_timeout_is_given_up(workers):
     client, runs = workers()
     endless, after = client.send_many(["endless", "after"])
@@ -113,6 +115,7 @@ def test_a_handler_that_always_outlasts_the_workers_timeout_is_given_up(workers)
 
 
 @on_shared_stores
+@pytest.mark.slow
 def test_a_handler_that_blocks_every_greenlet_keeps_its_lease(workers):
     client, runs = workers("--worker-class=gevent", lease=2, ack_timeout=0.2)
     assert client.connect().send("blocks").result(PATIENCE) == "blocks" and len(runs()) == 1
@@ -187,7 +190,7 @@ def throw(error):
 
 @on_sqlite
 def test_a_request_that_crosses_the_close_keeps_its_lease(serve, monkeypatch):
-    serve = partial(serve, timings=Timings(lease=2 * PATIENCE, lease_grace=0, heartbeat=0.01))
+    serve = partial(serve, timings=Timings(lease=2 * PATIENCE, lease_grace=0, heartbeat=0.01, slice=0.05))
     renewed, beat, finish = Seen(), SqliteStore.heartbeat, threading.Event()
     monkeypatch.setattr(SqliteStore, "heartbeat", lambda *arguments: beat(*arguments) or renewed.add(1))
     closing = serve(authenticate=lambda request: closing.server.close() or "c")

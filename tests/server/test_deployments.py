@@ -73,6 +73,7 @@ def exchange(client, sender, count, step=20, each_step=lambda start: None):
     indirect=["store"],
     ids=str,
 )
+@pytest.mark.slow
 def test_four_workers_behind_a_link_that_cuts(site, programs, new_server, new_link, new_client, options):
     link = new_link(site(*options).url, cut_after=(1, 10_000), late_copies=0.2, seed=5)
     down = exchange(new_client(link.url), new_server(), 2000)
@@ -103,6 +104,7 @@ def test_two_servers_with_requests_alternating(serve, new_server, new_client, sc
 
 
 @on_shared_stores
+@pytest.mark.slow
 def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_server, new_client):
     master = site(workers=2)
     client = new_client(master.url)
@@ -124,6 +126,7 @@ def test_every_worker_is_killed_in_the_middle_of_a_batch(site, programs, new_ser
 
 
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
+@pytest.mark.slow
 def test_redis_is_killed_while_a_handler_runs(site, programs, redis_server, new_server, new_client):
     longer_grace = "timings=simpleio.server.rules.Timings(lease_grace=3), max_held"  # for a late heartbeat
     url, sender = site(workers=2, app=APP.replace("max_held", longer_grace)).url, new_server()
@@ -206,6 +209,7 @@ def test_a_goodbye_from_a_user_who_is_already_offline_fires_nothing(serve, monke
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 def test_a_handler_that_outlasts_its_server_keeps_its_lease(serve):
+    serve = partial(serve, timings=Timings(lease=0.5, lease_grace=0.5, heartbeat=0.02, slice=0.05))
     first, second, calls, finish = serve(), serve(), Seen(), threading.Event()
     first.server.on()(lambda message: calls.add("first") or finish.wait(PATIENCE))
     second.server.on()(lambda message: calls.add("second"))
@@ -218,7 +222,7 @@ def test_a_handler_that_outlasts_its_server_keeps_its_lease(serve):
         pool.submit(post, first)
         calls.wait(1)
         first.server.close()
-        past_the_lease = time.monotonic() + 5.5
+        past_the_lease = time.monotonic() + 1.5
         while time.monotonic() < past_the_lease and not post(second):
             time.sleep(0.1)
         finish.set()
@@ -226,6 +230,7 @@ def test_a_handler_that_outlasts_its_server_keeps_its_lease(serve):
 
 
 @on_shared_stores
+@pytest.mark.slow
 def test_senders_in_many_threads_and_forked_processes(programs, store, running, new_client):
     got = Seen()
     client = new_client(running.url, client_id="c")

@@ -93,6 +93,7 @@ def poll(url, cookies, wait=25):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.slow
 def test_idle_clients_leave_the_site_as_it_was(programs, postgres, query, new_client, setup):
     program, app, options, held = SETUPS[setup]
     url = getattr(programs, program)(f"django_site:{app}", *options, env=environment(postgres, setup)).url
@@ -118,6 +119,7 @@ def test_idle_clients_leave_the_site_as_it_was(programs, postgres, query, new_cl
 
 
 @pytest.mark.parametrize("setup", ["gunicorn, gevent", "async view, async login, streams"])
+@pytest.mark.slow
 def test_more_tabs_than_postgres_has_connections(programs, postgres, query, new_client, setup):
     tabs, got = 105, Seen()
     assert int(query("show max_connections")) < tabs
@@ -176,6 +178,7 @@ def test_django_checks_a_held_login_against_the_database(programs, postgres, que
         "async view, async login, streams",
     ],
 )
+@pytest.mark.slow
 def test_django_streams_only_if_asked_and_ends_at_a_logout(programs, postgres, query, new_client, setup):
     program, app, options, _ = SETUPS[setup]
     programs.write("app.py", "import os; os.environ['LOGIN_FRESH'] = '0'; from django_site import *")
@@ -265,6 +268,7 @@ def test_memory_still_refuses_several_real_workers(programs, program, option):
     assert response.status_code == 500 and "several processes" in response.text
 
 
+@pytest.mark.slow
 def test_a_hang_up_leaves_djangos_async_orm_to_the_running_handler(programs, postgres, query, new_client):
     setup = "async view"
     program, app, options, _ = SETUPS[setup]
@@ -279,6 +283,7 @@ def test_a_hang_up_leaves_djangos_async_orm_to_the_running_handler(programs, pos
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit a stalled write")
+@pytest.mark.slow
 def test_a_client_that_stops_reading_gives_its_thread_back(programs):
     code = """
         import socket, simpleio

@@ -52,7 +52,7 @@ async def authenticate(request):
 
 
 if os.environ.get("AUTHENTICATE") == "async":
-    server = simpleio.Server("memory://", authenticate=authenticate)
+    server = simpleio.Server("memory://", authenticate=authenticate, timings=timings)
     server.on()(lambda message: django.db.connection.in_atomic_block)
 view = getattr(simpleio.django, os.environ.get("VIEW", "view"))
 
