@@ -238,8 +238,7 @@ def test_senders_in_many_threads_and_forked_processes(programs, store, running, 
     client.connect()
     script = """
         import multiprocessing, sys, simpleio
-        from functools import partial
-from concurrent.futures import ThreadPoolExecutor
+        from concurrent.futures import ThreadPoolExecutor
         server = simpleio.Server(sys.argv[1], authenticate=simpleio.server.anonymous)
         def send(name):
             deliveries = [server.send("c", [name, n]) for n in range(100)]
