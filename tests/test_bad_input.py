@@ -108,6 +108,7 @@ def fuzzed():
     server.close()
 
 
+@pytest.mark.slow
 @fuzz
 @given(spoilt(), st.none() | st.fixed_dictionaries({}, optional=additions))
 def test_any_request(fuzzed, body, header):
@@ -144,6 +145,7 @@ header_values = (
 )
 
 
+@pytest.mark.slow
 @fuzz
 @given(
     spoilt() | st.just(b'{"client": "c", "stream": "s", "run": "r", "window": 1}'),
@@ -157,6 +159,7 @@ def test_any_asgi_request(fuzzed, body, size, method, query, headers):
     assert ask_asgi(fuzzed, [b'{"client": "bystander", "poll": false}']) == 200
 
 
+@pytest.mark.slow
 @fuzz
 @given(
     st.lists(
@@ -170,6 +173,7 @@ def test_any_streamed_response(parts, size):
     read_events(b"".join(parts), size)
 
 
+@pytest.mark.slow
 @fuzz
 @given(spoilt())
 def test_any_response(data):
@@ -218,18 +222,21 @@ def test_any_id(id):
     read_id(id)
 
 
+@pytest.mark.slow
 @settings(fuzz, max_examples=100)
 @given(st.lists(moves, min_size=4, max_size=12))
 def test_any_cursors_outcomes_and_headers_in_a_real_session(moves):
     converse("memory://", moves)
 
 
+@pytest.mark.slow
 @settings(fuzz, max_examples=30)
 @given(st.sampled_from(RECORDS), st.integers(0, 2), st.integers(1, 40))
 def test_any_stored_record_that_is_cut_short(tmp_path_factory, place, row, length):
     read_damaged(tmp_path_factory.mktemp("cut") / "store.db", *place, row, (length, 10_000, b""))
 
 
+@pytest.mark.slow
 @settings(fuzz, max_examples=30)
 @given(st.sampled_from(RECORDS), st.integers(0, 2), st.integers(0, 200), st.binary(min_size=1, max_size=1))
 def test_any_stored_record_with_a_wrong_byte(tmp_path_factory, place, row, at, byte):

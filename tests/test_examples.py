@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import requests
 from support import PATIENCE, Seen, eventually, free_port
 
@@ -32,6 +33,7 @@ def test_quick_start(programs):
     assert programs.run((EXAMPLES / "quick_start.py").read_text()) == ("3\nhello\n", "")
 
 
+@pytest.mark.slow
 def test_the_daemon_keeps_its_readings_through_an_outage_and_a_kill(programs, running, new_link, monkeypatch):
     monkeypatch.chdir(programs.folder)  # a socket's path is short
     got, link = Seen(), new_link(running.url)
@@ -93,6 +95,7 @@ def test_fastapi_jobs(programs, new_client):
     assert requests.post(app.url + "jobs/hi", timeout=PATIENCE).status_code == 401
 
 
+@pytest.mark.slow
 def test_django_push(programs):
     shutil.copytree(
         EXAMPLES / "django_push", programs.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.db*")

@@ -209,6 +209,7 @@ def test_two_handlers_that_wait_for_each_other_time_out(running, server, new_cli
     assert isinstance(errors[0], TimeoutError) and "inside a handler" in str(errors[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["server", "client"])
 def test_a_handler_outlasts_every_timeout(serve, new_client, any_mode, side):
     running = serve(hold=0.4, offline_after=0.8)

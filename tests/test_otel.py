@@ -188,14 +188,15 @@ def test_a_failed_attempt_has_the_type_of_its_error(seen):
         } == expected
 
 
-def test_labels_are_bounded(seen, monkeypatch):
-    monkeypatch.setattr(otel, "MAX_EVENTS", 2)
+def test_labels_are_bounded(seen):
+    events = [f"e{number}" for number in range(otel.MAX_EVENTS + 3)]
     with pair() as (server, client):
         server.on()(lambda message: None)
-        for number in range(5):
-            client.send(event=f"e{number}").result(10)
-    eventually(lambda: seen.total(SETTLED) == 5)
-    assert {point.attributes[otel.EVENT] for point in seen.points(SETTLED)} == {"e0", "e1", "(other)"}
+        for event in events:
+            client.send(event=event)
+        assert client.flush(10)
+    eventually(lambda: seen.total(SETTLED) == len(events))
+    assert {point.attributes[otel.EVENT] for point in seen.points(SETTLED)} == {*events[:-3], "(other)"}
     assert {point.attributes[otel.EVENT] for point in seen.points(CONSUMED)} == {"(other)"}
 
 

@@ -17,6 +17,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_installs_and_runs_elsewhere(tmp_path, way):
     source, target = tmp_path / "source", tmp_path / "target"

@@ -117,6 +117,7 @@ def test_send_streams_and_counts_what_was_refused(start, running, got):
     assert err.splitlines()[-1] == "simpleio: 1 of 3 not confirmed: line 2: not that"
 
 
+@pytest.mark.slow
 def test_more_lines_than_the_queue_holds(run, running, got):
     lines = [str(n) for n in range(150_000)]
     assert run("send", running.url, input="\n".join(lines).encode()) == (0, lines, "")
@@ -142,6 +143,7 @@ def test_a_signal_ends_send_with_its_count(start, scripted, how):
     assert status == 128 + how and "1 of 1 not confirmed: interrupted" in err
 
 
+@pytest.mark.slow
 def test_a_slow_reader_holds_the_input_back(start, running, got, programs):
     (lines := programs.folder / "lines").write_text("y\n" * 2_000_000)
     with lines.open() as file:
@@ -228,6 +230,7 @@ def test_the_ready_server_with_push_and_listen(start, run, programs):
     assert stopped(server) == (0, "")
 
 
+@pytest.mark.slow
 def test_listen_confirms_only_what_it_has_written(start, running, server, new_client):
     process = start("listen", running.url, "--client-id", "c")
     server.send("c", "written").result(PATIENCE)

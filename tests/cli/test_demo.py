@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import simpleio
 from simpleio.cli import main
 
@@ -11,6 +13,7 @@ def demo(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=100)
 
 
+@pytest.mark.slow
 def test_the_default_lines():
     run = demo()
     assert run.returncode == 0, run.stderr

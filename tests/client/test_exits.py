@@ -87,9 +87,9 @@ print("carried on")
     assert (status, out) == (-signal.SIGTERM, "") and "3 message(s) unconfirmed" in err
 
 
+@pytest.mark.slow
 def test_a_flush_that_is_stuck_does_not_keep_the_process_alive(start):
     code = """
-simpleio.client.exits.SIGTERM_FLUSH_S = simpleio.client.exits.SIGTERM_GRACE_S = 0.1
 client = new_client()
 client._runtime().lock.acquire()
 terminate()
@@ -194,6 +194,7 @@ def say_goodbye(**_):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "tasks_each", "expected"),
     [

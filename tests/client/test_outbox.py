@@ -1,5 +1,6 @@
 """A client whose messages outlive its process."""
 
+import contextlib
 import gc
 import shutil
 import threading
@@ -37,6 +38,7 @@ def test_acks_sent_at_close_do_not_give_up_the_messages_that_stay(run, server, g
     assert not got and run().connect().flush(PATIENCE) and got == ["stays"]
 
 
+@pytest.mark.slow
 def test_a_client_that_is_killed_again_and_again(programs, running, got, protocol):
     script = """
         import sys, simpleio
@@ -84,6 +86,7 @@ def test_a_file_from_a_backup_repeats_nothing_and_skips_nothing(run, got, tmp_pa
     assert got == ["old", "newer", "newest"]
 
 
+@pytest.mark.slow
 def test_one_client_at_a_time_and_one_identity(run, programs):
     first = run(client_id="device")
     with pytest.raises(simpleio.StoreError, match=r"outbox\.db is in use"):
@@ -101,11 +104,14 @@ def test_one_client_at_a_time_and_one_identity(run, programs):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_dropped_client_lets_go_of_its_outbox(run, running, tmp_path, monkeypatch):
-    monkeypatch.setattr("simpleio.client.outbox.file.LOCK_WAIT_S", PATIENCE)  # it is closed in the background
+def test_a_dropped_client_lets_go_of_its_outbox(run, running, tmp_path):
+    def next_run():
+        with contextlib.suppress(simpleio.StoreError):  # the first is closed in the background
+            return run()
+
     simpleio.Client(running.url, outbox=tmp_path / "outbox.db").send(1)
     gc.collect()
-    assert run().stats()["pending"] == 1
+    assert eventually(next_run).stats()["pending"] == 1
 
 
 def test_a_forked_child_is_refused_and_the_parent_carries_on(programs, running, got):

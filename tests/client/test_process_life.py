@@ -90,7 +90,9 @@ forking = False
         assert numbers == list(range(max(15, len(numbers))))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    ("method", "protocol"), [("fork", "lpio"), ("spawn", "simpleio"), ("forkserver", "simpleio")]
+)
 def test_children_of_multiprocessing_send_and_return(programs, got, env, method):
     code = """
 client.connect()
@@ -110,6 +112,7 @@ if __name__ == "__main__":
     assert sorted(bodies(got)) == [[n, i] for n in range(3) for i in range(100 + (n == 2))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["", "preload"])
 @pytest.mark.parametrize(
     ("worker", "protocol"), [("sync", "simpleio"), ("gthread", "lpio"), ("gevent", "lpio")]
@@ -151,7 +154,7 @@ client.send_many(range(20_000))
     assert bodies(got) == [*range(20_000), "at exit"] and server.online() == []
 
 
-@pytest.mark.parametrize("start", ["client.connect()", "client"])
+@pytest.mark.parametrize(("start", "protocol"), [("client.connect()", "simpleio"), ("client", "lpio")])
 def test_a_script_ends_with_the_server_down(programs, env, start):
     env["URL"] = f"http://127.0.0.1:{free_port()}/"
     process = programs.python(PRELUDE + f"{start}.send_many(range(3))", env=env)
@@ -229,6 +232,7 @@ def test_a_closed_client_is_freed_although_its_handler_refers_to_it(running):
     eventually(lambda: gc.collect() >= 0 and reference() is None)
 
 
+@pytest.mark.slow
 def test_an_exit_waits_for_each_client_that_makes_progress(programs, server, got, env):
     server.on("slow")(lambda message: time.sleep(0.1) or got.add((None, message.body)))
     code = """

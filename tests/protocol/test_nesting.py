@@ -48,6 +48,7 @@ with simpleio.Client(running.url, json_default=lambda x: sorted(x) if type(x) is
     assert programs.run(PRELUDE + code)[0] == "refused\n" * 11
 
 
+@pytest.mark.slow
 def test_requests(programs):
     code = """
 def post(data):
@@ -62,6 +63,7 @@ print(post(b'{"unknown":' + b'{"a":[' * 130_000).status_code)
     assert programs.run(PRELUDE + code)[0] == "400\n"
 
 
+@pytest.mark.slow
 def test_responses(programs, scripted):
     deep = b"[" * 400_000 + b"]" * 400_000
 
@@ -80,6 +82,7 @@ def test_responses(programs, scripted):
     assert "nested more than 100 deep" in programs.run(PRELUDE + code, scripted.url)[0]
 
 
+@pytest.mark.slow
 def test_the_command_line_and_its_wrangler(programs, running, tmp_path):
     code = """
 import sys, simpleio.cli

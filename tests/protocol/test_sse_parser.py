@@ -102,6 +102,7 @@ def test_any_text_survives_and_forges_nothing(data, type, id):
         assert SSEParser().feed(encode_event("x", type, id)) == [SSEvent(type or "message", "x", id)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", [b"x" * 32_000_000, b"x\ndata: " * 2_000_000], ids=["one line", "many lines"]
 )

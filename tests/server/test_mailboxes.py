@@ -113,6 +113,7 @@ def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
     assert sent.exception(PATIENCE).data == [1] and lost == ["alice"]
 
 
+@pytest.mark.slow
 @on_sqlite
 def test_a_refusal_that_a_sweep_settles_is_told_although_the_answer_is_lost(alice, monkeypatch):
     def lose_answer(*arguments):
@@ -261,6 +262,7 @@ def test_a_send_that_the_store_runs_again_has_the_ids_of_the_run_that_counts(ali
     assert server.stats()["pending"] == 0
 
 
+@pytest.mark.slow
 @on_every_store
 def test_a_refusal_settles_without_the_absent_and_is_withdrawn_from_all(alice):
     server, device = alice()

@@ -458,6 +458,7 @@ def test_a_fired_event_that_closes_the_wrangler_is_not_refused(shop):
     assert shop.fired.wait(1) == ["quit"] and shop.gone.wait(1)
 
 
+@pytest.mark.slow
 def test_a_thousand_apps_at_once(shop):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))
@@ -470,6 +471,7 @@ def test_a_thousand_apps_at_once(shop):
     shop.carries_on(1000)
 
 
+@pytest.mark.slow
 def test_twenty_thousand_commands_leave_nothing_behind(programs):
     """In a process of its own, where nothing that other tests have left can be counted or freed."""
     script = """
