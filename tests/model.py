@@ -5,14 +5,26 @@ it, in ``test_model.py`` and ``test_model_restarts.py``, add the users, their ha
 """
 
 import itertools
+from collections import deque
+from dataclasses import dataclass, field
 
+import pytest
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from msgspec.structs import replace
 
 import simpleio
+from simpleio.client.http.events import event_bodies
 from simpleio.client.mailbox.attempts import Lane
 from simpleio.client.mailbox.protocol import ClientProtocol, Settings
+from simpleio.client.timings import Timings
 from simpleio.protocol.formats import WIRES
 from simpleio.server.inbound.batches import Handle, Isolate, Record
 from simpleio.server.log.records import STATUSES, Sent
@@ -20,7 +32,7 @@ from simpleio.server.mailbox import clients
 from simpleio.server.mailbox.exchange import Exchange
 from simpleio.server.mailbox.moves import Mailbox
 from simpleio.server.rules import Rules
-from simpleio.server.steps import Listen, Transact, WaitForNews, Woke
+from simpleio.server.steps import Gather, Listen, Transact, WaitForNews, Woke, Write
 from simpleio.server.stores.memory import Data, MemoryStore
 
 WINDOW, MAILBOX, LONG = 4, 8, 1e6
@@ -38,6 +50,14 @@ RULES = Rules(
     max_attempts=2,
 )
 picks = st.integers(0, 1000)
+in_both_tiers = pytest.mark.parametrize("runs", [20, pytest.param(200, marks=pytest.mark.slow)])
+
+
+def explore(machine, runs, steps):
+    options = {"derandomize": True, "deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=runs, stateful_step_count=steps, **options)
+    )
 
 
 def number(message):
@@ -45,12 +65,23 @@ def number(message):
     return int(bytes(message.body))
 
 
+@dataclass(eq=False)
+class EventStream:
+    """A response in parts. ``steps`` is its exchange, which rests at a wait, or None once that has ended."""
+
+    attempt: object
+    steps: object
+    until: float
+    in_transit: deque = field(default_factory=deque)  # events arrive in order, or not at all
+
+
 class Network(RuleBasedStateMachine):
     """One user. ``cores`` has the live clients, and ``skew`` is how far the store's clock is off."""
 
-    def set_up(self, protocol, overlap):
+    def set_up(self, protocol, overlap, streams=True):
+        self.may_stream, self.streams, self.hang_ups = streams, [], {}
         self.wire, self.overlap = WIRES[protocol], overlap
-        self.now = self.skew = 0.0
+        self.now, self.skew = 1000.0, 0.0  # at 0, every user would seem to have just logged out
         self.tokens, self.token_of = itertools.count(), {}
         self.cores, self.requests, self.history, self.exchanges, self.responses = [], [], [], [], []
         self.open_store(Data())
@@ -121,6 +152,8 @@ class Network(RuleBasedStateMachine):
             ack_timeout=10,
             backoff=simpleio.Backoff(),
             disconnected_after=5,
+            event_streams=self.may_stream,
+            timings=Timings(stream_pause=5),  # or one fault would leave the rest of a run to plain polls
             window=WINDOW,
             chosen=chosen,
         )
@@ -141,8 +174,8 @@ class Network(RuleBasedStateMachine):
                     attempt = core.begin(lane, self.now)
                     assert core.lifecycle.sends_messages or not attempt.items
                     encoded = self.wire.encode_request(attempt.request)
-                    self.requests.append((attempt, encoded, attempt.request.wait))
-                    self.history.append(encoded)
+                    self.requests.append((attempt, encoded, attempt.wait, attempt.accepts_stream))
+                    self.history.append((encoded, attempt.accepts_stream))
 
     def flying(self):
         return [attempt for core in self.cores for attempt in core.flying.values()]
@@ -151,12 +184,14 @@ class Network(RuleBasedStateMachine):
         """Tell the client that is still waiting for this attempt, if there is one, how it ended."""
         for core in self.cores:
             if attempt in core.flying.values():
-                self.client_learns(core, attempt, how(core))
+                report = how(core)
+                assert not isinstance(report.error, simpleio.ProtocolError), "the server broke the protocol"
+                self.client_learns(core, attempt, report)
 
     def fail(self, attempt, error):
         self.end(attempt, lambda core: core.failed(attempt, error, self.now))
 
-    # What the server's driver does. An exchange rests at its handlers, its wait or its response.
+    # What the server's driver does. An exchange rests at its handlers, its wait or its first write.
 
     def drive(self, steps, result):
         while True:
@@ -166,7 +201,9 @@ class Network(RuleBasedStateMachine):
                 return end.value
             if isinstance(step, Transact | Record):
                 result = self.transact(step.action)
-            elif isinstance(step, Listen | Isolate):
+            elif isinstance(step, Listen):
+                self.hang_ups[steps], result = step.at_hang_up, True
+            elif isinstance(step, Isolate | Gather):
                 result = True
             else:
                 return step
@@ -179,10 +216,10 @@ class Network(RuleBasedStateMachine):
     @precondition(lambda self: self.requests)
     @rule(pick=picks)
     def a_request_arrives(self, pick):
-        attempt, encoded, wait = self.requests.pop(pick % len(self.requests))
-        request = replace(self.wire.decode_request(encoded), wait=wait)
+        attempt, encoded, wait, accepts_stream = self.requests.pop(pick % len(self.requests))
+        request = replace(self.wire.decode_request(encoded), wait=wait, accepts_stream=accepts_stream)
         token = f"here.{next(self.tokens)}"
-        steps = Exchange("alice", self.wire, request, RULES, token).steps()
+        steps = Exchange("alice", self.wire, request, RULES, token, can_stream=True).steps()
         self.token_of[steps] = token
         try:
             self.exchanges.append((attempt, request, steps, self.drive(steps, None)))
@@ -195,6 +232,9 @@ class Network(RuleBasedStateMachine):
         attempt, _, steps, step = self.exchanges.pop(pick % len(self.exchanges))
         while isinstance(step, Handle):
             step = self.drive(steps, self.run_handlers(step, reach if self.has_lease(steps) else 0))
+        if isinstance(step, Write):
+            self.streams.append(stream := EventStream(attempt, steps, self.now + RULES.hold))
+            return self.write(stream, step)
         for woke in (Woke.NEWS, Woke.TIMEOUT):
             if isinstance(step, WaitForNews):
                 step = self.drive(steps, woke)
@@ -218,6 +258,51 @@ class Network(RuleBasedStateMachine):
             self.the_server_works(0, 9)
         while self.responses:
             self.a_response_arrives(0)
+        for stream in list(self.streams):
+            self.wake(stream, notices_hang_up=True)
+            while stream.in_transit:
+                self.deliver(stream)
+            if stream.steps is None:
+                self.deliver(stream)
+
+    # Event streams. Unlike a plain poll, one stays open while other things happen.
+
+    def write(self, stream, step):
+        while isinstance(step, Write):
+            stream.in_transit += event_bodies([step.data], RULES.max_request_size)
+            step = self.drive(stream.steps, None)
+        if not isinstance(step, WaitForNews):
+            assert step is None
+            stream.steps = None
+
+    def wake(self, stream, notices_hang_up, woke=Woke.NEWS):
+        if stream.steps is None:
+            return
+        if notices_hang_up and stream.attempt not in self.flying():
+            self.transact(self.hang_ups[stream.steps].action)
+            woke = Woke.RELEASED
+        self.write(stream, self.drive(stream.steps, Woke.TIMEOUT if self.now >= stream.until else woke))
+
+    def deliver(self, stream):
+        attempt = stream.attempt
+        if stream.in_transit:
+            data = stream.in_transit.popleft()
+            if attempt is not None:
+                event = self.wire.decode_response(data, attempt.request)
+                self.end(attempt, lambda core: core.streamed(attempt, event, self.now))
+        elif stream.steps is None:
+            self.streams.remove(stream)
+            self.end(attempt, lambda core: core.stream_ended(attempt, self.now))
+
+    @precondition(lambda self: self.streams)
+    @rule(pick=picks, notices_hang_up=st.booleans(), woke=st.sampled_from([Woke.NEWS] * 3 + [Woke.RELEASED]))
+    def a_stream_is_woken(self, pick, notices_hang_up, woke):
+        self.wake(self.streams[pick % len(self.streams)], notices_hang_up, woke)
+
+    @precondition(lambda self: self.streams)
+    @rule(pick=picks)
+    def an_event_arrives(self, pick):
+        self.deliver(self.streams[pick % len(self.streams)])
 
     @rule(seconds=st.sampled_from([0.01, 0.6, 11, 50]))
     def time_passes(self, seconds):
@@ -240,5 +325,6 @@ class Network(RuleBasedStateMachine):
     @precondition(lambda self: self.history)
     @rule(pick=picks)
     def a_late_copy_arrives(self, pick):
-        self.requests.append((None, self.history[pick % len(self.history)], 25))
+        encoded, accepts_stream = self.history[pick % len(self.history)]
+        self.requests.append((None, encoded, 25, accepts_stream))
         self.a_request_arrives(len(self.requests) - 1)

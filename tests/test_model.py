@@ -4,10 +4,9 @@ import itertools
 import math
 
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
-from model import LONG, RULES, WINDOW, Network, number, picks
+from model import LONG, RULES, WINDOW, Network, explore, in_both_tiers, number, picks
 
 import simpleio
 from simpleio.client.mailbox.attempts import Lane
@@ -16,9 +15,18 @@ from simpleio.client.mailbox.phases import Phase
 from simpleio.protocol.messages import Ack
 from simpleio.server.inbound.batches import Handled
 
+# The protocol, whether requests overlap, and whether polls ask for event streams
+MODES = [
+    ("lpio", True, True),
+    ("simpleio", True, True),
+    ("lpio", True, False),
+    ("lpio", False, False),
+    ("simpleio", True, False),
+]
+
 
 class Conversation(Network):
-    @initialize(mode=st.sampled_from([("lpio", True), ("lpio", False), ("simpleio", True)]))
+    @initialize(mode=st.sampled_from(MODES))
     def start(self, mode):
         self.set_up(*mode)
         self.core = self.new_core("7")
@@ -202,17 +210,12 @@ class Conversation(Network):
         assert not (self.inbox.owed or self.entries() or self.notes())
 
 
-TestConversation = Conversation.TestCase
-TestConversation.settings = settings(
-    max_examples=120,
-    stateful_step_count=80,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+@in_both_tiers
+def test_whatever_happens(runs):
+    explore(Conversation, runs, steps=80)
 
 
-@pytest.mark.parametrize("mode", [("lpio", True), ("lpio", False), ("simpleio", True)])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("heals", [True, False])
 def test_a_response_that_is_lost_during_close(mode, heals):
     model = Conversation()
@@ -283,3 +286,23 @@ def test_lost_answers_do_not_let_the_recorded_replies_outgrow_a_response():
         model.core.hurry()
     assert 1 < len(model.got_up) < 20
     model.teardown()
+
+
+@pytest.mark.parametrize("protocol", ["lpio", "simpleio"])
+def test_an_event_that_is_lost_with_its_stream_comes_again_in_order(protocol):
+    model = Conversation()
+    model.start((protocol, True))
+    for _ in range(3):
+        model.all_goes_well()
+    [stream] = model.streams
+    for _ in range(2):
+        model.server_sends(1, LONG)
+        model.wake(stream, notices_hang_up=False)
+    model.deliver(stream)
+    assert model.inbox.received == len(stream.in_transit) == 1
+    model.fail(stream.attempt, simpleio.TransportError("cut"))
+    model.server_sends(1, LONG)
+    model.wake(stream, notices_hang_up=False)  # the server has not heard, and writes on
+    assert len(stream.in_transit) == 2
+    model.teardown()
+    assert model.got_down == [0, 1, 2]

@@ -4,10 +4,9 @@ import copy
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
-from model import LONG, Network, number, picks
+from model import LONG, Network, explore, in_both_tiers, number, picks
 
 import simpleio
 from simpleio.client.mailbox.answers import Journal
@@ -40,9 +39,9 @@ class Run:
 
 
 class Restarts(Network):
-    @initialize(overlap=st.booleans())
-    def start(self, overlap):
-        self.set_up("lpio", overlap)
+    @initialize(overlap=st.sampled_from([True, True, False]), streams=st.sampled_from([True, True, False]))
+    def start(self, overlap, streams=True):
+        self.set_up("lpio", overlap, streams)
         self.runs, self.store_copies, self.outbox_copies = {}, [], []
         self.sent_up, self.sent_down = [], []  # the id of each message up, and the event of each one down
         self.deliveries, self.unsettled, self.successes = {}, set(), []
@@ -286,14 +285,9 @@ class Restarts(Network):
         self.the_counts_match_the_entries()
 
 
-TestRestarts = Restarts.TestCase
-TestRestarts.settings = settings(
-    max_examples=100,
-    stateful_step_count=60,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+@in_both_tiers
+def test_whatever_happens(runs):
+    explore(Restarts, runs, steps=60)
 
 
 @pytest.mark.parametrize("tokens_repeat", [False, True])
