@@ -141,6 +141,12 @@ class Network(RuleBasedStateMachine):
         assert state.size == sum(entry.size for entry in entries)
         assert len(entries) <= MAILBOX
 
+    @invariant()
+    def each_owed_ack_is_in_one_place(self):
+        for core in self.cores:
+            flying = sum(len(attempt.request.acks) for attempt in core.flying.values())
+            assert core.inbox.owed == len(core.queues.acks) + flying
+
     # What the client's threads do
 
     def new_core(self, id, chosen=False, journal=None):

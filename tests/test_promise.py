@@ -25,6 +25,7 @@ def new_client(new_client):
     return partial(new_client, timings=Timings(stream_pause=0))
 
 
+@pytest.mark.slow
 def test_ten_thousand_each_way_through_cuts_and_late_copies(running, server, new_link, new_client, mode):
     link = new_link(running.url, cut_after=(1, 30_000), late_copies=0.3, seed=1)
     client = new_client(link.url, **mode)
@@ -109,6 +110,7 @@ def test_a_server_that_restarts_empty(serve, new_client, any_mode):
     assert got.wait(4) == [1, 2, 3, 4] and missed == ["missed"]
 
 
+@pytest.mark.slow
 def test_a_slow_consumer_stops_the_producer(serve, new_client, mode):
     running = serve(max_mailbox=30_000)
     server, client = running.server, new_client(running.url, **mode).connect()
@@ -128,6 +130,7 @@ def test_a_slow_consumer_stops_the_producer(serve, new_client, mode):
     deliveries[-1].result(PATIENCE)
 
 
+@pytest.mark.slow
 def test_a_slow_consumer_that_confirms_on_arrival_stops_the_producer_too(serve, new_client):
     running = serve(max_mailbox=10_000)
     client, sent = new_client(running.url, protocol="simpleio").connect(), 0

@@ -80,6 +80,7 @@ def test_the_lanes_for_copies_end_with_the_client(stack, on_werkzeug):
         assert not lane.is_alive()
 
 
+@pytest.mark.slow
 def test_slow_handlers_draw_few_copies(running, server, new_client):
     got = Seen()
     server.on()(lambda message: time.sleep(0.04) or got.body(message))

@@ -248,7 +248,7 @@ def test_closing_tells_the_server_that_a_running_suspect_is_not_to_blame(scripte
 
 def test_a_client_that_takes_nothing_lets_a_refusal_settle(serve, new_client):
     running = serve(authenticate=lambda request: "alice", max_mailbox=2)
-    idle, refuser = new_client(running.url), new_client(running.url)
+    idle, refuser = new_client(running.url, timings=Timings(unclaimed=0.2)), new_client(running.url)
     refuser.on("command")(lambda message: 1 / 0)
     for client in (idle, refuser):
         client.connect().wait_connected(PATIENCE)
@@ -379,6 +379,7 @@ client.close()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "id"), [("receive", "device"), ("passes", "device"), ("passes", "")])
 def test_a_fatal_message_is_given_up_however_it_is_taken(serve, programs, how, id):
     running = serve(authenticate=lambda request: "alice", max_attempts=1)

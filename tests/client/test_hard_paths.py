@@ -38,6 +38,7 @@ SCALED = {"ack_timeout": 0.5, "poll_timeout": 1.75}
 RATE = 400_000
 
 
+@pytest.mark.slow
 def test_a_backlog_drains_over_a_slow_link(running, server, new_link, new_client, protocol):
     link, got = new_link(running.url, upload_rate=RATE), Seen()
     server.on()(got.body)
@@ -48,6 +49,7 @@ def test_a_backlog_drains_over_a_slow_link(running, server, new_link, new_client
     assert link.uploaded < 1.5 * 250 * len(bodies)
 
 
+@pytest.mark.slow
 def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, new_client):
     # A second greeting would carry the message, which runs only in a session.
     link = new_link(running.url, upload_rate=RATE)
@@ -56,6 +58,7 @@ def test_one_large_message_crosses_a_slow_link_once(running, server, new_link, n
     assert client.send("x" * 900_000).result(PATIENCE) == 900_000 and link.uploaded < 1_000_000
 
 
+@pytest.mark.slow
 def test_a_link_turns_slow_and_batches_are_cut_anew(running, server, new_link, new_client, mode):
     link, got = new_link(running.url), []
     server.on()(lambda message: got.append(message.body) or int(message.body))

@@ -152,6 +152,7 @@ def test_the_delays_and_their_reset(scripted, new_client):
     assert all(gap >= delay for gap, delay in zip(gaps, [0.1, 0.2, 0.4, 0, 0.1], strict=True))
 
 
+@pytest.mark.slow
 def test_an_outage_of_thousands_of_attempts(new_client, protocol):
     assert simpleio.Backoff().delay(10**9) == 10
     assert all(5 <= simpleio.Backoff(jitter=0.5).delay(5000) <= 10 for _ in range(100))

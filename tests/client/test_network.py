@@ -249,6 +249,7 @@ def test_two_live_clients_share_an_id(running, server, new_client, protocol):
     assert server.stats()["requests"] < 30 and newer.stats()["errors"] == 0
 
 
+@pytest.mark.slow
 def test_a_backlog_passes_the_body_limit_of_nginx(programs, running, server, new_client):
     client, got = new_client(programs.nginx(running.url)), []
     server.on()(lambda message: got.append(message.body))
@@ -257,6 +258,7 @@ def test_a_backlog_passes_the_body_limit_of_nginx(programs, running, server, new
     assert client.connect().flush(60) and got == bodies and client.stats()["errors"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stream", "cause"), [(False, "HTTP 504"), (True, "was cut")])
 def test_nginx_cuts_polls_sooner_than_the_hold(programs, running, server, new_client, stream, cause):
     """On a busy machine nginx may cut any other request too."""
@@ -374,6 +376,7 @@ def test_a_413_that_comes_before_the_body_is_read(raw_server, secure, new_client
         client.send("x" * (6 << 20)).result(5)
 
 
+@pytest.mark.slow
 def test_an_upload_may_outlast_the_timeouts_while_it_moves(raw_server, new_client):
     def answer(connection, stream, length):
         chunks = []

@@ -79,6 +79,7 @@ def test_a_get_when_idle_and_a_new_request_to_send(scripted, new_client):
     assert first.result(PATIENCE) is second.result(PATIENCE) is None
 
 
+@pytest.mark.slow
 def test_sends_are_confirmed_although_posts_are_held_and_then_all_is_quiet(scripted, original, client):
     client.connect().wait_connected(PATIENCE)
     for n in range(20):
@@ -210,6 +211,7 @@ def test_malformed_requests(running):
         assert response.status_code == 400 and field in response.json()["error"]
 
 
+@pytest.mark.slow
 def test_our_two_ends_keep_the_promise_through_cuts(running, server, new_link, new_client):
     link = new_link(running.url, cut_after=(1, 30_000), late_copies=0.3, seed=1)
     client = new_client(link.url, protocol="simpleio")
