@@ -18,24 +18,33 @@ class Deadlines(Generic[K]):
     """A heap of the deadlines of the keys in ``table``. The time is an argument.
 
     Most keys leave the table long before their deadline, and taking one out of a heap is slow. So they stay
-    in the heap, and are skipped. It is rebuilt when they are the majority, which bounds its memory.
+    in the heap, and are skipped. It is rebuilt when they are the majority, which bounds its memory. New keys
+    wait in a dict until a deadline is asked for: a pair for each would add a tenth to the cost of a message.
     """
 
     def __init__(self, table: Table) -> None:
         self._table = table
         self._heap: list[tuple[float, K]] = []
+        self._new: dict[K, float] = {}
 
     @property
     def soonest(self) -> float:
         """No key expires before this."""
-        return self._heap[0][0] if self._heap else math.inf
+        return heap[0][0] if (heap := self._whole_heap()) else math.inf
 
     def add(self, key: K, deadline: float) -> None:
-        heapq.heappush(self._heap, (deadline, key))
+        self._new[key] = deadline
+
+    def _whole_heap(self) -> list[tuple[float, K]]:
+        if self._new:
+            for key, deadline in self._new.items():
+                heapq.heappush(self._heap, (deadline, key))
+            self._new = {}
+        return self._heap
 
     def pop_expired(self, now: float, limit: float = math.inf) -> list[K]:
         """The keys that are still in the table and whose deadline has come, earliest first."""
-        heap, expired = self._heap, list[K]()
+        heap, expired = self._whole_heap(), list[K]()
         while heap and heap[0][0] <= now and len(expired) < limit:
             key = heapq.heappop(heap)[1]
             if key in self._table:
@@ -44,14 +53,15 @@ class Deadlines(Generic[K]):
 
     def first(self, still_holds: Callable[[K, float], bool]) -> K | None:
         """The key that is next to expire, in a table whose keys may have been given new deadlines."""
-        heap = self._heap
+        heap = self._whole_heap()
         while heap and not (heap[0][1] in self._table and still_holds(heap[0][1], heap[0][0])):
             heapq.heappop(heap)
         return heap[0][1] if heap else None
 
     def tidy(self) -> None:
         """Call this after taking keys out of the table."""
-        if len(self._heap) > SLACK and len(self._heap) > 2 * len(self._table):
+        if (size := len(self._heap) + len(self._new)) > SLACK and size > 2 * len(self._table):
+            self._new = {key: deadline for key, deadline in self._new.items() if key in self._table}
             heap = [pair for pair in self._heap if pair[1] in self._table]
             heapq.heapify(heap)
             self._heap = heap

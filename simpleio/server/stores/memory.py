@@ -6,7 +6,6 @@ import threading
 import time
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 
 from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
@@ -25,7 +24,6 @@ class MemoryTransaction:
         "_deadlines",
         "_entries",
         "_heartbeats",
-        "_indexed",
         "_notes",
         "_queues",
         "key",
@@ -46,7 +44,6 @@ class MemoryTransaction:
         self._entries: dict[int, Entry] = {}
         self._queues: dict[int, list[int]] = {}  # for each status, its numbers in order
         self._deadlines: Deadlines[int] = Deadlines(self._entries)
-        self._indexed = 0  # the last number in `_deadlines`
         self._notes: dict[str, bytes] = {}
 
     def get(self, seqs: list[int]) -> list[Entry]:
@@ -58,14 +55,12 @@ class MemoryTransaction:
         return list(map(self._entries.__getitem__, queue[start : start + limit]))
 
     def expired(self, limit: int) -> list[Entry]:
-        self._index_deadlines()
         found: dict[int, Entry] = {}  # an entry whose expiry was changed is in the heap twice
         while len(found) < limit and (seqs := self._deadlines.pop_expired(self.now, limit - len(found))):
             found.update((entry.seq, entry) for entry in self.get(seqs) if entry.expires <= self.now)
         return list(found.values())
 
     def next_to_expire(self) -> Entry | None:
-        self._index_deadlines()
         seq = self._deadlines.first(lambda seq, deadline: self._entries[seq].expires == deadline)
         return None if seq is None else self._entries[seq]
 
@@ -77,15 +72,7 @@ class MemoryTransaction:
         for entry in entries:
             stored[entry.seq] = entry
             queue.append(entry.seq)
-
-    def _index_deadlines(self) -> None:
-        """Most entries are gone long before any deadline, so an append leaves this until it is needed.
-
-        That saves an eighth of what a message costs the server.
-        """
-        for seq in takewhile(self._indexed.__lt__, reversed(self._entries)):
-            self._deadlines.add(seq, self._entries[seq].expires)
-        self._indexed = self.state.next - 1
+            self._deadlines.add(entry.seq, entry.expires)
 
     def replace(self, entries: list[Entry]) -> None:
         stored = self._entries
