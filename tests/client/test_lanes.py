@@ -10,7 +10,7 @@ import simpleio
 from simpleio.client.http.endpoint import Endpoint
 from simpleio.client.http.lanes import Hooks, Lanes
 from simpleio.client.http.transport import Transport
-from simpleio.client.link.calls import NEVER, Call
+from simpleio.client.link.calls import NEVER, HttpCall
 from simpleio.client.link.polling import Polling
 from simpleio.client.link.retry import RetryState
 from simpleio.client.timings import Timings
@@ -35,7 +35,7 @@ class Listener:
 
     def begin(self, lane, now):
         streams = self.polling.fallback.allows(now)
-        call = self.flying[lane] = Call(now, self.retry.round, 35, self.polling.hold(now), streams, 0)
+        call = self.flying[lane] = HttpCall(now, self.retry.round, 35, self.polling.hold(now), streams, 0)
         self.polling.begin(call)
         return call
 

@@ -19,11 +19,11 @@ from ..._system.threads import Condition, spawn
 from ...errors import Error, ProtocolError
 from ...protocol.wire import Encoded
 from .. import clock
-from ..link.calls import NEVER, NOW, Call
+from ..link.calls import NEVER, NOW, HttpCall
 from .transport import Silence, Transport, Unreachable
 
 L = TypeVar("L", bound=Enum)  # a lane; its value names its thread
-C = TypeVar("C", bound=Call)
+C = TypeVar("C", bound=HttpCall)
 A = TypeVar("A", contravariant=True)  # a decoded response or event
 R = TypeVar("R", covariant=True)  # what the core has to report to the user
 

@@ -9,7 +9,7 @@ NEVER = math.inf
 NOW = -math.inf
 
 
-class Call(Struct, eq=False, frozen=True):
+class HttpCall(Struct, eq=False, frozen=True):
     """One try at one request. A core extends this with what the request carries."""
 
     started: float

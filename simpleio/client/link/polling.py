@@ -10,16 +10,14 @@ Invariant: a poll that brought news, or was held, never delays the next, unless 
 
 from ...errors import Error
 from ..timings import Timings
-from .calls import NEVER, NOW, Call
+from .calls import NEVER, NOW, HttpCall
 from .fallback import StreamFallback
 from .limits import Limit
 from .retry import MAX_RETRY_AFTER_S
 
 FREE_POLLS = 3  # quick, empty polls in a row before pacing starts
 SLOWEST_PACE_S = 1.0
-SLOW_UPLINK = (
-    100_000  # bytes a second: a poll gets time to go up at this speed before its first event is late
-)
+SLOW_UPLINK = 100_000  # bytes a second: a poll gets time to go up before its first event is late
 
 
 class Polling:
@@ -60,7 +58,7 @@ class Polling:
 
     # The poll in flight
 
-    def begin(self, poll: Call) -> None:
+    def begin(self, poll: HttpCall) -> None:
         self.nudged = self._had_news = False
         self.streaming, self.opened_at = poll.accepts_stream, None
         if poll.accepts_stream:
@@ -84,7 +82,9 @@ class Polling:
 
     # How it went
 
-    def answered(self, poll: Call, now: float, *, had_cause: bool, is_ours: bool, pause: float = 0) -> None:
+    def answered(
+        self, poll: HttpCall, now: float, *, had_cause: bool, is_ours: bool, pause: float = 0
+    ) -> None:
         """It got a whole response. ``had_cause`` says that there was a reason not to hold it.
 
         Our own server says so when it cannot hold a poll, so there a short hold is its owner's choice.
@@ -92,25 +92,25 @@ class Polling:
         was_held = is_ours and now - poll.started > self._timings.held
         self._pace(poll, now, had_cause or was_held or self.nudged, pause)
 
-    def stream_ended(self, poll: Call, now: float) -> None:
+    def stream_ended(self, poll: HttpCall, now: float) -> None:
         """Cleanly, and after its first event."""
         assert self.opened_at is not None
         self._pace(poll, now, self._had_news or now - self.opened_at > self._timings.held, self._pause)
 
-    def failed(self, call: Call, error: Error, now: float, *, left: bool) -> None:
+    def failed(self, call: HttpCall, error: Error, now: float, *, left: bool) -> None:
         """A poll or any other request has failed. ``left`` is false if no byte reached the server."""
         if not call.accepts_stream:
             self.fallback.request_failed()
         elif self.opened_at is None and left:
             self.fallback.stream_failed(now, error)
 
-    def cut(self, poll: Call, now: float) -> None:
+    def cut(self, poll: HttpCall, now: float) -> None:
         """It failed while it had nothing to do but be held."""
         if (age := now - poll.started) >= 2 * self._timings.quick:
             self._hold.failed(max(age, self._cut_after), now)
             self._cut_after = age
 
-    def _pace(self, poll: Call, now: float, had_cause: bool, pause: float) -> None:
+    def _pace(self, poll: HttpCall, now: float, had_cause: bool, pause: float) -> None:
         self._paused_until = now + min(pause, MAX_RETRY_AFTER_S) if pause else NOW
         age = now - poll.started
         if age > self._cut_after:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ...errors import Error
 from ...protocol.messages import Ack, Request, Response
-from ..link.calls import Call
+from ..link.calls import HttpCall
 from .queues import Outgoing
 
 
@@ -31,7 +31,7 @@ class Lane(Enum):
 COPY_LANES = tuple(lane for lane in Lane if lane.copies)
 
 
-class Attempt(Call, frozen=True):
+class Attempt(HttpCall, frozen=True):
     """A call that carries the mailbox's request."""
 
     lane: Lane

@@ -23,9 +23,7 @@ from .peers import Remote
 from .phases import Lifecycle, Phase
 from .queues import Queues
 
-MANY_ACKS = (
-    500  # with more, they leave at once and are not held, so that their places in the window come free
-)
+MANY_ACKS = 500  # more leave at once, and unheld, so that their places in the window come free
 
 
 class Inbound:

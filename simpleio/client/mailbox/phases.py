@@ -51,7 +51,7 @@ MOVES: dict[Phase, dict[Event, Phase]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unfinished:
+class ClosingState:
     """What closing depends on, at one moment."""
 
     messages_pending: bool
@@ -101,21 +101,21 @@ class Lifecycle:
         self._flush_until = min(self._flush_until, now + timeout / 2)
         self.move(Event.CLOSE)
 
-    def advance(self, left: Unfinished, now: float) -> ClosingWait | None:
+    def advance(self, state: ClosingState, now: float) -> ClosingWait | None:
         """After `close`, make every move that is due. Returns what to wait for, or None once closed."""
         if self.phase is Phase.FLUSHING:
-            if self._can_flush(left) and now < self._flush_until:
+            if self._can_flush(state) and now < self._flush_until:
                 return ClosingWait(self._flush_until)
             self.move(Event.FLUSHED)
         if self.phase is Phase.DRAINING:
-            wait = self._drain(left, now)
+            wait = self._drain(state, now)
             if wait is not None and now < wait.until:
                 return wait
-            may_say_goodbye = left.session_alive and not self._can_flush(left)
+            may_say_goodbye = state.session_alive and not self._can_flush(state)
             self.move(Event.DRAINED if may_say_goodbye else Event.END)
             self._goodbye_until = now + self._timings.goodbye
         if self.phase is Phase.GOODBYE:
-            if left.outbox_erased and not self.goodbye_due:
+            if state.outbox_erased and not self.goodbye_due:
                 self.goodbye_due = True
                 self._goodbye_until = now + self._timings.goodbye
             if now < (until := min(self._goodbye_until, self._deadline)):
@@ -123,25 +123,25 @@ class Lifecycle:
             self.move(Event.END)
         return None
 
-    def _can_flush(self, left: Unfinished) -> bool:
+    def _can_flush(self, state: ClosingState) -> bool:
         """Whether there are messages that waiting could get confirmed."""
-        return left.messages_pending and self.started and self.sends_messages
+        return state.messages_pending and self.started and self.sends_messages
 
-    def _drain(self, left: Unfinished, now: float) -> ClosingWait | None:
+    def _drain(self, state: ClosingState, now: float) -> ClosingWait | None:
         if self._acks_until is None:
-            if left.handlers_busy:
+            if state.handlers_busy:
                 return ClosingWait(self._deadline)
             if self.sends_messages and not self.started:
                 # The user has disconnected, so messages stay. But what was handled must not come again.
                 self.sends_messages = False
-                if left.acks_owed:
+                if state.acks_owed:
                     return ClosingWait(self._deadline, reconnect=True)
-            if self._can_flush(left):
+            if self._can_flush(state):
                 return ClosingWait(self._deadline)
-            self._acks_until = math.inf if left.acks_get_answered else now + HELD_ACKS_WAIT_S
-        if self._can_flush(left):  # a message that was sent meanwhile
+            self._acks_until = math.inf if state.acks_get_answered else now + HELD_ACKS_WAIT_S
+        if self._can_flush(state):  # a message that was sent meanwhile
             return ClosingWait(self._deadline)
-        if left.acks_owed and self.started:
+        if state.acks_owed and self.started:
             return ClosingWait(min(self._acks_until, self._deadline))
         return None
 

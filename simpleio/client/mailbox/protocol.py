@@ -35,7 +35,7 @@ from .inbound import MANY_ACKS, Inbound
 from .inbox import ConfirmingInbox, Inbox
 from .outbound import Outbound
 from .peers import Remote
-from .phases import ClosingWait, Event, ExitPatience, Lifecycle, Phase, Unfinished
+from .phases import ClosingState, ClosingWait, Event, ExitPatience, Lifecycle, Phase
 from .queues import Outgoing, Queues
 from .sender import Sender
 from .timetable import Timetable
@@ -142,7 +142,7 @@ class ClientProtocol:
         self, now: float, *, handlers_can_run: bool, outbox_erased: bool = True
     ) -> ClosingWait | None:
         """Go on closing. Returns what to wait for, or None once the phase is CLOSED."""
-        unfinished = Unfinished(
+        state = ClosingState(
             messages_pending=bool(self.sender.pending),
             handlers_busy=handlers_can_run and self.inbound.keeps_handlers_busy(now),
             acks_owed=self.inbox.owed > 0,
@@ -150,7 +150,7 @@ class ClientProtocol:
             session_alive=self.remote.peer.session is not None and not self.retry.doubtful,
             outbox_erased=outbox_erased,
         )
-        wait = self.lifecycle.advance(unfinished, now)
+        wait = self.lifecycle.advance(state, now)
         if self.phase is Phase.DRAINING:  # a suspect may have been started while flushing
             self.inbound.head.defer(now)
         return wait
@@ -210,7 +210,7 @@ class ClientProtocol:
     def _load(self, lane: Lane, now: float) -> Load:
         if lane.copies:
             return Load(self.sender.copy(), [], self.sender.size)
-        messages, acks = self._timetable.load(lane, now)
+        messages, acks = self._timetable.takes(lane, now)
         load = self._batcher.take(
             lane, self.sender, now, messages=messages, acks=acks, just_one=self.outbound.server_is_busy
         )

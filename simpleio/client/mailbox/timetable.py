@@ -55,7 +55,7 @@ class Timetable:
             at = self._copy_at(lane) if lane.copies else self._ack_lane_at()
         return max(at, self.retry.retry_at)
 
-    def load(self, lane: Lane, now: float) -> tuple[bool, bool]:
+    def takes(self, lane: Lane, now: float) -> tuple[bool, bool]:
         """Whether the lane's request should take messages, and whether acks."""
         messages = acks = True
         if self.remote.peer.overlapping:
