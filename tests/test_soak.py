@@ -10,6 +10,7 @@ from soak.stores import STORES
 from support import PATIENCE
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path_factory):
     """The stores go side by side, because each soak spends most of its time waiting for a lease or a ttl."""
     load = {"messages": 4000, "faults": 200, "seconds": 4, "seed": 1}
@@ -20,6 +21,7 @@ def test_a_short_soak(tmp_path_factory):
         assert not broken and counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"], store
 
 
+@pytest.mark.slow
 def test_the_soak_notices_a_server_that_does_not_deduplicate(tmp_path, monkeypatch):
     play = Soak.play
 
