@@ -115,7 +115,7 @@ class MemoryTransaction:
         else:
             self._notes[key] = value
 
-    def announce(self, origin: str, topic: str) -> None:
+    def announce(self, origin: str, news: str) -> None:
         """There are no other processes."""
 
 
