@@ -119,7 +119,7 @@ class MailboxHandle(Queue):
         return self._change(id, [FAILED], moves.retry)
 
     def _drop(self, id: str | None) -> int:
-        return self._change(id, STATUSES, moves.withdraw)
+        return self._change(id, STATUSES, moves.discard)
 
     def _change(self, id: str | None, statuses: Sequence[int], change: Change) -> int:
         def run(choose: Callable[[Mailbox], list[Entry]], box: Mailbox) -> list[Entry]:

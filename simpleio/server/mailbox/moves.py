@@ -10,7 +10,7 @@ entry is kept until no known client is owed it. To hand it out removes nothing: 
 The first success settles a message. A refusal settles it once no client that is at hand could still succeed.
 It is then withdrawn from all, or a client that came back tomorrow would run a command whose sender was told
 that it failed. Nobody waits for a published message, so there a refusal is just that client's answer. To pass
-is not to answer: the client had no handler, and is given the message again when it rewinds or restarts.
+is not to answer: the client had no handler, and gets the message again whenever it starts from its floor.
 
 If an entry has to go while it is owed, nobody is left guessing. Its sender's delivery fails, and each client
 that awaited it has a loss, which its next poll tells as ``missed``.
@@ -28,6 +28,7 @@ unsettled, CONFIRMED  a client succeeds, or answers one that no  CONFIRMED      
 unsettled, CONFIRMED  the same, and no other is owed it          (gone)         `answer`
 unsettled             a client refuses, and a sender waits       REFUSED        `answer`
 REFUSED               no client at hand still awaits it          FAILED         `settle_refusals`, `_fail`
+REFUSED               it was for the refusing client alone       FAILED         `answer`, `_fail`
 unsettled             it has killed its clients too often        FAILED         `give_up`, `_fail`
 any, if published     a client refuses it; a copy, if still owed FAILED         `_keep_refused`
 CONFIRMED             those that were owed it are forgotten      (gone)         `release_confirmed`
@@ -35,8 +36,9 @@ any                   it expires, makes room, or is dropped      (gone)         
 FAILED                an operator retries it, as a new entry     (gone)         `retry`
 ===================== ========================================== ============== =====================
 
-WAITING, PASSED and REFUSED are *unsettled*: the sender has no outcome yet. FAILED is owed to nobody, and is
-kept only for the operator.
+WAITING, PASSED and REFUSED are *unsettled*: the sender has no outcome yet. CONFIRMED is settled and still
+owed. FAILED is owed to nobody. It is kept for the operator, and is also how a sender learns of a refusal whose
+commit's answer was lost: see `sending._on_record`.
 
 A client's place and losses
 ---------------------------
@@ -311,13 +313,13 @@ def resume(box: Mailbox, client: Client, cursor: str | None, asked: RequestAddit
         return position
     if asked.idle or asked.run is None or not losses.in_hand:
         losses.told, losses.in_hand = losses.last, False
-    return Position(place.floor) if asked.idle and _acks_were_lost(box, client, position) else position
+    return Position(place.floor) if asked.idle and _store_forgot_acks(box, client, position) else position
 
 
-def _acks_were_lost(box: Mailbox, client: Client, position: Position) -> bool:
+def _store_forgot_acks(box: Mailbox, client: Client, position: Position) -> bool:
     """The client holds nothing, so a message behind its cursor that awaits it shows that the store went back.
 
-    It is given those again, and answers or passes from memory.
+    It is given those again. It repeats an answer from memory, and decides afresh whether to pass.
     """
     floor = client.place.floor
     for status in DELIVERABLE if position.seq > floor else ():
@@ -648,7 +650,7 @@ def release_confirmed(box: Mailbox) -> None:
         box.tidy_at(box.now)
 
 
-# Operators
+# What an operator does
 
 
 def retry(box: Mailbox, entries: list[Entry]) -> None:
@@ -661,7 +663,7 @@ def retry(box: Mailbox, entries: list[Entry]) -> None:
     box.wake()
 
 
-def withdraw(box: Mailbox, entries: list[Entry]) -> None:
+def discard(box: Mailbox, entries: list[Entry]) -> None:
     if entries:
         recall(box, entries)
         box.abandon(entries, DROPPED)
