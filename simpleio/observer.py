@@ -35,8 +35,8 @@ class Observer(Protocol):
     def send(self, side: Side, event: str | None, headers: Headers, send: Callable[[Headers], T]) -> T:
         """Call ``send`` with the headers to use, and return its delivery or its list of them."""
 
-    def publish(self, event: str | None, headers: Headers, publish: Callable[[Headers], T]) -> T:
-        """Likewise for a publish, which is one message and has no delivery."""
+    def publish(self, event: str | None, headers: Headers, publish: Callable[[Headers], T], count: int) -> T:
+        """Likewise for a publish, of ``count`` messages that have no delivery."""
 
     def restored(self, event: str | None, headers: Headers) -> Follower:
         """An outbox holds this message from an earlier run. Locks may be held."""

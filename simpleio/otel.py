@@ -140,8 +140,8 @@ class _Telemetry:
         made: T = self._send(side, event, headers, send, _deliveries_in)
         return made
 
-    def publish(self, event: str | None, headers: Headers, publish: Callable[[Headers], T]) -> T:
-        return self._send("server", event, headers, publish, lambda _: [None])
+    def publish(self, event: str | None, headers: Headers, publish: Callable[[Headers], T], count: int) -> T:
+        return self._send("server", event, headers, publish, lambda _: [None] * count)
 
     def _send(
         self,

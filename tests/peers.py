@@ -48,3 +48,20 @@ class Peer:
 
     def leave_page(self):
         self.post(bye=True, chosen=True, poll=False)
+
+
+class Reader:
+    """A subscriber of one topic, which asks when it is told to."""
+
+    def __init__(self, server, topic="t", user="alice", **wanted):
+        self._server, self._user, self.wanted = server, user, {"topic": topic, **wanted}
+
+    def read(self):
+        """The new messages' bodies, with "missed" where that comes."""
+        body = json.dumps({"run": "r", "subscribe": [self.wanted]}).encode()
+        environ = {"QUERY_STRING": "simpleio=subscribe", "HTTP_PREFER": "wait=0", "HTTP_X_USER": self._user}
+        got, self.messages = [], []
+        for part in ask(self._server, body, **environ)[1]["parts"]:
+            self.wanted["since"], self.messages = part["position"], part.get("messages", [])
+            got += ["missed"] * part.get("missed", False) + [each["body"] for each in self.messages]
+        return got

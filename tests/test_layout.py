@@ -123,6 +123,6 @@ def test_the_public_methods():
     client = """close connect connected disconnect flush id on open outbox receive reopen send send_many
         stats wait_connected"""
     server = """apublish asend asend_many asgi check close disconnect first_time forget join leave mailbox
-        members on online publish respond send send_many stats users"""
+        may_subscribe members on online publish respond send send_many stats topic topics users"""
     for kind, names in [(simpleio.Client, client), (simpleio.Server, server)]:
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()

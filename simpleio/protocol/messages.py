@@ -62,7 +62,7 @@ class Message(Struct, dict=True):
         # Not a field, so that it takes no part in comparing, copying or encoding a message.
         acknowledge: Acknowledge | None = vars(self).get("_acknowledge")
         if acknowledge is None:
-            raise Error("ack() is only for a message that a client received: a server's handler just returns")
+            raise Error("ack() is only for a client's own mail: a topic's or a server's handler just returns")
         acknowledge(self, reply, timeout)
 
     def __repr__(self) -> str:
@@ -70,6 +70,19 @@ class Message(Struct, dict=True):
         user = "" if self.user == self.client_id else f" user={self.user!r}"
         body = repr(self.body)
         return f"<Message {self.id} event={self.event!r}{user} body={body[:200]}{'...' * (len(body) > 200)}>"
+
+
+class TopicMessage(Message):
+    """A message of a topic. It has no ack, so `Message.ack` raises ``Error``.
+
+    ``key`` is its key or None. ``position`` is just after it, for ``since=``. ``ttl`` is the seconds that it
+    had left when the server sent it, or None if it has no end.
+    """
+
+    topic: str = ""
+    key: str | None = None
+    position: str = ""
+    ttl: float | None = None
 
 
 Acknowledge = Callable[[Message, Any, float], None]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
 from .. import observer, options
@@ -22,15 +22,19 @@ from .http import replies, wsgi
 from .http.auth import Authenticate, Reload
 from .http.browsers import Browsers
 from .http.gateway import Gateway
-from .log.records import Sent
+from .log.records import RESERVED, Sent
 from .mailbox import clients, handle
 from .rules import Rules, Timings
 from .runtime import ServerRuntime
+from .topics.handle import TopicHandle
+from .topics.subscribers import Gate
+from .topics.topic import PREFIX
 
 if TYPE_CHECKING:
     from .http.asgi import Application
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
 
@@ -114,6 +118,11 @@ class Server:
 
     def _name(self, kind: str, name: str | int | UUID) -> str:
         return options.name(kind, name, self._rules.max_id_length)
+
+    def _user(self, user: str | int | UUID) -> str:
+        if (name := options.name("user", user, self._rules.max_id_length)).startswith(RESERVED):
+            raise ValueError(f"a user's name must not begin with {RESERVED!r}")
+        return name
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
         site = wsgi.WsgiSite(environ, wsgi.HttpRequest(environ), environ["wsgi.input"].read, streams=True)
@@ -219,7 +228,7 @@ class Server:
     ) -> list[Delivery]:
         if event is not None or ttl is not None:
             options.message(event, ttl)
-        name, runtime = options.name("user", user, self._rules.max_id_length), self._runtime()
+        name, runtime = self._user(user), self._runtime()
         target = "" if client is None else self._name("client", client)
         sent = Sent(runtime.sender.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
         if headers is not None:
@@ -231,11 +240,11 @@ class Server:
 
     def join(self, user: str | int | UUID, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave` or until the user is forgotten."""
-        self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), True)
+        self._runtime().store.set_member(self._name("channel", channel), self._user(user), True)
 
     def leave(self, user: str | int | UUID, channel: str) -> None:
         """Take a user out of a channel. What is already in the mailbox stays."""
-        self._runtime().store.set_member(self._name("channel", channel), self._name("user", user), False)
+        self._runtime().store.set_member(self._name("channel", channel), self._user(user), False)
 
     def publish(
         self,
@@ -249,7 +258,8 @@ class Server:
     ) -> list[str]:
         """Put a message in every member's mailbox. Returns the members whose mailbox is full or damaged.
 
-        ``headers`` and ``transaction`` are as for `send`.
+        ``headers`` and ``transaction`` are as for `send`. It writes to each member's mailbox: for pages that
+        follow something while they are open, and for large audiences, use a `topic`.
         """
         options.message(event, ttl)
         runtime, encoded = self._runtime(), self._codec.encode(body)
@@ -259,8 +269,38 @@ class Server:
             sent.headers = checked(headers)
         publish = partial(_publish, runtime, name, sent, transaction)
         if (watcher := observer.current) is not None:
-            return watcher.publish(event, sent.headers, partial(_with_headers, sent, publish))
+            return watcher.publish(event, sent.headers, partial(_with_headers, sent, publish), 1)
         return publish()
+
+    def topic(self, name: str | int | UUID, keep: int = 10_000) -> TopicHandle:
+        """A handle on a topic, which clients subscribe to from a position. Making it stores nothing.
+
+        Each publish through it trims the topic to ``keep`` messages, besides those that have a key.
+        """
+        return TopicHandle(self._runtime, self._codec, self._name("topic", name), options.count("keep", keep))
+
+    def topics(self) -> list[str]:
+        """The topics that have messages or were used lately, sorted. Raises ``StoreError``."""
+        return sorted(key.removeprefix(PREFIX) for key in self._runtime().store.keys(PREFIX))
+
+    @overload
+    def may_subscribe(self, hook: F, /) -> F: ...
+
+    @overload
+    def may_subscribe(self, /, *, public: bool = False) -> Callable[[F], F]: ...
+
+    def may_subscribe(self, hook: Any = None, /, *, public: bool = False) -> Any:
+        """Decorate the function ``(user, topic)`` that says who may subscribe. Without one, nobody may.
+
+        It runs for each topic at each request, and may be ``async`` under ASGI. With ``public``, a request
+        that has no login is let in to ask, as the user None. On an anonymous server the user is always None.
+        """
+        if hook is None:
+            return partial(self.may_subscribe, public=public)
+        if not callable(hook):
+            raise TypeError("write @server.may_subscribe or @server.may_subscribe(public=True)")
+        self._gateway.gate = Gate(hook, public)
+        return hook
 
     def first_time(self, message: Message, connection: object) -> bool:
         """Record ``message`` in a handler's own transaction. False if one that did so has committed before.
@@ -331,7 +371,7 @@ class Server:
 
     def mailbox(self, user: str | int | UUID) -> Queue:
         """A handle with which to look at a user's messages, and to retry or drop them. It stores nothing."""
-        return handle.MailboxHandle(lambda: self._runtime().transactor, self._name("user", user))
+        return handle.MailboxHandle(lambda: self._runtime().transactor, self._user(user))
 
     def check(self) -> None:
         """For a health check: commit a message to the store, remove it, and do a step of routine tidying.
@@ -347,7 +387,9 @@ class Server:
 
         Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.
         """
-        self._runtime().transact(self._name("user", user), clients.disconnect)
+        name, runtime = self._user(user), self._runtime()
+        runtime.transact(name, clients.disconnect)
+        runtime.feeds.log_out(name)
 
     def forget(self, user: str | int | UUID, client: str | int | None = None) -> None:
         """Remove a user with their clients, messages and memberships, or just the client with this id.
@@ -355,7 +397,7 @@ class Server:
         Unsettled deliveries of the removed messages fail with ``Expired``. A client that is still running,
         and may still log in, comes back as a new one. Raises ``StoreError`` and ``Closed``.
         """
-        name, runtime = self._name("user", user), self._runtime()
+        name, runtime = self._user(user), self._runtime()
         id = None if client is None else self._name("client", client)
         if id is None:
             runtime.store.leave_channels(name)

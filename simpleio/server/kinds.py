@@ -1,21 +1,20 @@
 """Which kind of log a record in the store is. Stores and the transactor know no kind themselves."""
 
+import math
 from typing import Any
 
 import msgspec
 
 from .log.log import Log
-from .log.records import LogState
+from .log.records import RESERVED, LogState
 from .log.transaction import Transaction, decode
-from .mailbox import version2
+from .mailbox import clients, version2
 from .mailbox.moves import Mailbox
 from .mailbox.records import MailboxState
 from .rules import Rules
+from .topics.topic import Topic, TopicState
 
-#: A mailbox's key is its user's name. The key of any other record begins with this.
-RESERVED = "\0simpleio "
-
-_states = msgspec.msgpack.Decoder(MailboxState).decode
+_states = msgspec.msgpack.Decoder(MailboxState | TopicState).decode
 
 
 def is_listed(key: str, prefix: str) -> bool:
@@ -24,14 +23,15 @@ def is_listed(key: str, prefix: str) -> bool:
 
 
 def new_state(key: str) -> LogState:
-    return MailboxState()
+    return TopicState() if key.startswith(RESERVED) else MailboxState()
 
 
 def _read_state(saved: bytes) -> LogState:
     try:
-        return _states(saved)
+        state: LogState = _states(saved)
     except msgspec.ValidationError:  # it has no tag
         return version2.state(saved)
+    return state
 
 
 def read_state(saved: bytes) -> LogState:
@@ -39,8 +39,17 @@ def read_state(saved: bytes) -> LogState:
     return decode(_read_state, saved)
 
 
+def tidy(log: Log[Any]) -> None:
+    """An action, for a record that is due."""
+    if isinstance(log, Mailbox):
+        return clients.tidy(log)
+    log.state.due = math.inf
+    log.tidy()
+
+
 def open_log(transaction: Transaction, rules: Rules, origin: str) -> Log[Any]:
-    log = Mailbox(transaction, rules, origin)
+    kind = Topic if type(transaction.state) is TopicState else Mailbox
+    log = kind(transaction, rules, origin)
     if transaction.behind:
         log.accept_staged()
     return log

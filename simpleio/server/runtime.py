@@ -22,6 +22,7 @@ from ..handlers import Handlers
 from ..protocol.bodies.codec import Codec
 from ..protocol.ids import new_token
 from ..signals import PeerSignals
+from . import kinds
 from .http.admission import Admission
 from .http.auth import HookTurns
 from .http.waiters import Waiter, Waiters
@@ -29,13 +30,13 @@ from .inbound.heartbeat import Heartbeat
 from .inbound.recorder import Recorder
 from .log.log import Effects
 from .log.transaction import WAKE, Damaged
-from .mailbox import clients
 from .mailbox.presence import Presence
 from .mailbox.sending import MailboxSender
 from .rules import Rules
 from .staging import Staging
 from .steps import UNHELD_PAUSE_S, Listen
 from .stores.contract import Opener
+from .topics.feeds import Feeds
 from .transactor import CommitFollower, Transactor
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class ServerRuntime(CommitFollower):
         self.transactor = Transactor(self.store, rules, self.origin, self)
         self.transact = self.transactor.transact
         self.waiters = Waiters()
+        self.feeds = Feeds(self.transactor, self.waiters)
         self.heartbeat = Heartbeat(partial(opener, self) if self.store.shared else None, rules.timings)
         self.recorder = Recorder(self.transact, self.heartbeat)
         self.isolation = threading.Lock()  # held by the request that is running an isolated suspect
@@ -133,9 +135,9 @@ class ServerRuntime(CommitFollower):
                 UNHELD_PAUSE_S,
             )
 
-    def _first(self, topic: object) -> bool:
-        first = topic not in self._logged
-        self._logged.add(topic)
+    def _first(self, subject: object) -> bool:
+        first = subject not in self._logged
+        self._logged.add(subject)
         return first
 
     # What follows a transaction
@@ -152,7 +154,7 @@ class ServerRuntime(CommitFollower):
         if isinstance(error, StoreError):
             self.sender.settle_in_doubt(effects.outcomes)
             if effects.woken:
-                self.waiters.wake(key)
+                self._wake(key)
             self._report(key, error)
 
     def committed(self, key: str, effects: Effects) -> None:
@@ -164,7 +166,7 @@ class ServerRuntime(CommitFollower):
         if effects.outcomes:
             self.sender.settle(effects.outcomes)
         if effects.woken:
-            self.waiters.wake(key)
+            self._wake(key)
         if effects.is_gone:
             with contextlib.suppress(StoreError):  # the commit stands, so its caller must not hear otherwise
                 self.store.leave_channels(key)
@@ -173,6 +175,11 @@ class ServerRuntime(CommitFollower):
         for event in effects.fatal:
             text = "Gave up a message with event %r: it kept killing the process that handled it"
             self._log_limiter.log(logging.ERROR, text, event)
+
+    def _wake(self, key: str) -> None:
+        """A topic's subscribers are woken by its feed, once that has read the news for them all."""
+        if not self.feeds.note_news(key):
+            self.waiters.wake(key)
 
     def _report(self, user: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):
@@ -200,10 +207,11 @@ class ServerRuntime(CommitFollower):
 
     def announced(self, announcement: tuple[str, str] | None) -> None:
         if announcement is None:
+            self.feeds.note_news(None)
             self.waiters.wake_all()
             self.sender.collect(None)
         elif announcement[1] == WAKE:
-            self.waiters.wake(announcement[0])
+            self._wake(announcement[0])
         else:
             self.sender.collect(announcement[0])
 
@@ -212,7 +220,7 @@ class ServerRuntime(CommitFollower):
         is_bystander = self.store.shared and not self.serving
         self.staging.sweep()
         users = self.store.due(self.rules.timings.bystander_lag if is_bystander else 0, SWEEP_STEP)
-        for user, result in zip(users, self.transactor.transact_each(users, clients.tidy), strict=True):
+        for user, result in zip(users, self.transactor.transact_each(users, kinds.tidy), strict=True):
             if isinstance(result, Damaged):
                 self.store.postpone(user, DAMAGED_PAUSE_S)
         return bool(users)
@@ -235,6 +243,7 @@ class ServerRuntime(CommitFollower):
         self.recorder.close(0 if in_handler() else 2 * self.rules.timings.slice)
         self._sweeper.stop()
         join([self._sweeper.thread], 1)
+        self.feeds.close()
         self.staging.close()
         self.sender.close()
         self.store.close()

@@ -100,6 +100,15 @@ class Staging:
             self._put(self._stage, caller, users, sent)
         return [user for user in members if room[user] is not True]
 
+    def append(self, key: str, sent: Sent, connection: object) -> None:
+        """For a log that takes what is sent in a transaction whatever its limits, and tells no sender."""
+        caller = caller_of(connection)
+        if self._stage is None:
+            self._after_commit(caller, sent, partial(self._append_promised, key, sent))
+        else:
+            _require_database(self._stage, caller)
+            self._put(self._stage, caller, [key], sent)
+
     def first_time(self, message: Message, connection: object) -> bool:
         if self._stage is None:
             raise Error("first_time needs a postgresql:// store, in the database that the handler writes to")
@@ -209,6 +218,9 @@ class Staging:
 
         if not self._transactor.transact(user, append):
             raise QueueFull(NO_ROOM)
+
+    def _append_promised(self, key: str, sent: Sent) -> None:
+        self._transactor.transact(key, lambda log: log.accept(sent, promised=True))
 
     def _publish(self, channel: str, sent: Sent) -> None:
         if full := self._sender.publish(channel, sent):

@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 UNHELD_PAUSE_S = 0.5  # between the requests of a client that cannot be held
 
+#: A key that no record has. The requests that listen to it take at most half of the places together.
+NO_LOGIN = "\0simpleio no login"
+
 #: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
 OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 

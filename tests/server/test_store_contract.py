@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from support import Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
-from simpleio.server.kinds import RESERVED
-from simpleio.server.log.records import STATUSES, Entry
+from simpleio.server.log.records import RESERVED, STATUSES, Entry
 from simpleio.server.mailbox.records import Client, Place, Run
 from simpleio.server.rules import Timings
 from simpleio.server.stores.contract import Skipped

@@ -1,20 +1,31 @@
 """Turns an HTTP request into steps, for either driver: the login, the body, and then its kind's own.
 
-A new kind of request is a generator of `simpleio.server.steps`, which `_route` picks.
+A new kind of request is a generator of `simpleio.server.steps`, which `Gateway.steps` picks.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, cast
+from urllib.parse import parse_qs
 
+import msgspec
+
+from ...errors import ProtocolError
+from ...protocol import topics
+from ...protocol.bodies.codec import parse
+from ...protocol.sse import EVENT_STREAM
 from ..inbound.handling import with_handlers
+from ..log.records import RESERVED
 from ..mailbox.exchange import Exchange
 from ..runtime import ServerRuntime
 from ..steps import ReadBody, Steps, TooLateToRefuse, UseStore
+from ..topics.subscribers import RETRY, Gate, Subscriber, plain_request
 from . import replies
 from .auth import CLIENT_ID, Authenticate, RequestLogin
 from .browsers import Browsers
+
+_subscriptions = msgspec.json.Decoder(topics.SubscribeRequest)
 
 
 class Incoming(Protocol):
@@ -31,7 +42,7 @@ class Incoming(Protocol):
         """Raises TransportError if we cannot work under it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gateway:
     """A `Server` as its drivers see it. ``runtime`` gives that of the current process."""
 
@@ -39,34 +50,77 @@ class Gateway:
     authenticate: Authenticate
     max_held: int | None
     browsers: Browsers
+    gate: Gate = Gate()  # noqa: RUF009 (it is a tuple)
 
     def steps(self, runtime: ServerRuntime, incoming: Incoming) -> Steps[replies.Reply | None]:
         runtime.counts["requests"] += 1
+        is_plain_stream = _is_plain_stream(incoming)
         try:
             incoming.check_web_server(runtime.store.shared)
             runtime.serve()
             login = RequestLogin(incoming.authenticate or self.authenticate, runtime.rules)
             yield from login.identify(incoming.request)
-            steps = yield from _route(runtime, incoming, login)
-            body = yield from steps
-            return None if body is None else replies.reply(200, body)
+            if is_plain_stream or topics.QUERY in incoming.query.split("&"):
+                steps = yield from _subscriber(runtime, incoming, login, self.gate)
+            else:
+                steps = yield from _exchange(runtime, incoming, login)
+            if (body := (yield from steps)) is None:
+                return None
+            return replies.whole_stream(body) if is_plain_stream else replies.reply(200, body)
         except TooLateToRefuse:
             return None
         except replies.REFUSALS as error:
             runtime.counts["refused"] += 1
-            return replies.refusal(error)
+            refusal = replies.refusal(error)
+            is_passing = is_plain_stream and refusal[0] in (429, 503)
+            return (
+                replies.whole_stream(RETRY) if is_passing else refusal
+            )  # or an `EventSource` stops for good
 
 
-def _route(runtime: ServerRuntime, incoming: Incoming, login: RequestLogin) -> Steps[Steps[bytes | None]]:
-    """Returns the rest of the request's steps, so that a held request does not keep its body alive."""
+def _is_plain_stream(incoming: Incoming) -> bool:
+    """A GET with a ``client`` is a poll, whatever else the site has in its URL."""
+    if incoming.method != "GET" or "topic" not in incoming.query:
+        return False
+    query = parse_qs(incoming.query, keep_blank_values=True)
+    return "topic" in query and "client" not in query
+
+
+def _read_body(incoming: Incoming, limit: int) -> Steps[bytes]:
+    body: bytes = yield ReadBody(replies.declared_length(incoming.method, incoming.headers, limit), limit)
+    return body
+
+
+# Each of these returns the rest of the request's steps, so that a held request does not keep its body alive.
+
+
+def _subscriber(
+    runtime: ServerRuntime, incoming: Incoming, login: RequestLogin, gate: Gate
+) -> Steps[Steps[bytes | None]]:
+    if not gate.public:
+        login.require_user()
+    rules, wait = runtime.rules, replies.preferred_wait(incoming.headers)
+    user = None if login.user is CLIENT_ID or not login.user else login.user
+    hold = rules.longest_hold if wait is None else min(wait, rules.longest_hold)
+    subscriber = Subscriber(runtime.feeds, rules, user, not login.user, hold)
+    if _is_plain_stream(incoming):
+        query = parse_qs(incoming.query, keep_blank_values=True)
+        wanted = plain_request(query, incoming.headers.get("Last-Event-ID"))
+        return subscriber.answer_plainly(wanted, gate, incoming.streams)
+    request = parse(_subscriptions, (yield from _read_body(incoming, rules.max_request_size)))
+    can_stream = incoming.streams and EVENT_STREAM in incoming.headers.get("Accept", "")
+    return subscriber.answer(request, gate, can_stream)
+
+
+def _exchange(runtime: ServerRuntime, incoming: Incoming, login: RequestLogin) -> Steps[Steps[bytes | None]]:
     login.require_user()
-    rules, body = runtime.rules, None
-    if incoming.method != "GET":
-        length = replies.declared_length(incoming.method, incoming.headers, rules.max_request_size)
-        body = yield ReadBody(length, rules.max_request_size)
+    rules = runtime.rules
+    body = None if incoming.method == "GET" else (yield from _read_body(incoming, rules.max_request_size))
     wire, request = replies.decode(body, incoming.query, incoming.headers, rules)
     anonymous = login.user is CLIENT_ID
     user = request.client if anonymous else login.user
+    if user.startswith(RESERVED):
+        raise ProtocolError(f"a user's name must not begin with {RESERVED!r}")
     may_be_new = anonymous and request.extra.session is None  # a request in a session never makes a user
     if runtime.admission.is_needed(anonymous, may_be_new):
         yield UseStore(partial(runtime.admission.admit, user, anonymous, may_be_new))

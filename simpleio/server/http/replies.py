@@ -52,10 +52,13 @@ def decode(body: bytes | None, query: str, headers: Mapping[str, str], rules: Ru
         raise ProtocolError(f"`client` is longer than {rules.max_id_length} characters")
     if request.envelopes and max([len(each.id) for each in request.envelopes]) > rules.max_id_length:
         raise ProtocolError(f"an `id` in `messages` is longer than {rules.max_id_length} characters")
-    if wait := _WAIT.search(headers.get("Prefer", "")):
-        request.wait = float(wait[1])
+    request.wait = preferred_wait(headers)
     request.accepts_stream = EVENT_STREAM in headers.get("Accept", "")
     return wire, request
+
+
+def preferred_wait(headers: Mapping[str, str]) -> float | None:
+    return float(wait[1]) if (wait := _WAIT.search(headers.get("Prefer", ""))) else None
 
 
 def reply(status: int, body: bytes) -> Reply:
@@ -74,6 +77,10 @@ def stream_headers() -> HeaderList:
         ("Cache-Control", "no-store, no-transform"),
         ("X-Accel-Buffering", "no"),
     ]
+
+
+def whole_stream(events: bytes) -> Reply:
+    return 200, [*stream_headers(), ("Content-Length", str(len(events)))], events
 
 
 def held_headers() -> HeaderList:

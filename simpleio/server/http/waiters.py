@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from ..._system import forks
-from ..steps import Woke
+from ..steps import NO_LOGIN, Woke
 
 _occupied: set["Waiters"] = set()  # one for each `Server` that is holding a request
 forks.around_fork(after_in_child=_occupied.clear)
@@ -71,11 +71,16 @@ class Waiters:
     def holds(self, name: Hashable) -> bool:
         return name in self._by_name
 
+    def listen_to(self, key: str) -> bool:
+        return key in self._by_key
+
     def enter(self, name: Hashable, keys: tuple[str, ...], waiter: Waiter, limit: int) -> bool:
         """Release the older request of this name, and take a place if fewer than ``limit`` are taken."""
         with self._lock:
             self._remove(name)
             if len(self._by_name) >= limit or self._closed:
+                return False
+            if NO_LOGIN in keys and len(self._by_key.get(NO_LOGIN, ())) >= limit // 2:
                 return False
             self._by_name[name] = waiter, keys
             _occupied.add(self)

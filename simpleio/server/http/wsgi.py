@@ -132,7 +132,7 @@ def _read(environ: Environ, read: Read, length: int | None, limit: int) -> bytes
 def _call_hook(hook: Callable[..., object], *arguments: object) -> object:
     if isinstance(result := hook(*arguments), CoroutineType):
         result.close()
-        raise TypeError("an async authenticate needs ASGI: serve server.asgi, or use Django's async_view")
+        raise TypeError("an async hook needs ASGI: serve server.asgi, or use Django's async_view")
     return result
 
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ...protocol.ids import numbers
 from ...protocol.messages import Ack
 from ..rules import Rules
-from .records import ALIAS_MARK, Entry, LogState, Sent, envelope_size
+from .records import ALIAS_MARK, Entry, LogState, Sent
 from .transaction import Transaction, damaged, decode
 
 STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
@@ -111,7 +111,7 @@ class Log(Generic[S]):
 
     def append(self, sent: Sent, aliases: Sequence[str] = (), status: int = 0) -> int:
         """Store all the bodies, whatever the limits, and return the first one's number."""
-        state, now, extra = self.state, self.now, envelope_size(sent.event, sent.headers)
+        state, now, extra = self.state, self.now, sent.overhead()
         token, origin, event, headers, client = sent.token, sent.origin, sent.event, sent.headers, sent.client
         first, expires = state.next, now + sent.ttl
         entries, seq, size = [], first, 0
@@ -122,6 +122,8 @@ class Log(Generic[S]):
             )
             seq += 1
             size += weight
+        if sent.key:
+            entries = [replace(entry, key=sent.key) for entry in entries]
         if aliases:
             entries = [replace(entry, alias=alias) for entry, alias in zip(entries, aliases, strict=True)]
             for entry in entries:

@@ -17,6 +17,9 @@ from ...protocol.limits import OVERHEAD
 #: Each kind of log gives these its own meanings. A store can list the entries that have one, in order.
 STATUSES = (0, 1, 2, 3, 4)
 
+#: A mailbox's key in the store is its user's name. That of any other record begins with this.
+RESERVED = "\0simpleio "
+
 ALIAS_MARK = "~"  # which is in none of our tokens
 
 Amount = Annotated[int, Meta(ge=0)]
@@ -46,6 +49,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     error: str | None = None
     data: bytes = b""  # the JSON that came with the error
     alias: str = ""  # its id, if that was needed before it had a number: see `Log.find`
+    key: str = ""  # in a topic
 
     @property
     def id(self) -> str:
@@ -63,22 +67,30 @@ class Sent(Struct, gc=False):
     client: str = ""
     headers: dict[str, str] | None = None
     staged: bool = False  # it was sent in a caller's transaction, so its messages have aliases
+    key: str = ""  # in a topic
+    keep: int = 0  # likewise: how many messages with no key it is to hold
 
     def offer_to(self, log: Any) -> int:
         """An action: see `Log.accept`."""
         return log.accept(self)  # type: ignore[no-any-return]
 
+    @property
+    def holds_a_key(self) -> bool:
+        """A message with a key and a null body ends that key instead."""
+        return bool(self.key) and self.bodies != [b"null"]
+
     def size(self) -> int:
-        return sum(map(len, self.bodies)) + envelope_size(self.event, self.headers) * len(self.bodies)
+        return sum(map(len, self.bodies)) + self.overhead() * len(self.bodies)
+
+    def overhead(self) -> int:
+        """At least the bytes that the wire adds to each body. An escaped character can take six."""
+        size = 2 * OVERHEAD + 6 * (
+            len(self.event or "") + len(self.key)
+        )  # the id, date and ttl are ours to add
+        return size + wire_size(self.headers) if self.headers else size
 
     def aliases(self) -> list[str]:
         return [f"{ALIAS_MARK}{self.token}.{number}" for number in range(1, len(self.bodies) + 1)]
-
-
-def envelope_size(event: str | None, headers: dict[str, str] | None) -> int:
-    """At least the bytes that the wire adds to a body. An escaped character can take six."""
-    size = 2 * OVERHEAD + (6 * len(event) if event else 0)  # the id, the date and the ttl are ours to add
-    return size + wire_size(headers) if headers else size
 
 
 class Uncollected(Struct, array_like=True):

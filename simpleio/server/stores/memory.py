@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from ...errors import StoreError
 from ...protocol.deadlines import SLACK, Deadlines
-from ..kinds import RESERVED, is_listed, new_state
-from ..log.records import Entry
+from ..kinds import is_listed, new_state
+from ..log.records import RESERVED, Entry
 from ..log.transaction import Transaction
 from .contract import HEARTBEAT_KEPT_S, Opener, T
 

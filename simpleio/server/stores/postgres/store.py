@@ -10,7 +10,8 @@ from typing import Any
 
 from ...._system.access import Access
 from ....protocol.ids import new_token
-from ...kinds import RESERVED, is_listed
+from ...kinds import is_listed
+from ...log.records import RESERVED
 from ...rules import Timings
 from ..buffered import bounds_of
 from ..contract import Opener, StoreListener

@@ -9,8 +9,7 @@ from typing import Any
 import msgspec
 
 from ....protocol.ids import TOKEN_LENGTH
-from ...kinds import RESERVED
-from ...log.records import Entry
+from ...log.records import RESERVED, Entry
 from ...log.transaction import damaged, decode
 from ..buffered import expiry_text, heartbeat_text, pack
 from ..remote.optimistic import (

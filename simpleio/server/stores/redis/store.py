@@ -13,7 +13,8 @@ from ...._system.access import Access, needs_migrating
 from ...._system.threads import join, persist, spawn
 from ....errors import StoreError
 from ....protocol.ids import new_token
-from ...kinds import RESERVED, is_listed
+from ...kinds import is_listed
+from ...log.records import RESERVED
 from ...rules import Timings
 from ..buffered import heartbeat_text
 from ..contract import HEARTBEAT_KEPT_S, Opener, StoreListener

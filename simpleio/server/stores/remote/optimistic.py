@@ -23,8 +23,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ....errors import StoreError
 from ....protocol.ids import new_token
-from ...kinds import RESERVED
-from ...log.records import Entry
+from ...log.records import RESERVED, Entry
 from ...log.transaction import Damaged, Transaction
 from ...rules import Timings
 from ..buffered import BufferedTransaction

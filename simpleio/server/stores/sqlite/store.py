@@ -18,7 +18,8 @@ from ...._system.access import Access
 from ...._system.database import Database, Format
 from ...._system.threads import Alarm, join
 from ....errors import StoreError
-from ...kinds import RESERVED, is_listed
+from ...kinds import is_listed
+from ...log.records import RESERVED
 from ...log.transaction import Damaged, Transaction
 from ..buffered import bounds_of, heartbeat_text
 from ..contract import HEARTBEAT_KEPT_S, Opener, StoreListener, T

@@ -1,0 +1,281 @@
+"""One topic inside one transaction: what it keeps, and what a reader gets from a position. Pure.
+
+An entry is PLAIN or KEYED, and never changes.
+
+=========================================== ======================= ===============================
+When                                        What goes               A reader that had not got it
+=========================================== ======================= ===============================
+a later message has the same key            that KEYED entry        gets the later one
+its ttl ends                                a KEYED entry           is told nothing
+its ttl ends, or ``keep`` or the size limit a PLAIN entry           is told ``missed``, by ``lost``
+is passed
+the topic is dropped                        all, and the ``token``  is told ``missed``, as all are
+=========================================== ======================= ===============================
+
+A message that ends a key is PLAIN, so a reader that holds the key either gets it or is told ``missed``.
+
+Invariant: reading changes nothing but the record's lifetime, and the list of processes that serve it.
+"""
+
+import heapq
+from collections.abc import Iterator
+from itertools import islice
+from urllib.parse import quote
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from ...protocol.ids import new_token
+from ..log.log import STEP, Log, by_number
+from ..log.records import ALIAS_MARK, RESERVED, Entry, LogState, Sent
+from ..log.transaction import WAKE
+from .positions import Position, Start, after, stamp_of
+
+PLAIN, KEYED = 0, 1
+
+PREFIX = f"{RESERVED}topic "  # of a topic's key in the store
+
+MAX_KEYS = 10_000
+KEPT_S = 7 * 86_400.0  # for which the record outlasts its last message, or its last use
+UNUSED_KEPT_S = 3600.0  # the same, if nothing was ever published
+SERVED_S = 300.0  # for which a process that has noted itself is told of each publish
+MOST_PAUSES = 24
+SHORTEST_PAUSE = 1000  # microseconds; no restore is quicker
+
+
+def key_of(name: str) -> str:
+    return PREFIX + name
+
+
+class TopicState(LogState, tag="topic"):
+    stamp: int = 0  # of the latest append
+    pauses: list[tuple[int, int]] = field(default_factory=list)  # between two stamps: see `_is_our_history`
+    lost: int = 0  # the highest number of a plain entry that has been removed
+    removals: int = 0  # how often that has happened
+    keyed_size: int = 0
+    servers: dict[str, float] = field(default_factory=dict)  # until when each origin has subscribers
+    kept_until: float = 0.0  # even with no entries; 0 once that has passed
+
+    @property
+    def empty(self) -> bool:
+        return not (self.size or self.kept_until)
+
+
+class Item(Struct, gc=False):
+    """A message, and the position just after it."""
+
+    position: Position
+    entry: Entry
+    body: bytes
+
+
+class Reading(Struct):
+    """One bounded step. With ``missed``, the reader has been taken back to a new start."""
+
+    items: list[Item]
+    end: Position
+    now: float
+    missed: bool = False
+    has_more: bool = False
+
+
+class Topic(Log[TopicState]):
+    __slots__ = ()
+
+    # Publishing
+
+    def accept(self, sent: Sent, promised: bool = False) -> int:
+        """A ``sent`` with a key has one body. Plain entries make room, so only keys can leave none."""
+        state, alias = self.state, sent.key and ALIAS_MARK + quote(sent.key)
+        is_keyed, replaced = sent.holds_a_key, self.find([alias]) if alias else []
+        if not (promised or self._fits(sent, is_keyed, replaced)):
+            while self.expire():
+                pass
+            if not self._fits(sent, is_keyed, replaced := self.find([alias])):
+                return 0
+        if replaced:
+            self.abandon(replaced, "")
+        self._take_stamp()
+        if is_keyed:
+            first = self.append(sent, [alias], KEYED)
+            state.keyed_size += sent.size()
+        else:
+            first = self.append(sent)
+        self._trim(sent.keep)
+        self.use()
+        self._wake()
+        return first
+
+    def _fits(self, sent: Sent, is_keyed: bool, replaced: list[Entry]) -> bool:
+        """Whether its last message would, beside the keys that stay."""
+        state = self.state
+        if is_keyed and not replaced and state.counts[KEYED] >= MAX_KEYS:
+            return False
+        needed = len(sent.bodies[-1]) + sent.overhead()
+        growth = needed - (replaced[0].size if replaced else 0)
+        return growth <= 0 or state.keyed_size + growth <= self.rules.max_mailbox_bytes
+
+    def _take_stamp(self) -> None:
+        """The next append is at a later microsecond than any before it, whatever the clock does."""
+        state, stamp = self.state, max(stamp_of(self.now), self.state.stamp + 1)
+        if stamp - state.stamp > SHORTEST_PAUSE:
+            state.pauses.append((state.stamp, stamp))
+        if len(state.pauses) > MOST_PAUSES:  # the long and the recent ones stay
+            state.pauses.remove(min(state.pauses, key=lambda pair: (pair[1] - pair[0]) / (stamp - pair[0])))
+        state.stamp, self.now = stamp, stamp / 1e6
+
+    def _trim(self, keep: int) -> None:
+        too_many = self.state.counts[PLAIN] - min(keep, self.rules.max_mailbox)
+        too_large, spare = self.state.size - self.rules.max_mailbox_bytes, list[Entry]()
+        for entry in self.spare(too_many) if too_many > 0 or too_large > 0 else ():
+            spare.append(entry)
+            too_large -= entry.size
+            if len(spare) >= too_many and too_large <= 0:
+                break
+        self.abandon(spare, "")
+
+    def spare(self, count: int) -> Iterator[Entry]:
+        return self.walk([PLAIN], 0, count if count > 0 else 16)
+
+    def abandon(self, entries: list[Entry], why: str) -> None:
+        state = self.state
+        if plain := [entry.seq for entry in entries if entry.status == PLAIN]:
+            state.lost, state.removals = max(state.lost, *plain), state.removals + 1
+        state.keyed_size -= sum([entry.size for entry in entries if entry.status == KEYED])
+        self.drop(entries)
+        if entries and not state.size:
+            self.use()
+
+    def drop_before(self, number: int) -> int:
+        """Remove one step of the entries below this number, and return how many.
+
+        No position from before fits afterwards, so every reader starts afresh.
+        """
+        first = islice(self.walk([PLAIN, KEYED], 0, STEP), STEP)
+        self.abandon(entries := [entry for entry in first if entry.seq < number], "")
+        self.state.token = new_token()
+        self._wake()
+        return len(entries)
+
+    def _wake(self) -> None:
+        self.effects.woken = True
+        for origin, until in self.state.servers.items():
+            if until > self.now and origin != self.origin:
+                self.transaction.announce(origin, WAKE)
+
+    # The record's life
+
+    def use(self) -> None:
+        """Make the record, or keep it: a little longer than it must be, so that most uses write nothing."""
+        state = self.state
+        life = KEPT_S if state.next > 1 else UNUSED_KEPT_S
+        if state.kept_until < self.now + life:
+            state.kept_until = self.now + 1.05 * life
+            self.tidy_at(state.kept_until)
+
+    def serve(self) -> None:
+        """This process has subscribers. It calls this again well within `SERVED_S`."""
+        state = self.state
+        if self.transaction.shared and state.servers.get(self.origin, 0) < self.now + SERVED_S / 2:
+            state.servers = {origin: until for origin, until in state.servers.items() if until > self.now}
+            state.servers[self.origin] = self.now + SERVED_S
+        self.use()
+
+    def tidy(self) -> None:
+        super().tidy()
+        if self.state.kept_until <= self.now:
+            self.state.kept_until = 0.0
+        else:
+            self.tidy_at(self.state.kept_until)
+
+    # Reading
+
+    def head(self) -> Position:
+        self.use()
+        return Position(self.state.token, self.state.next - 1, self.state.stamp)
+
+    def read(self, since: Position | None, history: int, budget: int) -> Reading:
+        """About ``budget`` bytes of what follows ``since``, or else of a start with this much ``history``."""
+        if since is not None and (reading := self.read_on(since, budget)) is not None:
+            return reading
+        head = self.head()
+        start = Start(0, self._cutoff(history, [PLAIN]), self.state.removals)
+        reading = self._read(replace(head, start=start), budget)
+        assert reading is not None  # nothing is above the head
+        reading.missed = since is not None
+        return reading
+
+    def read_on(self, since: Position, budget: int) -> Reading | None:
+        """None if the reader may have missed something."""
+        return self._read(since, budget) if self._is_whole_from(since) else None
+
+    def latest(self, count: int) -> list[Item]:
+        """The last ``count`` messages of either kind."""
+        entries = self.walk([PLAIN, KEYED], self._cutoff(count, [PLAIN, KEYED]), STEP)
+        current = [entry for entry in entries if entry.expires > self.now]
+        return self._items(current, Position(self.state.token, 0, 0))
+
+    def _is_whole_from(self, since: Position) -> bool:
+        state, start = self.state, since.start
+        if start is None or start.removals == state.removals:
+            return state.lost <= since.seq and self._is_our_history(since)
+        return state.lost <= max(start.at, start.cutoff) and self._is_our_history(since)
+
+    def _is_our_history(self, position: Position) -> bool:
+        """Whether its message was published here, and not in a past that a restore has undone.
+
+        If that message has been replaced or trimmed, the pauses still show it. An undone message's stamp lies
+        in the pause between the last append that was restored and the first one since.
+        """
+        state, stamp = self.state, position.stamp
+        if position.token != state.token or position.seq >= state.next:
+            return False
+        if position.seq == state.next - 1 or stamp > state.stamp:
+            return stamp == state.stamp
+        if any(last < stamp < first for last, first in state.pauses):
+            return False
+        return all(stamp_of(entry.sent) == stamp for entry in self.transaction.get([position.seq]))
+
+    def _cutoff(self, count: int, statuses: list[int]) -> int:
+        """The number above which there are ``count`` such entries. Stores read forwards, so this bisects."""
+        low, high = 0, self.state.next - 1
+        if count >= sum(self.state.counts[status] for status in statuses):
+            return low
+        guess = high - count  # right, unless some of those are of another kind or gone
+        while count and low < high:
+            found = sum(1 for _ in islice(self.walk(statuses, guess, count + 1), count + 1))
+            if found == count:
+                return guess
+            low, high = (guess + 1, high) if found > count else (low, guess)
+            guess = (low + high) // 2
+        return high
+
+    def _read(self, since: Position, budget: int) -> Reading | None:
+        """None if a plain message that the reader was to get has expired."""
+        head, start = self.head(), since.start
+        at = since.seq if start is None else start.at
+        step = min(STEP, 1 + budget * sum(self.state.counts) // max(self.state.size, 1)) + 1
+        plain = self.walk([PLAIN], at if start is None else max(at, start.cutoff), step)
+        entries: list[Entry] = []
+        has_more, last = False, None
+        for entry in heapq.merge(self.walk([KEYED], at, step), plain, key=by_number) if at < head.seq else ():
+            if has_more := budget <= 0:
+                break
+            budget, last = budget - entry.size, entry
+            if entry.expires > self.now:
+                entries.append(entry)
+            elif entry.status == PLAIN and entry.seq > since.seq:
+                return None
+        end = _after(last, since) if has_more and last is not None else head
+        return Reading(self._items(entries, since), end, self.now, has_more=has_more)
+
+    def _items(self, entries: list[Entry], since: Position) -> list[Item]:
+        bodies = self.transaction.bodies(entries)
+        return [Item(_after(entry, since), entry, body) for entry, body in zip(entries, bodies, strict=True)]
+
+
+def _after(entry: Entry, since: Position) -> Position:
+    """The position of a reader who came from ``since``, once it has had this entry."""
+    if since.start is not None and entry.seq < since.seq:
+        return replace(since, start=replace(since.start, at=entry.seq))
+    return after(since.token, entry)

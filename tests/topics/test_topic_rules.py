@@ -1,0 +1,225 @@
+"""What a topic keeps, and what a reader gets from a position, on every store."""
+
+import contextlib
+import sqlite3
+import time
+from urllib.parse import quote
+
+import psycopg
+import pytest
+from peers import Peer, Reader, by_header
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
+from support import on_every_store
+
+import simpleio
+from simpleio.server.log.records import RESERVED
+from simpleio.server.topics.topic import MAX_KEYS
+
+on_our_clock = pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
+
+
+@pytest.fixture
+def new_site(new_server):
+    def new_site(**options):
+        server = new_server(authenticate=by_header, **options)
+        server.may_subscribe(lambda user, topic: True)
+        return server
+
+    return new_site
+
+
+@pytest.fixture
+def site(new_site):
+    return new_site()
+
+
+@pytest.fixture
+def skip(monkeypatch):
+    return lambda seconds: monkeypatch.setattr(time, "time", lambda now=time.time: now() + seconds)
+
+
+@on_every_store
+def test_a_start_has_every_key_and_the_latest_history_in_the_topics_order(site):
+    topic = site.topic("t")
+    for body, key in [("a1", "a"), (1, None), ("b1", "b"), (2, None), ("a2", "a"), (3, None), ("c", "c")]:
+        topic.publish(body, key=key)
+    assert Reader(site).read() == ["b1", "a2", "c"]
+    assert Reader(site, history=2).read() == ["b1", 2, "a2", 3, "c"]
+    assert Reader(site, history=99).read() == [1, "b1", 2, "a2", 3, "c"]
+    assert [(each.body, each.key, each.topic) for each in topic.history(2)] == [
+        (3, None, "t"),
+        ("c", "c", "t"),
+    ]
+    assert topic.history(1)[0].position == topic.position() == quote(topic.position(), safe="")
+
+
+@on_every_store
+def test_nothing_falls_between_a_position_and_the_first_request(site):
+    topic = site.topic("t")
+    reader = Reader(site, since=topic.position(), history=5)
+    assert site.topics() == ["t"] and site.users() == []
+    topic.publish_many([1, 2], "event", headers={"h": "v"})
+    assert reader.read() == [1, 2] and reader.read() == []
+    assert site.online() == site.users() == []
+
+
+@on_every_store
+def test_a_key_is_replaced_ended_and_expires_without_missed(site):
+    topic, reader = site.topic("t", keep=1), Reader(site)
+    topic.publish("first", key="ü\0")
+    assert reader.read() == ["first"] and "ttl" not in reader.messages[0]
+    for number in range(5):
+        topic.publish(number, key="ü\0")
+    topic.publish("typing", key="ann", ttl=0.01)
+    time.sleep(0.02)
+    assert reader.read() == [4]
+    topic.publish(None, key="ü\0")
+    assert reader.read() == [None] and reader.messages[0]["key"] == "ü\0"
+    assert Reader(site).read() == []
+
+
+@on_every_store
+@pytest.mark.parametrize("loss", ["trimmed", "too large", "expired", "dropped"])
+def test_a_loss_is_missed_once_and_starts_the_reader_afresh(new_site, loss):
+    site = new_site(max_mailbox_bytes=3000)
+    topic, reader = site.topic("t", keep=2 if loss == "trimmed" else 100), Reader(site, history=1)
+    assert reader.read() == []
+    topic.publish("x" * 2000 * (loss == "too large"), ttl=0.01 if loss == "expired" else None)
+    if loss == "dropped":
+        assert topic.drop() == 1 and site.topics() == ["t"]
+    topic.publish("state", key="k"), topic.publish_many(["y" * 500, "last"])
+    time.sleep(0.02)
+    assert reader.read() == ["missed", "state", "last"] and reader.read() == []
+
+
+@on_every_store
+def test_a_start_that_is_cut_goes_on_where_it_was(site):
+    topic = site.topic("t")
+    for body, key in [("a", "a"), ("old", None), ("b", "b"), ("recent", None), ("c", "c")]:
+        topic.publish(body, key=key)
+    reader = Reader(site, history=1)
+    assert reader.read() == ["a", "b", "recent", "c"]
+    topic.publish(None, key="a")
+    for at, message in enumerate(reader.messages):
+        assert Reader(site, since=message["position"]).read() == ["b", "recent", "c", None][at:]
+    ids = {each.get("id", each["position"]) for each in reader.messages}
+    assert ids - {each.id for each in topic.history()} == {reader.messages[0]["id"]}
+
+
+def test_a_long_backlog_comes_in_bounded_steps(new_site):
+    site = new_site(max_message_size=1000, max_request_size=20_000)
+    site.topic("t").publish_many(range(100))
+    reader = Reader(site, history=90)
+    steps = list(iter(reader.read, []))
+    assert len(steps) > 3 and [body for step in steps for body in step] == list(range(10, 100))
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("since_the_restore", [0, 1, 2, 200])
+def test_a_restore_is_missed_although_its_numbers_are_given_out_and_replaced(
+    site, tmp_path, since_the_restore
+):
+    topic, behind, ahead = site.topic("t"), Reader(site), Reader(site)
+    topic.publish("kept", key="a")
+    assert behind.read() == ["kept"]
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as live:
+        live.backup(copy := sqlite3.connect(":memory:"))
+        topic.publish("undone", key="b")
+        assert ahead.read() == ["kept", "undone"]
+        copy.backup(live)
+    for number in range(since_the_restore):
+        topic.publish(number, key="c")
+    latest = [since_the_restore - 1] * bool(since_the_restore)
+    assert (behind.read(), ahead.read()) == (latest, ["missed", "kept", *latest])
+
+
+def test_keys_are_limited_in_number_and_size(new_site):
+    topic = new_site().topic("t")
+    topic.publish(key="brief", body=1, ttl=0.01)
+    time.sleep(0.02)
+    for number in range(MAX_KEYS):
+        topic.publish(1, key=str(number))
+    with pytest.raises(simpleio.QueueFull, match="10,000 keys"):
+        topic.publish(1, key="one more")
+    (
+        topic.publish(2, key="0"),
+        topic.publish("no key"),
+        topic.publish(None, key="1"),
+        topic.publish(1, key="new"),
+    )
+
+    topic = new_site(max_mailbox_bytes=2000).topic("t")
+    topic.publish("x" * 1500, key="a")
+    for key in ("b", None):
+        with pytest.raises(simpleio.QueueFull, match="max_mailbox_bytes"):
+            topic.publish("x" * 500, key=key)
+    topic.publish(None, key="a"), topic.publish("x" * 500)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda site: site.topic(""),
+        lambda site: site.topic("x" * 257),
+        lambda site: site.topic("t", keep=0),
+        lambda site: site.topic("t").publish(key=""),
+        lambda site: site.topic("t").publish(event="simpleio:missed"),
+        lambda site: site.topic("t").publish(event="a\nid: 1"),
+        lambda site: site.topic("t").history(0),
+    ],
+)
+def test_a_bad_argument_is_a_value_error(site, call):
+    with pytest.raises(ValueError):
+        call(site)
+
+
+@on_every_store
+def test_users_channels_and_topics_have_names_of_their_own(site, new_server):
+    forged = f"{RESERVED}topic t"
+    site.topic("t").publish("for subscribers", key="k")
+    assert "must not begin" in Peer(new_server(), id=forged).greeting["error"]
+    assert "must not begin" in Peer(site, user=forged).greeting["error"]
+    with pytest.raises(ValueError, match="must not begin"):
+        site.send(forged)
+    site.join("t", "t"), site.publish("t", "for members")
+    assert Peer(site, user="t").drain() == ["for members"]
+    assert Reader(site, history=9).read() == ["for subscribers"]
+
+
+@on_our_clock
+def test_a_record_lasts_an_hour_unused_and_a_week_past_its_last_message(site, skip):
+    def topics_after(seconds):
+        skip(seconds), site.check()
+        return site.topics()
+
+    site.topic("unused").position(), site.topic("plain").publish(1), site.topic("keyed").publish(1, key="k")
+    assert site.topic("only looked at").history() == []
+    assert topics_after(3500) == ["keyed", "plain", "unused"]
+    assert topics_after(400) == topics_after(2 * 86_400) == topics_after(6 * 86_400) == ["keyed", "plain"]
+    assert topics_after(2 * 86_400) == topics_after(365 * 86_400) == ["keyed"]
+    assert Reader(site, "keyed").read() == [1]
+
+
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+def test_a_publish_in_a_postgres_transaction(site, postgres_server):
+    topic, reader = site.topic("t"), Reader(site, history=9)
+    with psycopg.connect(postgres_server.url) as connection:
+        topic.publish("rolled back", transaction=connection)
+        connection.rollback()
+        topic.publish("state", key="k", transaction=connection)
+        topic.publish_many([1, 2], transaction=connection)
+        assert reader.read() == []
+    topic.publish("after the commit")
+    assert reader.read() == ["state", 1, 2, "after the commit"]
+
+
+def test_a_publish_in_any_other_transaction_may_pass_the_limits(new_site):
+    topic = new_site(max_mailbox_bytes=1000).topic("t")
+    with Session(create_engine("sqlite://")) as session:
+        topic.publish("rolled back", transaction=session)
+        session.rollback()
+        topic.publish("x" * 2000, key="k", transaction=session)
+        assert topic.history() == []
+        session.commit()
+    assert [each.key for each in topic.history()] == ["k"]
