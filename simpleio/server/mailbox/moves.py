@@ -37,8 +37,8 @@ FAILED                an operator retries it, as a new entry     (gone)         
 ===================== ========================================== ============== =====================
 
 WAITING, PASSED and REFUSED are *unsettled*: the sender has no outcome yet. CONFIRMED is settled and still
-owed. FAILED is owed to nobody. It is kept for the operator, and is also how a sender learns of a refusal whose
-commit's answer was lost: see `sending._on_record`.
+owed. FAILED is owed to nobody. It is kept for the operator, and is also how a sender learns of a refusal
+whose commit's answer was lost: see `sending._on_record`.
 
 A client's place and losses
 ---------------------------
