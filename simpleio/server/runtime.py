@@ -154,7 +154,9 @@ class ServerRuntime(CommitFollower):
         if isinstance(error, StoreError):
             self.sender.settle_in_doubt(effects.outcomes)
             if effects.woken:
-                self._wake(key)
+                self.waiters.wake(key)
+            if effects.has_published:
+                self.feeds.note_news(key)
             self._report(key, error)
 
     def committed(self, key: str, effects: Effects) -> None:
@@ -166,7 +168,9 @@ class ServerRuntime(CommitFollower):
         if effects.outcomes:
             self.sender.settle(effects.outcomes)
         if effects.woken:
-            self._wake(key)
+            self.waiters.wake(key)
+        if effects.has_published:
+            self.feeds.note_news(key)
         if effects.is_gone:
             with contextlib.suppress(StoreError):  # the commit stands, so its caller must not hear otherwise
                 self.store.leave_channels(key)
@@ -175,11 +179,6 @@ class ServerRuntime(CommitFollower):
         for event in effects.fatal:
             text = "Gave up a message with event %r: it kept killing the process that handled it"
             self._log_limiter.log(logging.ERROR, text, event)
-
-    def _wake(self, key: str) -> None:
-        """A topic's subscribers are woken by its feed, once that has read the news for them all."""
-        if not self.feeds.note_news(key):
-            self.waiters.wake(key)
 
     def _report(self, user: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):
@@ -211,7 +210,8 @@ class ServerRuntime(CommitFollower):
             self.waiters.wake_all()
             self.sender.collect(None)
         elif announcement[1] == WAKE:
-            self._wake(announcement[0])
+            if not self.feeds.note_news(announcement[0]):  # a feed wakes its subscribers once it has read
+                self.waiters.wake(announcement[0])
         else:
             self.sender.collect(announcement[0])
 

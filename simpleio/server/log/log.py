@@ -7,9 +7,10 @@ is full, and whom to tell when one is abandoned.
 
 import heapq
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -39,6 +40,7 @@ class Effects(Struct, gc=False):
 
     outcomes: list[Ack] = []  # for its deliveries
     woken: bool = False  # the requests that it holds for this log should look again
+    has_published: bool = False  # likewise the feed of this topic
     presence: list[bool] = []  # the user came online (True), or went offline
     is_gone: bool = False  # an anonymous user has been forgotten, and is to leave their channels
     expired: int = 0
@@ -52,7 +54,7 @@ class Log(Generic[S]):
 
     def __init__(self, transaction: Transaction, rules: Rules, origin: str) -> None:
         self.transaction = transaction
-        self.state = cast(S, transaction.state)
+        self.state: S = transaction.state  # type: ignore[assignment]
         self.now = transaction.now
         self.rules = rules
         self.origin = origin
@@ -90,7 +92,11 @@ class Log(Generic[S]):
             raise damaged()
 
     def find(self, ids: Collection[str], after: int = 0) -> list[Entry]:
-        """The entries above ``after`` that have these whole ids, in order: a number may be used again.
+        """The entries above ``after`` that have these ids, in order."""
+        return [entry for entry in self.candidates(ids, after) if entry.id in ids]
+
+    def candidates(self, ids: Collection[str], after: int) -> list[Entry]:
+        """Those that may have them. Compare each one's whole id, because a restore gives numbers out again.
 
         A note leads from an alias to the number, for exactly as long as the entry is stored.
         """
@@ -99,29 +105,34 @@ class Log(Generic[S]):
             return []
         if state.aliased:
             keys = [f"alias {id}" for id in ids if id.startswith(ALIAS_MARK) and id.isprintable()]
-            seqs = {decode(_decode_number, note) for note in self.transaction.notes(keys) if note}
-            seqs |= numbers(id for id in ids if not id.startswith(ALIAS_MARK))
+            found = {decode(_decode_number, note) for note in self.transaction.notes(keys) if note}
+            seqs = sorted(found | numbers(id for id in ids if not id.startswith(ALIAS_MARK)))
         else:
-            seqs = numbers(ids)
-        end = state.next
-        entries = self.transaction.get(sorted([seq for seq in seqs if after < seq < end]))
-        return [entry for entry in entries if (entry.alias or f"{entry.token}.{entry.seq}") in ids]
+            seqs = sorted(numbers(ids))
+        return self.transaction.get(seqs[bisect_right(seqs, after) : bisect_left(seqs, state.next)])
 
     # Changing
 
-    def append(self, sent: Sent, aliases: Sequence[str] = (), status: int = 0) -> int:
-        """Store all the bodies, whatever the limits, and return the first one's number."""
-        state, now, extra = self.state, self.now, sent.overhead()
+    def append(self, sent: Sent, aliases: Sequence[str] = (), status: int = 0, limited: bool = False) -> int:
+        """Store all the bodies, and return the first one's number. If ``limited``, 0 unless they fit."""
+        state, rules, now, bodies, extra = self.state, self.rules, self.now, sent.bodies, sent.overhead()
+        count = len(bodies)
+        size = extra * count
+        for body in bodies:
+            size += len(body)
+        if limited and (
+            sum(state.counts) + count > rules.max_mailbox or state.size + size > rules.max_mailbox_bytes
+        ):
+            return 0
         token, origin, event, headers, client = sent.token, sent.origin, sent.event, sent.headers, sent.client
         first, expires = state.next, now + sent.ttl
-        entries, seq, size = [], first, 0
-        for body in sent.bodies:
+        entries, seq = [], first
+        for body in bodies:
             weight = len(body) + extra
             entries.append(
                 Entry(seq, token, now, expires, weight, origin, event, body, "", headers, client, status)
             )
             seq += 1
-            size += weight
         if sent.key:
             entries = [replace(entry, key=sent.key) for entry in entries]
         if aliases:
@@ -131,7 +142,7 @@ class Log(Generic[S]):
             state.aliased += len(entries)
         self.transaction.append(entries)
         state.next, state.last_token = seq, token
-        state.counts[status] += len(entries)
+        state.counts[status] += count
         state.size += size
         if expires < state.expiry:
             self._expire_after(entries[0])
@@ -183,9 +194,6 @@ class Log(Generic[S]):
 
     def make_room(self, count: int, size: int) -> bool:
         """Abandon as few spare entries as make room, or none if all would not."""
-        too_many, too_large = self.excess(count, size)
-        if too_many <= 0 and too_large <= 0:
-            return True
         if (spare := self._in_the_way(count, size)) is not None:
             self.abandon(spare, NO_ROOM)
         return spare is not None

@@ -84,9 +84,9 @@ class Sent(Struct, gc=False):
 
     def overhead(self) -> int:
         """At least the bytes that the wire adds to each body. An escaped character can take six."""
-        size = 2 * OVERHEAD + 6 * (
-            len(self.event or "") + len(self.key)
-        )  # the id, date and ttl are ours to add
+        size = 2 * OVERHEAD  # the id, the date and the ttl are ours to add
+        if self.event or self.key:
+            size += 6 * len((self.event or "") + self.key)
         return size + wire_size(self.headers) if self.headers else size
 
     def aliases(self) -> list[str]:

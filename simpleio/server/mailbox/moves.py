@@ -208,10 +208,12 @@ class Mailbox(Log[MailboxState]):
 
     def accept(self, sent: Sent, promised: bool = False) -> int:
         """A published message that finds no room is lost like any other, so its clients are told."""
-        fits = self.make_room(len(sent.bodies), sent.size())
+        aliases = sent.aliases() if sent.staged else ()
+        first = self.append(sent, aliases, WAITING, True)
+        fits = first or self.make_room(len(sent.bodies), sent.size())
         if not fits and not promised and sent.origin:
             return 0
-        first = self.append(sent, sent.aliases() if sent.staged else ())
+        first = first or self.append(sent, aliases)
         self.wake()
         if fits or sent.origin:
             return first
@@ -407,9 +409,9 @@ def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
     answers: list[tuple[Entry, Ack]] = []
     remarks: list[tuple[Entry, Entry]] = []
     other_runs = None
-    for entry in box.find(by_id, client.place.floor):
-        ack = by_id[entry.alias or f"{entry.token}.{entry.seq}"]
-        if not is_owed(client, entry):
+    for entry in box.candidates(by_id, client.place.floor):
+        ack = by_id.get(entry.alias or f"{entry.token}.{entry.seq}")
+        if ack is None or not is_owed(client, entry):
             continue
         if ack.outcome is None or not client.run.token:
             answers.append((entry, ack))

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ...errors import StoreError
@@ -42,7 +43,7 @@ class MemoryTransaction:
         self.state = new_state(key)
         self.scheduled = math.inf  # its place in the store's heap, which is no later than ``state.due``
         self._entries: dict[int, Entry] = {}
-        self._queues: dict[int, list[int]] = {}  # for each status, its numbers in order
+        self._queues: dict[int, list[int]] = defaultdict(list)  # for each status, its numbers in order
         self._deadlines: Deadlines[int] = Deadlines(self._entries)
         self._notes: dict[str, bytes] = {}
 
@@ -68,7 +69,7 @@ class MemoryTransaction:
         return [entry.body for entry in entries]
 
     def append(self, entries: list[Entry]) -> None:
-        stored, queue = self._entries, self._queues.setdefault(entries[0].status, [])
+        stored, queue = self._entries, self._queues[entries[0].status]
         for entry in entries:
             stored[entry.seq] = entry
             queue.append(entry.seq)
@@ -81,7 +82,7 @@ class MemoryTransaction:
             if entry.expires != stored[entry.seq].expires:
                 self._deadlines.add(entry.seq, entry.expires)
             stored[entry.seq] = entry
-            insort(self._queues.setdefault(entry.status, []), entry.seq)
+            insort(self._queues[entry.status], entry.seq)
 
     def drop(self, entries: list[Entry]) -> None:
         self._unlist([self._entries.pop(entry.seq) for entry in entries])

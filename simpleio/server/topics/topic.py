@@ -158,7 +158,7 @@ class Topic(Log[TopicState]):
         return len(entries)
 
     def _wake(self) -> None:
-        self.effects.woken = True
+        self.effects.has_published = True
         for origin, until in self.state.servers.items():
             if until > self.now and origin != self.origin:
                 self.transaction.announce(origin, WAKE)
