@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .client import Backoff, Client, Multiplexer
+from .client import Backoff, Client, Multiplexer, Subscription
 from .delivery import Delivery
 from .errors import (
     Closed,
@@ -18,7 +18,7 @@ from .errors import (
     StoreError,
     TransportError,
 )
-from .protocol.messages import Message
+from .protocol.messages import Message, TopicMessage
 
 __all__ = [
     "Backoff",
@@ -37,6 +37,8 @@ __all__ = [
     "Retry",
     "Server",
     "StoreError",
+    "Subscription",
+    "TopicMessage",
     "TransportError",
     "serve",
     "server",

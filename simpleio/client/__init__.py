@@ -3,5 +3,6 @@
 from .api import Client
 from .link.backoff import Backoff
 from .multiplexer import Multiplexer
+from .topics.subscription import Subscription
 
-__all__ = ["Backoff", "Client", "Multiplexer"]
+__all__ = ["Backoff", "Client", "Multiplexer", "Subscription"]

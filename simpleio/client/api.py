@@ -11,11 +11,12 @@ from .._system import forks
 from ..delivery import Delivery
 from ..errors import Closed, Error, QueueFull
 from ..handlers import ExceptionTypes, H, Handlers
+from ..protocol.bodies import types
 from ..protocol.bodies.codec import Codec
 from ..protocol.formats import WIRES
 from ..protocol.headers import checked
-from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST
-from ..protocol.messages import Message
+from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST, MAX_SEQUENCE
+from ..protocol.messages import Message, TopicMessage
 from ..queues import Queue
 from ..signals import require_plain
 from .config import ClientSignals, Config
@@ -26,6 +27,9 @@ from .multiplexer import Multiplexer
 from .processes import Runtimes
 from .runtime import Runtime
 from .timings import DEFAULT_TIMINGS, Timings
+from .topics.protocol import MAX_NAME
+from .topics.subscriber import Subscriber
+from .topics.subscription import Subscription
 
 
 class Client:
@@ -153,6 +157,10 @@ class Client:
         """
         self._in_use().wait_connected(timeout)
 
+    def wait_closed(self, timeout: float | None = None) -> None:
+        """Block until a handler or another thread has closed the client. Raises ``TimeoutError``."""
+        self._in_use().wait_closed(timeout)
+
     def send(
         self,
         body: Any = None,
@@ -225,6 +233,30 @@ class Client:
         # A connect that was left to uWSGI's workers cannot wait any longer: they might never use the client.
         runtime = self._in_use() if forks.will_fork_unsafely() else self._runtime()
         runtime.handler_added()
+
+    def subscribe(
+        self,
+        topic: str,
+        handler: Callable[[TopicMessage], object],
+        since: str | None = None,
+        history: int = 0,
+        body: Any = None,
+    ) -> Subscription:
+        """Have ``handler`` called with each `TopicMessage` of a topic, while the client is connected.
+
+        It starts just after the position ``since``, or else with the current message of every key and the
+        latest ``history`` others. ``body`` is a type, as for `on`. It does not block: a refusal comes as the
+        subscription's ``error`` signal. Raises ``TypeError`` or ``ValueError`` for a bad argument, ``Error``
+        past 100 subscriptions, and ``Closed``.
+        """
+        options.text("topic", topic, MAX_NAME)
+        require_plain(handler)
+        if since is not None:
+            options.text("since", since, MAX_NAME)
+        history = min(options.count("history", history, least=0), MAX_SEQUENCE)
+        codec = self._config.codec
+        decode = codec.decode if body is None else partial(codec.decode, decode=types.decoder(body))
+        return self._in_use().part(Subscriber).subscribe(topic, handler, since, history, decode)
 
     def receive(self, timeout: float | None = None) -> Message:
         """Block for the next message, and acknowledge it. For a client that has no handlers.

@@ -28,6 +28,8 @@ T = TypeVar("T")
 MailboxLanes = Lanes[Lane, Attempt, Response, Report]
 
 CLOSED = "the client is closed: make a new one"
+RESTART_S = 0.1  # before network threads that failed are replaced; the backoff delay applies too
+TURN_S = 0.004  # for which handlers run before callbacks and the lanes get a turn
 
 
 class _OnFailure:

@@ -22,11 +22,9 @@ from . import clock
 from .config import Config
 from .link.calls import NOW
 from .mailbox.protocol import ClientProtocol
-from .monitor import Monitor
+from .monitor import TURN_S, Monitor
 from .outbox.writer import OutboxWriter
 from .status import Status
-
-TURN_S = 0.004  # for which handlers run before callbacks and the lanes get a turn
 
 
 class Reception:

@@ -2,17 +2,19 @@
 
 The core decides everything, and knows no thread or clock. This module starts, stops and closes the client,
 and passes what the lanes report to the parts: `Sending`, `Reception`, `Status` and the `OutboxWriter`.
-Each part has its own fields. All keep the rules of the lock, which are in `monitor`.
+Each has its own fields. All keep the rules of the lock, which are in `monitor`. Other kinds of request than
+the mailbox's are started, stopped and closed along with it: see `parts`.
 
 Invariant: no thread holds the Client, so a dropped one is collected.
 """
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .. import observer
 from .._system import forks
@@ -20,7 +22,7 @@ from .._system.log_limits import limit_request_lines, requesting
 from .._system.process import Birthplace
 from .._system.threads import Afterwards, Condition, Dispatcher, join
 from ..delivery import Delivery
-from ..errors import Error, ProtocolError
+from ..errors import Closed, Error, ProtocolError
 from ..protocol.ids import new_token
 from ..protocol.messages import Message, Response
 from ..protocol.wire import Encoded
@@ -32,8 +34,9 @@ from .http.transport import Transport
 from .mailbox.attempts import COPY_LANES, Attempt, Lane, Report
 from .mailbox.phases import ExitPatience, Phase
 from .mailbox.protocol import ClientProtocol
-from .monitor import MailboxLanes, Monitor
+from .monitor import CLOSED, RESTART_S, MailboxLanes, Monitor
 from .outbox.writer import OutboxWriter
+from .parts import Host, Part
 from .reception import Reception
 from .sending import Sending
 from .status import Status
@@ -41,8 +44,9 @@ from .status import Status
 if TYPE_CHECKING:
     from .outbox.file import Outbox
 
+P = TypeVar("P", bound=Part)
+
 JOIN_S = 0.2  # that a stop waits for threads; one that is still connecting ends later, by itself
-RESTART_S = 0.1  # before network threads that failed are replaced; the backoff delay applies too
 
 
 class Runtime:
@@ -66,6 +70,7 @@ class Runtime:
         self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, writer)
         self._status = Status(core.retry, config, dispatcher, afterwards)
         self._reception = Reception(core, config, monitor, dispatcher, self._status, writer)
+        self._parts: tuple[Part, ...] = ()  # those that the program has needed
         self._outbox = outbox
         self._birthplace = Birthplace()
         self._left: list[Delivery] = []  # at the close
@@ -108,7 +113,7 @@ class Runtime:
             return {
                 "connected": core.retry.connected,
                 "pending": len(core.sender.pending),
-                "inbox": core.inbox.unhandled,
+                "inbox": self._unhandled,
                 "received": core.inbox.received,
                 "confirmed": core.sender.confirmed,
                 "refused": self.sending.refused,
@@ -121,20 +126,41 @@ class Runtime:
     def levels(self) -> dict[str, int]:
         if self.closed or not self._birthplace.here:
             return {}
-        return {"client.queue": len(self._core.sender.pending), "client.inbox": self._core.inbox.unhandled}
+        return {"client.queue": len(self._core.sender.pending), "client.inbox": self._unhandled}
+
+    @property
+    def _unhandled(self) -> int:
+        return self._core.inbox.unhandled + sum(part.backlog for part in self._parts)
 
     def describe(self) -> str:
         """For ``repr``, which must not wait for the lock."""
         core, state = self._core, self.monitor.explain()[0]
-        return f"{len(core.sender.pending)} pending, {core.inbox.unhandled} in the inbox, {state}"
+        return f"{len(core.sender.pending)} pending, {self._unhandled} in the inbox, {state}"
 
     # Starting and stopping
+
+    def part(self, kind: Callable[[Host], P]) -> P:
+        """The one part of this kind, made and started if need be. Raises ``Closed``."""
+        with self.lock, self.monitor.changing:
+            if self._core.phase is not Phase.RUNNING:
+                self.monitor.require_open()
+                raise Closed(CLOSED)
+            for part in self._parts:
+                if type(part) is kind:
+                    return cast(P, part)
+            shared = self.config, self.monitor, self._dispatcher, self._afterwards, self._status
+            new = kind(Host(*shared, self.new_transport, self.sending.log_limiter))
+            self._parts += (new,)
+            if self._core.lifecycle.started:
+                new.start()
+            return new
 
     def connect(self) -> None:
         """Start now, or on first use where threads would endanger the workers that are yet to be forked."""
         with self.lock:
             self.monitor.require_open()
-            has_work = any((self._core.lifecycle.started, self._core.sender.pending, self.config.handlers))
+            core = self._core
+            has_work = any((core.lifecycle.started, core.sender.pending, self.config.handlers, self._parts))
             if forks.will_fork_unsafely() and not has_work:
                 self.monitor.start_on_first_use()
                 return
@@ -160,6 +186,8 @@ class Runtime:
             self._core.inbound.want_messages()
         self.monitor.start(self._new_lanes)
         self._dispatcher.stay(True)
+        for part in self._parts:
+            part.start()
         self._reception.schedule()
 
     def _new_lanes(self) -> MailboxLanes:
@@ -191,13 +219,24 @@ class Runtime:
     def _stop_threads(self) -> list[threading.Thread | None]:
         """Returns those that will end soon."""
         threads: list[threading.Thread | None] = [*self.monitor.stop()]
+        for part in self._parts:
+            threads += part.stop()
+            part.hurry()
         self._core.stop()
         self._status.announce()
         self._dispatcher.stay(False)
         self.monitor.changed.notify_all()
-        if not self._core.inbound.handler_running:
+        if not (self._core.inbound.handler_running or self._has_busy_part):
             threads.append(self._dispatcher.thread)
         return threads
+
+    @property
+    def _has_busy_part(self) -> bool:
+        return any(part.busy for part in self._parts)
+
+    def _wind_up_parts(self) -> None:
+        for part in self._parts:
+            part.wind_up()
 
     def _mend(self) -> None:
         """A caller was stopped in the middle of a change. Each step is harmless if it is not needed."""
@@ -224,6 +263,9 @@ class Runtime:
                 self._core.hurry()
                 if delayed:
                     self._core.retry.delay(clock.now())
+                else:
+                    for part in self._parts:
+                        part.hurry()
                 lanes.kick()
 
     # Closing. The core says how long to wait, and for what: see `mailbox.phases`.
@@ -232,6 +274,7 @@ class Runtime:
         if self._dispatcher.is_current and not self.closed:  # the caller's own ack is still to come
             with self.lock:
                 self._core.inbound.handlers_suspended = True
+                self._wind_up_parts()
             self._dispatcher.submit(partial(self._close, timeout))
             return []
         return self._close(timeout)
@@ -242,13 +285,22 @@ class Runtime:
             with self.lock, self.monitor.changing:
                 if not self.closed:
                     self._core.close(timeout, began)
+                    self._wait_for_parts(began + timeout)
                     self._wait_until_closed()
                     self._warn_of_unfinished_receiving()
         finally:  # Ctrl-C cuts the waiting short, but still closes
             with self.lock, self.monitor.changing:
                 self._left += self.sending.give_up()
+                self._wind_up_parts()
             self._release()
         return [] if was_closed else list(self._left)  # whichever of two callers gave them up
+
+    def _wait_for_parts(self, deadline: float) -> None:
+        """They come first, since their handlers may still send. The mailbox flushes meanwhile."""
+        self._wind_up_parts()
+        self.monitor.progressed()
+        while self._has_busy_part and not self.closed and clock.now() < deadline:
+            clock.sleep_until(self.monitor.changed, deadline)
 
     def _wait_until_closed(self) -> None:
         core, writer = self._core, self._writer
@@ -296,6 +348,7 @@ class Runtime:
 
     def prepare_to_exit(self, deadline: float) -> ExitPatience:
         with self.lock:
+            self._wind_up_parts()
             exit_patience = self._core.prepare_to_exit(deadline, clock.now())
             self.monitor.progressed()
             return exit_patience
@@ -380,3 +433,8 @@ class Runtime:
         self.monitor.hint_before_wait(timeout)
         with self.lock:
             self.monitor.wait_for(lambda: self.connected, timeout, "no connection")
+
+    def wait_closed(self, timeout: float | None) -> None:
+        self.monitor.hint_before_wait(timeout)
+        with self.lock:
+            self.monitor.wait_for(lambda: self.closed, timeout, "the client was not closed")

@@ -76,7 +76,7 @@ class TopicMessage(Message):
     """A message of a topic. It has no ack, so `Message.ack` raises ``Error``.
 
     ``key`` is its key or None. ``position`` is just after it, for ``since=``. ``ttl`` is the seconds that it
-    had left when the server sent it, or None if it has no end.
+    has left as it is handed over, or None if it has no end.
     """
 
     topic: str = ""
