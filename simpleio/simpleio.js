@@ -5,7 +5,8 @@
  *
  * The server joins the parts into one module, in server/http/javascript.py. So a top-level name is used by one part
  * only, imports have the form `import { a, b } from "./part.js";` with no `as` and no circle, and a part exports a
- * name by writing `export` before its declaration.
+ * name by writing `export` before its declaration. It drops indentation and `//` comments, so no string spans lines
+ * or looks like a comment.
  */
 
 export { Client } from "./js/client.js";
@@ -16,5 +17,7 @@ export {
 /**
  * @typedef {import("./js/messages.js").Message} Message
  * @typedef {import("./js/handling.js").Handler} Handler
+ * @typedef {import("./js/subscription.js").Subscription} Subscription
+ * @typedef {import("./js/subscription.js").TopicMessage} TopicMessage
  * @typedef {import("./js/transport.js").HeaderList} HeaderList
  */

@@ -11,7 +11,7 @@
  *
  * Their requests go through the Session to the Transport, and they wait on the Runtime. In a browser, Page follows
  * the page and Tabs shares the connections. The Runtime, the Transport, Tabs and the backoff know nothing of a
- * mailbox.
+ * mailbox. Topics is a fifth loop, which uses only those.
  */
 
 import { Answers } from "./answers.js";
@@ -27,10 +27,12 @@ import { Runtime } from "./runtime.js";
 import { Sender } from "./sender.js";
 import { Session } from "./session.js";
 import { Tabs } from "./tabs.js";
+import { Topics } from "./topics.js";
 import { Transport } from "./transport.js";
 import { checkName } from "./values.js";
 /** @import { TransportError } from "./errors.js" */
 /** @import { Handler } from "./handling.js" */
+/** @import { TopicHandler } from "./subscription.js" */
 /** @import { HeaderList } from "./transport.js" */
 
 /** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
@@ -42,6 +44,7 @@ export class Client extends EventTarget {
   #answers;
   #handling;
   #poller;
+  #topics;
   /** @type {Page | undefined} */ #page;
   /** @type {Promise<void> | undefined} */ #closing;
 
@@ -76,6 +79,8 @@ export class Client extends EventTarget {
     this.#answers = answers;
     this.#handling = new Handling(runtime, inbox, answers, () => this.#page?.saveIfHidden());
     this.#poller = new Poller({ runtime, session, inbox, answers, tabs, streams: transport.streams });
+    this.#topics = new Topics({ runtime, transport, tabs });
+    repeat(runtime, this.#topics, failure => runtime.emit("error", failure));
     if (!inBrowser) return;
     this.#page = new Page(
       { runtime, transport, session, sender, answers, inbox, tabs },
@@ -86,7 +91,7 @@ export class Client extends EventTarget {
   /** What the server sees as `message.client_id`. */
   get id() { return this.#session.clientId; }
 
-  /** Whether the latest request was answered. */
+  /** Whether the mailbox's latest request was answered. */
   get connected() { return this.#runtime.connected; }
 
   /**
@@ -99,6 +104,17 @@ export class Client extends EventTarget {
     if (typeof action !== "function") throw new TypeError("a handler must be a function");
     this.#handling.set(name, action);
     return this;
+  }
+
+  /**
+   * Follows a topic: from just after `since`, or else from the current message of every key and the latest `history`
+   * others. It needs no `connect`, and opens no mailbox. The handler gets one message at a time, and may be async.
+   * @param {string} topic @param {TopicHandler} handler
+   * @param {{since?: string | null, history?: number, signal?: AbortSignal}} [options] `signal` closes it.
+   */
+  subscribe(topic, handler, options = {}) {
+    if (this.#runtime.isClosing) throw new Closed("the client is closed");
+    return this.#topics.subscribe(topic, handler, options);
   }
 
   /** Starts to connect, and returns at once. The client reconnects by itself until it is closed. */
@@ -144,6 +160,7 @@ export class Client extends EventTarget {
   async #close(timeout) {
     const runtime = this.#runtime;
     const deadline = monotonic() + timeout;
+    this.#topics.close();
     if (runtime.phase === "running") {
       runtime.closeTo("flushing");
       await runtime.until(() => !this.#sender.size, timeout);
@@ -171,6 +188,7 @@ export class Client extends EventTarget {
   /** @param {string} why */
   #stop(why) {
     this.#page?.close();
+    this.#topics.close();
     this.#runtime.closeTo("closed");
     this.#closing ??= Promise.resolve();
     this.#sender.failAll(() => new Closed(`${why}; the message may have run`));

@@ -51,21 +51,23 @@ export class PollSize {
   unanswered() { this.count = Math.ceil(this.count / 2); }
 }
 
-/** Whether a held request asks for a stream: once the server has offered one, and not soon after one gave nothing. */
+/** Whether a held request asks for a stream. It does not, soon after one gave nothing. */
 export class StreamFallback {
   #isWanted;
-  #from = Infinity;
+  #isOffered = false;
+  #from = 0;
 
   /** @param {boolean} isWanted */
   constructor(isWanted) {
     this.#isWanted = isWanted;
   }
 
-  get mayStream() { return this.#isWanted && monotonic() >= this.#from; }
+  /** For topics, whose protocol has no offers. */
+  get mayTry() { return this.#isWanted && monotonic() >= this.#from; }
 
-  offered() {
-    if (this.#from === Infinity) this.#from = 0;
-  }
+  get mayStream() { return this.#isOffered && this.mayTry; }
+
+  offered() { this.#isOffered = true; }
 
   unanswered() { this.#from = monotonic() + STREAM_AGAIN_S; }
 }

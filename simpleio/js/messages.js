@@ -64,6 +64,11 @@ export function parseAnswer(text, response) {
   } catch {
     // reported below
   }
+  throw notOurs(response);
+}
+
+/** @param {Response} response */
+export function notOurs(response) {
   const type = response.headers.get("Content-Type");
-  throw new TransportError(`the answer (${type}) is not simpleio's: a captive portal or login page?`, response.status);
+  return new TransportError(`the answer (${type}) is not simpleio's: a captive portal or login page?`, response.status);
 }

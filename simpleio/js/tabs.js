@@ -10,7 +10,7 @@ import { TIMEOUT_S } from "./link_limits.js";
 import { HOLD_S } from "./transport.js";
 import { token } from "./values.js";
 
-const PLACES = 2;
+const PLACES = 2; // for each kind of request, so that neither can shut the other out
 
 export class Tabs {
   /** @type {BroadcastChannel | undefined} */ #channel;
@@ -44,11 +44,12 @@ export class Tabs {
   }
 
   /** Takes a place, if one is free. Gives its release, or null.
-   * @param {() => void} onLoss @returns {Promise<(() => void) | null>} */
-  async takePlace(onLoss) {
+   * @param {() => void} onLoss @param {"turn" | "topics"} kind A mailbox's, or topics'.
+   * @returns {Promise<(() => void) | null>} */
+  async takePlace(onLoss, kind = "turn") {
     if (!inBrowser) return () => {};
     for (let place = 0; place < PLACES; place++) {
-      const name = `simpleio turn ${place} ${this.#origin}`;
+      const name = `simpleio ${kind} ${place} ${this.#origin}`;
       const release = await (navigator.locks ? takeLock(name) : takeLease(name, onLoss));
       if (release) return release;
     }

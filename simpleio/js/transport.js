@@ -13,12 +13,13 @@ import { WINDOW_BYTES } from "./messages.js";
  * @typedef {object} RequestOptions
  * @property {number} [wait] For how long the server may hold the request.
  * @property {boolean} [stream]
+ * @property {string} [query] Added to the URL's own.
  * @property {number} [upload] The time for sending the body.
  * @property {number} [timeout] Replaces every other limit of time.
  * @property {AbortController} [control] Ends the request.
  * @typedef {object} Exchange
  * @property {() => string} body Called at the last moment, once the application has given its headers.
- * @property {(status: number) => void} onStatus
+ * @property {(status: number) => void} [onStatus]
  * @property {(text: string, response: Response, signal: AbortSignal) => Promise<void> | void} onText
  */
 
@@ -45,7 +46,10 @@ export class Transport {
 
   /** Makes one request. It throws TransportError, unless the client itself ended the request.
    * @param {Exchange} exchange @param {RequestOptions} options */
-  async request(exchange, { wait = 0, stream = false, timeout, upload = TIMEOUT_S, control = new AbortController() }) {
+  async request(exchange, options) {
+    const { wait = 0, stream = false, query, timeout, upload = TIMEOUT_S, control = new AbortController() } = options;
+    const url = new URL(this.url);
+    if (query) url.search += (url.search && "&") + query;
     /** @type {any} */ let timer;
     const allow = (/** @type {number} */ seconds) => {
       clearTimeout(timer);
@@ -62,8 +66,8 @@ export class Transport {
       signal.throwIfAborted();
       this.#lastHeaders = new Headers(/** @type {HeaderList | undefined} */ (fresh));
       allow(timeout ?? (stream ? FIRST_EVENT_S : wait + upload));
-      const response = await fetch(this.url, { ...this.#build(exchange.body(), wait, stream), signal });
-      exchange.onStatus(response.status);
+      const response = await fetch(url, { ...this.#build(exchange.body(), wait, stream), signal });
+      exchange.onStatus?.(response.status);
       if (response.status !== 200) throw await failureOf(response);
       for await (const text of textsOf(response, () => allow(timeout ?? wait + TIMEOUT_S))) {
         signal.throwIfAborted();

@@ -1,6 +1,7 @@
 """The JavaScript client, in Node, against a real server. Its half of each test is in scenarios.mjs."""
 
 import contextlib
+import gzip
 import io
 import json
 import shutil
@@ -124,6 +125,7 @@ def judge(site, lines, senders):
 def test_the_served_module_stands_alone_and_has_the_names_of_its_source(site, tmp_path):
     served = tmp_path / "served.mjs"
     served.write_bytes(requests.get(site.url + "?simpleio.js", timeout=PATIENCE).content)
+    assert len(gzip.compress(served.read_bytes())) < 15_000
     node("served", site.url, module=served.as_uri())
 
 

@@ -1,8 +1,8 @@
 """Serves the JavaScript client, at ``URL?simpleio.js``.
 
 Its source is several modules, but a relative import does not resolve from a URL that differs only in its
-query. So we join them into one, each after those that it imports, and without their JSDoc. This is no parser:
-simpleio.js states the rules that its parts keep to.
+query. So we join them into one, each after those that it imports, and without comments or indentation.
+This is no parser: simpleio.js states the rules that its parts keep to.
 """
 
 import hashlib
@@ -16,7 +16,8 @@ from . import replies
 
 NAME = "simpleio.js"
 
-_JSDOC = re.compile(r"^ */\*\*.*?\*/\n?", re.MULTILINE | re.DOTALL)
+_JSDOC = re.compile(r"/\*\*.*?\*/ ?", re.DOTALL)
+_INDENT_OR_COMMENT = re.compile(r"^\s*// .*\n|^\s+| +// .*", re.MULTILINE)
 _FROM = re.compile(r' from "\./([\w/]+\.js)";$', re.MULTILINE)
 _IMPORT_OR_EXPORT = re.compile(r"^import \{[^}]*\};\n|^export ", re.MULTILINE)
 
@@ -49,7 +50,7 @@ def _join() -> str:
         for name in _FROM.findall(source):
             if (part := posixpath.join(posixpath.dirname(path), name)) not in sources:
                 add(part)
-        sources[path] = _FROM.sub(";", source)
+        sources[path] = _INDENT_OR_COMMENT.sub("", _FROM.sub(";", source))
 
     add(NAME)
     exports = sources.pop(NAME)

@@ -1,0 +1,143 @@
+/**
+ * The one request that all of a client's subscriptions share. It has no session, and nothing to do with the mailbox.
+ *
+ * The request names each subscription that has room, so a slow handler holds up no other topic. When that list
+ * changes, the request is replaced. It is held while the link works and this tab has a place.
+ */
+
+import { inBrowser } from "./browser.js";
+import { later, monotonic } from "./clock.js";
+import { TransportError } from "./errors.js";
+import { notOurs } from "./messages.js";
+import { Reader, Subscription } from "./subscription.js";
+import { HOLD_S } from "./transport.js";
+import { checkName, fromJson, token } from "./values.js";
+/** @import { Runtime } from "./runtime.js" */
+/** @import { Part, TopicHandler } from "./subscription.js" */
+/** @import { Tabs } from "./tabs.js" */
+/** @import { Transport } from "./transport.js" */
+
+const MAX_SUBSCRIPTIONS = 100;
+const GATHER_S = 0.02; // changes to the list within this time cost one request together, or none if they cancel out
+const QUIET_POLL_S = { visible: 1, hidden: 5 }; // from a request that brought nothing to the next
+
+export class Topics {
+  /** @type {Reader[]} */ #readers = [];
+  /** Those that requests name. It is replaced, never changed. @type {Reader[]} */ #asking = [];
+  /** @type {AbortController | undefined} */ #control;
+  #isGathering = false;
+  #run = token();
+  #parts;
+
+  /** @param {{runtime: Runtime, transport: Transport, tabs: Tabs}} parts */
+  constructor(parts) {
+    this.#parts = parts;
+  }
+
+  /** @param {string} topic @param {TopicHandler} handler
+   * @param {{since?: string | null, history?: number, signal?: AbortSignal}} options */
+  subscribe(topic, handler, { since, history = 0, signal }) {
+    checkName("topic", topic);
+    if (since != null) checkName("since", since);
+    if (typeof handler !== "function") throw new TypeError("a handler must be a function");
+    if (!Number.isSafeInteger(history) || history < 0) throw new TypeError("history must be a whole number, 0 or more");
+    if (this.#readers.length >= MAX_SUBSCRIPTIONS) {
+      throw new RangeError(`a client may have ${MAX_SUBSCRIPTIONS} subscriptions`);
+    }
+    const reader = new Reader(topic, handler, { since, history, signal }, () => this.#changed());
+    this.#readers.push(reader);
+    this.#changed();
+    return new Subscription(reader);
+  }
+
+  close() {
+    for (const reader of this.#readers) reader.close();
+    this.#control?.abort();
+  }
+
+  hasWork() { return this.#asking.some(reader => !reader.isClosed); }
+
+  /** Makes one request, and waits until the next is due. @param {number} failures */
+  async step(failures) {
+    const { runtime, transport, tabs } = this.#parts;
+    const [readers, began, wakeups] = [this.#asking, monotonic(), runtime.wakeups];
+    const control = (this.#control = new AbortController());
+    const release = failures ? null : await tabs.takePlace(() => control.abort(), "topics");
+    const stream = Boolean(release) && transport.streams.mayTry;
+    let [wasAnswered, hadNews, pause] = [false, false, 0];
+    const body = () => JSON.stringify({ run: this.#run, subscribe: readers.map(reader => reader.wanted) });
+    /** @param {string} text @param {Response} response */
+    const onText = (text, response) => {
+      const { login, parts, pause: asked = 0 } = parseParts(text, response, readers.length);
+      [wasAnswered, pause] = [true, asked];
+      if (login && readers.filter(reader => reader.setLogin(login)).length) {
+        hadNews = true;
+        return control.abort(); // it answers the earlier user's positions
+      }
+      hadNews = shareOut(parts, readers, Boolean(login), text.length) || hadNews;
+    };
+    try {
+      if (runtime.isAway) return;
+      const options = { query: "simpleio=subscribe", wait: release ? HOLD_S : 0, stream, control };
+      await transport.request({ body, onText }, options);
+    } catch (error) {
+      const failure = /** @type {TransportError} */ (error);
+      if (failure.status === 400) failure.message = `the server has no topics, and may be too old (${failure.message})`;
+      if ([400, 401, 403].includes(failure.status ?? 0)) for (const reader of readers) reader.setRefusal(failure);
+      // A stream that a proxy buffers or cuts gives no status, or 200 and no event.
+      if (!stream || wasAnswered || (failure.status ?? 200) !== 200) throw failure;
+      return transport.streams.unanswered();
+    } finally {
+      release?.();
+    }
+    await runtime.pause(pause);
+    if (hadNews) return;
+    const quiet = QUIET_POLL_S[!release && inBrowser && document.hidden ? "hidden" : "visible"];
+    await runtime.until(() => this.#asking !== readers || runtime.wakeups !== wakeups, began + quiet - monotonic());
+  }
+
+  #changed() {
+    this.#readers = this.#readers.filter(reader => !reader.isClosed);
+    if (this.#isGathering) return;
+    this.#isGathering = true;
+    later(() => {
+      this.#isGathering = false;
+      const ready = this.#readers.filter(reader => reader.hasRoom);
+      if (ready.length === this.#asking.length && ready.every((reader, at) => reader === this.#asking[at])) return;
+      this.#asking = ready;
+      this.#control?.abort();
+      this.#parts.runtime.changed();
+    }, GATHER_S);
+  }
+}
+
+/** Gives each part to its subscription, and returns whether any was news.
+ * @param {Part[]} parts @param {Reader[]} readers
+ * @param {boolean} isFirst A request's first answer has all its refusals. @param {number} size */
+function shareOut(parts, readers, isFirst, size) {
+  const admitted = new Set(isFirst ? readers : []);
+  for (const part of parts) {
+    const reader = readers[part.at];
+    if (part.error) {
+      admitted.delete(reader);
+      reader.setRefusal(new TransportError(part.error, part.status));
+    } else {
+      reader.take(part, size); // at most that much of the answer is its own
+    }
+  }
+  for (const reader of admitted) reader.setRefusal(null);
+  return parts.some(part => !part.error);
+}
+
+/** @param {string} text @param {Response} response @param {number} count
+ * @returns {{login?: string, pause?: number, parts: Part[]}} */
+function parseParts(text, response, count) {
+  try {
+    const { login, pause, parts = [] } = fromJson(text);
+    const isSound = (/** @type {Part} */ part) => part.at >= 0 && part.at < count && (part.error || part.position);
+    if ((login || pause || parts.length) && parts.every(isSound)) return { login, pause, parts };
+  } catch {
+    // reported below
+  }
+  throw notOurs(response);
+}
