@@ -1,6 +1,8 @@
 """Subscribers' requests over real sockets: access, held requests, plain event streams and logouts."""
 
+import contextlib
 import json
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -216,3 +218,13 @@ def test_a_subscriber_that_has_stopped_reading_holds_up_nobody(new_site):
         since, count = part["position"], count + len(part["messages"])
     assert count == 20
     stuck.close()
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_damaged_topic_does_not_make_its_subscribers_spin(new_site, tmp_path):
+    site = new_site(max_held=0)
+    site.server.topic("t").publish(1, key="k")
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as file, file:
+        file.execute("DELETE FROM entries")
+    answer = post(site, "t").json()
+    assert answer["parts"][0]["status"] == 503 and answer["pause"]

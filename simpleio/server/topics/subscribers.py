@@ -101,16 +101,20 @@ class Subscriber:
             return None
         woke = Woke.NEWS
         try:
-            # A refusal alone does not end the wait, since the client would ask for that topic again at once.
-            while not (found or self._must_pause()) and self._hold and woke is Woke.NEWS:
+            # An error alone does not end the wait, since the client would ask for that topic again at once.
+            while not (self._has_news(parts) or self._must_pause()) and self._hold and woke is Woke.NEWS:
                 if (woke := (yield WaitForNews(UNHELD_PAUSE_S if parts else self._hold))) is Woke.NEWS:
                     found, has_more = yield from self._gather(_for_our_client)
                     parts += found
         except TooLateToRefuse:
             pass
         is_unheld = woke is Woke.NO_ROOM or not self._rules.longest_hold
-        pause = self._must_pause() or (UNHELD_PAUSE_S if is_unheld and not found else 0)
+        pause = self._must_pause() or (UNHELD_PAUSE_S if is_unheld and not self._has_news(parts) else 0)
         return wire.encode_response(parts, login, pause)
+
+    def _has_news(self, parts: list[tuple[int, bytes]]) -> bool:
+        """A subscription that has had an error has no cursor."""
+        return not {at for at, _ in parts}.isdisjoint(cursor.at for cursor in self._cursors)
 
     # Anybody's
 
