@@ -127,7 +127,9 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, transactor: Transactor, waiters: Waiters) -> None:
+    """``alarm`` gives the thread that reads. A model passes its own, to choose when that runs."""
+
+    def __init__(self, transactor: Transactor, waiters: Waiters, alarm: type[Alarm] = Alarm) -> None:
         self._transactor = transactor
         self._waiters = waiters
         self.budget = min(BATCH, transactor.rules.response_budget // 2)  # bytes in one step of reading
@@ -137,7 +139,7 @@ class Feeds:
         self._logouts: dict[str, float] = {}  # by `logout_key`, on the monotonic clock
         self._refresh_at = math.inf
         self._lock = threading.Lock()
-        self._alarm = Alarm("topics", self._read)
+        self._alarm = alarm("topics", self._read)
 
     def follow(self, key: str) -> Feed:
         """Call it once a waiter is listening to this key, which keeps the feed."""
