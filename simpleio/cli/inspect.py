@@ -4,9 +4,10 @@ On an anonymous server a user's name is a secret. So names go only to stdout, an
 """
 
 import argparse
+import math
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -19,6 +20,10 @@ from . import arguments, tables
 from .console import DONE, UNCONFIRMED, say
 from .tables import Columns, Row, duration
 
+if TYPE_CHECKING:
+    from ..server.topics.topic import Item
+    from ..server.visitor import Visitor
+
 ALL = object()  # --retry or --drop with no ID
 BODY_SHOWN = 200  # characters in a table
 
@@ -27,8 +32,10 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("inspect", help="look into a store or an outbox; retry or drop messages")
     parser.add_argument("target", metavar="STORE_OR_OUTBOX", help="a store's URL, or a SQLite file's path")
     parser.add_argument("user", metavar="USER", nargs="?", help="default: one row for each user of a store")
+    parser.add_argument("--topic", metavar="NAME", help="look at this topic, in place of a USER")
     one = parser.add_mutually_exclusive_group().add_argument
-    one("--peek", action="store_true", help="list the waiting messages")
+    one("--topics", action="store_true", help="one row for each topic of a store")
+    one("--peek", action="store_true", help="list the waiting messages, or a topic's latest")
     one("--failed", action="store_true", help="list the failed messages")
     one("--retry", metavar="ID", nargs="?", const=ALL, help="queue a failed message again (default: all)")
     one("--drop", metavar="ID", nargs="?", const=ALL, help="remove a message (default: all, with --yes)")
@@ -49,15 +56,21 @@ def run(options: argparse.Namespace) -> int:
     lists = options.peek or options.failed
     if options.drop is ALL and not options.yes:
         raise ValueError("--drop with no ID removes every message, waiting or failed: add --yes to do that")
+    is_for_topics = options.topics or options.topic is not None
+    if is_for_topics:
+        _check_for_topics(options)
     with opened(options.target, Access.CHANGE if acts else Access.LOOK, options.ttl) as target:
         if isinstance(target, Queue):
-            if options.user is not None or options.ttl is not None:
-                raise ValueError("this is an outbox, so it takes no USER and no --ttl")
+            if options.user is not None or options.ttl is not None or is_for_topics:
+                raise ValueError("this is an outbox, so it takes no USER and no --ttl, and has no topics")
             queue = target
+        elif is_for_topics:
+            _visit_topics(target, options)
+            return DONE
         elif options.user is not None:
             queue = target.mailbox(check_name("USER", options.user, MAX_ID))
         elif acts or lists:
-            raise ValueError("say whose messages: give USER after the store")
+            raise ValueError("say whose messages: give USER after the store, or --topic NAME")
         else:
             _show_users(target.statuses())
             return DONE
@@ -83,6 +96,43 @@ def _act(queue: Queue, options: argparse.Namespace) -> int:
     return DONE
 
 
+def _check_for_topics(options: argparse.Namespace) -> None:
+    if [options.user, options.topic, options.topics or None].count(None) < 2:
+        raise ValueError("give only one of USER, --topic and --topics")
+    if options.failed or options.retry is not None or options.ttl is not None:
+        raise ValueError("a topic's messages never fail, so it takes no --failed, --retry or --ttl")
+    if options.drop not in (None, ALL):
+        raise ValueError("a topic is dropped as a whole: give --drop --yes, with no ID")
+    if options.topic is not None:
+        check_name("--topic", options.topic, MAX_ID)
+
+
+def _visit_topics(visitor: "Visitor", options: argparse.Namespace) -> None:
+    if options.drop is not None:
+        say(f"dropped {visitor.drop_topic(options.topic)} message(s)")
+    elif options.peek:
+        items = visitor.topic_messages(options.topic, options.limit + 1)
+        tables.show(map(_published, items[-options.limit :]), _PUBLISHED, "the topic has no messages")
+        if len(items) > options.limit:
+            say(f"these are the latest {options.limit}: raise --limit for more")
+    else:
+        statuses = visitor.topic_statuses(None if options.topics else [options.topic])
+        tables.show((_row(*each, "topic") for each in statuses), _TOPICS, "the store has no topics")
+
+
+def _published(item: "Item") -> Row:
+    entry = item.entry
+    return {
+        "position": str(item.position),
+        "event": entry.event,
+        "key": entry.key or None,
+        "body": msgspec.json.decode(item.body),
+        "headers": entry.headers or {},
+        "time": entry.sent,
+        "expires": None if entry.expires == math.inf else entry.expires,
+    }
+
+
 def _show_users(statuses: Iterable[tuple[str, QueueStatus | StoreError]]) -> None:
     tables.show((_row(user, status) for user, status in statuses), _USERS, "the store has no users")
 
@@ -104,10 +154,10 @@ def _show_messages(queue: Queue, options: argparse.Namespace) -> None:
         say(f"these are the first {options.limit}: raise --limit for more")
 
 
-def _row(user: str, status: QueueStatus | StoreError) -> Row:
+def _row(name: str, status: object, kind: str = "user") -> Row:
     if isinstance(status, StoreError):
-        return {"user": user, "error": str(status)}
-    return {"user": user, **msgspec.to_builtins(status)}
+        return {kind: name, "error": str(status)}
+    return {kind: name, **msgspec.to_builtins(status)}
 
 
 def _age(moment: float | None) -> str | None:
@@ -147,5 +197,19 @@ _MESSAGES: Columns = {
     "AGE": lambda row: _age(row["time"]),
     "EVENT": lambda row: row["event"],
     "ERROR": lambda row: row["error"],
+    "BODY": _body,
+}
+_TOPICS: Columns = {
+    "TOPIC": lambda row: row["topic"],
+    "MESSAGES": lambda row: row.get("messages", "damaged"),
+    "KEYS": lambda row: row.get("keys"),
+    "BYTES": lambda row: row.get("size"),
+    "LAST PUBLISH": lambda row: _age(row.get("published")),
+}
+_PUBLISHED: Columns = {
+    "POSITION": lambda row: row["position"],
+    "AGE": lambda row: _age(row["time"]),
+    "EVENT": lambda row: row["event"],
+    "KEY": lambda row: row["key"],
     "BODY": _body,
 }

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,21 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--store", metavar="URL", help=f"the ready server's store (default: {STORE})")
     parser.add_argument("--tokens", metavar="FILE", type=Path, help='its users, as JSON: {"token": "user"}')
+    parser.add_argument(
+        "--topics",
+        metavar="PATTERN",
+        action="append",
+        help="let its users subscribe to the topics that match, such as 'news:*' (default: none)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     service = Service()
-    if options.app and (options.store or options.tokens):
-        raise ValueError("--store and --tokens are for the ready server: an application's has its own")
+    if options.app and (options.store or options.tokens or options.topics):
+        raise ValueError(
+            "--store, --tokens and --topics are for the ready server: an application's has its own"
+        )
     server = _load(options.app) if options.app else _ready(options, service)
     with serve(server, options.host, options.port) as running:
         return service.wait(f"serving at {running.url}")
@@ -61,6 +70,10 @@ def _ready(options: argparse.Namespace, service: Service) -> Server:
     server = Server(
         options.store or STORE, authenticate=_tokens(options.tokens) if options.tokens else anonymous
     )
+
+    @server.may_subscribe
+    def may_subscribe(user: str | None, topic: str) -> bool:
+        return any(fnmatchcase(topic, pattern) for pattern in options.topics or ())
 
     @server.on()
     def show(message: Message) -> None:

@@ -26,9 +26,8 @@ from .log.records import RESERVED, Sent
 from .mailbox import clients, handle
 from .rules import Rules, Timings
 from .runtime import ServerRuntime
-from .topics.handle import TopicHandle
+from .topics.handle import TopicHandle, topic_names
 from .topics.subscribers import Gate
-from .topics.topic import PREFIX
 
 if TYPE_CHECKING:
     from .http.asgi import Application
@@ -281,7 +280,7 @@ class Server:
 
     def topics(self) -> list[str]:
         """The topics that have messages or were used lately, sorted. Raises ``StoreError``."""
-        return sorted(key.removeprefix(PREFIX) for key in self._runtime().store.keys(PREFIX))
+        return topic_names(self._runtime().store)
 
     @overload
     def may_subscribe(self, hook: F, /) -> F: ...

@@ -6,6 +6,8 @@ and commits only what it is asked to.
 """
 
 from collections.abc import Iterator
+from functools import partial
+from typing import TypeVar
 
 from .._system.access import Access
 from ..errors import StoreError
@@ -14,9 +16,13 @@ from ..queues import Queue, QueueStatus
 from . import stores
 from .mailbox import handle
 from .rules import Rules
-from .transactor import Transactor
+from .topics.handle import drop, topic_names
+from .topics.topic import Item, Topic, TopicStatus, key_of
+from .transactor import Action, Transactor
 
-USERS_A_STEP = 1000
+T = TypeVar("T")
+
+RECORDS_A_STEP = 1000
 
 
 class Visitor:
@@ -33,9 +39,25 @@ class Visitor:
     def statuses(self) -> Iterator[tuple[str, QueueStatus | StoreError]]:
         """Of every user, in order of name. An error stands for a damaged mailbox."""
         users = handle.users(self._store)
-        for start in range(0, len(users), USERS_A_STEP):
-            some = users[start : start + USERS_A_STEP]
-            yield from zip(some, self._transactor.transact_each(some, handle.status), strict=True)
+        return zip(users, self._each(users, handle.status), strict=True)
+
+    def topic_statuses(
+        self, names: list[str] | None = None
+    ) -> Iterator[tuple[str, TopicStatus | StoreError]]:
+        """Likewise of these topics, or of all. To look at a topic is no use of it, so it lasts no longer."""
+        names = topic_names(self._store) if names is None else names
+        return zip(names, self._each(list(map(key_of, names)), Topic.status), strict=True)
+
+    def topic_messages(self, name: str, limit: int) -> list[Item]:
+        """The latest, oldest first."""
+        return self._transactor.transact(key_of(name), partial(Topic.latest, count=limit))
+
+    def drop_topic(self, name: str) -> int:
+        return drop(self._transactor, key_of(name))
+
+    def _each(self, keys: list[str], action: Action[T]) -> Iterator[T | StoreError]:
+        for start in range(0, len(keys), RECORDS_A_STEP):
+            yield from self._transactor.transact_each(keys[start : start + RECORDS_A_STEP], action)
 
     def close(self) -> None:
         self._store.close()

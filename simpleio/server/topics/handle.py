@@ -14,8 +14,10 @@ from ...protocol.messages import TopicMessage
 from ..log.log import STEP
 from ..log.records import Sent
 from ..runtime import ServerRuntime
+from ..stores.contract import Store
+from ..transactor import Transactor
 from . import subscribers
-from .topic import MAX_KEYS, Item, Topic, key_of
+from .topic import MAX_KEYS, PREFIX, Item, Topic, key_of
 
 
 class TopicHandle:
@@ -129,11 +131,18 @@ class TopicHandle:
 
     def drop(self) -> int:
         """Remove all its messages, and return how many. Subscribers are then told ``missed``."""
-        runtime = self._runtime()
-        count, before = 0, runtime.transact(self._key, lambda topic: topic.state.next)
-        while (dropped := runtime.transact(self._key, partial(Topic.drop_before, number=before))) == STEP:
-            count += dropped
-        return count + dropped
+        return drop(self._runtime().transactor, self._key)
+
+
+def topic_names(store: Store) -> list[str]:
+    return sorted(key.removeprefix(PREFIX) for key in store.keys(PREFIX))
+
+
+def drop(transactor: Transactor, key: str) -> int:
+    count, before = 0, transactor.transact(key, lambda topic: topic.state.next)
+    while (dropped := transactor.transact(key, partial(Topic.drop_before, number=before))) == STEP:
+        count += dropped
+    return count + dropped
 
 
 def _check_message(event: str | None, ttl: float | None) -> None:

@@ -61,6 +61,15 @@ class TopicState(LogState, tag="topic"):
         return not (self.size or self.kept_until)
 
 
+class TopicStatus(Struct):
+    """What is stored, which includes what has expired and is not yet swept."""
+
+    messages: int  # that hold no key
+    keys: int
+    size: int
+    published: float | None  # the time of the latest publish
+
+
 class Item(Struct, gc=False):
     """A message, and the position just after it."""
 
@@ -208,6 +217,10 @@ class Topic(Log[TopicState]):
     def read_on(self, since: Position, budget: int) -> Reading | None:
         """None if the reader may have missed something."""
         return self._read(since, budget) if self._is_whole_from(since) else None
+
+    def status(self) -> TopicStatus:
+        state = self.state
+        return TopicStatus(state.counts[PLAIN], state.counts[KEYED], state.size, state.stamp / 1e6 or None)
 
     def latest(self, count: int) -> list[Item]:
         """The last ``count`` messages of either kind."""

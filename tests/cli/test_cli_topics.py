@@ -1,0 +1,104 @@
+"""Topics from a shell: ``push --topic``, ``inspect --topics``, ``serve --topics`` and ``listen --topic``."""
+
+import json
+import os
+import pty
+import sys
+
+import pytest
+import requests
+from support import PATIENCE, on_shared_stores
+
+from simpleio.cli import main
+
+on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+
+
+@pytest.fixture
+def run(capfd):
+    def run(*arguments):
+        capfd.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capfd.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+@pytest.fixture
+def start(programs):
+    return lambda *arguments, **options: programs.piped(
+        sys.executable, "-m", "simpleio", *arguments, **options
+    )
+
+
+@on_shared_stores
+def test_push_look_and_drop(run, store, server):
+    for arguments in [
+        ["one", "--event", "e"],
+        ["old", "--key", "k"],
+        ["--json", "[2]", "--key", "k"],
+        ["three"],
+    ]:
+        assert run("push", store, "--topic", "t", *arguments) == (0, [], "simpleio: stored 1 message(s)\n")
+    position = server.topic("t").position()
+    assert run("inspect", store, "--topic", "absent")[1][0]["published"] is None
+    assert run("inspect", store, "--topic", "absent", "--peek")[:2] == run("inspect", store)[:2] == (0, [])
+    [row] = run("inspect", store, "--topics")[1]
+    assert (row["topic"], row["messages"], row["keys"]) == ("t", 2, 1)
+    _, (keyed, last), err = run("inspect", store, "--topic", "t", "--peek", "--limit", 2)
+    assert (keyed["key"], keyed["body"], keyed["expires"]) == ("k", [2], None) and "--limit" in err
+    assert (last["position"], last["time"]) == (position, row["published"])
+    assert run("push", store, "--topic", "t", "four", "--keep", 1)[0] == 0
+    assert [each.body for each in server.topic("t").history()] == [[2], "four"]
+    assert run("inspect", store, "--topic", "t", "--drop", "--yes")[2] == "simpleio: dropped 2 message(s)\n"
+    assert server.topic("t").history() == []
+
+
+@on_sqlite
+def test_lines_go_to_a_topic_and_a_terminal_gets_tables(start, store, server):
+    assert start("push", store, "--topic", "t").communicate("a\nb\n", PATIENCE)[1].endswith("2 message(s)\n")
+    for arguments, first, rows in [(["--topics"], "TOPIC", 1), (["--topic", "t", "--peek"], "POSITION", 2)]:
+        terminal, end = pty.openpty()
+        assert start("inspect", store, *arguments, stdout=end).wait(PATIENCE) == 0
+        head, *lines = os.read(terminal, 10_000).decode().splitlines()
+        os.close(terminal), os.close(end)
+        assert head.startswith(first) and len(lines) == rows
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("push", "USER"),
+        ("push alice hello --topic t", "not both"),
+        ("push alice hello --key k", "need --topic"),
+        ("push --topic t hello --wait", "no replies"),
+        ("push --topic t hello --event simpleio:missed", "simpleio: a topic's event"),
+        ("inspect alice --topic t", "only one"),
+        ("inspect --topics --topic t", "only one"),
+        ("inspect --topic t --retry", "never fail"),
+        ("inspect --topic t --drop", "--yes"),
+        ("inspect --topic t --drop one.1", "as a whole"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(run, store, server, words, cause):
+    server.topic("t").publish("kept")
+    command, *rest = words.split()
+    status, _, err = run(command, store, *rest)
+    assert status == 2 and cause in err
+    assert [each.body for each in server.topic("t").history()] == ["kept"] and server.users() == []
+
+
+def test_the_ready_server_opens_only_the_topics_that_it_is_told_to(start):
+    for options, statuses in [
+        ([], [403, 403, 403]),
+        (["--topics", "news:*", "--topics", "a"], [200, 200, 403]),
+    ]:
+        url = start("serve", "--port", "0", *options).stderr.readline().split()[-1]
+        headers = {"Prefer": "wait=0"}
+        answers = [
+            requests.get(url, {"topic": name}, headers=headers, timeout=PATIENCE)
+            for name in ("news:1", "a", "b")
+        ]
+        assert [answer.status_code for answer in answers] == statuses
