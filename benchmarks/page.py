@@ -23,6 +23,7 @@ TITLES = {
     "idle": "Idle clients",
     "crowd": "A large crowd",
     "fanout": "A publish on each store",
+    "topics": "Topics",
     "shell": "The command line",
     "scale": "Ten times the size",
     "soak": "A million messages",
@@ -126,7 +127,8 @@ def merge(documents: list[dict[str, Any]]) -> dict[str, Any]:
     return {**documents[-1], "versions": versions, "suites": suites}
 
 
-def figures(results: dict[str, Any]) -> str:
+def figures(results: dict[str, Any], page: str) -> str:
+    """A suite that has no results keeps the table that it has in ``page``."""
     machine = "{processor}, {cores} cores, {memory_gib} GiB, {system}".format(**results["hardware"])
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     runs = " or ".join(map(str, sorted({suite["runs"] for suite in results["suites"].values()})))
@@ -139,6 +141,8 @@ def figures(results: dict[str, Any]) -> str:
             parts += [note for note in suite["notes"] if note.startswith("Skipped")]
             if suite["failure"]:
                 parts.append("This suite did not finish, so some of its rows are missing.")
+        elif kept := re.search(rf"^{title}\n~+\n.*?(?=\n\n[^\n]+\n~+\n|\n\n\.\. end)", page, re.M | re.S):
+            parts.append(kept[0])
         if not suite or suite["failure"]:
             print(f"{name}: {suite['failure'] if suite else 'no results'}", file=sys.stderr)
     return "\n\n".join(parts)
@@ -175,7 +179,7 @@ def main() -> None:
         parser.error(f"the headline needs results of {', '.join(HEADLINE)}")
     page, readme = arguments.root / "docs/performance.rst", arguments.root / "README.rst"
     texts = {path: fill(path.read_text("utf-8"), "headline", headline(rows)) for path in (page, readme)}
-    texts[page] = fill(texts[page], "figures", figures(results))
+    texts[page] = fill(texts[page], "figures", figures(results, texts[page]))
     for path, text in texts.items():
         path.write_text(text, "utf-8")
     chart(rows, page.with_suffix(".svg"))

@@ -26,7 +26,7 @@ SPARE_FILES = 100
 class Line:
     """One kept-alive connection, with an event stream that has no protocol."""
 
-    application = "floor"
+    application = "crowds:floor"
 
     def __init__(self, port: int, number: int) -> None:
         self.socket = socket.create_connection((HOST, port), PATIENCE)
@@ -75,13 +75,16 @@ class Line:
         yield
         self.head()
 
+    def note(self, event: bytes) -> object:
+        """Keep what is needed to resume after this event."""
+
     def stay(self) -> None:
         """Do what an idle client does when its server has written to it."""
         raise NotImplementedError
 
 
 class Ours(Line):
-    application = "ours"
+    application = "crowds:ours"
 
     def greet(self) -> Iterator[None]:
         number = self.number
@@ -120,7 +123,7 @@ class Ours(Line):
 
 
 class SocketIO(Line):
-    application = "socket_io"
+    application = "crowds:socket_io"
 
     def greet(self) -> Iterator[None]:
         headers = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
@@ -147,29 +150,34 @@ class SocketIO(Line):
         self._write(b"3")
 
 
+def greet(lines: list[Any]) -> None:
+    """All at once."""
+    greetings = [line.greet() for line in lines]
+    while greetings:
+        greetings = [each for each in greetings if next(each, False) is None]
+
+
 class Crowd:
     """``memory`` is the kB by which each client has grown the worker."""
 
     def __init__(self, served: Served, kind: type[Line], count: int, stack: ExitStack) -> None:
         self._stack = stack
         self._port = urlsplit(served.url).port or 80
-        self._control = RemoteEnd(served.url)
+        self.control = RemoteEnd(served.url)
         self._worker = psutil.Process(served.pid)
         self._published = 0
         self._ack_lines: list[Line] = []
-        self._control.call("publish", "")
+        self.control.call("publish", "")
         before = self._worker.memory_info().rss
-        self._control.call("enrol", count)
+        self.control.call("enrol", count)
         self.lines: list[Any] = []
         for first in range(0, count, AT_ONCE):
-            group = [self._open(kind, number) for number in range(first, min(first + AT_ONCE, count))]
-            greetings = [line.greet() for line in group]
-            while greetings:
-                greetings = [each for each in greetings if next(each, False) is None]
+            group = [self.open(kind, number) for number in range(first, min(first + AT_ONCE, count))]
+            greet(group)
             self.lines += group
-        self.memory = (self._worker.memory_info().rss - before) / count / 1000
+        self.memory = (self._worker.memory_info().rss - before) / max(count, 1) / 1000
 
-    def _open(self, kind: type[Line], number: int) -> Line:
+    def open(self, kind: type[Line], number: int) -> Line:
         line = kind(self._port, number)
         self._stack.callback(line.socket.close)
         return line
@@ -181,7 +189,7 @@ class Crowd:
         """
         self._published += 1
         body = f"{self._published:08}{TEXT[8:]}"
-        caller = self._open(Line, 0)
+        caller = self.open(Line, 0)
         while self._worker.cpu_percent(0.1) > 20:
             pass
         start = time.perf_counter()
@@ -191,13 +199,15 @@ class Crowd:
         reached = time.perf_counter()
         if "error" in outcome or not all(event.count(body.encode()) == 1 for event in events):
             raise CheckFailed(f"a client did not get the message once: {outcome}")
+        for line, event in zip(self.lines, events, strict=True):
+            line.note(event)
         if isinstance(self.lines[0], Ours):
             self._acknowledge([line.acks(event) for line, event in zip(self.lines, events, strict=True)])
         return (reached - start) * 1000, (time.perf_counter() - start) * 1000
 
     def _acknowledge(self, requests: list[str]) -> None:
         """Each in a request of its own, on a pool of connections such as a reverse proxy keeps."""
-        pool = self._ack_lines = self._ack_lines or [self._open(Line, 0) for _ in requests[:AT_ONCE]]
+        pool = self._ack_lines = self._ack_lines or [self.open(Line, 0) for _ in requests[:AT_ONCE]]
         for number in range(len(requests) + len(pool)):
             line = pool[number % len(pool)]
             if number >= len(pool) and "session" not in line.answer():
@@ -216,7 +226,7 @@ class Crowd:
                 for key, _ in selector.select(left):
                     key.data.stay()
             share = float(self._worker.cpu_percent())
-        if (held := self._control.call("held")) != len(self.lines):
+        if (held := self.control.call("held")) != len(self.lines):
             raise CheckFailed(f"only {held} of {len(self.lines)} clients were still connected")
         return share
 
@@ -235,7 +245,7 @@ def gather(
 ) -> Iterator[Crowd]:
     """``period`` is the seconds that a stream lasts, or between pings."""
     env = {"BENCHMARK_STORE": store, "BENCHMARK_PERIOD": str(period)}
-    with uvicorn(f"{__name__}:{kind.application}", env) as served, ExitStack() as stack:
+    with uvicorn(f"{__package__}.{kind.application}", env) as served, ExitStack() as stack:
         yield Crowd(served, kind, count, stack)
 
 

@@ -46,7 +46,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     passed: tuple[str, ...] = ()  # see `Run.passer`
     births: int | None = None  # once it has been answered: later clients than this are not given it
     starts: tuple[str, ...] = ()  # the runs that have said that they start its handler, and no more
-    error: str | None = None
+    error: str | None = None  # of a refusal: one that is pending, or the one that made it fail
     data: bytes = b""  # the JSON that came with the error
     alias: str = ""  # its id, if that was needed before it had a number: see `Log.find`
     key: str = ""  # in a topic

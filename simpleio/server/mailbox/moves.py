@@ -59,7 +59,7 @@ it stops or resumes receiving    what is kept for it; ``losses``                
 ================================ ============================================== ======================
 
 A restore puts entries and places back together, as they were in the copy. What the clients have done since
-shows only in their cursors, so `resume` is where the two are reconciled.
+shows only in their cursors, so `resume` is where the two are reconciled, with `_store_forgot_acks`.
 """
 
 from collections.abc import Callable, Iterator
@@ -322,6 +322,7 @@ def _store_forgot_acks(box: Mailbox, client: Client, position: Position) -> bool
     """The client holds nothing, so a message behind its cursor that awaits it shows that the store went back.
 
     It is given those again. It repeats an answer from memory, and decides afresh whether to pass.
+    Only the first few are looked at, whatever the backlog.
     """
     floor = client.place.floor
     for status in DELIVERABLE if position.seq > floor else ():
@@ -538,10 +539,10 @@ def settle_refusals(box: Mailbox) -> None:
         if len(settled) == STEP:
             box.tidy_at(box.now)
             break
-    _fail(box, [(entry, _refusal(box, entry)) for entry in settled])
+    _fail(box, [(entry, _text_of_refusal(box, entry)) for entry in settled])
 
 
-def _refusal(box: Mailbox, entry: Entry) -> str:
+def _text_of_refusal(box: Mailbox, entry: Entry) -> str:
     if box.holders([entry]):
         return f"{(entry.error or '')[:MAX_ERROR]} (another client had fetched it, and may have run it)"
     return entry.error or ""
