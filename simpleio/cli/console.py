@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from .. import Message
+from .. import Message, TopicMessage
 
 DONE, UNCONFIRMED, MISTAKE, CLOSED_PIPE = 0, 1, 2, 141
 
@@ -78,7 +78,10 @@ def write_text(text: str) -> None:
 
 
 def record(message: Message) -> dict[str, Any]:
-    return {"id": message.id, "event": message.event, "date": message.date, "body": message.body}
+    fields = {"id": message.id, "event": message.event, "date": message.date, "body": message.body}
+    if isinstance(message, TopicMessage):
+        fields.update(key=message.key, position=message.position, ttl=message.ttl)
+    return fields
 
 
 class Service:
@@ -86,9 +89,9 @@ class Service:
 
     def __init__(self) -> None:
         self._ended = threading.Event()
-        self._failure: OSError | None = None
+        self._failure: Exception | None = None
 
-    def end(self, failure: OSError | None = None) -> None:
+    def end(self, failure: Exception | None = None) -> None:
         if failure is not None:
             logging.disable()  # whatever follows is only its consequence
         self._failure = self._failure or failure

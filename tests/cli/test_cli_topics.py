@@ -102,3 +102,24 @@ def test_the_ready_server_opens_only_the_topics_that_it_is_told_to(start):
             for name in ("news:1", "a", "b")
         ]
         assert [answer.status_code for answer in answers] == statuses
+
+
+def test_listen_follows_a_topic_from_where_it_is_told_to(run, start, running, server):
+    server.may_subscribe(lambda user, topic: topic == "t")
+    topic, listen = server.topic("t"), ("listen", running.url, "--client-id", "ann", "--topic")
+    server.send("ann", "for the mailbox")
+    topic.publish("state", key="k"), topic.publish_many([1, 2, 3])
+    status, lines, _ = run(*listen, "t", "--history", 2, "--count", 2)
+    assert (status, [(line["key"], line["body"]) for line in lines]) == (0, [("k", "state"), (None, 2)])
+    process = start(*listen, "t", "--since", lines[-1]["position"], "--count", "2")
+    assert json.loads(process.stdout.readline())["body"] == 3
+    topic.publish("live")
+    assert json.loads(process.communicate(timeout=PATIENCE)[0])["body"] == "live" and process.returncode == 0
+    missed, state = run(*listen, "t", "--since", "-of_no_topic.1.1", "--count", 1)[1]
+    assert (missed, state["body"]) == ({"missed": True}, "state")
+    assert server.mailbox("ann").status().waiting == 1
+
+    process = start(*listen, "t", "--since", "nonsense")
+    assert "not a position" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 2
+    assert any("refused this topic" in line for line in start(*listen, "secret").stderr)
+    assert run("listen", running.url, "--history", 1)[0] == 2
