@@ -1,21 +1,25 @@
 """The promise of topics, under seeded schedules: a subscriber's view is the topic's, or it was told `missed`.
 
-The topics, feeds, waiters and requests are the real ones, in two processes that share a store. The model is
-their driver, their threads, the network and the clock, and it picks what takes the next step.
+The topics, feeds, waiters and requests are the real ones, in two processes that share a store, and so is the
+client's core. The model is their drivers, threads, network and clock, and it picks what takes the next step.
 """
 
 import copy
-import json
 import math
 import random
 import re
 from collections import Counter, deque
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
+from simpleio.client.link.backoff import Backoff
+from simpleio.client.link.retry import RetryState
+from simpleio.client.timings import Timings
+from simpleio.client.topics.protocol import Answer, Lane, Reader, TopicsProtocol
 from simpleio.protocol.sse import SSEParser
-from simpleio.protocol.topics import MISSED_EVENT, SubscribeRequest, Wanted
+from simpleio.protocol.topics import MISSED_EVENT, SubscribeRequest, SubscribeResponse, Wanted
 from simpleio.server import kinds, steps
 from simpleio.server.http.waiters import Waiters
 from simpleio.server.log.records import Sent
@@ -120,7 +124,7 @@ class View:
 
     def __init__(self, world, name):
         self.world, self.name, self.history = world, name, world.random.choice([0, 2, 100])
-        self.position, self.got, self.owed_from, self.excused = None, [], math.inf, set()
+        self.position, self.got, self.owed_from = None, [], math.inf
         if world.random.random() < 0.3:  # a page, which was rendered with the keys
             self.position = str(world.transact(name, Topic.head))
             self.got, self.owed_from = sorted(world.keys(name).values()), len(world.messages)
@@ -128,13 +132,14 @@ class View:
     def miss(self):
         assert self.world.losses, "missed, though nothing is ever lost"
         self.world.seen["missed"] += 1
-        self.got, self.owed_from, self.excused = [], math.inf, set()
+        self.got, self.owed_from = [], math.inf
 
     def move(self, position, published):
         self.world.seen["in a start"] += position.count(".") > 2
         self.position, self.owed_from = position, min(self.owed_from, published)
 
-    def take(self, number):
+    def take(self, number, position, published):
+        self.move(position, published)
         self._check_up_to(self.world.messages[number].past)
         self.got.append(number)
         self.world.seen["messages"] += 1
@@ -152,25 +157,29 @@ class View:
         past = self.world.logs[self.name]
         self._check_up_to(past)
         ours, topics = self.world.keys(self.name, self.got), self.world.keys(self.name)
-        assert all(ours.get(key) == topics.get(key) for key in KEYS.keys() - self.excused), "other keys"
+        for key in KEYS:
+            # A known limit: it passed over a replaced value, was cut off short of the replacement, and then
+            # a restore brought the value back. Its position is one that the restored topic has.
+            is_excused = topics.get(key) in self.world.revived and topics[key] not in self.got
+            assert ours.get(key) == topics.get(key) or is_excused, "other keys"
 
 
 class Client:
-    """Written from the protocol's description. It handles one thing a step, so a cut can fall anywhere."""
+    """It hands over one thing a step, so a cut can fall anywhere."""
 
-    def __init__(self, world, run):
-        self.world, self.run, self.kind = world, run, world.random.choice(["poll", "stream", "plain"])
-        self.views = [View(world, name) for name in NAMES[: 1 if self.kind == "plain" else 2]]
-        self.request, self.inbox, self.sent = None, deque(), []
+    def __init__(self, world, kind, names):
+        self.world, self.kind, self.views = world, kind, [View(world, name) for name in names]
+        self.run, self.request, self.inbox, self.sent = str(world.random.random()), None, deque(), []
+        self.restart()
 
     def step(self):
         if self.inbox:
             method, *arguments = self.inbox.popleft()
             method(*arguments)
         elif self.request and self.request.output:
-            (self._read_events if self.kind == "plain" else self._read_parts)(*self.request.output.popleft())
+            self.read(*self.request.output.popleft())
         elif self.request is None or self.request.is_over:
-            self.sent.append([Wanted(view.name, view.position, view.history) for view in self.views])
+            self.sent.append(self.ask())
             self.request = self.send(self.sent[-1])
         else:
             return False
@@ -180,35 +189,58 @@ class Client:
         self.world.requests.append(Request(self.world, self.kind, self.run, wanted))
         return self.world.requests[-1]
 
-    def _handle(self, view, number, position, published):
-        view.move(position, published)
-        view.take(number)
-
-    def _read_parts(self, data, published):
-        for part in json.loads(data.removeprefix(b"data: "))["parts"]:
-            view = self.views[part["at"]]
-            self.inbox += [(view.miss,)] * part.get("missed", False)
-            if part.get("missed"):
-                self.inbox.append((setattr, view, "position", None))
-            for each in part.get("messages", []):
-                self.inbox.append((self._handle, view, int(each["event"]), each["position"], published))
-            self.inbox.append((view.move, part["position"], published))
-
-    def _read_events(self, data, published):
-        [view] = self.views
-        for event in SSEParser().feed(data):
-            if event.type == MISSED_EVENT:
-                self.inbox.append((view.miss,))
-            else:
-                self.inbox.append((self._handle, view, int(event.type), event.last_event_id, published))
-        self.inbox.append((view.move, re.findall(r"(?m)^id: (.+)", data.decode())[-1], published))
-
     def cut(self):
         """The server may not notice."""
         if self.request and self.world.random.random() < 0.5:
             self.request.end()
         self.request = None
+
+    def restart(self):
+        """Only the views' positions are left."""
+        self.request = None
         self.inbox.clear()
+
+
+class EventSource(Client):
+    def ask(self):
+        return [Wanted(view.name, view.position, view.history) for view in self.views]
+
+    def read(self, data, published):
+        [view] = self.views
+        for event in SSEParser().feed(data):
+            if event.type == MISSED_EVENT:
+                self.inbox.append((view.miss,))
+            else:
+                self.inbox.append((view.take, int(event.type), event.last_event_id, published))
+        self.inbox.append((view.move, re.findall(r"(?m)^id: (.+)", data.decode())[-1], published))
+
+
+class OurClient(Client):
+    """Around the Python client's core. It asks again at once, whatever delay the core would like."""
+
+    def restart(self):
+        super().restart()
+        self._core, self._call = TopicsProtocol(self.run, RetryState(Backoff(), 1), 60, True, Timings()), None
+        for view in self.views:
+            self._core.add(Reader(view, view.name, view.position, view.history))
+
+    def ask(self):
+        if self._call:
+            self._core.abort(self._call, self.world.now)
+        self._call = self._core.begin(Lane.POLL, self.world.now)
+        return self._call.request.subscribe
+
+    def read(self, data, published):
+        response = msgspec.json.decode(data.removeprefix(b"data: "), type=SubscribeResponse)
+        report = self._core.streamed if data.startswith(b"data: ") else self._core.succeeded
+        report(self._call, Answer(response, len(data)), self.world.now)
+        while self._core.inbox:
+            news = self._core.inbox[0]
+            view = news.reader.owner
+            self.inbox += [(view.miss,), (setattr, view, "position", None)] * news.missed
+            self.inbox += [(view.take, int(each.event), each.position, published) for each in news.messages]
+            self.inbox.append((view.move, news.position, published))
+            self._core.handed_over()
 
 
 class World:
@@ -219,7 +251,7 @@ class World:
         monkeypatch.setattr(subscribers, "random", self.random)
         self.messages, self.logs, self.seen = [], dict.fromkeys(NAMES, ()), Counter()
         self.processes = [Process(self, origin) for origin in "pq"]
-        self.requests, self.clients = [], []
+        self.requests, self.clients, self.revived = [], [], set()
         self.back_up()
 
     def transact(self, name, action):
@@ -262,6 +294,8 @@ class World:
         records, logs = copy.deepcopy(self._backup)
         self.data.records.clear()
         self.data.records.update(records)
+        for name in NAMES:
+            self.revived |= set(self.keys(name, logs[name]).values()) - set(self.keys(name).values())
         self.logs = logs
         self.now += 5
         for process in self.processes:
@@ -274,7 +308,12 @@ class World:
         self.transact(self.random.choice(NAMES), kinds.tidy)
 
     def join(self):
-        self.clients = [*self.clients[-3:], Client(self, f"run{self.random.random()}")]
+        kind = self.random.choice(["poll", "stream", "plain"])
+        client = EventSource(self, kind, NAMES[:1]) if kind == "plain" else OurClient(self, kind, NAMES)
+        self.clients = [*self.clients[-3:], client]
+
+    def restart(self):
+        self.random.choice(self.clients).restart()
 
     def cut(self):
         self.random.choice(self.clients).cut()
@@ -301,7 +340,14 @@ class World:
                 view.check_all()
 
     def run(self):
-        weights = {self.publish: 25, self.work: 40, self.cut: 8, self.copy_late: 3, self.join: 4}
+        weights = {
+            self.publish: 25,
+            self.work: 40,
+            self.cut: 5,
+            self.restart: 6,
+            self.copy_late: 3,
+            self.join: 4,
+        }
         weights |= {self.pass_time: 5, self.sweep: 3, self.settle: 2}
         if "drop" in self.losses:
             weights[self.drop] = 1
