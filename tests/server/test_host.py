@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -116,6 +117,46 @@ def test_idle_clients_leave_the_site_as_it_was(programs, postgres, query, new_cl
     response = poll(url, tabs, wait=0)
     assert response.headers["Body-Size"] == str(len(response.request.body))
     assert "Set-Cookie" not in response.headers and query(*expiry) == expiry_at_login
+
+
+def event_source(url, cookies, ended):
+    """Returns the first data of alice's topic. After a response with none, it resumes as a browser does."""
+    headers = {}
+    while not ended.wait(0.2):
+        with requests.get(
+            f"{url}messages?topic=alice&history=1", headers=headers, cookies=cookies, stream=True, timeout=40
+        ) as response:
+            assert response.status_code == 200 and "Set-Cookie" not in response.headers
+            for line in response.iter_lines(1):
+                name, _, value = line.decode().partition(": ")
+                if name == "id":
+                    headers["Last-Event-ID"] = value
+                elif name == "data":
+                    return value
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.slow
+def test_idle_subscribers_leave_the_site_as_it_was(programs, postgres, query, new_client, stack, setup):
+    """Half are plain event streams, which are held only where they can be streamed. The hook uses the ORM."""
+    program, app, options, places = SETUPS[setup]
+    url = getattr(programs, program)(f"django_site:{app}", *options, env=environment(postgres, setup)).url
+    tabs, visitor, half, got = login(url, "alice"), login(url, "bob"), IDLE_CLIENTS // 2, Seen()
+    pool, ended = ThreadPoolExecutor(half), threading.Event()
+    stack.callback(ended.set)
+    sources = [pool.submit(event_source, url, tabs, ended) for _ in range(half)]
+    clients = [new_client(f"{url}messages", cookies=tabs, receive=False) for _ in range(half)]
+    subscriptions = [client.connect().subscribe("alice", got.body) for client in clients]
+    eventually(lambda: all(subscription.position for subscription in subscriptions))
+    eventually(lambda: page(url)["held"] == min(places, IDLE_CLIENTS if "streams" in setup else half))
+
+    with ThreadPoolExecutor(1) as visits:
+        users = visits.submit(lambda: {page(url, visitor)["user"] for _ in range(10)})
+        assert users.result(PROMPT) == {"bob"}
+    eventually(lambda: connections(query) == 0, PROMPT)
+
+    page(url, path="send/alice")
+    assert got.wait(half) == [source.result(PROMPT) for source in sources] == ["news"] * half
 
 
 @pytest.mark.parametrize("setup", ["gunicorn, gevent", "async view, async login, streams"])

@@ -54,6 +54,7 @@ async def authenticate(request):
 if os.environ.get("AUTHENTICATE") == "async":
     server = simpleio.Server("memory://", authenticate=authenticate, timings=timings)
     server.on()(lambda message: django.db.connection.in_atomic_block)
+server.may_subscribe(lambda user, topic: auth.get_user_model().objects.filter(username=topic).exists())
 view = getattr(simpleio.django, os.environ.get("VIEW", "view"))
 
 
@@ -89,6 +90,7 @@ def page(request):
 
 def send(request, name):
     server.send(name, "secret")
+    server.topic(name).publish("news")
     return page(request)
 
 
