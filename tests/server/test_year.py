@@ -20,9 +20,11 @@ import psycopg
 import pytest
 import redis
 import werkzeug.test
+from peers import Reader
 from programs import need
 
 import simpleio
+from simpleio.server.topics.topic import MOST_PAUSES
 
 HOUR, DAY = 3600, 86_400
 SECOND_MONTH, YEAR = 8, 52  # weeks
@@ -183,7 +185,7 @@ class Run:
     def __init__(self, server, user, id=None, **fields):
         self.id = id or secrets.token_hex(6)
         self._http = werkzeug.test.Client(server, use_cookies=False)
-        self._headers = {"Prefer": "wait=0", "User": user}
+        self._headers = {"Prefer": "wait=0", "X-User": user}
         stream = secrets.token_hex(6)
         self._fields = {"client": self.id, "stream": stream, "run": stream, "floor": 1, **fields}
         self._fields["session"] = self._post(poll=False)["session"]
@@ -213,9 +215,10 @@ class Run:
         self._post(bye=True, **fields)
 
 
-def site(url, authenticate=lambda request: request.headers["User"]):
+def site(url, authenticate=lambda request: request.headers["X-User"]):
     server = simpleio.Server(url, authenticate=authenticate)
     server.on()(lambda message: message.body)
+    server.may_subscribe(lambda user, topic: True)
     return contextlib.closing(server)
 
 
@@ -286,6 +289,26 @@ def visit(server, week):
     named.close()
 
 
+def use_topics(server, url, week):
+    """One topic lasts, with keys that come and go. Others are used for a week, dropped, or only looked at."""
+    board, ticket = server.topic("board", keep=20), server.topic(f"ticket {week:02}")
+    laptop = Reader(server, "board", since=board.position())
+    for number in range(4):
+        board.publish(LARGE, key="status"), board.publish(number, ttl=30 * DAY)
+    board.publish(True, key=f"typing {week:02}", ttl=3)
+    board.publish(LARGE, key=f"banner {week:02}"), board.publish(None, key=f"banner {week - 1:02}")
+    assert laptop.read()[:5] == [0, 1, 2, LARGE, 3]
+    ticket.publish(LARGE), ticket.publish(LARGE, key="status")
+    server.topic(f"ticket {week - 1:02}").drop()
+    server.topic(f"unused {week:02}").position()
+    server.disconnect(f"leaver {week:02}")
+    with site(url) as worker:  # which notes itself in the topic, and is gone next week
+        http = werkzeug.test.Client(worker)
+        with http.get(query_string="topic=board", headers={"X-User": "alice"}, multithread=True) as stream:
+            board.publish("live", key="status")
+            assert any(b"data: live" in part for part in stream.response)
+
+
 def cost_of_a_message(store, url):
     """The least of several, since the sweep has traffic of its own."""
     traffic, costs = Counter(), []
@@ -297,6 +320,7 @@ def cost_of_a_message(store, url):
             server.send("alice", number)
             assert run.handle() == [number]
             run.call(number)
+            server.topic("board").publish(number, key="status")
             costs.append(traffic - before)
         run.close()
     return {unit: min(cost[unit] for cost in costs) for unit in ("trips", "bytes")}
@@ -329,6 +353,8 @@ def test_a_year_leaves_the_store_as_small_and_a_message_as_cheap(kind, stack, pr
             lobby.check()
 
     server.join("alice", "news")
+    for _ in range(MOST_PAUSES):  # a topic's record notes this many, which two months would not give
+        server.topic("board").publish(LARGE, key="status"), server.disconnect("alice"), wait(1)
     sizes, costs = [], []
     for week in range(1, YEAR + 1):
         use_tabs(server, "alice")
@@ -338,6 +364,7 @@ def test_a_year_leaves_the_store_as_small_and_a_message_as_cheap(kind, stack, pr
         assert run_daemon(server) == (week > 1)
         come_and_go(server, week)
         visit(lobby, week)
+        use_topics(server, url, week)
         wait(60, 2 * HOUR)
         if week in (SECOND_MONTH, YEAR):
             sizes.append([store.sizes(each) for each in store.urls])
