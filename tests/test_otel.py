@@ -295,3 +295,14 @@ def test_the_example_in_the_docs_serves_prometheus():
     )
     assert re.search(r'simpleio_settled_messages_total\{.*simpleio_outcome="succeeded".*\} 1', shown)
     assert "simpleio_delivery_duration_seconds_bucket" in shown
+
+
+def test_a_topics_handler_is_traced_and_counted(seen):
+    with pair() as (server, client):
+        server.may_subscribe(lambda user, topic: True)
+        server.topic("t").publish_many([1, 0], "tick")
+        client.subscribe("t", lambda message: 1 / message.body, history=2)
+        good, bad = seen.spans("process", 2)
+    assert good.parent.span_id == seen.spans("send tick")[0].context.span_id
+    assert bad.attributes["error.type"] == "ZeroDivisionError"
+    assert (seen.total(CONSUMED, "handled"), seen.total(CONSUMED, "refused")) == (1, 1)

@@ -7,6 +7,7 @@ raises ``KeyboardInterrupt`` at the first such instant, then at the second, unti
 import itertools
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -28,7 +29,7 @@ def is_followed(frame, event):
     if frame.f_code is threading.Thread.start.__code__ and event == "c_return":
         return False
     while (frame := frame.f_back).f_code is not interrupt.__code__:
-        if frame.f_code is threading.Thread.start.__code__:
+        if frame.f_code in (threading.Thread.start.__code__, weakref.finalize.__call__.__code__):
             return False
     return True
 
@@ -189,3 +190,29 @@ def test_closing(running, new_client, elsewhere):
         client, deliveries = made
         elsewhere(client.close, 0)
         assert all(isinstance(delivery.exception(0), simpleio.Closed) for delivery in deliveries)
+
+
+@pytest.mark.parametrize("call", ["subscribe", "connect", "disconnect"])
+def test_subscriptions_go_on(running, server, new_client, elsewhere, call):
+    server.may_subscribe(lambda user, topic: True)
+    server.topic("t").publish("state", key="k")
+    clients = []
+
+    def prepare():
+        clients.append(client := new_client(running.url))
+        if call != "subscribe":
+            client.subscribe("t", lambda message: None)
+        if call != "connect":
+            client.connect()
+        return (
+            partial(client.subscribe, "t", lambda message: None)
+            if call == "subscribe"
+            else getattr(client, call)
+        )
+
+    for _ in at_each_instant(prepare):
+        client, seen = clients.pop(), Seen()
+        elsewhere(client.subscribe, "t", seen.body)
+        elsewhere(client.connect)
+        assert seen.wait(1) == ["state"]
+        client.close(0)

@@ -32,8 +32,8 @@ REFUSALS = (400, 401, 403, 404, 405, 500)  # statuses that waiting will hardly m
 
 
 class Lane(Enum):
-    POLL = "topics"
-    WATCH = "topics-watch"  # it only aborts the other's request
+    POLL = "subscribe"
+    WATCH = "subscribe-watch"  # it only aborts the other's request
 
 
 @dataclass(eq=False)
@@ -146,7 +146,7 @@ class TopicsProtocol(Generic[T]):
 
     def succeeded(self, call: Call, answer: Answer, now: float) -> Error | None:
         if answer.response.login is None:
-            return self.failed(call, ProtocolError(NO_TOPICS), now)
+            return self._fail(call, ProtocolError(NO_TOPICS), now, left=True, is_refusal=True)
         if self._end(call, now):
             self._polling.fallback.request_succeeded(call.started)
             had_cause = self._changes_user(answer.response) or self._take_in(call, answer, now)
@@ -169,17 +169,21 @@ class TopicsProtocol(Generic[T]):
         return None
 
     def failed(self, call: Call, error: Error, now: float, *, left: bool = True) -> Error | None:
-        if not self._end(call, now):
-            return None
         status = error.status if isinstance(error, TransportError) else None
         if status == 400:  # we send nothing malformed, so it has taken this for a mailbox's request
             error = ProtocolError(f"{NO_TOPICS} ({error})")
+        return self._fail(call, error, now, left=left, is_refusal=status in REFUSALS)
+
+    def _fail(self, call: Call, error: Error, now: float, *, left: bool, is_refusal: bool) -> Error | None:
+        """An unreadable answer is no refusal: that is also how one looks that was cut in its headers."""
+        if not self._end(call, now):
+            return None
         self._polling.failed(call, error, now, left=left)
         if left and call.wait:
             self._polling.cut(call, now)
         self.retry.fail(error, call.round, now)
         # A proxy may refuse only streams, and the plain request that follows will show that.
-        if not call.accepts_stream and (status in REFUSALS or isinstance(error, ProtocolError)):
+        if is_refusal and not call.accepts_stream:
             for reader in self.readers:
                 self._refuse(reader, error)
         return error

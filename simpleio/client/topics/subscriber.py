@@ -132,7 +132,7 @@ class Subscriber(Part):
 
     def _hand_over(self, news: News[Subscription], until: float, generation: int) -> bool:
         """False if the turn must end before all of it is done."""
-        subscription, messages, now = news.reader.owner, news.messages, clock.now
+        subscription, messages = news.reader.owner, news.messages
         if subscription._closed:
             return True
         if self._lanes is None:
@@ -144,7 +144,7 @@ class Subscriber(Part):
             subscription._missed()
         handle, received = subscription._handle, news.received
         for at in range(news.handled, len(messages)):
-            moment = now()
+            moment = clock.now()
             if (
                 moment > until
                 or subscription._closed
