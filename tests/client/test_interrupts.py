@@ -192,6 +192,7 @@ def test_closing(running, new_client, elsewhere):
         assert all(isinstance(delivery.exception(0), simpleio.Closed) for delivery in deliveries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["subscribe", "connect", "disconnect"])
 def test_subscriptions_go_on(running, server, new_client, elsewhere, call):
     server.may_subscribe(lambda user, topic: True)
