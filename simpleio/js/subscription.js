@@ -79,7 +79,7 @@ export class Reader {
   get hasRoom() { return this.#queuedBytes < WINDOW_BYTES / 4; }
 
   /** Its entry in a request. */
-  get wanted() { return { topic: this.topic, since: this.#since, history: this.#history }; }
+  get wanted() { return { topic: this.topic, since: this.#since, history: this.#history, refused: this.#isRefused }; }
 
   close() {
     this.#life.abort();

@@ -21,6 +21,7 @@ class Wanted(Struct, omit_defaults=True, gc=False):
     topic: str
     since: str | None = None
     history: Count = 0
+    refused: bool = False  # last time, so another error is no reason to answer early
 
 
 class SubscribeRequest(Struct, omit_defaults=True):

@@ -228,3 +228,15 @@ def test_a_damaged_topic_does_not_make_its_subscribers_spin(new_site, tmp_path):
         file.execute("DELETE FROM entries")
     answer = post(site, "t").json()
     assert answer["parts"][0]["status"] == 503 and answer["pause"]
+
+
+def test_only_a_new_refusal_cuts_a_poll_short(new_site, new_client):
+    site, errors = new_site(hold=2 * PATIENCE, offline_after=4 * PATIENCE), []
+    client = new_client(site.url, headers={"X-User": "alice"}, receive=False, stream=False)
+    client.subscribe("secret", print).signals.error.connect(lambda _, error: errors.append(error.status))
+    client.connect()
+    eventually(lambda: errors == [403] and site.server.stats()["held"])
+    time.sleep(0.2)  # for the request that follows the refusal
+    before = site.server.stats()["requests"]
+    time.sleep(1.2)
+    assert site.server.stats()["requests"] <= before + 1 and errors == [403]

@@ -134,7 +134,7 @@ class TopicsProtocol(Generic[T]):
         return self._polling.late_at
 
     def begin(self, lane: Lane, now: float) -> Call:
-        wanted = [Wanted(each.topic, each.since, each.history) for each in self.readers]
+        wanted = [Wanted(each.topic, each.since, each.history, bool(each.refusal)) for each in self.readers]
         wait = 0 if self.retry.doubtful else self._polling.hold(now)
         streams = wait > 0 and self._event_streams and self._polling.fallback.allows(now)
         size = sum(len(each.topic) + len(each.since or "") for each in wanted)

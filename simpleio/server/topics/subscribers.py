@@ -89,6 +89,7 @@ class Subscriber:
                 parts.append((at, wire.encode_part(error=str(refusal), status=refusal.status)))
         login = hashlib.sha256(f"{request.run} {self._user}".encode()).hexdigest()[:16]
         is_held = yield from self._listen((self._user, request.run))
+        told = [at for at, wanted in enumerate(request.subscribe) if wanted.refused] or ()
         del request
         found, has_more = yield from self._gather(_for_our_client)
         parts += found
@@ -103,7 +104,8 @@ class Subscriber:
         try:
             # An error alone does not end the wait, since the client would ask for that topic again at once.
             while not (self._has_news(parts) or self._must_pause()) and self._hold and woke is Woke.NEWS:
-                if (woke := (yield WaitForNews(UNHELD_PAUSE_S if parts else self._hold))) is Woke.NEWS:
+                until = self._hold if all(at in told for at, _ in parts) else min(self._hold, UNHELD_PAUSE_S)
+                if (woke := (yield WaitForNews(until))) is Woke.NEWS:
                     found, has_more = yield from self._gather(_for_our_client)
                     parts += found
         except TooLateToRefuse:
