@@ -30,13 +30,13 @@ import { Tabs } from "./tabs.js";
 import { Topics } from "./topics.js";
 import { Transport } from "./transport.js";
 import { checkName } from "./values.js";
-/** @import { TransportError } from "./errors.js" */
+/** @import { Events, TransportError } from "./errors.js" */
 /** @import { Handler } from "./handling.js" */
 /** @import { TopicHandler } from "./subscription.js" */
 /** @import { HeaderList } from "./transport.js" */
 
 /** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
-export class Client extends EventTarget {
+export class Client extends /** @type {new () => Events} */ (EventTarget) {
   #runtime = new Runtime(this);
   #transport;
   /** @type {Session} */ #session;
@@ -52,7 +52,7 @@ export class Client extends EventTarget {
    * @param {string | URL} url In a page, it may be relative.
    * @param {object} [options]
    * @param {HeaderList | (() => HeaderList | Promise<HeaderList>)} [options.headers] For every request.
-   * @param {RequestCredentials} [options.credentials] As for `fetch`.
+   * @param {RequestInit["credentials"]} [options.credentials] As for `fetch`.
    * @param {string} [options.clientId] An id whose place in the mailbox outlasts `close`.
    * @param {boolean} [options.stream] False never asks for streamed responses.
    */

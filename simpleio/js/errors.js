@@ -50,3 +50,12 @@ export class Closed extends Error { name = "Closed"; }
 export class QueueFull extends Error { name = "QueueFull"; }
 /** A body is past the limit of size, ours or a proxy's. */
 export class MessageTooLarge extends Error { name = "MessageTooLarge"; }
+
+/**
+ * An EventTarget whose events have an `error`.
+ * @typedef {(event: Event & {error?: any}) => unknown} Listener
+ * @typedef {Parameters<EventTarget["addEventListener"]>} Listening
+ * @typedef {{
+ *   addEventListener(type: string, listener: Listener | {handleEvent: Listener} | null, options?: Listening[2]): void,
+ *   removeEventListener: EventTarget["removeEventListener"], dispatchEvent: EventTarget["dispatchEvent"]}} Events
+ */

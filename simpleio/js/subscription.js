@@ -6,7 +6,7 @@
  */
 
 import { WINDOW_BYTES } from "./messages.js";
-/** @import { TransportError } from "./errors.js" */
+/** @import { Events, TransportError } from "./errors.js" */
 
 /**
  * @typedef {{id: string, topic: string, key: string | null, position: string, ttl: number | null,
@@ -17,11 +17,12 @@ import { WINDOW_BYTES } from "./messages.js";
  */
 
 /** Fires `missed` and `error`. One that has never had a listener goes to the console. */
-export class Subscription extends EventTarget {
+export class Subscription extends /** @type {new () => Events} */ (EventTarget) {
   /** @type {Set<string>} */ #heard = new Set();
   #reader;
 
-  /** @param {Reader} reader */
+  /** @param {{topic: string, handled: string | null, close(): void,
+   *   emit: (type: string, error?: unknown) => void}} reader A Reader, whose name would put it in the public types. */
   constructor(reader) {
     super();
     this.#reader = reader;
@@ -39,7 +40,7 @@ export class Subscription extends EventTarget {
   /** No handler starts, and no event fires, after this. */
   close() { this.#reader.close(); }
 
-  /** @param {Parameters<EventTarget["addEventListener"]>} given */
+  /** @param {Parameters<Events["addEventListener"]>} given */
   addEventListener(...given) {
     this.#heard.add(given[0]);
     super.addEventListener(...given);
