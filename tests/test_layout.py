@@ -129,6 +129,7 @@ def test_the_public_methods():
     client = """close connect connected disconnect flush id on open outbox receive reopen send send_many
         stats subscribe wait_closed wait_connected"""
     server = """apublish asend asend_many asgi check close disconnect first_time forget join leave mailbox
-        may_subscribe members on online publish respond send send_many stats topic topics users"""
+        may_subscribe may_work members on online publish queue queues respond send send_many stats topic
+            topics users"""
     for kind, names in [(simpleio.Client, client), (simpleio.Server, server)]:
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()

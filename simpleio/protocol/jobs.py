@@ -15,7 +15,7 @@ _FEW = Meta(max_length=MAX_SLOTS)
 
 
 class Report(Struct, omit_defaults=True, gc=False):
-    """How a claim ended: with a ``result``, with an ``error`` and its ``data``, or to ``retry`` in so long."""
+    """How a claim ended: with a ``result``, an ``error`` and its ``data``, or a time until its ``retry``."""
 
     claim: Token
     result: Raw = NO_BODY

@@ -22,6 +22,8 @@ from .http import replies, wsgi
 from .http.auth import Authenticate, Reload
 from .http.browsers import Browsers
 from .http.gateway import Gateway
+from .jobs.handle import JobQueueHandle
+from .jobs.inspection import queue_names
 from .log.records import RESERVED, Sent
 from .mailbox import clients, handle
 from .rules import Rules, Timings
@@ -299,6 +301,25 @@ class Server:
         if not callable(hook):
             raise TypeError("write @server.may_subscribe or @server.may_subscribe(public=True)")
         self._gateway.gate = Gate(hook, public)
+        return hook
+
+    def queue(self, name: str | int | UUID) -> JobQueueHandle:
+        """A handle on a job queue, each of whose jobs goes to one worker. Making it stores nothing."""
+        return JobQueueHandle(self._runtime, self._codec, self._name("queue", name))
+
+    def queues(self) -> list[str]:
+        """The job queues that have jobs, outcomes or workers, sorted. Raises ``StoreError``."""
+        return queue_names(self._runtime().store)
+
+    def may_work(self, hook: F, /) -> F:
+        """Decorate the function ``(user, queue)`` that says who may take jobs. Without one, nobody may.
+
+        It runs at each request of a worker, and may be ``async`` under ASGI. On an anonymous server the user
+        is None.
+        """
+        if not callable(hook):
+            raise TypeError("write @server.may_work")
+        self._gateway.may_work = hook
         return hook
 
     def first_time(self, message: Message, connection: object) -> bool:

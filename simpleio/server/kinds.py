@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from .jobs import queue
+from .jobs.queue import JobQueue, QueueState
 from .log.log import Log
 from .log.records import RESERVED, LogState
 from .log.transaction import Transaction, decode
@@ -14,7 +16,9 @@ from .mailbox.records import MailboxState
 from .rules import Rules
 from .topics.topic import Topic, TopicState
 
-_states = msgspec.msgpack.Decoder(MailboxState | TopicState).decode
+KINDS: dict[type[LogState], type[Log[Any]]] = {MailboxState: Mailbox, TopicState: Topic, QueueState: JobQueue}
+
+_states = msgspec.msgpack.Decoder(MailboxState | TopicState | QueueState).decode
 
 
 def is_listed(key: str, prefix: str) -> bool:
@@ -23,7 +27,9 @@ def is_listed(key: str, prefix: str) -> bool:
 
 
 def new_state(key: str) -> LogState:
-    return TopicState() if key.startswith(RESERVED) else MailboxState()
+    if not key.startswith(RESERVED):
+        return MailboxState()
+    return QueueState() if key.startswith(queue.PREFIX) else TopicState()
 
 
 def _read_state(saved: bytes) -> LogState:
@@ -48,8 +54,7 @@ def tidy(log: Log[Any]) -> None:
 
 
 def open_log(transaction: Transaction, rules: Rules, origin: str) -> Log[Any]:
-    kind = Topic if type(transaction.state) is TopicState else Mailbox
-    log = kind(transaction, rules, origin)
+    log = KINDS[type(transaction.state)](transaction, rules, origin)
     if transaction.behind:
         log.accept_staged()
     return log

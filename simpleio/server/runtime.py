@@ -28,8 +28,10 @@ from .http.auth import HookTurns
 from .http.waiters import Waiter, Waiters
 from .inbound.heartbeat import Heartbeat
 from .inbound.recorder import Recorder
+from .jobs.results import Results
+from .jobs.workers import cancels_of
 from .log.log import Effects
-from .log.transaction import WAKE, Damaged
+from .log.transaction import CANCELS, RESULTS, WAKE, Damaged
 from .mailbox.presence import Presence
 from .mailbox.sending import MailboxSender
 from .rules import Rules
@@ -69,6 +71,7 @@ class ServerRuntime(CommitFollower):
         self.transact = self.transactor.transact
         self.waiters = Waiters()
         self.feeds = Feeds(self.transactor, self.waiters)
+        self.results = Results(self.transactor)
         self.heartbeat = Heartbeat(partial(opener, self) if self.store.shared else None, rules.timings)
         self.recorder = Recorder(self.transact, self.heartbeat)
         self.isolation = threading.Lock()  # held by the request that is running an isolated suspect
@@ -153,10 +156,8 @@ class ServerRuntime(CommitFollower):
             self._presence.resolve(key, effects.presence, committed=False)
         if isinstance(error, StoreError):
             self.sender.settle_in_doubt(effects.outcomes)
-            if effects.woken:
-                self.waiters.wake(key)
-            if effects.has_published:
-                self.feeds.note_news(key)
+            for news in effects.news:
+                self._pass_on(key, news)
             self._report(key, error)
 
     def committed(self, key: str, effects: Effects) -> None:
@@ -167,10 +168,8 @@ class ServerRuntime(CommitFollower):
             log.info("The store works again")
         if effects.outcomes:
             self.sender.settle(effects.outcomes)
-        if effects.woken:
-            self.waiters.wake(key)
-        if effects.has_published:
-            self.feeds.note_news(key)
+        for news in effects.news:
+            self._pass_on(key, news)
         if effects.is_gone:
             with contextlib.suppress(StoreError):  # the commit stands, so its caller must not hear otherwise
                 self.store.leave_channels(key)
@@ -202,18 +201,28 @@ class ServerRuntime(CommitFollower):
     # Background work
 
     def is_waiting(self) -> bool:
-        return self.waiters.count > 0 or self.sender.is_waiting
+        return self.waiters.count > 0 or self.sender.is_waiting or self.results.is_waiting
 
     def announced(self, announcement: tuple[str, str] | None) -> None:
         if announcement is None:
             self.feeds.note_news(None)
             self.waiters.wake_all()
             self.sender.collect(None)
-        elif announcement[1] == WAKE:
-            if not self.feeds.note_news(announcement[0]):  # a feed wakes its subscribers once it has read
-                self.waiters.wake(announcement[0])
+            self.results.note_news(None)
         else:
-            self.sender.collect(announcement[0])
+            self._pass_on(*announcement)
+
+    def _pass_on(self, key: str, news: str) -> None:
+        """News of a record, from this process or another, goes to the part that waits for it."""
+        if news == WAKE:
+            if not self.feeds.note_news(key):  # a feed wakes its subscribers once it has read
+                self.waiters.wake(key)
+        elif news == CANCELS:
+            self.waiters.wake(cancels_of(key))
+        elif news == RESULTS:
+            self.results.note_news(key)
+        else:
+            self.sender.collect(key)
 
     def tidy(self) -> bool:
         """One step of the sweep. Returns whether any user was due. Raises StoreError."""
@@ -244,6 +253,7 @@ class ServerRuntime(CommitFollower):
         self._sweeper.stop()
         join([self._sweeper.thread], 1)
         self.feeds.close()
+        self.results.close()
         self.staging.close()
         self.sender.close()
         self.store.close()

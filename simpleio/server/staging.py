@@ -27,6 +27,7 @@ from .._system.threads import Alarm, join
 from ..delivery import Delivery
 from ..errors import Closed, Error, Expired, QueueFull, StoreError
 from ..protocol.messages import Message
+from .kinds import KINDS
 from .log.log import Log
 from .log.records import Sent
 from .log.transaction import Damaged, Transaction
@@ -70,9 +71,7 @@ class Staging:
             return []
         if self._stage is not None:  # before any delivery is made: the batch may be of any size
             _require_database(self._stage, caller)
-            if isinstance(room := self._room(self._stage, caller, [user], sent)[user], Damaged):
-                raise room
-            if not room:
+            if not self._has_room(self._stage, caller, user, sent):
                 raise QueueFull(NO_ROOM)
         made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
         ttl = sent.ttl  # a commit shortens that
@@ -109,6 +108,18 @@ class Staging:
             _require_database(self._stage, caller)
             self._put(self._stage, caller, [key], sent)
 
+    def append_if_room(self, key: str, sent: Sent, connection: object) -> bool:
+        """`append`, if the log has room now. Once the caller has committed, it is too late to refuse."""
+        caller = caller_of(connection)
+        if self._stage is None:
+            has_room = self._transactor.transact(key, lambda log: log.has_room(len(sent.bodies), sent.size()))
+        else:
+            _require_database(self._stage, caller)
+            has_room = self._has_room(self._stage, caller, key, sent)
+        if has_room:
+            self.append(key, sent, connection)
+        return bool(has_room)
+
     def first_time(self, message: Message, connection: object) -> bool:
         if self._stage is None:
             raise Error("first_time needs a postgresql:// store, in the database that the handler writes to")
@@ -128,14 +139,21 @@ class Staging:
     # With a stage
 
     def _room(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> dict[str, bool | Damaged]:
-        """Whether each mailbox has room. One that changes too fast to be read is taken to have it."""
+        """Whether each log has room. One that changes too fast to be read is taken to have it."""
         count, size = len(sent.bodies), sent.size()
 
         def has_room(transaction: Transaction, staged_count: int, staged_size: int) -> bool:
-            box = Mailbox(transaction, self._transactor.rules, self._transactor.origin)
-            return box.has_room(staged_count + count, staged_size + size)
+            kind = KINDS[type(transaction.state)]
+            return kind(transaction, self._transactor.rules, self._transactor.origin).has_room(
+                staged_count + count, staged_size + size
+            )
 
         return {**dict.fromkeys(users, True), **stage.look(caller.execute, users, has_room)}
+
+    def _has_room(self, stage: Stage, caller: Caller, key: str, sent: Sent) -> bool:
+        if isinstance(room := self._room(stage, caller, [key], sent)[key], Damaged):
+            raise room
+        return room
 
     def _put(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> None:
         self._open[sent.token] = Staged(stage.put(caller.execute, users, sent), users, _ids(sent))
@@ -192,13 +210,13 @@ class Staging:
     # Without one
 
     def _after_commit(self, caller: Caller, sent: Sent, store: Callable[[], None]) -> None:
-        deadline = time.monotonic() + sent.ttl
+        began = time.monotonic()
 
         def ended(committed: bool) -> None:
             if not committed:
                 self._rolled_back(_ids(sent))
                 return
-            sent.ttl = deadline - time.monotonic()
+            sent.age_by(time.monotonic() - began)
             try:
                 if self._sender.closed:
                     raise Closed("the server is closed")

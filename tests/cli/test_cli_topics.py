@@ -121,5 +121,5 @@ def test_listen_follows_a_topic_from_where_it_is_told_to(run, start, running, se
 
     process = start(*listen, "t", "--since", "nonsense")
     assert "not a position" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 2
-    assert any("refused this topic" in line for line in start(*listen, "secret").stderr)
+    assert any("may_subscribe function has refused" in line for line in start(*listen, "secret").stderr)
     assert run("listen", running.url, "--history", 1)[0] == 2

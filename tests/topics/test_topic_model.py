@@ -53,7 +53,7 @@ class Process(CommitFollower):
         self.due = min(self.due, moment)
 
     def committed(self, key, effects):
-        for process in self.world.processes if effects.has_published else ():
+        for process in self.world.processes if effects.news else ():
             process.news.append(key)
 
     def step(self):

@@ -78,6 +78,20 @@ def never_blocks(hook: object) -> bool:
     return getattr(hook, "__globals__", None) is globals()  # a wrapper would copy `__module__`
 
 
+def permitted(
+    name: str, hook: Callable[[Any, str], Any] | None, user: str | None, subject: str
+) -> Steps[str | None]:
+    """Ask the site's function of this ``name`` about a topic or a queue. Returns why not, if it refuses."""
+    if hook is None:
+        return f"the server has no {name} function, so it lets nobody in"
+    try:
+        is_allowed = yield Ask(hook, (user, subject))
+    except Exception:
+        log.exception("%s failed", name)
+        raise TransportError(f"the server's {name} function failed", 500) from None
+    return None if is_allowed else f"the server's {name} function has refused it"
+
+
 class RequestLogin:
     """Who one request is from. The login may be revoked while the request is held, so it is checked again."""
 
@@ -95,6 +109,11 @@ class RequestLogin:
         except Exception:
             log.exception("authenticate failed")
             raise TransportError("the server's authenticate function failed", 500) from None
+
+    @property
+    def named_user(self) -> str | None:
+        """As the site's hooks are given it: None with no login, and on an anonymous server."""
+        return None if self.user is CLIENT_ID or not self.user else self.user
 
     def require_user(self) -> None:
         if not self.user:

@@ -6,16 +6,17 @@ A new kind of request is a generator of `simpleio.server.steps`, which `Gateway.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 from urllib.parse import parse_qs
 
 import msgspec
 
 from ...errors import ProtocolError
-from ...protocol import topics
+from ...protocol import jobs, topics
 from ...protocol.bodies.codec import parse
 from ...protocol.sse import EVENT_STREAM
 from ..inbound.handling import with_handlers
+from ..jobs import workers
 from ..log.records import RESERVED
 from ..mailbox.exchange import Exchange
 from ..runtime import ServerRuntime
@@ -26,6 +27,7 @@ from .auth import CLIENT_ID, Authenticate, RequestLogin
 from .browsers import Browsers
 
 _subscriptions = msgspec.json.Decoder(topics.SubscribeRequest)
+_work = msgspec.json.Decoder(jobs.WorkRequest)
 
 
 class Incoming(Protocol):
@@ -51,6 +53,7 @@ class Gateway:
     max_held: int | None
     browsers: Browsers
     gate: Gate = Gate()  # noqa: RUF009 (it is a tuple)
+    may_work: Callable[[Any, str], Any] | None = None
 
     def steps(self, runtime: ServerRuntime, incoming: Incoming) -> Steps[replies.Reply | None]:
         runtime.counts["requests"] += 1
@@ -60,8 +63,11 @@ class Gateway:
             runtime.serve()
             login = RequestLogin(incoming.authenticate or self.authenticate, runtime.rules)
             yield from login.identify(incoming.request)
-            if is_plain_stream or topics.QUERY in incoming.query.split("&"):
+            query = incoming.query.split("&")
+            if is_plain_stream or topics.QUERY in query:
                 steps = yield from _subscriber(runtime, incoming, login, self.gate)
+            elif jobs.QUERY in query:
+                steps = yield from _worker(runtime, incoming, login, self.may_work)
             else:
                 steps = yield from _exchange(runtime, incoming, login)
             if (body := (yield from steps)) is None:
@@ -91,6 +97,11 @@ def _read_body(incoming: Incoming, limit: int) -> Steps[bytes]:
     return body
 
 
+def _hold(runtime: ServerRuntime, incoming: Incoming) -> float:
+    wait, longest = replies.preferred_wait(incoming.headers), runtime.rules.longest_hold
+    return longest if wait is None else min(wait, longest)
+
+
 # Each of these returns the rest of the request's steps, so that a held request does not keep its body alive.
 
 
@@ -99,10 +110,8 @@ def _subscriber(
 ) -> Steps[Steps[bytes | None]]:
     if not gate.public:
         login.require_user()
-    rules, wait = runtime.rules, replies.preferred_wait(incoming.headers)
-    user = None if login.user is CLIENT_ID or not login.user else login.user
-    hold = rules.longest_hold if wait is None else min(wait, rules.longest_hold)
-    subscriber = Subscriber(runtime.feeds, rules, user, not login.user, hold)
+    rules = runtime.rules
+    subscriber = Subscriber(runtime.feeds, rules, login.named_user, not login.user, _hold(runtime, incoming))
     if _is_plain_stream(incoming):
         query = parse_qs(incoming.query, keep_blank_values=True)
         wanted = plain_request(query, incoming.headers.get("Last-Event-ID"))
@@ -110,6 +119,18 @@ def _subscriber(
     request = parse(_subscriptions, (yield from _read_body(incoming, rules.max_request_size)))
     can_stream = incoming.streams and EVENT_STREAM in incoming.headers.get("Accept", "")
     return subscriber.answer(request, gate, can_stream)
+
+
+def _worker(
+    runtime: ServerRuntime,
+    incoming: Incoming,
+    login: RequestLogin,
+    may_work: Callable[[Any, str], Any] | None,
+) -> Steps[Steps[bytes | None]]:
+    login.require_user()
+    rules, hold = runtime.rules, _hold(runtime, incoming)
+    request = parse(_work, (yield from _read_body(incoming, rules.max_request_size)))
+    return workers.answer(request, login.named_user, may_work, rules, hold, login.is_still_valid)
 
 
 def _exchange(runtime: ServerRuntime, incoming: Incoming, login: RequestLogin) -> Steps[Steps[bytes | None]]:

@@ -8,7 +8,7 @@ is full, and whom to tell when one is abandoned.
 import heapq
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -19,11 +19,12 @@ from msgspec.structs import replace
 from ...protocol.ids import numbers
 from ...protocol.messages import Ack
 from ..rules import Rules
-from .records import ALIAS_MARK, Entry, LogState, Sent
+from .records import ALIAS_MARK, Entry, JobFacts, LogState, Sent
 from .transaction import Transaction, damaged, decode
 
 STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
 EXPIRY_SLACK_S = 3600.0  # at most, for which expired entries that nobody waits for gather before they go
+LISTENING_S = 300.0  # for which a process that has noted itself is told of a log's news
 
 TOO_LATE = "no client confirmed it within its ttl"
 NO_ROOM = "it was dropped to make room in a full mailbox"
@@ -39,8 +40,7 @@ class Effects(Struct, gc=False):
     """What the process has to do once a transaction is committed."""
 
     outcomes: list[Ack] = []  # for its deliveries
-    woken: bool = False  # the requests that it holds for this log should look again
-    has_published: bool = False  # likewise the feed of this topic
+    news: set[str] = set()  # what it would be told by an announcement, had another process done this
     presence: list[bool] = []  # the user came online (True), or went offline
     is_gone: bool = False  # an anonymous user has been forgotten, and is to leave their channels
     expired: int = 0
@@ -113,7 +113,14 @@ class Log(Generic[S]):
 
     # Changing
 
-    def append(self, sent: Sent, aliases: Sequence[str] = (), status: int = 0, limited: bool = False) -> int:
+    def append(
+        self,
+        sent: Sent,
+        aliases: Sequence[str] = (),
+        status: int = 0,
+        limited: bool = False,
+        job: JobFacts | None = None,
+    ) -> int:
         """Store all the bodies, and return the first one's number. If ``limited``, 0 unless they fit."""
         state, rules, now, bodies, extra = self.state, self.rules, self.now, sent.bodies, sent.overhead()
         count = len(bodies)
@@ -133,8 +140,8 @@ class Log(Generic[S]):
                 Entry(seq, token, now, expires, weight, origin, event, body, "", headers, client, status)
             )
             seq += 1
-        if sent.key:
-            entries = [replace(entry, key=sent.key) for entry in entries]
+        if sent.key or job:
+            entries = [replace(entry, key=sent.key, job=job) for entry in entries]
         if aliases:
             entries = [replace(entry, alias=alias) for entry, alias in zip(entries, aliases, strict=True)]
             for entry in entries:
@@ -152,7 +159,7 @@ class Log(Generic[S]):
         """Take in what callers' transactions have committed."""
         for staged_at, packed in self.transaction.take_staged():
             sent = decode(_decode_sent, packed)
-            sent.ttl = max(0.0, min(sent.ttl, staged_at + sent.ttl - self.now))
+            sent.age_by(self.now - staged_at)
             self.accept(sent, promised=True)
 
     def replace(self, changes: list[tuple[Entry, Entry]]) -> None:
@@ -181,6 +188,25 @@ class Log(Generic[S]):
                 state.aliased -= 1
         if entries:
             self.transaction.drop(entries)
+
+    # News
+
+    def tell(self, origins: Iterable[str], news: str) -> None:
+        """Tell this process, and these others, once the transaction is committed."""
+        self.effects.news.add(news)
+        for origin in origins:
+            if origin != self.origin:
+                self.transaction.announce(origin, news)
+
+    def tell_listeners(self, news: str) -> None:
+        self.tell([origin for origin, until in self.state.listeners.items() if until > self.now], news)
+
+    def listen(self) -> None:
+        """Make this process a listener. While it is to stay one, it calls this well within `LISTENING_S`."""
+        state = self.state
+        if self.transaction.shared and state.listeners.get(self.origin, 0) < self.now + LISTENING_S / 2:
+            state.listeners = {origin: until for origin, until in state.listeners.items() if until > self.now}
+            state.listeners[self.origin] = self.now + LISTENING_S
 
     # Limits
 

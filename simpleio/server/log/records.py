@@ -26,6 +26,18 @@ Amount = Annotated[int, Meta(ge=0)]
 Counts = Annotated[list[Amount], Meta(min_length=len(STATUSES), max_length=len(STATUSES))]
 
 
+class JobFacts(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """What the entry of a job has besides."""
+
+    ttl: float  # for which it may wait, each time that it is due
+    attempt: int = 0  # how often it has been started
+    deaths: int = 0  # of workers that held its claim
+    worker: str = ""  # the client id of the one that runs it, or that ended it
+    waited: float = 0.0  # before its latest start
+    progress: bytes = b""  # JSON
+    ending: str = ""  # done, failed, cancelled or expired
+
+
 class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     """A stored message. Its id ends in its number, and that is how an ack finds it."""
 
@@ -47,9 +59,10 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     births: int | None = None  # once it has been answered: later clients than this are not given it
     starts: tuple[str, ...] = ()  # the runs that have said that they start its handler, and no more
     error: str | None = None  # of a refusal: one that is pending, or the one that made it fail
-    data: bytes = b""  # the JSON that came with the error
+    data: bytes = b""  # the JSON that came with the error, or a job's result
     alias: str = ""  # its id, if that was needed before it had a number: see `Log.find`
-    key: str = ""  # in a topic
+    key: str = ""  # in a topic; or the id that a job's submitter chose
+    job: JobFacts | None = None
 
     @property
     def id(self) -> str:
@@ -67,8 +80,14 @@ class Sent(Struct, gc=False):
     client: str = ""
     headers: dict[str, str] | None = None
     staged: bool = False  # it was sent in a caller's transaction, so its messages have aliases
-    key: str = ""  # in a topic
-    keep: int = 0  # likewise: how many messages with no key it is to hold
+    key: str = ""  # see `Entry.key`
+    keep: int = 0  # how many messages with no key a topic is to hold
+    delay: float = 0.0  # before a job is due, and its ttl begins
+
+    def age_by(self, seconds: float) -> None:
+        """It has waited so long for its caller's transaction."""
+        self.ttl = max(0.0, self.ttl - max(0.0, seconds - self.delay))
+        self.delay = max(0.0, self.delay - max(0.0, seconds))
 
     def offer_to(self, log: Any) -> int:
         """An action: see `Log.accept`."""
@@ -113,6 +132,7 @@ class LogState(Struct, array_like=True):
     due: float = math.inf  # when it next needs tidying
     uncollected: dict[str, Uncollected] = {}  # by origin
     online: bool = False  # the store lists it in `Store.online`, until `online_until`
+    listeners: dict[str, float] = {}  # until when each origin is told of its news: see `Log.listen`
 
     @property
     def empty(self) -> bool:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 # What one process can announce to another about a record.
 WAKE = "polls"  # the requests that it holds should look again
 OUTCOMES = "outcomes"  # it has outcomes to collect
+CANCELS = "cancels"  # a worker whose request it holds should look again, though it has no free slot
+RESULTS = "results"  # a job has ended
 
 _acks = msgspec.json.Decoder(list[Ack]).decode
 

@@ -186,7 +186,7 @@ class Mailbox(Log[MailboxState]):
 
     def wake(self) -> None:
         """Have every poll look again."""
-        self.effects.woken = True
+        self.effects.news.add(WAKE)
         if self.transaction.shared:
             for client in self.state.clients.values():
                 self.wake_elsewhere(client)

@@ -24,16 +24,17 @@ from ...errors import StoreError
 from ...protocol.ids import new_token
 from ...protocol.limits import BATCH, MAX_QUEUE
 from ..http.waiters import Waiters
+from ..log.log import LISTENING_S
 from ..log.records import RESERVED, Sent
 from ..transactor import Transactor
 from .positions import Position
-from .topic import PLAIN, SERVED_S, Item, Reading, Topic
+from .topic import PLAIN, Item, Reading, Topic
 
 LOGOUTS = f"{RESERVED}logouts"
 RECENT_S = 2.0  # for which a feed keeps what it has read
 RECENT_BYTES = 4 * BATCH
 ENCODED_S = 0.25  # for which an encoding is used again, since it says how much of each ttl is left
-REFRESH_S = SERVED_S / 10  # between looks at each topic with no news, which keep the process noted there
+REFRESH_S = LISTENING_S / 10  # between looks at each topic with no news, which keep the process noted there
 
 Encode = Callable[[Reading], bytes]
 
@@ -226,7 +227,8 @@ def _read_on(feeds: dict[str, Feed], budget: int, topic: Topic) -> Reading:
     """An action. A new feed, or one that has fallen too far behind, begins at the head."""
     key = topic.transaction.key
     head = feeds[key].head
-    topic.serve()
+    topic.listen()
+    topic.use()
     if key == LOGOUTS:
         return topic.read(head, topic.rules.max_mailbox, budget)
     reading = None if head is None else topic.read_on(head, budget)

@@ -19,12 +19,12 @@ from ...protocol import topics as wire
 from ...protocol.limits import WINDOW_BYTES
 from ...protocol.messages import date
 from ...protocol.sse import encode_event
+from ..http.auth import permitted
 from ..log.transaction import Damaged
 from ..rules import Rules
 from ..steps import (
     NO_LOGIN,
     UNHELD_PAUSE_S,
-    Ask,
     Listen,
     Steps,
     TooLateToRefuse,
@@ -143,15 +143,8 @@ class Subscriber:
             position = None if wanted.since is None else positions.parse(wanted.since)
         except ValueError as error:
             return TransportError(str(error), 400)
-        if gate.hook is None:
-            return TransportError("the server has no may_subscribe function, so nobody may subscribe", 403)
-        try:
-            is_allowed = yield Ask(gate.hook, (self._user, name))
-        except Exception:
-            log.exception("may_subscribe failed")
-            raise TransportError("the server's may_subscribe function failed", 500) from None
-        if not is_allowed:
-            return TransportError("the server's may_subscribe function has refused this topic", 403)
+        if (why := (yield from permitted("may_subscribe", gate.hook, self._user, name))) is not None:
+            return TransportError(why, 403)
         self._cursors.append(Cursor(at, key_of(name), position, wanted.history))
         return None
 

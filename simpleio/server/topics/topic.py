@@ -38,7 +38,6 @@ PREFIX = f"{RESERVED}topic "  # of a topic's key in the store
 MAX_KEYS = 10_000
 KEPT_S = 7 * 86_400.0  # for which the record outlasts its last message, or its last use
 UNUSED_KEPT_S = 3600.0  # the same, if nothing was ever published
-SERVED_S = 300.0  # for which a process that has noted itself is told of each publish
 MOST_PAUSES = 24
 SHORTEST_PAUSE = 1000  # microseconds; no restore is quicker
 
@@ -53,7 +52,6 @@ class TopicState(LogState, tag="topic"):
     lost: int = 0  # the highest number of a plain entry that has been removed
     removals: int = 0  # how often that has happened
     keyed_size: int = 0
-    servers: dict[str, float] = field(default_factory=dict)  # until when each origin has subscribers
     kept_until: float = 0.0  # even with no entries; 0 once that has passed
 
     @property
@@ -112,7 +110,7 @@ class Topic(Log[TopicState]):
             first = self.append(sent)
         self._trim(sent.keep)
         self.use()
-        self._wake()
+        self.tell_listeners(WAKE)
         return first
 
     def _fits(self, sent: Sent, is_keyed: bool, replaced: list[Entry]) -> bool:
@@ -163,14 +161,8 @@ class Topic(Log[TopicState]):
         first = islice(self.walk([PLAIN, KEYED], 0, STEP), STEP)
         self.abandon(entries := [entry for entry in first if entry.seq < number], "")
         self.state.token = new_token()
-        self._wake()
+        self.tell_listeners(WAKE)
         return len(entries)
-
-    def _wake(self) -> None:
-        self.effects.has_published = True
-        for origin, until in self.state.servers.items():
-            if until > self.now and origin != self.origin:
-                self.transaction.announce(origin, WAKE)
 
     # The record's life
 
@@ -181,14 +173,6 @@ class Topic(Log[TopicState]):
         if state.kept_until < self.now + life:
             state.kept_until = self.now + 1.05 * life
             self.tidy_at(state.kept_until)
-
-    def serve(self) -> None:
-        """This process has subscribers. It calls this again well within `SERVED_S`."""
-        state = self.state
-        if self.transaction.shared and state.servers.get(self.origin, 0) < self.now + SERVED_S / 2:
-            state.servers = {origin: until for origin, until in state.servers.items() if until > self.now}
-            state.servers[self.origin] = self.now + SERVED_S
-        self.use()
 
     def tidy(self) -> None:
         super().tidy()

@@ -1,0 +1,1 @@
+"""Job queues: each job goes to one worker of a pool. Start with `queue`, which has the rules."""

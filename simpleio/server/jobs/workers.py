@@ -1,0 +1,72 @@
+"""A worker's request, as steps. It is answered when there is a job, a cancel or a report to confirm."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ... import options
+from ...errors import ProtocolError, TransportError
+from ...protocol.jobs import WorkRequest, WorkResponse
+from ..http.auth import permitted
+from ..rules import Rules
+from ..steps import UNHELD_PAUSE_S, Listen, Steps, TooLateToRefuse, Transact, WaitForNews, Woke
+from .queue import JobQueue, key_of
+
+TIMER_SLACK_S = 0.005  # so that the store's clock has surely reached the moment that was waited for
+
+_encode = msgspec.json.Encoder().encode
+
+
+def cancels_of(key: str) -> str:
+    """What a worker's request listens to even with no free slot, so that a submit need not wake it."""
+    return f"{key}\0cancels"
+
+
+def answer(
+    request: WorkRequest,
+    user: str | None,
+    may_work: Callable[[Any, str], Any] | None,
+    rules: Rules,
+    hold: float,
+    is_still_valid: Callable[[], Steps[bool]],
+) -> Steps[bytes | None]:
+    try:
+        key = key_of(options.text("`queue`", request.queue, rules.max_id_length))
+        options.text("`worker`", request.worker, rules.max_id_length)
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
+    if (why := (yield from permitted("may_work", may_work, user, request.queue))) is not None:
+        raise TransportError(why, 403)
+    if request.finished or request.bye:
+        hold = 0
+    keys = (key, cancels_of(key)) if request.free else (cancels_of(key),)
+    is_held = yield Listen((user, request.run, key), keys, hold)
+
+    def hear(queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
+        response = queue.hear(request, user, hold if is_held else 0)
+        return response, queue.now, math.inf if response else queue.next_move_at()
+
+    def look_again(queue: JobQueue) -> tuple[WorkResponse | None, float]:
+        return queue.look_again(request, user), queue.next_move_at()
+
+    response: WorkResponse | None
+    response, arrived, next_move = yield Transact(key, hear)
+    try:
+        while response is None:
+            until = min(hold, next_move - arrived + TIMER_SLACK_S) if request.free else hold
+            woke = yield WaitForNews(until)
+            is_worth_a_look = woke is Woke.NEWS or (woke is Woke.TIMEOUT and until < hold)
+            if not (is_worth_a_look and (yield from is_still_valid())):
+                break
+            response, next_move = yield Transact(key, look_again)
+    except TooLateToRefuse:
+        pass
+    response = response or WorkResponse(rules.offline_after)
+    is_refused_a_place = (
+        not is_held and (hold or not rules.longest_hold) and not (request.finished or request.bye)
+    )
+    if is_refused_a_place and not response.jobs:
+        response.pause = min(UNHELD_PAUSE_S, rules.offline_after / 4)
+    return _encode(response)
