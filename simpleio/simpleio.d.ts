@@ -114,10 +114,17 @@ export class Client extends Client_base {
 	get connected(): boolean;
 	/**
 	 * Sets the handler of one event or, with no event, of all the rest. Handlers run one at a time, and may be
-	 * async. What a handler returns is the reply.
-	 * @param {string | Handler} event @param {Handler} [handler]
+	 * async. What a handler returns is the reply. `signal` removes the handler, and its messages then wait.
+	 * @overload @param {string} event @param {Handler} handler @param {{signal?: AbortSignal}} [options]
+	 * @returns {this}
 	 */
-	on(event: string | Handler, handler?: Handler): this;
+	on(event: string, handler: Handler, options?: {
+		signal?: AbortSignal;
+	} | undefined): this;
+	/** @overload @param {Handler} handler @param {{signal?: AbortSignal}} [options] @returns {this} */
+	on(handler: Handler, options?: {
+		signal?: AbortSignal;
+	} | undefined): this;
 	/**
 	 * Follows a topic: from just after `since`, or else from the current message of every key and the latest `history`
 	 * others. It needs no `connect`, and opens no mailbox. The handler gets one message at a time, and may be async.

@@ -96,13 +96,17 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
 
   /**
    * Sets the handler of one event or, with no event, of all the rest. Handlers run one at a time, and may be
-   * async. What a handler returns is the reply.
-   * @param {string | Handler} event @param {Handler} [handler]
+   * async. What a handler returns is the reply. `signal` removes the handler, and its messages then wait.
+   * @overload @param {string} event @param {Handler} handler @param {{signal?: AbortSignal}} [options]
+   * @returns {this}
    */
-  on(event, handler) {
-    const [name, action] = typeof event === "function" ? [null, event] : [checkName("event", event), handler];
-    if (typeof action !== "function") throw new TypeError("a handler must be a function");
-    this.#handling.set(name, action);
+  /** @overload @param {Handler} handler @param {{signal?: AbortSignal}} [options] @returns {this} */
+  /** @param {any[]} given */
+  on(...given) {
+    const event = typeof given[0] === "function" ? null : checkName("event", given.shift());
+    const [handler, options] = given;
+    if (typeof handler !== "function") throw new TypeError("a handler must be a function");
+    this.#handling.set(event, handler, options?.signal);
     return this;
   }
 

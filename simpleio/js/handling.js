@@ -15,7 +15,8 @@ import { encode, refusal } from "./messages.js";
 /** @typedef {(message: Message) => any} Handler */
 
 export class Handling {
-  /** By event. That of null takes all the rest. @type {Map<string | null, Handler>} */ #handlers = new Map();
+  /** By event. That of null takes all the rest. @type {Map<string | null, {handler: Handler}>} */
+  #handlers = new Map();
   /** The latest Retry, which outlasts a rewind. @type {{id: string, due: number, attempt: number} | undefined} */
   #putOff;
   #isBusy = false;
@@ -35,9 +36,12 @@ export class Handling {
   /** Whether a handler is running. */
   get isBusy() { return this.#isBusy; }
 
-  /** @param {string | null} event @param {Handler} handler */
-  set(event, handler) {
-    this.#handlers.set(event, handler);
+  /** @param {string | null} event @param {Handler} handler @param {AbortSignal} [signal] */
+  set(event, handler, signal) {
+    if (signal?.aborted) return;
+    const entry = { handler }; // the same function may be set again, with another signal
+    this.#handlers.set(event, entry);
+    signal?.addEventListener("abort", () => this.#handlers.get(event) === entry && this.#handlers.delete(event));
     this.#inbox.recall(event);
   }
 
@@ -47,18 +51,17 @@ export class Handling {
     const inbox = this.#inbox;
     if (inbox.isRewinding) return inbox.finishRewind();
     const message = inbox.oldest;
-    const handler = this.#handlerOf(message);
-    if (handler) await this.#handle(message, handler);
+    if (this.#handlerOf(message)) await this.#handle(message);
     else inbox.pass(message);
     if (inbox.holds(message)) inbox.remove(message.id);
   }
 
   /** @param {Message} message */
-  #handlerOf({ event }) { return this.#handlers.get(event) ?? this.#handlers.get(null); }
+  #handlerOf({ event }) { return (this.#handlers.get(event) ?? this.#handlers.get(null))?.handler; }
 
   /** Runs a message until it is answered or has expired, or this run ends.
-   * @param {Incoming} incoming @param {Handler} handler */
-  async #handle(incoming, handler) {
+   * @param {Incoming} incoming */
+  async #handle(incoming) {
     const runtime = this.#runtime;
     const inbox = this.#inbox;
     const answers = this.#answers;
@@ -88,6 +91,11 @@ export class Handling {
       if (isSuspect && inbox.isRewinding) return remark("deferred");
       if (isOver()) return;
       if (clock.now >= deadline) return this.#dropExpired();
+      const handler = this.#handlerOf(message); // it may have been removed while we waited
+      if (!handler) {
+        if (isSuspect) remark("deferred");
+        return inbox.pass(incoming);
+      }
       this.#isBusy = true;
       const outcome = await this.#call(handler, { ...message });
       this.#isBusy = false;

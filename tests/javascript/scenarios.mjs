@@ -250,6 +250,27 @@ const scenarios = {
     assert.deepEqual(got, [2, 4, 1, 3, 5]);
   },
 
+  async removedHandlers() {
+    const got = [];
+    const [first, second] = [new AbortController(), new AbortController()];
+    const putOff = ({ body }) => {
+      got.push(body);
+      second.abort();
+      throw new Retry(0);
+    };
+    client.on("event", putOff, { signal: first.signal }).on("event", putOff, { signal: second.signal });
+    client.on(() => assert.fail("its signal was aborted"), { signal: AbortSignal.abort() });
+    client.on("other", () => {});
+    first.abort(); // its handler has been replaced
+    await push("event", 1);
+    const last = await push("event", 2);
+    await outcome(await push("other"));
+    assert.deepEqual(got, [1]);
+    client.on("event", ({ body }) => void got.push(body));
+    await outcome(last);
+    assert.deepEqual(got, [1, 1, 2]);
+  },
+
   async retry() {
     const got = [];
     client.on(({ body, attempt }) => {

@@ -262,6 +262,7 @@ def test_it_polls_behind_a_buffering_proxy(site):
         "lossyValues",
         "failingHandlers",
         "passing",
+        "removedHandlers",
         "retry",
         "dropped",
         "ttl",
