@@ -50,6 +50,15 @@ def follow(client, topic, **options):
     return subscription, seen
 
 
+@streamed_or_not
+def test_a_backlog_drains_through_a_link_that_cuts_long_responses(site, new_client, new_link, stream):
+    bodies = [f"{n:0500}" for n in range(300)]
+    site.server.topic("t").publish_many(bodies)
+    link = new_link(site.url, cut_after=(30_000, 30_000), seed=1)
+    _, seen = follow(new_client(link.url, stream=stream), "t", history=300)
+    assert seen.wait(300) == bodies
+
+
 @on_both_drivers
 @streamed_or_not
 def test_a_start_has_the_keys_and_the_history_and_then_all_follows_in_order(site, new_client, stream):

@@ -128,6 +128,7 @@ def test_a_restore_is_missed_although_its_numbers_are_given_out_and_replaced(
         topic.publish("undone", key="b")
         assert ahead.read() == ["kept", "undone"]
         copy.backup(live)
+    time.sleep(since_the_restore / 200)  # a topic forgets a pause that is short for its age
     for number in range(since_the_restore):
         topic.publish(number, key="c")
     latest = [since_the_restore - 1] * bool(since_the_restore)

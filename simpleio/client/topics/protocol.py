@@ -15,9 +15,11 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from ...errors import Error, ProtocolError, TransportError
-from ...protocol.limits import WINDOW_BYTES
+from ...protocol.limits import BATCH, WINDOW_BYTES
 from ...protocol.topics import MAX_SUBSCRIPTIONS, Published, SubscribeRequest, SubscribeResponse, Wanted
+from ..link.batch_size import LEAST
 from ..link.calls import NEVER, NOW, HttpCall
+from ..link.limits import Limit, may_be_for_size
 from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import Timings
@@ -84,6 +86,7 @@ class TopicsProtocol(Generic[T]):
         self.is_over = False
         self._run = run
         self._polling = Polling(poll_timeout, timings)
+        self._window = Limit(BATCH, shrink=1 / 4, least=LEAST, excused=1)
         self._poll_timeout = poll_timeout
         self._event_streams = event_streams
         self._timings = timings
@@ -138,7 +141,8 @@ class TopicsProtocol(Generic[T]):
         wait = 0 if self.retry.doubtful else self._polling.hold(now)
         streams = wait > 0 and self._event_streams and self._polling.fallback.allows(now)
         size = sum(len(each.topic) + len(each.since or "") for each in wanted)
-        request = SubscribeRequest(wanted, self._run)
+        window = int(self._window.at(now))
+        request = SubscribeRequest(wanted, self._run, window if window < BATCH else None)
         call = Call(now, self.retry.round, self._poll_timeout, wait, streams, size, self.readers, request)
         self.flying[lane] = call
         self._polling.begin(call)
@@ -181,6 +185,8 @@ class TopicsProtocol(Generic[T]):
         self._polling.failed(call, error, now, left=left)
         if left and call.wait:
             self._polling.cut(call, now)
+        if left and may_be_for_size(error):
+            self._window.failed(self._window.at(now), now)
         self.retry.fail(error, call.round, now)
         # A proxy may refuse only streams, and the plain request that follows will show that.
         if is_refusal and not call.accepts_stream:
@@ -222,6 +228,7 @@ class TopicsProtocol(Generic[T]):
     def _take_in(self, call: Call, answer: Answer, now: float) -> bool:
         """Returns whether there was news, which a refusal is not."""
         self.retry.succeed()
+        self._window.passed()
         readers, parts = call.readers, answer.response.parts
         refused = {part.at for part in parts if part.error is not None}
         if answer.response.login is not None:  # the request's first answer, which has its refusals

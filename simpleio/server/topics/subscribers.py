@@ -66,19 +66,31 @@ class Cursor:
 class Subscriber:
     """``user`` is None for an anonymous caller, and for one with no login, who ``is_public``."""
 
-    __slots__ = ("_began", "_cursors", "_feeds", "_hold", "_logout", "_rules", "_user", "is_public")
+    __slots__ = (
+        "_began",
+        "_budget",
+        "_cursors",
+        "_feeds",
+        "_hold",
+        "_logout",
+        "_rules",
+        "_user",
+        "is_public",
+    )
 
     def __init__(self, feeds: Feeds, rules: Rules, user: str | None, is_public: bool, hold: float) -> None:
         self._feeds, self._rules, self._user, self.is_public, self._hold = feeds, rules, user, is_public, hold
         self._began = time.monotonic()
         self._logout = "" if user is None else logout_key(user)
         self._cursors: list[Cursor] = []
+        self._budget = feeds.budget  # bytes in one step
 
     # Our clients
 
     def answer(self, request: wire.SubscribeRequest, gate: Gate, can_stream: bool) -> Steps[bytes | None]:
         """Returns the response, or None after a stream."""
         most = wire.MAX_SUBSCRIPTIONS_WITHOUT_LOGIN if self.is_public else wire.MAX_SUBSCRIPTIONS
+        self._budget = min(self._budget, request.window or self._budget)
         parts = []
         for at, wanted in enumerate(request.subscribe):
             if at < most:
@@ -183,14 +195,14 @@ class Subscriber:
         parts: list[tuple[int, bytes]] = []
         if self._must_pause():
             return parts, False
-        cursors, room, has_more = self._cursors, self._feeds.budget, False
+        cursors, room, has_more = self._cursors, self._budget, False
         if len(cursors) > 1:  # so that a busy topic cannot always use up the room
             cursors = random.sample(cursors, len(cursors))
         for cursor in cursors:
             if room <= 0:
                 return sorted(parts), True
             piece = None if cursor.feed is None else cursor.feed.since(cursor.position, encode)
-            if piece is None:
+            if piece is None or self._budget < min(len(piece.data), self._feeds.budget):
                 piece = yield from self._read_store(cursor, encode)
             if piece.data:
                 parts.append((cursor.at, piece.data))
@@ -200,7 +212,7 @@ class Subscriber:
         return sorted(parts), has_more
 
     def _read_store(self, cursor: Cursor, encode: Encode) -> Steps[Piece]:
-        read = partial(Topic.read, since=cursor.position, history=cursor.history, budget=self._feeds.budget)
+        read = partial(Topic.read, since=cursor.position, history=cursor.history, budget=self._budget)
         try:
             reading: Reading = yield Transact(cursor.key, read, light=True)
         except Damaged:
