@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .client import Backoff, Client, Multiplexer, Subscription
+from .client import Backoff, Client, Multiplexer, RunningJob, Subscription
 from .delivery import Delivery
 from .errors import (
     Closed,
@@ -35,6 +35,7 @@ __all__ = [
     "Reject",
     "RemoteError",
     "Retry",
+    "RunningJob",
     "Server",
     "StoreError",
     "Subscription",

@@ -44,6 +44,9 @@ class Observer(Protocol):
     def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> Run:
         """Without ``has_handler``, the event's name is whatever the peer chose."""
 
+    def work(self, queue: str, headers: Headers, waited: float) -> Run:
+        """A job is about to run, which ``waited`` this many seconds for a worker."""
+
     def passed(self, count: int) -> None:
         """A client has left these messages on the server, for want of a handler."""
 
@@ -58,6 +61,8 @@ class Gauged(Protocol):
         """Depths by name, read without a lock or I/O. Empty once closed, and in a forked child."""
 
 
+WAITING = "waiting in "  # with a queue's name, the level of its due jobs as its worker last heard
+
 current: Observer | None = None
 
 _gauged: set[weakref.ref[Gauged]] = set()  # it has no lock, so a fork cannot leave one held
@@ -70,6 +75,15 @@ def register(runtime: Gauged) -> None:
 
 def total(level: str) -> int | None:
     """The sum over this process's open clients and servers, or None if none has that level."""
-    everyone = [runtime.levels() for each in _gauged.copy() if (runtime := each()) is not None]
-    found = [levels[level] for levels in everyone if level in levels]
+    found = [levels[level] for levels in _all_levels() if level in levels]
     return sum(found) if found else None
+
+
+def waiting() -> dict[str, int]:
+    """The depth of each queue that this process works on."""
+    found = [each for levels in _all_levels() for each in levels.items()]
+    return {level.removeprefix(WAITING): depth for level, depth in found if level.startswith(WAITING)}
+
+
+def _all_levels() -> list[dict[str, int]]:
+    return [runtime.levels() for each in _gauged.copy() if (runtime := each()) is not None]

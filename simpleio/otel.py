@@ -131,6 +131,9 @@ class _Telemetry:
         self._consumed = counter("messaging.client.consumed.messages", description="Messages that came in.")
         self._delivering = histogram("simpleio.delivery.duration", description="From a send to its outcome.")
         self._handling = histogram("messaging.process.duration", description="Time spent in a handler.")
+        self._waiting = histogram("simpleio.job.wait", description="From when a job is due to its claim.")
+        depths = partial(self._observe_depths, meters)
+        meter.create_observable_gauge("simpleio.jobs.waiting", [depths], "{job}", "Due jobs in a queue.")
         self._store_errors = meter.create_counter("simpleio.store.errors", "{error}", "Failures of a store.")
         for level, (unit, description) in GAUGES.items():
             callback = partial(_observe, level, meters)
@@ -208,6 +211,15 @@ class _Telemetry:
         links = [trace.Link(request)] if request.is_valid else []
         span = self._start("process", labels, trace.SpanKind.CONSUMER, parent, time.time_ns(), links)
         return _Run(trace.set_span_in_context(span, parent), partial(self._handled, span, labels))
+
+    def work(self, queue: str, headers: Headers, waited: float) -> "_Run":
+        self._waiting.record(waited, _labels("client", self._handled_events.label(queue)))
+        return self.handle("client", queue, True, headers)
+
+    @staticmethod
+    def _observe_depths(provider: object, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        depths = observer.waiting() if _is_in_use(provider) else {}
+        return [metrics.Observation(depth, _labels("client", queue)) for queue, depth in depths.items()]
 
     def _handled(self, span: trace.Span, labels: Labels, result: Ack | Retry | None, seconds: float) -> None:
         outcome = _outcome_of(result)
@@ -291,12 +303,14 @@ def _error_type_of(result: Ack | Retry | None) -> str | None:
     return result.cause.__name__ if isinstance(result, Failure) else None
 
 
-def _observe(level: str, provider: object, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+def _is_in_use(provider: object) -> bool:
     """A gauge cannot be removed, so it is silent while its provider is not the one in use."""
     telemetry = observer.current
-    if not isinstance(telemetry, _Telemetry) or telemetry.meter_provider is not provider:
-        return []
-    total = observer.total(level)
+    return isinstance(telemetry, _Telemetry) and telemetry.meter_provider is provider
+
+
+def _observe(level: str, provider: object, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+    total = observer.total(level) if _is_in_use(provider) else None
     return [] if total is None else [metrics.Observation(total)]
 
 

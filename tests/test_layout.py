@@ -43,7 +43,14 @@ def module_of(dotted):
 
 @pytest.mark.parametrize(
     "part",
-    ["protocol.", "client.link.", "client.mailbox.", "client.topics.protocol", "server.mailbox.exchange"],
+    [
+        "protocol.",
+        "client.link.",
+        "client.mailbox.",
+        "client.topics.protocol",
+        "client.jobs.protocol",
+        "server.mailbox.exchange",
+    ],
 )
 def test_the_cores_are_pure_through_all_that_they_import(part):
     reached = [name for name in MODULES if name.startswith(part)]
@@ -61,10 +68,10 @@ def test_imports_point_one_way():
         part, used = name.split(".")[0], {each.split(".")[0] for each in ours}
         if part not in LAYERS:
             assert not used & (LAYERS | SIDES - {part}), name
-        if name.startswith(("client.link.", "client.http.", "client.topics.")):
+        if name.startswith(("client.link.", "client.http.", "client.topics.", "client.jobs.")):
             assert not any(each.startswith("client.mailbox.") for each in ours), name
         if name.startswith(("client.link.", "client.http.", "client.mailbox.")):
-            assert not any(each.startswith("client.topics.") for each in ours), name
+            assert not any(each.startswith(("client.topics.", "client.jobs.")) for each in ours), name
         if part == "protocol":
             assert used <= {"protocol", "errors", "options"}, name
         for library in others - sys.stdlib_module_names - {"msgspec"}:
@@ -106,8 +113,8 @@ def test_only_the_moves_change_a_status_or_a_place():
 
 PUBLIC = {
     "simpleio": """Backoff Client Closed Delivery Error Expired Message MessageTooLarge Multiplexer
-        ProtocolError QueueFull Reject RemoteError Retry Server StoreError Subscription TopicMessage
-        TransportError serve server""",
+        ProtocolError QueueFull Reject RemoteError Retry RunningJob Server StoreError Subscription
+        TopicMessage TransportError serve server""",
     "simpleio.server": "Running Server anonymous bearer_tokens serve",
     "simpleio.wrangler": """ClientWrangler Listener SSE SSEParser SSEvent app_connect default_wrangler
         encode_event fire_and_forget one_shot_command""",
@@ -127,7 +134,7 @@ def test_the_public_names_and_that_each_is_documented(name):
 
 def test_the_public_methods():
     client = """close connect connected disconnect flush id on open outbox receive reopen send send_many
-        stats subscribe wait_closed wait_connected"""
+        stats subscribe wait_closed wait_connected work"""
     server = """apublish asend asend_many asgi check close disconnect first_time forget join leave mailbox
         may_subscribe may_work members on online publish queue queues respond send send_many stats topic
             topics users"""

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from .. import observer, options
 from .._system import forks
@@ -15,12 +15,15 @@ from ..protocol.bodies import types
 from ..protocol.bodies.codec import Codec
 from ..protocol.formats import WIRES
 from ..protocol.headers import checked
+from ..protocol.jobs import MAX_SLOTS
 from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUEST, MAX_SEQUENCE
 from ..protocol.messages import Message, TopicMessage
 from ..queues import Queue
 from ..signals import require_plain
 from .config import ClientSignals, Config
 from .http.endpoint import Endpoint
+from .jobs.job import RunningJob
+from .jobs.worker import QueueWorker
 from .link.backoff import Backoff
 from .mailbox.protocol import Settings
 from .multiplexer import Multiplexer
@@ -30,6 +33,8 @@ from .timings import DEFAULT_TIMINGS, Timings
 from .topics.protocol import MAX_NAME
 from .topics.subscriber import Subscriber
 from .topics.subscription import Subscription
+
+J = TypeVar("J", bound=Callable[[RunningJob], object])
 
 
 class Client:
@@ -254,9 +259,40 @@ class Client:
         if since is not None:
             options.text("since", since, MAX_NAME)
         history = min(options.count("history", history, least=0), MAX_SEQUENCE)
-        codec = self._config.codec
-        decode = codec.decode if body is None else partial(codec.decode, decode=types.decoder(body))
+        decode = self._decoder(body)
         return self._in_use().part(Subscriber).subscribe(topic, handler, since, history, decode)
+
+    def _decoder(self, body: Any) -> Callable[[Any], Any]:
+        codec = self._config.codec
+        return codec.decode if body is None else partial(codec.decode, decode=types.decoder(body))
+
+    def work(self, queue: str, concurrency: int = 1, body: Any = None) -> Callable[[J], J]:
+        """Decorate the handler of a job queue, whose jobs this client then takes while it is connected.
+
+        It gets a `RunningJob`, on one of up to ``concurrency`` threads of its own, and what it returns is the
+        result. An exception fails the job, and `Retry` gives it back. ``body`` is a type, as for `on`.
+
+        It does not block: a refusal comes as the ``error`` signal. Raises ``TypeError`` or ``ValueError`` for
+        a bad argument, ``Error`` if the queue has a handler already, and ``Closed``.
+        """
+        if callable(queue):
+            raise TypeError("write @work('queue'), with the queue's name")
+        options.text("queue", queue, MAX_NAME)
+        if options.count("concurrency", concurrency) > MAX_SLOTS:
+            raise ValueError(f"concurrency must be at most {MAX_SLOTS}, not {concurrency}")
+        decode = self._decoder(body)
+
+        def register(handler: J) -> J:
+            require_plain(handler)
+            runtime = self._in_use()
+            with runtime.lock:
+                if any(isinstance(part, QueueWorker) and part.queue == queue for part in runtime.parts):
+                    runtime.monitor.require_open()
+                    raise Error(f"this client already has a handler for queue {queue!r}")
+                runtime.add_part(partial(QueueWorker, queue, concurrency, handler, decode))
+            return handler
+
+        return register
 
     def receive(self, timeout: float | None = None) -> Message:
         """Block for the next message, and acknowledge it. For a client that has no handlers.
@@ -305,7 +341,8 @@ class Client:
         """Block for up to ``timeout`` seconds while messages and acks are flushed, then stop for good.
 
         Returns the deliveries that were left, failed with ``Closed``. In a handler or callback it returns
-        an empty list at once, and closes when that has returned.
+        an empty list at once, and closes when that has returned. Running jobs get all but the last second
+        of the time, and are then cancelled and left to other workers.
         """
         return self._runtimes.close(options.seconds("timeout", timeout, zero=True))
 

@@ -30,6 +30,7 @@ from .status import Status
 class Host:
     """What a runtime shares with its parts."""
 
+    id: str  # the client's
     config: Config
     monitor: Monitor
     dispatcher: Dispatcher
@@ -41,8 +42,6 @@ class Host:
 
 class Part(ABC):
     """The runtime calls the public methods with the lock. The core reports a request's error, or None."""
-
-    busy = False  # it has work under way, for which `close` waits. Notify ``monitor.changed`` when that ends
 
     def __init__(self, host: Host, core: Core[Any, Any, Any, Error | None], lanes: Sequence[Enum]) -> None:
         self._host = host
@@ -76,6 +75,21 @@ class Part(ABC):
 
     @property
     @abstractmethod
+    def busy(self) -> bool:
+        """It has work under way, for which `close` waits. Notify ``monitor.changed`` when that ends."""
+
+    @property
+    def delays_exit(self) -> bool:
+        """An exit waits for that work too. This must be false by the deadline of `wind_up`."""
+        return False
+
+    @property
+    def owns_this_thread(self) -> bool:
+        """The caller is one of its handlers, on a thread of its own. It is read without the lock."""
+        return False
+
+    @property
+    @abstractmethod
     def backlog(self) -> int:
         """How many messages it has received and not handled. It is read without the lock."""
 
@@ -84,8 +98,8 @@ class Part(ABC):
         """Replace the idle request now, or end a backoff delay."""
 
     @abstractmethod
-    def wind_up(self) -> None:
-        """The client is closing, or the process is ending: take no more work, for good."""
+    def wind_up(self, deadline: float) -> None:
+        """The client is closing, or the process is ending: take no more work. The earliest deadline holds."""
 
     @abstractmethod
     def _encode(self, call: Any) -> Encoded: ...

@@ -32,7 +32,7 @@ from .config import Config
 from .http.lanes import Hooks, Lanes
 from .http.transport import Transport
 from .mailbox.attempts import COPY_LANES, Attempt, Lane, Report
-from .mailbox.phases import ExitPatience, Phase
+from .mailbox.phases import EXIT_STALL_S, ExitPatience, Phase
 from .mailbox.protocol import ClientProtocol
 from .monitor import CLOSED, RESTART_S, MailboxLanes, Monitor
 from .outbox.writer import OutboxWriter
@@ -70,7 +70,7 @@ class Runtime:
         self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, writer)
         self._status = Status(core.retry, config, dispatcher, afterwards)
         self._reception = Reception(core, config, monitor, dispatcher, self._status, writer)
-        self._parts: tuple[Part, ...] = ()  # those that the program has needed
+        self.parts: tuple[Part, ...] = ()  # those that the program has needed
         self._outbox = outbox
         self._birthplace = Birthplace()
         self._left: list[Delivery] = []  # at the close
@@ -130,7 +130,7 @@ class Runtime:
 
     @property
     def _unhandled(self) -> int:
-        return self._core.inbox.unhandled + sum(part.backlog for part in self._parts)
+        return self._core.inbox.unhandled + sum(part.backlog for part in self.parts)
 
     def describe(self) -> str:
         """For ``repr``, which must not wait for the lock."""
@@ -141,26 +141,33 @@ class Runtime:
 
     def part(self, kind: Callable[[Host], P]) -> P:
         """The one part of this kind, made and started if need be. Raises ``Closed``."""
+        with self.lock:
+            self._require_running()
+            found = [part for part in self.parts if type(part) is kind]
+            return cast(P, found[0]) if found else self.add_part(kind)
+
+    def add_part(self, make: Callable[[Host], P]) -> P:
+        """Raises ``Closed``."""
         with self.lock, self.monitor.changing:
-            if self._core.phase is not Phase.RUNNING:
-                self.monitor.require_open()
-                raise Closed(CLOSED)
-            for part in self._parts:
-                if type(part) is kind:
-                    return cast(P, part)
+            self._require_running()
             shared = self.config, self.monitor, self._dispatcher, self._afterwards, self._status
-            new = kind(Host(*shared, self.new_transport, self.sending.log_limiter))
-            self._parts += (new,)
+            new = make(Host(str(self.id), *shared, self.new_transport, self.sending.log_limiter))
+            self.parts += (new,)
             if self._core.lifecycle.started:
                 new.start()
             return new
+
+    def _require_running(self) -> None:
+        if self._core.phase is not Phase.RUNNING:
+            self.monitor.require_open()
+            raise Closed(CLOSED)
 
     def connect(self) -> None:
         """Start now, or on first use where threads would endanger the workers that are yet to be forked."""
         with self.lock:
             self.monitor.require_open()
             core = self._core
-            has_work = any((core.lifecycle.started, core.sender.pending, self.config.handlers, self._parts))
+            has_work = any((core.lifecycle.started, core.sender.pending, self.config.handlers, self.parts))
             if forks.will_fork_unsafely() and not has_work:
                 self.monitor.start_on_first_use()
                 return
@@ -186,7 +193,7 @@ class Runtime:
             self._core.inbound.want_messages()
         self.monitor.start(self._new_lanes)
         self._dispatcher.stay(True)
-        for part in self._parts:
+        for part in self.parts:
             part.start()
         self._reception.schedule()
 
@@ -219,7 +226,7 @@ class Runtime:
     def _stop_threads(self) -> list[threading.Thread | None]:
         """Returns those that will end soon."""
         threads: list[threading.Thread | None] = [*self.monitor.stop()]
-        for part in self._parts:
+        for part in self.parts:
             threads += part.stop()
             part.hurry()
         self._core.stop()
@@ -232,11 +239,11 @@ class Runtime:
 
     @property
     def _has_busy_part(self) -> bool:
-        return any(part.busy for part in self._parts)
+        return any(part.busy for part in self.parts)
 
-    def _wind_up_parts(self) -> None:
-        for part in self._parts:
-            part.wind_up()
+    def _wind_up_parts(self, deadline: float) -> None:
+        for part in self.parts:
+            part.wind_up(deadline)
 
     def _mend(self) -> None:
         """A caller was stopped in the middle of a change. Each step is harmless if it is not needed."""
@@ -264,17 +271,18 @@ class Runtime:
                 if delayed:
                     self._core.retry.delay(clock.now())
                 else:
-                    for part in self._parts:
+                    for part in self.parts:
                         part.hurry()
                 lanes.kick()
 
     # Closing. The core says how long to wait, and for what: see `mailbox.phases`.
 
     def close(self, timeout: float) -> list[Delivery]:
-        if self._dispatcher.is_current and not self.closed:  # the caller's own ack is still to come
+        is_in_handler = self._dispatcher.is_current or any(part.owns_this_thread for part in self.parts)
+        if is_in_handler and not self.closed:  # the caller's own ack or report is still to come
             with self.lock:
                 self._core.inbound.handlers_suspended = True
-                self._wind_up_parts()
+                self._wind_up_parts(clock.now() + timeout)
             self._dispatcher.submit(partial(self._close, timeout))
             return []
         return self._close(timeout)
@@ -291,13 +299,13 @@ class Runtime:
         finally:  # Ctrl-C cuts the waiting short, but still closes
             with self.lock, self.monitor.changing:
                 self._left += self.sending.give_up()
-                self._wind_up_parts()
+                self._wind_up_parts(clock.now())
             self._release()
         return [] if was_closed else list(self._left)  # whichever of two callers gave them up
 
     def _wait_for_parts(self, deadline: float) -> None:
         """They come first, since their handlers may still send. The mailbox flushes meanwhile."""
-        self._wind_up_parts()
+        self._wind_up_parts(deadline)
         self.monitor.progressed()
         while self._has_busy_part and not self.closed and clock.now() < deadline:
             clock.sleep_until(self.monitor.changed, deadline)
@@ -348,14 +356,16 @@ class Runtime:
 
     def prepare_to_exit(self, deadline: float) -> ExitPatience:
         with self.lock:
-            self._wind_up_parts()
+            self._wind_up_parts(min(deadline, clock.now() + EXIT_STALL_S))
             exit_patience = self._core.prepare_to_exit(deadline, clock.now())
             self.monitor.progressed()
             return exit_patience
 
     def delay_exit(self, exit_patience: ExitPatience) -> None:
         with self.lock:
-            while self._core.delays_exit(exit_patience, clock.now()):
+            while self._core.delays_exit(exit_patience, clock.now()) or any(
+                part.delays_exit for part in self.parts
+            ):
                 self.monitor.changed.wait(0.1)
 
     def close_at_exit(self, deadline: float) -> None:

@@ -57,6 +57,10 @@ class Status:
         self.errors += 1
         self._emit(self._signals.error, error=error)
 
+    def handler_failed(self, error: BaseException) -> None:
+        """For a handler that is not on the dispatch thread. It needs no lock."""
+        self._emit(self._signals.error, error=error)
+
     def announce(self) -> None:
         """Fire ``connected`` or ``disconnected``, if that has changed."""
         if self._announced != self._retry.connected:

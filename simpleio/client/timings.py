@@ -11,6 +11,8 @@ class Timings:
     goodbye: float = 0.5  # for a goodbye; without one, the server only takes longer to see that we have gone
     exit_outage: float = 1.0  # that an exit waits for a server that is failing; and then for acks
     linger: float = 0.002  # that a poll waits for quick handlers, so that their acks ride with it
+    quick_job: float = 0.02  # that a worker with no free slot waits for a job to end, before it polls
+    progress: float = 1.0  # between a worker's requests with progress
     gather: float = 1.0  # that acks which nobody waits for may wait for others, beside an event stream
     full_inbox: float = 1.0  # that a poll waits for room in the inbox
     unclaimed: float = 3.0  # from the first message until a client that takes none passes them

@@ -39,7 +39,7 @@ class Subscriber(Part):
             new_token(), retry, settings.poll_timeout, settings.event_streams, settings.timings
         )
         super().__init__(host, self._core, list(Lane))
-        self._scheduled = False
+        self._scheduled = self._in_turn = False
         self._outage_logged = False
 
     def subscribe(
@@ -66,6 +66,10 @@ class Subscriber(Part):
     # For the runtime
 
     @property
+    def busy(self) -> bool:
+        return self._in_turn
+
+    @property
     def backlog(self) -> int:
         return self._core.backlog
 
@@ -73,7 +77,7 @@ class Subscriber(Part):
         self._core.hurry()
         self._progressed()
 
-    def wind_up(self) -> None:
+    def wind_up(self, deadline: float) -> None:
         self._core.is_over = True
         for reader in self._core.readers:
             reader.owner._closed = True
@@ -115,7 +119,7 @@ class Subscriber(Part):
         monitor, inbox, generation = self._host.monitor, self._core.inbox, forks.generation
         until = clock.now() + TURN_S
         with monitor.lock:
-            self.busy = True
+            self._in_turn = True
         try:
             while inbox and self._hand_over(inbox[0], until, generation):
                 with monitor.lock:
@@ -123,7 +127,7 @@ class Subscriber(Part):
         finally:
             if forks.generation == generation:  # or else a handler forked, and this is the child
                 with monitor.lock:
-                    self.busy = self._scheduled = False
+                    self._in_turn = self._scheduled = False
                     if self._core.is_over:
                         monitor.changed.notify_all()
                     self._progressed()

@@ -1,0 +1,108 @@
+"""Workers as processes: signals, exits, forks, and jobs that take all that the process has."""
+
+import signal
+import time
+
+import pytest
+from support import PATIENCE, Seen
+
+WORKER = """
+    import os, sys, time, simpleio
+    client = simpleio.Client(sys.argv[1])
+
+    @client.work("q", concurrency=2)
+    def run(job):
+        os.write(1, b"started\\n")
+        until = time.monotonic() + job.body["seconds"]
+        while time.monotonic() < until and not job.cancelled:
+            if job.body["how"] == "flood":
+                client.send("x" * 1000)
+            elif job.body["how"] == "sleep":
+                job.sleep(max(0, until - time.monotonic()))
+        os.write(1, b"cancelled\\n" if job.cancelled else b"finished\\n")
+        return "first"
+
+    client.connect()
+    sys.stdin.readline()
+"""
+
+
+@pytest.fixture
+def site(serve):
+    running = serve(offline_after=1)
+    running.server.may_work(lambda user, queue: True)
+    return running
+
+
+@pytest.fixture
+def start(site, programs, new_client):
+    """A worker's process that is running these jobs, and then a second worker."""
+
+    def start(*bodies):
+        jobs = site.server.queue("q").submit_many({"how": how, "seconds": seconds} for how, seconds in bodies)
+        process = programs.python(WORKER, site.url)
+        assert [process.stdout.readline() for _ in jobs] == ["started\n"] * len(jobs)
+        new_client(site.url).connect().work("q")(lambda job: f"second, attempt {job.attempt}")
+        return process, jobs
+
+    return start
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["compute", "flood"])
+def test_busy_jobs_keep_their_claims(site, start, how):
+    site.server.on()(lambda message: time.sleep(0.001))
+    _, jobs = start((how, 3), (how, 3))
+    assert [job.result(PATIENCE) for job in jobs] == ["first"] * 2
+
+
+def test_after_kill_9_another_worker_runs_the_job(start):
+    process, (job,) = start(("sleep", 60))
+    process.kill()
+    assert job.result(PATIENCE) == "second, attempt 2"
+
+
+@pytest.mark.slow
+def test_sigterm_reports_one_job_and_cancels_the_other(start):
+    process, (short, long) = start(("sleep", 1.5), ("sleep", 60))
+    process.terminate()
+    assert process.wait(PATIENCE) == -signal.SIGTERM
+    assert process.communicate() == ("finished\ncancelled\n", "")
+    assert (short.result(PATIENCE), long.result(PATIENCE)) == ("first", "second, attempt 2")
+
+
+def test_an_exit_waits_for_a_job(start):
+    process, (job,) = start(("sleep", 1.5))
+    assert process.communicate("\n", PATIENCE) == ("finished\n", "") and process.returncode == 0
+    assert job.status().state == "done"
+
+
+def test_a_stopped_worker_finds_its_claim_gone(start):
+    process, (job,) = start(("sleep", 60))
+    process.send_signal(signal.SIGSTOP)
+    assert job.result(PATIENCE) == "second, attempt 2"
+    process.send_signal(signal.SIGCONT)
+    assert process.stdout.readline() == "cancelled\n"
+
+
+def test_a_child_that_a_job_forks_has_no_claim_and_takes_no_job(site, programs):
+    code = """
+        import os, sys, time, simpleio
+        client = simpleio.Client(sys.argv[1])
+
+        @client.work("q")
+        def run(job):
+            if job.body and os.fork() == 0:
+                job.progress("child"), job.sleep(0.01)
+                client.send("from the child").result(), time.sleep(0.3), client.close()
+                return "child"
+            return job.body and os.wait()[1], os.getpid()
+
+        client.connect().wait_closed()
+    """
+    seen = Seen()
+    site.server.on()(seen.body)
+    jobs = site.server.queue("q").submit_many([1, 0])
+    process = programs.python(code, site.url)
+    assert [job.result(PATIENCE) for job in jobs] == [[0, process.pid]] * 2
+    assert seen == ["from the child"] and jobs[0].status().progress is None
