@@ -58,10 +58,10 @@ class Deadlines(Generic[K]):
             heapq.heappop(heap)
         return heap[0][1] if heap else None
 
-    def tidy(self) -> None:
-        """Call this after taking keys out of the table."""
+    def tidy(self, still_holds: Callable[[K, float], bool] = lambda key, deadline: True) -> None:
+        """Call this after taking keys out of the table, or giving them new deadlines."""
         if (size := len(self._heap) + len(self._new)) > SLACK and size > 2 * len(self._table):
             self._new = {key: deadline for key, deadline in self._new.items() if key in self._table}
-            heap = [pair for pair in self._heap if pair[1] in self._table]
+            heap = [(at, key) for at, key in set(self._heap) if key in self._table and still_holds(key, at)]
             heapq.heapify(heap)
             self._heap = heap

@@ -22,10 +22,12 @@ any              an operator drops it                            (gone)         
 ================ =============================================== ================= ==================
 
 Invariant: a job is RUNNING exactly while one worker's ``claims`` has it, and only a report that names that
-claim ends it. Time alone takes no claim away. Another worker's request marks it, and a later one makes it
-lapse, so a hub that was away does not hold its own silence against the workers.
+claim ends it. Another worker's request marks a silent one's claims, and a later one makes them lapse, so a
+hub that was away does not hold its own silence against the workers. Time alone takes a claim away only after
+a goodbye, or a week of silence.
 """
 
+import heapq
 import math
 from collections.abc import Iterator
 from itertools import islice
@@ -47,6 +49,7 @@ from ..log.transaction import CANCELS, RESULTS, WAKE, damaged
 WAITING, DELAYED, RUNNING, ENDED, FAILED = range(5)
 
 PREFIX = f"{RESERVED}queue "  # of a queue's key in the store
+LOOK_AHEAD = 16  # outcomes that are compared, to find the one that makes room
 
 
 class Worker(Struct, array_like=True):
@@ -145,12 +148,9 @@ class JobQueue(Log[QueueState]):
         """Take in a request, and answer it if there is anything to say. Raises TransportError."""
         state, name = self.state, _name_of(request, user)
         if (worker := state.workers.get(name)) is None:
-            if sum(self.is_live(each) for each in state.workers.values()) >= self.rules.max_clients:
-                raise TransportError(
-                    f"this queue already has max_clients={self.rules.max_clients} workers", 429
-                )
+            self._make_a_place()
             worker = state.workers[name] = Worker(request.worker, user)
-        elif request.number < worker.number or worker.has_left:
+        elif request.number <= worker.number or worker.has_left:
             return self.nothing()
         if worker.holder != self.origin:
             self._tell_of_cancel(worker)  # so that its older request, in another process, ends
@@ -159,7 +159,7 @@ class JobQueue(Log[QueueState]):
         self._take_reports(worker, request)
         if request.bye:
             worker.has_left, worker.lapses_at = True, self.now + self.rules.offline_after / 2
-            self._wake_idle()  # so that they look again when its claims lapse
+            self.tidy_at(worker.lapses_at)
         response = self._answer(worker, request)
         if response is None and hold and not (request.finished or request.bye):
             worker.holder, worker.held_until, worker.is_idle = self.origin, self.now + hold, request.free > 0
@@ -170,7 +170,7 @@ class JobQueue(Log[QueueState]):
     def look_again(self, request: WorkRequest, user: str | None) -> WorkResponse | None:
         """For a request that is being held. It renews nothing, since its worker may have died meanwhile."""
         worker = self.state.workers.get(_name_of(request, user))
-        if worker is None or worker.number != request.number or worker.has_left:
+        if worker is None or worker.number != request.number or worker.held_until <= self.now:
             return self.nothing()
         if (response := self._answer(worker, request)) is not None:
             worker.held_until = 0.0
@@ -186,6 +186,17 @@ class JobQueue(Log[QueueState]):
 
     def is_live(self, worker: Worker) -> bool:
         return not worker.has_left and worker.seen + self.rules.offline_after > self.now
+
+    def _make_a_place(self) -> None:
+        """Of those that have gone and hold nothing, no more are remembered than the pool has places."""
+        workers, most = self.state.workers, self.rules.max_clients
+        if sum(map(self.is_live, workers.values())) >= most:
+            raise TransportError(f"this queue already has max_clients={most} workers", 429)
+        gone = [
+            (each.seen, name) for name, each in workers.items() if not (each.claims or self.is_live(each))
+        ]
+        for _, name in sorted(gone)[:-most]:
+            del workers[name]
 
     def _take_reports(self, worker: Worker, request: WorkRequest) -> None:
         reports = {
@@ -225,7 +236,8 @@ class JobQueue(Log[QueueState]):
         holding, known = set(request.holding), set(request.cancelled)
         free = 0 if request.bye else request.free
         given = self._unheard_of(worker, holding, free)
-        given += self._claim(worker, free - len(given), BATCH - sum([entry.size for _, entry in given]))
+        budget = min(BATCH, self.rules.response_budget) - sum([entry.size for _, entry in given])
+        given += self._claim(worker, free - len(given), budget)
         cancel = [claim for claim in worker.cancelled if claim not in known]
         gone = [claim for claim in request.holding if claim not in worker.claims]
         if not (given or cancel or gone):
@@ -253,7 +265,7 @@ class JobQueue(Log[QueueState]):
 
     def _claim(self, worker: Worker, count: int, budget: int) -> list[tuple[str, Entry]]:
         """The oldest waiting jobs, until one has used up the ``budget`` of bytes."""
-        budget, changes = min(budget, self.rules.response_budget), []
+        changes = []
         for entry in islice(self.walk([WAITING], 0, count), count) if count > 0 else ():
             if budget <= 0 or entry.expires <= self.now:  # then `expire` has more to do
                 break
@@ -353,8 +365,15 @@ class JobQueue(Log[QueueState]):
     # Room and time
 
     def spare(self, count: int) -> Iterator[Entry]:
-        is_enough = count <= self.state.counts[ENDED] + self.state.counts[FAILED]
-        return self.walk([ENDED, FAILED] if is_enough else [], 0, max(count, 4))
+        """Those that ended first among the next few: a long job has a low number, but a new outcome."""
+        if count > self.state.counts[ENDED] + self.state.counts[FAILED]:
+            return
+        ahead: list[tuple[float, int, Entry]] = []
+        for entry in self.walk([ENDED, FAILED], 0, max(count, 0) + LOOK_AHEAD):
+            heapq.heappush(ahead, (entry.expires, entry.seq, entry))
+            if len(ahead) == LOOK_AHEAD:
+                yield heapq.heappop(ahead)[2]
+        yield from (entry for _, _, entry in sorted(ahead))
 
     def abandon(self, entries: list[Entry], why: str) -> None:
         """When an entry's time comes, only an outcome is removed. A job that has not run moves on."""
@@ -383,12 +402,17 @@ class JobQueue(Log[QueueState]):
         return worker.seen + 3 * self.rules.offline_after
 
     def tidy(self) -> None:
-        super().tidy()
         for name, worker in list(self.state.workers.items()):
-            if self._forgotten_at(worker) > self.now:
+            given_up_at = worker.lapses_at if worker.has_left else worker.seen + KEEP_FAILED_S
+            if worker.claims and given_up_at <= self.now:
+                self._lapse(worker)
+            if worker.claims:
+                self.tidy_at(given_up_at)
+            elif self._forgotten_at(worker) > self.now:
                 self.tidy_at(self._forgotten_at(worker))
-            elif not worker.claims:
+            else:
                 del self.state.workers[name]
+        super().tidy()
 
 
 def _release(worker: Worker, claim: str) -> bool:

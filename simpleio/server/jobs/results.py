@@ -62,8 +62,13 @@ class Results:
                 raise Closed("the server is closed")
             self._waiting.setdefault(key, {})[outcome] = id
         outcome.add_done_callback(partial(self._forget, key))
-        self._transactor.store.listen()
-        if not (blocking and self._settle(key, {outcome: id})):
+        try:
+            self._transactor.store.listen()
+            has_looked = blocking and self._settle(key, {outcome: id})
+        except BaseException:
+            outcome.cancel()
+            raise
+        if not has_looked:
             self.note_news(key)
         elif not outcome.done():
             self._alarm.set(time.monotonic() + LISTENING_S / 10)

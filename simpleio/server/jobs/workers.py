@@ -48,8 +48,8 @@ def answer(
         response = queue.hear(request, user, hold if is_held else 0)
         return response, queue.now, math.inf if response else queue.next_move_at()
 
-    def look_again(queue: JobQueue) -> tuple[WorkResponse | None, float]:
-        return queue.look_again(request, user), queue.next_move_at()
+    def look_again(queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
+        return queue.look_again(request, user), queue.now, queue.next_move_at()
 
     response: WorkResponse | None
     response, arrived, next_move = yield Transact(key, hear)
@@ -60,7 +60,9 @@ def answer(
             is_worth_a_look = woke is Woke.NEWS or (woke is Woke.TIMEOUT and until < hold)
             if not (is_worth_a_look and (yield from is_still_valid())):
                 break
-            response, next_move = yield Transact(key, look_again)
+            response, now, next_move = yield Transact(key, look_again)
+            if woke is Woke.TIMEOUT:  # it is at least this old, so it may have arrived before it was heard
+                arrived = min(arrived, now - until)
     except TooLateToRefuse:
         pass
     response = response or WorkResponse(rules.offline_after)

@@ -44,7 +44,7 @@ class Transaction(Protocol):
         """The first ``limit`` entries with this status whose number is above ``after``."""
 
     def expired(self, limit: int) -> list[Entry]:
-        """The first ``limit`` entries to have expired by `now`. The caller drops them."""
+        """The first ``limit`` entries to have expired by `now`. The caller drops or postpones them."""
 
     def next_to_expire(self) -> Entry | None: ...
 

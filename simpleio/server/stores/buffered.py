@@ -92,6 +92,10 @@ class BufferedTransaction(ABC):
 
     # For the commit
 
+    def changes_only_the_state(self) -> bool:
+        """If even that."""
+        return not (self.changed or self.changed_notes)
+
     def packed(self) -> bytes | None:
         """The state to save, or None if the record is to be forgotten."""
         return None if self.state.empty else pack(self.state)

@@ -62,8 +62,11 @@ class MemoryTransaction:
         return list(found.values())
 
     def next_to_expire(self) -> Entry | None:
-        seq = self._deadlines.first(lambda seq, deadline: self._entries[seq].expires == deadline)
+        seq = self._deadlines.first(self._expires_at)
         return None if seq is None else self._entries[seq]
+
+    def _expires_at(self, seq: int, deadline: float) -> bool:
+        return self._entries[seq].expires == deadline
 
     def bodies(self, entries: list[Entry]) -> list[bytes]:
         return [entry.body for entry in entries]
@@ -83,10 +86,11 @@ class MemoryTransaction:
                 self._deadlines.add(entry.seq, entry.expires)
             stored[entry.seq] = entry
             insort(self._queues[entry.status], entry.seq)
+        self._deadlines.tidy(self._expires_at)
 
     def drop(self, entries: list[Entry]) -> None:
         self._unlist([self._entries.pop(entry.seq) for entry in entries])
-        self._deadlines.tidy()
+        self._deadlines.tidy(self._expires_at)
         if not self._entries:
             self._entries.clear()  # gives back the table of a past burst
 

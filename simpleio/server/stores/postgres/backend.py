@@ -53,6 +53,9 @@ class PostgresTransaction(RemoteTransaction):
         self.taken = [number for number, _, _ in rows]
         return [(made, sent) for _, made, sent in rows]
 
+    def changes_only_the_state(self) -> bool:
+        return super().changes_only_the_state() and not self.taken
+
     def since_heartbeat(self, token: str) -> float:
         rows = self._call("since_heartbeat", token.rpartition(".")[0], token)
         return float(rows[0][0]) if rows else math.inf

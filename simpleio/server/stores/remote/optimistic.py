@@ -100,7 +100,7 @@ class Proposal(Generic[B]):
         if (transaction := self.transaction) is None:
             return None, self.seen
         state, packed = transaction.state, transaction.packed()
-        if packed == self.seen.saved and not (transaction.changed or transaction.changed_notes):
+        if packed == self.seen.saved and transaction.changes_only_the_state():
             return None, self.seen
         added, rewritten, deleted = transaction.entry_changes()
         change = Change(
