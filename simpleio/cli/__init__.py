@@ -30,10 +30,13 @@ class _Command(_Parser):
 
 
 def _with_ids_attached(words: list[str]) -> list[str]:
-    """A message's id, or a position, may begin with a dash, and would then be taken for an option."""
+    """An id or a position may begin with a dash, and would then be taken for an option."""
     attached: list[str] = []
     for word in words:
-        if attached[-1:] == ["--since"] or (attached[-1:] in (["--retry"], ["--drop"]) and split(word)[1]):
+        option = attached[-1] if attached else ""
+        if option == "--since" or (
+            option in ("--retry", "--drop", "--cancel", "--job", "--id") and split(word)[1]
+        ):
             attached[-1] += f"={word}"
         else:
             attached.append(word)

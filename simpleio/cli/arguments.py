@@ -13,6 +13,10 @@ def seconds(text: str) -> float:
     return check_seconds("it", float(text))
 
 
+def delay(text: str) -> float:
+    return check_seconds("it", float(text), zero=True)
+
+
 def count(text: str) -> int:
     return check_count("it", int(text))
 

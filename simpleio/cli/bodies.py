@@ -5,7 +5,7 @@ import codecs
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,6 +13,8 @@ from .. import Delivery, Error, QueueFull
 from ..protocol.bodies.codec import require_shallow
 from ..protocol.limits import MAX_MESSAGE
 from .console import say
+
+T = TypeVar("T")
 
 Lines = list[tuple[int, str]]  # each with its number, which is 0 for an argument or a file
 SentLines = list[tuple[int, Delivery]]  # likewise
@@ -65,11 +67,11 @@ def _explain(error: Exception, number: int, text: str) -> str:
 
 
 def send_all(
-    options: argparse.Namespace, send_many: Callable[[list[Any]], list[Delivery]]
-) -> Iterator[SentLines]:
+    options: argparse.Namespace, send_many: Callable[[list[Any]], list[T]]
+) -> Iterator[list[tuple[int, T]]]:
     """Send what has come so far as one batch, again and again. A bad line raises, after those before it."""
 
-    def send(lines: Lines) -> Iterator[SentLines]:
+    def send(lines: Lines) -> Iterator[list[tuple[int, T]]]:
         try:
             deliveries = send_many([parse(text, options.json) for _, text in lines])
         except (ValueError, Error) as error:

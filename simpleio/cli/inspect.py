@@ -5,7 +5,6 @@ On an anonymous server a user's name is a secret. So names go only to stdout, an
 
 import argparse
 import math
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -16,29 +15,41 @@ from .._system.access import Access
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
 from ..queues import Queue, QueueStatus
-from . import arguments, tables
+from . import arguments, queues, tables
 from .console import DONE, UNCONFIRMED, say
-from .tables import Columns, Row, duration
+from .tables import Columns, Row, age, as_json, duration
 
 if TYPE_CHECKING:
     from ..server.topics.topic import Item
     from ..server.visitor import Visitor
 
 ALL = object()  # --retry or --drop with no ID
-BODY_SHOWN = 200  # characters in a table
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("inspect", help="look into a store or an outbox; retry or drop messages")
+    parser = commands.add_parser("inspect", help="look into a store or an outbox; retry, cancel or drop")
     parser.add_argument("target", metavar="STORE_OR_OUTBOX", help="a store's URL, or a SQLite file's path")
     parser.add_argument("user", metavar="USER", nargs="?", help="default: one row for each user of a store")
     parser.add_argument("--topic", metavar="NAME", help="look at this topic, in place of a USER")
+    parser.add_argument("--queue", metavar="NAME", help="look at this job queue, in place of a USER")
     one = parser.add_mutually_exclusive_group().add_argument
     one("--topics", action="store_true", help="one row for each topic of a store")
-    one("--peek", action="store_true", help="list the waiting messages, or a topic's latest")
-    one("--failed", action="store_true", help="list the failed messages")
-    one("--retry", metavar="ID", nargs="?", const=ALL, help="queue a failed message again (default: all)")
-    one("--drop", metavar="ID", nargs="?", const=ALL, help="remove a message (default: all, with --yes)")
+    one("--queues", action="store_true", help="one row for each job queue of a store")
+    one("--peek", action="store_true", help="list the waiting messages or jobs, or a topic's latest")
+    one("--running", action="store_true", help="list a queue's running jobs, with their progress")
+    one("--failed", action="store_true", help="list the failed messages or jobs")
+    one("--job", metavar="ID", help="show one job of a queue, with its result")
+    one("--cancel", metavar="ID", help="cancel one job of a queue")
+    one(
+        "--retry", metavar="ID", nargs="?", const=ALL, help="run a failed message or job again (default: all)"
+    )
+    one(
+        "--drop",
+        metavar="ID",
+        nargs="?",
+        const=ALL,
+        help="remove a message or job (default: all, with --yes)",
+    )
     parser.add_argument("--yes", action="store_true", help="confirm that everything is to be dropped")
     parser.add_argument(
         "--limit", metavar="N", type=arguments.count, default=100, help="list this many (default: 100)"
@@ -53,52 +64,75 @@ def run(options: argparse.Namespace) -> int:
     from .targets import opened  # only now, so that other commands start without SQLite
 
     acts = options.retry is not None or options.drop is not None
-    lists = options.peek or options.failed
-    if options.drop is ALL and not options.yes:
-        raise ValueError("--drop with no ID removes every message, waiting or failed: add --yes to do that")
     is_for_topics = options.topics or options.topic is not None
+    is_for_jobs = options.queues or options.queue is not None
+    _check(options)
     if is_for_topics:
         _check_for_topics(options)
-    with opened(options.target, Access.CHANGE if acts else Access.LOOK, options.ttl) as target:
+    if is_for_jobs:
+        queues.check(options)
+    access = Access.CHANGE if acts or options.cancel is not None else Access.LOOK
+    with opened(options.target, access, options.ttl) as target:
         if isinstance(target, Queue):
-            if options.user is not None or options.ttl is not None or is_for_topics:
-                raise ValueError("this is an outbox, so it takes no USER and no --ttl, and has no topics")
+            if options.user is not None or options.ttl is not None or is_for_topics or is_for_jobs:
+                raise ValueError(
+                    "this is an outbox, so it takes no USER and no --ttl, and has no topics and no job queues"
+                )
             queue = target
         elif is_for_topics:
             _visit_topics(target, options)
             return DONE
+        elif options.cancel is not None:
+            return queues.cancel(target.queue(options.queue), options.cancel)
+        elif is_for_jobs:
+            return _act(target.queue(options.queue), options, "job") if acts else queues.look(target, options)
         elif options.user is not None:
             queue = target.mailbox(check_name("USER", options.user, MAX_ID))
-        elif acts or lists:
-            raise ValueError("say whose messages: give USER after the store, or --topic NAME")
+        elif acts or options.peek or options.failed:
+            raise ValueError("say whose messages: give USER after the store, --topic NAME or --queue NAME")
         else:
             _show_users(target.statuses())
             return DONE
         if acts:
-            return _act(queue, options)
-        if lists:
-            _show_messages(queue, options)
+            return _act(queue, options, "message")
+        if options.peek:
+            tables.show_first(queue.peek, options.limit, _MESSAGES, "nothing is waiting")
+        elif options.failed:
+            tables.show_first(queue.failed, options.limit, _MESSAGES, "nothing has failed")
         else:
             _show_status(queue, options.user)
     return DONE
 
 
-def _act(queue: Queue, options: argparse.Namespace) -> int:
+def _check(options: argparse.Namespace) -> None:
+    subjects = [options.user, options.topic, options.topics or None, options.queue, options.queues or None]
+    if sum(each is not None for each in subjects) > 1:
+        raise ValueError("give only one of USER, --topic, --topics, --queue and --queues")
+    if options.queue is None and (options.running or options.job is not None or options.cancel is not None):
+        raise ValueError("--running, --job and --cancel need --queue NAME")
+    if options.drop is ALL and not options.yes:
+        noun = (
+            "message, waiting or failed"
+            if options.queue is None
+            else "job, even a running one, and every result"
+        )
+        raise ValueError(f"--drop with no ID removes every {noun}: add --yes to do that")
+
+
+def _act(queue: Queue, options: argparse.Namespace, noun: str) -> int:
     if options.retry is not None:
-        action, id, done, kind = queue.retry, options.retry, "retried", "failed message"
+        action, id, done, kind = queue.retry, options.retry, "retried", f"failed {noun}"
     else:
-        action, id, done, kind = queue.drop, options.drop, "dropped", "message"
+        action, id, done, kind = queue.drop, options.drop, "dropped", noun
     count = action(None if id is ALL else id)
     if not count and id is not ALL:
         say(f"no {kind} has that id")
         return UNCONFIRMED
-    say(f"{done} {count} message(s)")
+    say(f"{done} {count} {noun}(s)")
     return DONE
 
 
 def _check_for_topics(options: argparse.Namespace) -> None:
-    if [options.user, options.topic, options.topics or None].count(None) < 2:
-        raise ValueError("give only one of USER, --topic and --topics")
     if options.failed or options.retry is not None or options.ttl is not None:
         raise ValueError("a topic's messages never fail, so it takes no --failed, --retry or --ttl")
     if options.drop not in (None, ALL):
@@ -117,7 +151,7 @@ def _visit_topics(visitor: "Visitor", options: argparse.Namespace) -> None:
             say(f"these are the latest {options.limit}: raise --limit for more")
     else:
         statuses = visitor.topic_statuses(None if options.topics else [options.topic])
-        tables.show((_row(*each, "topic") for each in statuses), _TOPICS, "the store has no topics")
+        tables.show((tables.row("topic", *each) for each in statuses), _TOPICS, "the store has no topics")
 
 
 def _published(item: "Item") -> Row:
@@ -134,45 +168,16 @@ def _published(item: "Item") -> Row:
 
 
 def _show_users(statuses: Iterable[tuple[str, QueueStatus | StoreError]]) -> None:
-    tables.show((_row(user, status) for user, status in statuses), _USERS, "the store has no users")
+    tables.show((tables.row("user", *each) for each in statuses), _USERS, "the store has no users")
 
 
 def _show_status(queue: Queue, user: str | None) -> None:
     if user is None:
         tables.show([msgspec.to_builtins(queue.status())], _DEPTH, "")
         return
-    row = _row(user, queue.status())
+    row = tables.row("user", user, queue.status())
     tables.show([row], _USERS, "")
     tables.add(row["clients"], _CLIENTS)
-
-
-def _show_messages(queue: Queue, options: argparse.Namespace) -> None:
-    messages = (queue.failed if options.failed else queue.peek)(options.limit + 1)
-    rows = map(msgspec.structs.asdict, messages[: options.limit])
-    tables.show(rows, _MESSAGES, "nothing has failed" if options.failed else "nothing is waiting")
-    if len(messages) > options.limit:
-        say(f"these are the first {options.limit}: raise --limit for more")
-
-
-def _row(name: str, status: object, kind: str = "user") -> Row:
-    if isinstance(status, StoreError):
-        return {kind: name, "error": str(status)}
-    return {kind: name, **msgspec.to_builtins(status)}
-
-
-def _age(moment: float | None) -> str | None:
-    return None if moment is None else duration(time.time() - moment)
-
-
-def _clients(row: Row) -> str:
-    if "error" in row:
-        return "damaged"
-    return f"{sum(client['live'] for client in row['clients'])} of {len(row['clients'])} live"
-
-
-def _body(row: Row) -> str:
-    text = msgspec.json.encode(row["body"]).decode()
-    return text if len(text) <= BODY_SHOWN else f"{text[:BODY_SHOWN]}..."
 
 
 _DEPTH: Columns = {
@@ -184,32 +189,32 @@ _DEPTH: Columns = {
 _USERS: Columns = {
     "USER": lambda row: row["user"],
     **_DEPTH,
-    "CLIENTS": _clients,
-    "LAST SEEN": lambda row: _age(max((each["last_seen"] for each in row.get("clients", ())), default=None)),
+    "CLIENTS": lambda row: tables.live(row.get("clients")),
+    "LAST SEEN": lambda row: age(max((each["last_seen"] for each in row.get("clients", ())), default=None)),
 }
 _CLIENTS: Columns = {
     "CLIENT": lambda row: row["id"],
     "LIVE": lambda row: "yes" if row["live"] else "no",
-    "LAST SEEN": lambda row: _age(row["last_seen"]),
+    "LAST SEEN": lambda row: age(row["last_seen"]),
 }
 _MESSAGES: Columns = {
     "ID": lambda row: row["id"],
-    "AGE": lambda row: _age(row["time"]),
+    "AGE": lambda row: age(row["time"]),
     "EVENT": lambda row: row["event"],
     "ERROR": lambda row: row["error"],
-    "BODY": _body,
+    "BODY": as_json("body"),
 }
 _TOPICS: Columns = {
     "TOPIC": lambda row: row["topic"],
     "MESSAGES": lambda row: row.get("messages", "damaged"),
     "KEYS": lambda row: row.get("keys"),
     "BYTES": lambda row: row.get("size"),
-    "LAST PUBLISH": lambda row: _age(row.get("published")),
+    "LAST PUBLISH": lambda row: age(row.get("published")),
 }
 _PUBLISHED: Columns = {
     "POSITION": lambda row: row["position"],
-    "AGE": lambda row: _age(row["time"]),
+    "AGE": lambda row: age(row["time"]),
     "EVENT": lambda row: row["event"],
     "KEY": lambda row: row["key"],
-    "BODY": _body,
+    "BODY": as_json("body"),
 }

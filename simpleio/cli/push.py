@@ -1,4 +1,4 @@
-"""``simpleio push``: messages to a user or a topic, through the store."""
+"""``simpleio push``: messages to a user or a topic, or jobs to a queue, through the store."""
 
 import argparse
 import contextlib
@@ -10,16 +10,18 @@ from .. import QueueFull, Server, StoreError
 from ..options import message as check_message
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
-from . import arguments, bodies
+from . import arguments, bodies, submit
 from .console import DONE, UNCONFIRMED, say, write
+
+REPLY_TIMEOUT_S = 30
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
-        "push", help="put messages in a user's mailbox or a topic, through the store"
+        "push", help="put messages in a mailbox or a topic, or jobs in a queue, through the store"
     )
     parser.add_argument("store", metavar="STORE", help="the server's store, such as sqlite:///simpleio.db")
-    parser.add_argument("user", metavar="USER", nargs="?", help="left out with --topic")
+    parser.add_argument("user", metavar="USER", nargs="?", help="left out with --topic or --queue")
     arguments.for_input(parser)
     parser.add_argument("--topic", metavar="NAME", help="publish to this topic")
     parser.add_argument("--key", help="with --topic, replace the message that has this key")
@@ -29,16 +31,20 @@ def add_to(commands: Any) -> None:
         type=arguments.count,
         help="with --topic, trim it to this many (default: 10000)",
     )
+    parser.add_argument("--queue", metavar="NAME", help="submit jobs to this queue, and print their ids")
+    parser.add_argument("--id", help="with --queue, the job's id; if one with it is kept, none is added")
+    parser.add_argument(
+        "--delay", metavar="S", type=arguments.delay, help="with --queue, start no job before this long"
+    )
     parser.add_argument(
         "--ttl", metavar="S", type=arguments.seconds, help="drop them after this long (default: a day)"
     )
-    parser.add_argument("--wait", action="store_true", help="wait for a client's replies, and print them")
+    parser.add_argument("--wait", action="store_true", help="wait for the replies or results, and print them")
     parser.add_argument(
         "--timeout",
         metavar="S",
         type=arguments.seconds,
-        default=30,
-        help="with --wait, give up when nothing is confirmed for this long (default: 30)",
+        help="with --wait, give up when nothing ends for this long (default: 30, or never with --queue)",
     )
     parser.set_defaults(run=run)
 
@@ -55,6 +61,8 @@ def run(options: argparse.Namespace) -> int:
     if path is not None and not path.exists():
         say(f"{path} does not exist yet, so no server is using it")
     with contextlib.closing(Server(options.store, authenticate=lambda request: None)) as server:
+        if options.queue is not None:
+            return submit.run(server, options)
         replies = _Replies(options)
         send_many = _sender(server, options)
         try:
@@ -73,20 +81,31 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_recipient(options: argparse.Namespace) -> None:
-    """With ``--topic``, what was parsed as USER is the BODY."""
-    if options.topic is None:
+    """With ``--topic`` or ``--queue``, what was parsed as USER is the BODY."""
+    if options.topic is None and (options.key is not None or options.keep is not None):
+        raise ValueError("--key and --keep need --topic")
+    if options.queue is None and (options.id is not None or options.delay is not None):
+        raise ValueError("--id and --delay need --queue")
+    if options.topic is None and options.queue is None:
         if options.user is None:
-            raise ValueError("say where to: give USER after the store, or --topic NAME")
-        if options.key is not None or options.keep is not None:
-            raise ValueError("--key and --keep need --topic")
+            raise ValueError("say where to: give USER after the store, --topic NAME or --queue NAME")
         check_name("USER", options.user, MAX_ID)
         return
+    if options.topic is not None and options.queue is not None:
+        raise ValueError("give --topic or --queue, not both")
+    option, name = ("--topic", options.topic) if options.queue is None else ("--queue", options.queue)
     if options.body is not None:
-        raise ValueError("give USER or --topic, not both")
-    if options.wait:
-        raise ValueError("a topic has no replies to --wait for")
-    check_name("--topic", options.topic, MAX_ID)
+        raise ValueError(f"give USER or {option}, not both")
+    check_name(option, name, MAX_ID)
     options.user, options.body = None, options.user
+    if options.topic is not None and options.wait:
+        raise ValueError("a topic has no replies to --wait for")
+    if options.queue is not None and options.event is not None:
+        raise ValueError("a job has no --event: its queue says what it is")
+    if options.id is not None:
+        check_name("--id", options.id, MAX_ID)
+        if options.body is None and options.file is None:
+            raise ValueError("--id names one job: give BODY or --file, in place of lines on stdin")
 
 
 def _sender(server: Server, options: argparse.Namespace) -> Callable[[list[Any]], list[Any]]:
@@ -113,7 +132,7 @@ class _Replies:
         for number, delivery in batch:
             place = bodies.where(number, self._options)
             try:
-                error = delivery.exception(self._options.timeout)
+                error = delivery.exception(self._options.timeout or REPLY_TIMEOUT_S)
             except TimeoutError as late:
                 left = sum(not each.done() for _, each in batch)
                 raise TimeoutError(f"{left} not confirmed, and still queued: {place}: {late}") from None

@@ -38,14 +38,20 @@ def add_to(commands: Any) -> None:
         action="append",
         help="let its users subscribe to the topics that match, such as 'news:*' (default: none)",
     )
+    parser.add_argument(
+        "--queues",
+        metavar="PATTERN",
+        action="append",
+        help="let its users take jobs from the queues that match, such as 'gpu:*' (default: none)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     service = Service()
-    if options.app and (options.store or options.tokens or options.topics):
+    if options.app and (options.store or options.tokens or options.topics or options.queues):
         raise ValueError(
-            "--store, --tokens and --topics are for the ready server: an application's has its own"
+            "--store, --tokens, --topics and --queues are for the ready server: an application's has its own"
         )
     server = _load(options.app) if options.app else _ready(options, service)
     with serve(server, options.host, options.port) as running:
@@ -74,6 +80,10 @@ def _ready(options: argparse.Namespace, service: Service) -> Server:
     @server.may_subscribe
     def may_subscribe(user: str | None, topic: str) -> bool:
         return any(fnmatchcase(topic, pattern) for pattern in options.topics or ())
+
+    @server.may_work
+    def may_work(user: str | None, queue: str) -> bool:
+        return any(fnmatchcase(queue, pattern) for pattern in options.queues or ())
 
     @server.on()
     def show(message: Message) -> None:

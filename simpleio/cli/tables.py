@@ -1,17 +1,29 @@
 """Rows for whoever reads stdout: a table for a terminal, and JSON Lines for anything else."""
 
 import os
+import time
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, islice
 from typing import Any
 
+import msgspec
+
+from .. import StoreError
 from .console import escaped, say, write, write_text
 
 Row = dict[str, Any]
 Columns = Mapping[str, Callable[[Row], object]]  # each heading, and what gives its cell
 
 ROWS_A_WRITE = 500
+JSON_SHOWN = 200  # characters in a cell
+
+
+def row(kind: str, name: str, status: object) -> Row:
+    """The status of a user, a topic or a queue. An error stands for a damaged one."""
+    if isinstance(status, StoreError):
+        return {kind: name, "error": str(status)}
+    return {kind: name, **msgspec.to_builtins(status)}
 
 
 def show(rows: Iterable[Row], columns: Columns, if_empty: str) -> None:
@@ -23,6 +35,15 @@ def show(rows: Iterable[Row], columns: Columns, if_empty: str) -> None:
         write_text(_table(everything, columns))
     else:
         say(if_empty)
+
+
+def show_first(
+    first: Callable[[int], Sequence[msgspec.Struct]], limit: int, columns: Columns, if_empty: str
+) -> None:
+    found = first(limit + 1)
+    show(map(msgspec.structs.asdict, found[:limit]), columns, if_empty)
+    if len(found) > limit:
+        say(f"these are the first {limit}: raise --limit for more")
 
 
 def add(rows: list[Row], columns: Columns) -> None:
@@ -42,6 +63,11 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
+def cut(text: str, width: int) -> str:
+    """As much as fits in this many columns."""
+    return text[: sum(used <= width for used in accumulate(map(_width, text)))]
+
+
 def _table(rows: list[Row], columns: Columns) -> str:
     lines = [list(columns), *([_text(cell(row)) for cell in columns.values()] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
@@ -52,6 +78,23 @@ def _table(rows: list[Row], columns: Columns) -> str:
         )
 
     return "".join(f"{padded(line).rstrip()}\n" for line in lines)
+
+
+def as_json(field: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        text = msgspec.json.encode(row[field]).decode()
+        return text if len(text) <= JSON_SHOWN else f"{text[:JSON_SHOWN]}..."
+
+    return cell
+
+
+def live(peers: list[Row] | None) -> str:
+    """Of clients or workers, which the row of a damaged record lacks."""
+    return "damaged" if peers is None else f"{sum(each['live'] for each in peers)} of {len(peers)} live"
+
+
+def age(moment: float | None) -> str | None:
+    return None if moment is None else duration(time.time() - moment)
 
 
 def duration(seconds: float | None) -> str | None:

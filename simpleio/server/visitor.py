@@ -14,6 +14,8 @@ from ..errors import StoreError
 from ..protocol.ids import new_token
 from ..queues import Queue, QueueStatus
 from . import stores
+from .jobs import inspection as jobs
+from .jobs.queue import key_of as queue_key
 from .mailbox import handle
 from .rules import Rules
 from .topics.handle import drop, topic_names
@@ -54,6 +56,14 @@ class Visitor:
 
     def drop_topic(self, name: str) -> int:
         return drop(self._transactor, key_of(name))
+
+    def queue(self, name: str) -> jobs.JobQueueInspector:
+        return jobs.JobQueueInspector(lambda: self._transactor, name)
+
+    def queue_statuses(self) -> Iterator[tuple[str, jobs.JobQueueStatus | StoreError]]:
+        """Of every job queue, as `statuses` is of every user."""
+        names = jobs.queue_names(self._store)
+        return zip(names, self._each(list(map(queue_key, names)), jobs.status), strict=True)
 
     def _each(self, keys: list[str], action: Action[T]) -> Iterator[T | StoreError]:
         for start in range(0, len(keys), RECORDS_A_STEP):

@@ -3,33 +3,12 @@
 import json
 import os
 import pty
-import sys
 
 import pytest
 import requests
 from support import PATIENCE, on_shared_stores
 
-from simpleio.cli import main
-
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-
-
-@pytest.fixture
-def run(capfd):
-    def run(*arguments):
-        capfd.readouterr()
-        status = main(list(map(str, arguments)))
-        out, err = capfd.readouterr()
-        return status, [json.loads(line) for line in out.splitlines()], err
-
-    return run
-
-
-@pytest.fixture
-def start(programs):
-    return lambda *arguments, **options: programs.piped(
-        sys.executable, "-m", "simpleio", *arguments, **options
-    )
 
 
 @on_shared_stores

@@ -1,16 +1,16 @@
 """An operator's view of a job queue, which needs only the store. Looking changes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from ...queues import QueuedMessage, QueueStatus, readable
-from ..log.inspection import LogHandle
+from ..log.inspection import LogHandle, Transacts
 from ..log.records import STATUSES, Entry
 from ..stores.contract import Store
-from ..transactor import Transactor
 from .queue import DELAYED, ENDED, FAILED, PREFIX, RUNNING, WAITING, JobQueue, facts_of, id_of, key_of
 from .results import look_up
 
@@ -26,6 +26,21 @@ class JobStatus(Struct, frozen=True):
     attempt: int
     worker: str | None
     progress: Any
+
+
+class QueuedJob(QueuedMessage, frozen=True):
+    """A copy of a stored job, with the fields of its `JobStatus`.
+
+    ``due`` is when a delayed job may start, or None. ``result`` is what its handler returned, or the data of
+    its ``Reject``. A running job has no ``expires``.
+    """
+
+    state: str = "waiting"
+    attempt: int = 0
+    worker: str | None = None
+    progress: Any = None
+    due: float | None = None
+    result: Any = None
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -90,9 +105,10 @@ def status(queue: JobQueue) -> JobQueueStatus:
 class JobQueueInspector(LogHandle):
     """Its messages are jobs. One that is retried keeps its id and its place; a dropped one is unknown."""
 
-    _WAITING, _FAILED = (WAITING, DELAYED), FAILED
+    _WAITING: Sequence[int] = (WAITING, DELAYED)
+    _FAILED = FAILED
 
-    def __init__(self, transactor: Callable[[], Transactor], name: str) -> None:
+    def __init__(self, transactor: Callable[[], Transacts], name: str) -> None:
         super().__init__(transactor, key_of(name))
         self.name = name
 
@@ -102,6 +118,21 @@ class JobQueueInspector(LogHandle):
     def status(self) -> JobQueueStatus:
         """How many jobs are in each state, and the workers."""
         return self._transact(status)
+
+    def running(self, limit: int = 100) -> list[QueuedMessage]:
+        """The first ``limit`` running jobs, oldest first. Like `peek` and `failed`, it gives `QueuedJob`s."""
+        return _RunningJobs(self._transactor, self.name).peek(limit)
+
+    def read(self, id: str) -> QueuedJob:
+        """A copy of one job, whatever its state. Raises KeyError."""
+
+        def read(queue: JobQueue) -> list[tuple[Entry, bytes]]:
+            entries = list(look_up([id], queue).values())
+            return list(zip(entries, queue.transaction.bodies(entries), strict=True))
+
+        for entry, body in self._transact(read):
+            return self._copy(entry, body)
+        raise KeyError(id)
 
     def _entry(self, id: str) -> Entry:
         return self._transact(partial(look_up, [id]))[id]
@@ -124,13 +155,28 @@ class JobQueueInspector(LogHandle):
     def _find(self, queue: JobQueue, id: str) -> list[Entry]:
         return queue.jobs([id])
 
-    def _copy(self, entry: Entry, body: bytes) -> QueuedMessage:
-        expires = entry.expires + (facts_of(entry).ttl if entry.status == DELAYED else 0)
-        headers = dict(entry.headers or {})
-        return QueuedMessage(id_of(entry), None, readable(body), headers, entry.sent, expires, entry.error)
+    def _copy(self, entry: Entry, body: bytes) -> QueuedJob:
+        due = entry.expires if entry.status == DELAYED else None
+        expires = entry.expires if due is None else due + facts_of(entry).ttl
+        return QueuedJob(
+            id=id_of(entry),
+            event=None,
+            body=readable(body),
+            headers=dict(entry.headers or {}),
+            time=entry.sent,
+            expires=None if entry.status == RUNNING else expires,
+            error=entry.error,
+            due=due,
+            result=readable(entry.data or b"null"),
+            **asdict(job_status(entry)),
+        )
 
     def _retry(self, id: str | None) -> int:
         return self._change(id, [FAILED], JobQueue.retry)
 
     def _drop(self, id: str | None) -> int:
         return self._change(id, STATUSES, lambda queue, entries: queue.abandon(entries, "dropped"))
+
+
+class _RunningJobs(JobQueueInspector):
+    _WAITING = (RUNNING,)
