@@ -306,3 +306,38 @@ def test_a_topics_handler_is_traced_and_counted(seen):
     assert good.parent.span_id == seen.spans("send tick")[0].context.span_id
     assert bad.attributes["error.type"] == "ZeroDivisionError"
     assert (seen.total(CONSUMED, "handled"), seen.total(CONSUMED, "refused")) == (1, 1)
+
+
+def test_a_trace_follows_a_job_and_its_worker_measures_it(seen):
+    with pair() as (server, client):
+        server.may_work(lambda user, queue: True)
+        queue = server.queue("gpu")
+        with seen.tracer.start_as_current_span("root"):
+            jobs = queue.submit_many(["done", "fails", "retries", "lasts", "waits", "waits"])
+
+        @client.work("gpu")
+        def run(job):
+            if job.body == "lasts":
+                with seen.tracer.start_as_current_span("inside"):
+                    job.sleep(60)
+            elif job.body != "done":
+                raise KeyError if job.body == "fails" else simpleio.Retry(60)
+
+        eventually(lambda: jobs[3].status().state == "running" and server.stats()["held"] == 2)
+        (depth,) = seen.points("simpleio.jobs.waiting")
+        assert (depth.value, depth.attributes[otel.EVENT]) == (2, "gpu")
+        client.close(0.2)
+        runs = seen.spans("process gpu", 4)
+        assert [run.attributes[otel.OUTCOME] for run in runs] == [
+            "handled",
+            "refused",
+            "retried",
+            "interrupted",
+        ]
+        assert runs[1].attributes["error.type"] == "KeyError"
+        seen.assert_chain("root", "send gpu")
+        assert {run.parent.span_id for run in runs} == {seen.spans("send gpu")[0].context.span_id}
+        assert seen.spans("inside")[0].parent.span_id == runs[3].context.span_id
+        (wait,) = seen.points("simpleio.job.wait")
+        assert wait.count == sum(each.count for each in seen.points("messaging.process.duration")) == 4
+        assert wait.sum > 0 and not seen.points("simpleio.jobs.waiting")

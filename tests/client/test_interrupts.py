@@ -217,3 +217,24 @@ def test_subscriptions_go_on(running, server, new_client, elsewhere, call):
         elsewhere(client.connect)
         assert seen.wait(1) == ["state"]
         client.close(0)
+
+
+@pytest.mark.slow
+def test_a_queue_has_no_handler_or_a_working_one(running, server, new_client, elsewhere):
+    server.may_work(lambda user, queue: True)
+    clients = []
+
+    def prepare():
+        clients.append(client := new_client(running.url).connect())
+        return partial(client.work("q"), lambda job: "done")
+
+    def work_again(client):
+        try:
+            client.work("q")(lambda job: "done")
+        except simpleio.Error as error:
+            assert "already" in str(error)
+
+    for _ in at_each_instant(prepare):
+        elsewhere(work_again, client := clients.pop())
+        assert server.queue("q").submit().result(PATIENCE) == "done"
+        client.close()

@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
 import pytest
+import requests
 from peers import by_header
 from support import PATIENCE, Seen, eventually, our_threads, watch
 
@@ -387,3 +388,10 @@ def test_a_job_may_close_its_client(site, queue, new_client):
     client.work("q")(lambda job: client.close(10 * PATIENCE))
     client.connect().wait_closed(PATIENCE)
     assert first.result(0.5) == [] and second.status().state == "waiting"
+
+
+def test_a_hold_that_ends_with_no_news_still_gives_the_depth(site, queue):
+    queue.submit_many([1, 2])
+    request = {"queue": "q", "worker": "w", "run": "r", "number": 1}
+    answer = requests.post(f"{site.url}?simpleio=work", json=request, headers={"Prefer": "wait=0.05"})
+    assert answer.json()["waiting"] == 2

@@ -237,7 +237,7 @@ class WorkerProtocol:
         self.retry.succeed()
         self._budget.passed()
         self._offline_after, self.waiting, self.refusal = response.offline_after, response.waiting, None
-        self._has_left = request.bye
+        self._has_left, self._poll_at = request.bye, NOW
         for token, json in request.progress.items():
             if (latest := self._progress.pop(token)) is not json:
                 self._progress[token] = latest  # at the back, so that each job gets its turn

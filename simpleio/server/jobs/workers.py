@@ -44,15 +44,15 @@ def answer(
     keys = (key, cancels_of(key)) if request.free else (cancels_of(key),)
     is_held = yield Listen((user, request.run, key), keys, hold)
 
-    def hear(queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
+    def hear(queue: JobQueue) -> tuple[WorkResponse | None, WorkResponse, float, float]:
         response = queue.hear(request, user, hold if is_held else 0)
-        return response, queue.now, math.inf if response else queue.next_move_at()
+        return response, queue.nothing(), queue.now, math.inf if response else queue.next_move_at()
 
     def look_again(queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
         return queue.look_again(request, user), queue.now, queue.next_move_at()
 
     response: WorkResponse | None
-    response, arrived, next_move = yield Transact(key, hear)
+    response, nothing, arrived, next_move = yield Transact(key, hear)
     try:
         while response is None:
             until = min(hold, next_move - arrived + TIMER_SLACK_S) if request.free else hold
@@ -65,7 +65,7 @@ def answer(
                 arrived = min(arrived, now - until)
     except TooLateToRefuse:
         pass
-    response = response or WorkResponse(rules.offline_after)
+    response = response or nothing
     is_refused_a_place = (
         not is_held and (hold or not rules.longest_hold) and not (request.finished or request.bye)
     )
