@@ -92,7 +92,7 @@ type TopicMessage = {
 };
 type TopicHandler = (message: TopicMessage) => unknown;
 declare const Client_base: new () => Events;
-/** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
+/** Fires `connected`, `disconnected`, `missed`, `login` and `error`. An event's `error` is its cause, if it has one. */
 export class Client extends Client_base {
 	/**
 	 * @param {string | URL} url In a page, it may be relative.
@@ -101,14 +101,16 @@ export class Client extends Client_base {
 	 * @param {RequestInit["credentials"]} [options.credentials] As for `fetch`.
 	 * @param {string} [options.clientId] An id whose place in the mailbox outlasts `close`.
 	 * @param {boolean} [options.stream] False never asks for streamed responses.
+	 * @param {boolean} [options.outbox] Unconfirmed messages outlive the tab, in `localStorage`. Only in a page.
 	 */
 	constructor(url: string | URL, options?: {
 		headers?: HeaderList | (() => HeaderList | Promise<HeaderList>) | undefined;
 		credentials?: RequestInit["credentials"];
 		clientId?: string | undefined;
 		stream?: boolean | undefined;
+		outbox?: boolean | undefined;
 	});
-	/** What the server sees as `message.client_id`. */
+	/** What the server sees as `message.client_id`. In a page, it is settled when the client connects. */
 	get id(): string;
 	/** Whether the mailbox's latest request was answered. */
 	get connected(): boolean;

@@ -5,9 +5,10 @@
  *
  * The server joins the parts into one module, in server/http/javascript.py. So a top-level name is used by one part
  * only, imports have the form `import { a, b } from "./part.js";` with no `as` and no circle, and a part exports a
- * name by writing `export` before its declaration. It drops comments and spaces, and renames private members and
- * constants. So every statement ends in a semicolon, `/` has spaces around it only when it divides, and no string
- * spans lines, nests a template, or looks like a comment or one of those names.
+ * name by writing `export` before its declaration. It also drops comments and spaces, and renames variables and
+ * private members. So every statement ends in a semicolon; `/` has spaces around it only when it divides; no string
+ * spans lines or looks like a comment, and no `${}` has a brace or a template in it; and a lower-case global, such as
+ * `document`, is only called or read from, is never passed whole, and gives its name to no variable.
  */
 
 export { Client } from "./js/client.js";

@@ -15,7 +15,11 @@ export async function repeat(runtime, loop, onFailure) {
   for (let failures = 0; ; ) {
     await runtime.until(isDue);
     if (runtime.phase === "closed") return;
-    if (!isDue()) continue;
+    if (!isDue()) {
+      runtime.changed(); // what took our work away, such as a doubt of the clock, may be another loop's work
+      continue;
+    }
+    const { wakeups } = runtime;
     try {
       await loop.step(failures);
       failures = 0;
@@ -23,7 +27,8 @@ export async function repeat(runtime, loop, onFailure) {
       const failure = /** @type {TransportError} */ (error);
       onFailure(failure);
       const backoff = Math.min(0.05 * 2 ** failures++, 10) * (1 - Math.random() / 2);
-      await runtime.pause(Math.max(backoff, (failure.retryAfter || 0) * (1 + Math.random() / 4)));
+      const asked = (failure.retryAfter || 0) * (1 + Math.random() / 4);
+      if (runtime.wakeups === wakeups) await runtime.pause(Math.max(backoff, asked)); // or the try was already stale
     }
     runtime.changed();
   }

@@ -1,15 +1,42 @@
-/** Whether we are in a page, and its storage. Storage may be absent, denied or full, so nothing here throws. */
+/** Where we run, and a page's storage. Storage may be absent, denied or full, so nothing here throws. */
 
-export const inBrowser = typeof document !== "undefined";
+export const inPage = typeof document !== "undefined";
+export const inBrowser = inPage || "WorkerGlobalScope" in globalThis;
 
-/** Reads a stored value, or with `value` writes it (null removes). Null if storage is absent, denied or full.
- * @param {"localStorage" | "sessionStorage"} area @param {string} key @param {any} [value] */
-export function stored(area, key, value) {
+/** A worker cannot tell, and counts as visible. */
+export const isHidden = () => inPage && document.hidden;
+
+/** @typedef {"localStorage" | "sessionStorage"} Area */
+
+/** Null if there is no such value. @param {Area} area @param {string} key */
+export function load(area, key) {
   try {
-    if (value === null) globalThis[area].removeItem(key);
-    else if (value !== undefined) globalThis[area].setItem(key, JSON.stringify(value));
     return JSON.parse(globalThis[area].getItem(key) ?? "null");
   } catch {
     return null;
   }
 }
+
+/** Writes a value, or removes it if it is null. Returns whether it could.
+ * @param {Area} area @param {string} key @param {unknown} value */
+export function store(area, key, value) {
+  try {
+    if (value === null) globalThis[area].removeItem(key);
+    else globalThis[area].setItem(key, JSON.stringify(value));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/** @param {Area} area @param {string} prefix */
+export function keysIn(area, prefix) {
+  try {
+    return Object.keys(globalThis[area]).filter(key => key.startsWith(prefix));
+  } catch {
+    return [];
+  }
+}
+
+/** Seconds since a time that `Date.now` gave, perhaps in another page. @param {number} time */
+export const since = time => Math.max(0, Date.now() - time) / 1000;

@@ -9,18 +9,20 @@
  *   Handling  empties the Inbox into the handlers, and gives their outcomes to Answers
  *   Answers   sends the acks, and keeps the Session open
  *
- * Their requests go through the Session to the Transport, and they wait on the Runtime. In a browser, Page follows
- * the page and Tabs shares the connections. The Runtime, the Transport, Tabs and the backoff know nothing of a
- * mailbox. Topics is a fifth loop, which uses only those.
+ * Their requests go through the Session to the Transport, and they wait on the Runtime. In a browser, Tabs shares
+ * the connections, and Page follows the page, with a Handover, an Outbox and a Courier for what outlives it. The
+ * Runtime, the Transport, Tabs and the backoff know nothing of a mailbox. Topics is a fifth loop, which uses only
+ * those. Both it and the Session tell Login whom the server took us for.
  */
 
 import { Answers } from "./answers.js";
 import { repeat } from "./backoff.js";
-import { inBrowser } from "./browser.js";
+import { inPage } from "./browser.js";
 import { monotonic } from "./clock.js";
 import { Closed } from "./errors.js";
 import { Handling } from "./handling.js";
 import { Inbox } from "./inbox.js";
+import { Login } from "./login.js";
 import { KEEPALIVE_BYTES, Page } from "./page.js";
 import { Poller } from "./poller.js";
 import { Runtime } from "./runtime.js";
@@ -35,7 +37,7 @@ import { checkName } from "./values.js";
 /** @import { TopicHandler } from "./subscription.js" */
 /** @import { HeaderList } from "./transport.js" */
 
-/** Fires `connected`, `disconnected`, `missed` and `error`. An event's `error` is its cause, if it has one. */
+/** Fires `connected`, `disconnected`, `missed`, `login` and `error`. An event's `error` is its cause, if it has one. */
 export class Client extends /** @type {new () => Events} */ (EventTarget) {
   #runtime = new Runtime(this);
   #transport;
@@ -45,6 +47,11 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
   #handling;
   #poller;
   #topics;
+  #tabs;
+  #login;
+  #inbox;
+  #hasBegun = false;
+  #hasFailed = false;
   /** @type {Page | undefined} */ #page;
   /** @type {Promise<void> | undefined} */ #closing;
 
@@ -55,41 +62,51 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
    * @param {RequestInit["credentials"]} [options.credentials] As for `fetch`.
    * @param {string} [options.clientId] An id whose place in the mailbox outlasts `close`.
    * @param {boolean} [options.stream] False never asks for streamed responses.
+   * @param {boolean} [options.outbox] Unconfirmed messages outlive the tab, in `localStorage`. Only in a page.
    */
   constructor(url, options = {}) {
     super();
     const runtime = this.#runtime;
-    const transport = new Transport(new URL(url, inBrowser ? document.baseURI : undefined), options);
+    const transport = new Transport(url, options);
+    if (options.outbox && !inPage) throw new TypeError("outbox needs a page, for its localStorage");
     if (options.clientId !== undefined) checkName("clientId", options.clientId);
     /** @type {Session} */
     const session = new Session(runtime, transport, options.clientId, {
+      stream: () => sender.stream,
       position: () => ({ ...sender.position, ...inbox.position }),
-      onResponse: () => this.#page?.hideLast(),
-      // We could not answer an earlier user's messages, so without a rewind they would run twice.
-      onLogin: name => sender.setLogin(name, () => inbox.beginRewind()),
+      onResponse: () => {
+        this.#page?.hideLast();
+        this.#page?.outbox.changed();
+      },
+      onLogin: (name, alias) => this.#loggedIn(name, alias),
+      onLatest: latest => this.#poller.checkAgainst(latest),
       onClockKnown: slept => sender.countSleep(slept),
     });
-    const sender = new Sender(runtime, session);
+    const sender = new Sender(runtime, session, () => this.#page?.outbox.changed());
     const answers = new Answers(runtime, session);
     const inbox = new Inbox(runtime, answers);
-    const tabs = new Tabs(transport.url.origin, () => runtime.changed());
+    const tabs = new Tabs(runtime, transport.url.origin, name => this.#login.heard(name));
+    const login = new Login(runtime, tabs);
+    this.#tabs = tabs;
+    this.#login = login;
+    this.#inbox = inbox;
     this.#transport = transport;
     this.#session = session;
     this.#sender = sender;
     this.#answers = answers;
     this.#handling = new Handling(runtime, inbox, answers, () => this.#page?.saveIfHidden());
     this.#poller = new Poller({ runtime, session, inbox, answers, tabs, streams: transport.streams });
-    this.#topics = new Topics({ runtime, transport, tabs });
+    this.#topics = new Topics({ runtime, transport, tabs, login });
     repeat(runtime, this.#topics, failure => runtime.emit("error", failure));
-    if (!inBrowser) return;
+    if (!inPage) return;
     this.#page = new Page(
-      { runtime, transport, session, sender, answers, inbox, tabs },
-      { events: this, disconnect: () => this.#disconnect(), stop: why => this.#stop(why) },
+      { runtime, transport, session, sender, answers, inbox, tabs, login },
+      { outbox: Boolean(options.outbox), disconnect: () => this.#disconnect(), stop: why => this.#stop(why) },
     );
   }
 
-  /** What the server sees as `message.client_id`. */
-  get id() { return this.#session.clientId; }
+  /** What the server sees as `message.client_id`. In a page, it is settled when the client connects. */
+  get id() { return (!this.#hasBegun && this.#page?.handover.nextId) || this.#session.clientId; }
 
   /** Whether the mailbox's latest request was answered. */
   get connected() { return this.#runtime.connected; }
@@ -127,9 +144,16 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
     if (runtime.isClosing) throw new Closed("the client is closed");
     if (runtime.phase !== "new") return;
     runtime.start();
-    for (const loop of [this.#answers, this.#sender, this.#poller, this.#handling]) {
-      repeat(runtime, loop, failure => this.#failed(failure));
-    }
+    // React's StrictMode closes a client as soon as it is made. That one must take nothing over from the last page.
+    queueMicrotask(() => {
+      if (runtime.phase === "closed") return;
+      this.#hasBegun = true;
+      if (!runtime.isAway) this.#tabs.join();
+      this.#page?.begin();
+      for (const loop of [this.#answers, this.#sender, this.#poller, this.#handling]) {
+        repeat(runtime, loop, failure => this.#failed(failure));
+      }
+    });
   }
 
   /**
@@ -165,13 +189,17 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
     const runtime = this.#runtime;
     const deadline = monotonic() + timeout;
     this.#topics.close();
-    if (runtime.phase === "running") {
+    this.#page?.beginClosing();
+    if (runtime.phase === "running" && (this.#hasBegun || this.#sender.size)) {
       runtime.closeTo("flushing");
+      runtime.wake(); // the network may be back
       await runtime.until(() => !this.#sender.size, timeout);
     }
     if (runtime.phase === "flushing") {
       runtime.closeTo("draining");
-      await runtime.until(() => !this.#handling.isBusy && !this.#answers.size, deadline - monotonic());
+      // A goodbye needs a session, and one may be on its way.
+      const isOpening = () => !this.#session.isOpen && !runtime.isAway && (runtime.connected || !this.#hasFailed);
+      await runtime.until(() => !this.#handling.isBusy && !this.#answers.size && !isOpening(), deadline - monotonic());
     }
     // The page may have said goodbye. A second one could overtake it, and end the session before its messages run.
     const needsGoodbye = this.#session.isOpen && !runtime.hasLeft;
@@ -182,17 +210,34 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
     await this.#session.request({ bye: true }, acks, { timeout: 2 }).catch(error => runtime.emit("error", error));
   }
 
+  /** @param {string} name @param {string} alias */
+  #loggedIn(name, alias) {
+    if ((this.#sender.login ?? name) !== name) {
+      this.#page?.outbox.write(true); // the earlier user's stay there for their return
+      this.#inbox.beginRewind(); // we could not answer their messages, so without it those would run twice
+    }
+    this.#sender.setLogin(name, alias);
+    this.#login.found("mailbox", name);
+  }
+
   /** @param {TransportError} failure */
   #failed(failure) {
+    this.#hasFailed = true;
+    if (failure.status === 401) {
+      this.#session.reopen();
+      this.#login.found("mailbox", null, failure);
+    }
     if (failure.status === 409) this.#stop(failure.message); // a newer client has our id
     this.#runtime.setConnected(false, failure);
     this.#runtime.emit("error", failure);
+    this.#runtime.changed();
   }
 
   /** @param {string} why */
   #stop(why) {
     this.#page?.close();
     this.#topics.close();
+    this.#tabs.leave();
     this.#runtime.closeTo("closed");
     this.#closing ??= Promise.resolve();
     this.#sender.failAll(() => new Closed(`${why}; the message may have run`));

@@ -11,7 +11,8 @@ import { LONE_SURROGATES, fromJson, toJson, utf8 } from "./values.js";
  *   headers: Record<string, string>}} Message
  * @typedef {{id: string, json: string, size: number}} Encoded A message or an ack, as it travels.
  * @typedef {{session?: string, cursor?: string, missed?: boolean, rewind?: boolean, pause?: number, retry?: number,
- *   clock?: number, login?: string, offers?: string[], messages: any[], size: number}} Answer
+ *   clock?: number, login?: string, account?: string, latest?: number,
+ *   offers?: string[], messages: any[], size: number}} Answer
  */
 
 export const WINDOW = 2000; // messages that are received and not yet confirmed

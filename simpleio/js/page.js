@@ -1,14 +1,18 @@
 /**
- * Follows the page that a client lives in: its leaving, its return from the back/forward cache, and its network.
+ * Follows the page that a client lives in: its leaving, its freezing, its return, and its network.
  *
- * A page cannot tell a reload from a closed tab. So its goodbye says `chosen`, which takes it offline but keeps its
- * place in the mailbox, whatever other tabs confirm meanwhile. handover.js gives that place to the tab's next page.
+ * A page cannot tell a reload from a closed tab. So its goodbye keeps its place in the mailbox for a while, whatever
+ * other tabs confirm meanwhile. handover.js gives that place to the tab's next page.
  */
 
+import { repeat } from "./backoff.js";
+import { Courier } from "./courier.js";
 import { Handover } from "./handover.js";
 import { batchOf, needsHeaders, sizeOf } from "./messages.js";
+import { Outbox } from "./outbox.js";
 /** @import { Answers } from "./answers.js" */
 /** @import { Inbox } from "./inbox.js" */
+/** @import { Login } from "./login.js" */
 /** @import { Runtime } from "./runtime.js" */
 /** @import { Sender } from "./sender.js" */
 /** @import { Session } from "./session.js" */
@@ -20,35 +24,51 @@ let keepaliveBytes = 0; // in the unfinished goodbyes of all this page's clients
 
 export class Page {
   #listeners = new AbortController();
+  #hasTakenOver = false;
   #parts;
   #client;
-  #handover;
 
   /** @param {{runtime: Runtime, transport: Transport, session: Session, sender: Sender, answers: Answers,
-   *   inbox: Inbox, tabs: Tabs}} parts
-   * @param {{events: EventTarget, disconnect: () => void, stop: (why: string) => void}} client */
+   *   inbox: Inbox, tabs: Tabs, login: Login}} parts
+   * @param {{outbox: boolean, disconnect: () => void, stop: (why: string) => void}} client */
   constructor(parts, client) {
+    const { runtime, transport, tabs } = parts;
     this.#parts = parts;
     this.#client = client;
-    this.#handover = new Handover(parts.transport.url, parts);
-    const { signal } = this.#listeners;
-    // A request that was open on the old network may never end.
-    const reconnect = () => {
-      client.disconnect();
-      parts.runtime.wake();
+    this.handover = new Handover(transport.url, parts);
+    this.outbox = new Outbox(transport.url, parts, client.outbox);
+    /** @param {string[]} types @param {(event: Event) => void} listener */
+    const listen = (types, listener) => {
+      for (const type of types) addEventListener(type, listener, { signal: this.#listeners.signal, capture: true });
     };
-    addEventListener("online", reconnect, { signal });
-    addEventListener("offline", reconnect, { signal });
-    // The tab's other pages may have used our next numbers, so we must be back before any listener can send.
-    for (const type of ["resume", "visibilitychange", "pageshow"]) {
-      addEventListener(type, this.#show, { signal, capture: true });
-    }
+    // A request that was open on the old network may never end.
+    listen(["online", "offline"], () => {
+      client.disconnect();
+      runtime.wake();
+    });
+    // The tab's other pages may have had our record, so we must be back before any listener can send.
+    listen(["resume", "visibilitychange", "pageshow"], ({ type }) => {
+      if (type !== "visibilitychange" || !document.hidden) this.#show();
+      tabs.rerank();
+    });
+    listen(["focus"], ({ target }) => target === document.defaultView && tabs.rerank());
     // An ordinary request that began now could arrive after the goodbye, and undo it.
-    addEventListener("pagehide", () => parts.runtime.leave(), { signal, capture: true });
+    listen(["pagehide"], () => runtime.leave());
+    listen(["freeze"], () => {
+      runtime.leave();
+      this.#letGo();
+    });
     this.hideLast();
-    client.events.addEventListener("connected", () => this.#handover.dismissClosedTabs().catch(() => {}), { signal });
-    parts.tabs.join();
-    this.#handover.resume();
+  }
+
+  /** The client has connected. */
+  begin() {
+    const { runtime } = this.#parts;
+    const { handover, outbox } = this;
+    const page = runtime.isAway || runtime.isClosing ? undefined : handover.begin();
+    this.#hasTakenOver = Boolean(page);
+    if (page && !outbox.isWanted) outbox.erase(page.streams);
+    repeat(runtime, new Courier({ ...this.#parts, handover, outbox }), () => {}); // the other loops report outages
   }
 
   /** Goes behind the page's own `pagehide` listeners, so that the goodbye carries what they send.
@@ -60,49 +80,59 @@ export class Page {
 
   /** A later `pagehide` listener may still send, and a handler may still end, after the page was saved. */
   saveIfHidden() {
-    if (this.#parts.runtime.phase === "hidden") this.#handover.save();
+    if (this.#parts.runtime.phase === "hidden") this.handover.save(this.outbox.isWanted);
   }
 
   /** Sends a request that outlives the page, with the acks and messages that fit. @param {object} fields */
   sayGoodbye(fields) {
     const { runtime, transport, session, sender, answers } = this.#parts;
     const room = KEEPALIVE_BYTES - keepaliveBytes;
-    const batch = batchOf([...answers.unconfirmed, ...(runtime.clock.doubt ? [] : sender.unconfirmed)], room);
+    const batch = batchOf([...answers.unconfirmed, ...(runtime.clock.doubt ? [] : sender.batch(room))], room);
     const sendable = batch.filter(item => session.takesHeaders || !needsHeaders(item));
     const items = sizeOf(sendable) > room ? [] : sendable;
     keepaliveBytes += sizeOf(items);
     transport.requestLast(session.body({ bye: true, ...fields }, items)).then(() => (keepaliveBytes -= sizeOf(items)));
   }
 
+  /** The application has called `close`. */
+  beginClosing() {
+    if (this.#hasTakenOver && !this.#parts.inbox.position.cursor) this.handover.saveLoss();
+  }
+
   /** Called just before the client is closed. */
   close() {
-    const { runtime, session, sender, tabs } = this.#parts;
-    // With no session we cannot give up a place that we took over from an earlier page, so another tab must.
-    if (sender.login && !session.isOpen && !runtime.hasLeft) this.#handover.noteLeaving();
+    if (this.#listeners.signal.aborted) return;
+    this.outbox.write(true);
     this.#listeners.abort();
-    tabs.leave();
   }
 
   #hide = () => {
-    const { runtime, session, tabs } = this.#parts;
+    const { runtime, session, sender } = this.#parts;
     const isStaying = !runtime.isClosing;
-    if (isStaying) this.#handover.save();
-    if (session.isOpen) this.sayGoodbye(isStaying ? { chosen: true } : {});
+    if (session.isOpen) this.sayGoodbye(isStaying ? session.leaving(this.outbox.isWanted && sender.size > 0) : {});
     if (!isStaying) return this.#client.stop("the page was closed");
     runtime.hide();
-    tabs.leave(); // a message to a page in the back/forward cache would evict it
-    this.#client.disconnect();
+    this.saveIfHidden();
+    this.#letGo();
   };
 
-  #show = (/** @type {Event} */ { type }) => {
-    const { runtime, session, sender, inbox, tabs } = this.#parts;
-    const isLeaving = type === "visibilitychange" && document.hidden;
-    if (!runtime.isAway || isLeaving) return;
+  /** This page may not run again. */
+  #letGo() {
+    this.outbox.write(true);
+    this.#parts.tabs.leave(); // a message to a page in the back/forward cache would evict it
+    this.#client.disconnect();
+  }
+
+  #show() {
+    const { runtime, session, inbox } = this.#parts;
+    const [wasAway, hadLeft] = [runtime.isAway, runtime.phase === "hidden"];
     runtime.show();
-    session.restart();
-    inbox.forget();
-    if (!this.#handover.resume()) sender.leaveStream();
-    tabs.join();
+    if (hadLeft) {
+      session.restart();
+      inbox.forget();
+      this.handover.resume();
+    }
+    if (wasAway) this.outbox.catchUp();
     runtime.wake();
-  };
+  }
 }

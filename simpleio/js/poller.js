@@ -1,9 +1,10 @@
 /**
  * Fills the inbox, and decides how and when to ask. A poll is held, as a stream if the link allows, while there is
- * room, the link works and this tab has a place. A tab with no place polls every few seconds, and whenever another
- * tab has news.
+ * room, the link works and this tab has a place. A tab with no place polls now and then, and whenever another
+ * tab has news. A held poll may have been dropped in silence, so it is replaced if other answers show it is behind.
  */
 
+import { monotonic } from "./clock.js";
 import { PollSize } from "./link_limits.js";
 import { HOLD_S } from "./transport.js";
 /** @import { Answers } from "./answers.js" */
@@ -14,10 +15,16 @@ import { HOLD_S } from "./transport.js";
 /** @import { Session } from "./session.js" */
 /** @import { Tabs } from "./tabs.js" */
 
-const IDLE_POLL_S = 5; // between the polls of a client that holds no request
+const FULL_POLL_S = 5; // between the polls of a client that has no room
+const BEHIND_FOR_S = 2; // in which a poll that works brings some of a message that the server has
 
 export class Poller {
   #size = new PollSize();
+  /** The open poll, and how often some of its response has come.
+   * @type {{control: AbortController, heard: number} | undefined} */
+  #open;
+  #latest = 0;
+  #isChecking = false;
   #parts;
 
   /** @param {{runtime: Runtime, session: Session, inbox: Inbox, answers: Answers, tabs: Tabs,
@@ -31,14 +38,28 @@ export class Poller {
     return session.isReady && runtime.phase !== "draining";
   }
 
+  /** Each number replaces at most one poll, since the message may be for another client. @param {number} latest */
+  checkAgainst(latest) {
+    const open = this.#open;
+    const isBehind = () => latest > Number(this.#parts.inbox.position.cursor?.split(".")[1] ?? 0);
+    if (!open || this.#isChecking || latest === this.#latest || !isBehind()) return;
+    const { heard } = open;
+    [this.#latest, this.#isChecking] = [latest, true];
+    this.#parts.runtime.until(() => this.#open !== open || open.heard !== heard, BEHIND_FOR_S).then(() => {
+      this.#isChecking = false;
+      if (open.heard === heard) open.control.abort();
+    });
+  }
+
   /** Makes one poll, and waits until the next is due. @param {number} failures */
   async step(failures) {
     const { runtime, session, inbox, answers, tabs, streams } = this.#parts;
     const control = inbox.beginPoll();
     const window = Math.min(inbox.room, this.#size.count);
     const mayHold = window > 0 && runtime.connected && !failures;
-    const release = mayHold ? await tabs.takePlace(() => control.abort()) : null;
-    const stream = Boolean(release) && streams.mayStream;
+    const holds = mayHold && tabs.takePlace("mailbox", control);
+    const stream = holds && streams.mayStream;
+    const [began, open] = [monotonic(), { control, heard: 0 }];
     const [asked, rewinds, news, wakeups] = [runtime.clock.now, inbox.rewinds, tabs.news, runtime.wakeups];
     const hasNews = () => inbox.rewinds !== rewinds || tabs.news !== news || runtime.wakeups !== wakeups;
     const idle = !inbox.size && !answers.size;
@@ -51,28 +72,26 @@ export class Poller {
       if (!window) return;
       received += answer.messages.length;
       inbox.take(answer, asked);
-      if (release && answer.messages.length) tabs.tellNews();
+      if (holds && answer.messages.length) tabs.tell({ news: true });
     };
     try {
-      if (runtime.hasLeft) return;
+      if (holds) this.#open = open;
       // With no room this takes nothing. It shows the server that we are alive, and hears of a withdrawal.
       const poll = window > 0 || (inbox.size > 0 && !inbox.isRewinding);
-      await session.request({ poll, window, idle }, [], { wait: release ? HOLD_S : 0, stream, control, onAnswer });
+      const options = { wait: holds ? HOLD_S : 0, stream, control, onAnswer, onProgress: () => open.heard++ };
+      await session.request({ poll, window, idle }, [], options);
       this.#size.answered();
     } catch (error) {
       if (!received) this.#size.unanswered();
       if (!stream || wasAnswered) throw error;
       streams.unanswered();
     } finally {
-      release?.();
-      // A hidden tab's timers may run only once a minute, but this reaches it, and so keeps it online.
-      if (release) tabs.tellNews();
+      this.#open = undefined;
     }
     await runtime.pause(pause);
     if (received) return;
     if (!wasAnswered) return runtime.pause(0.1);
-    if (!window) await runtime.until(() => !answers.size && inbox.room > 0, IDLE_POLL_S);
-    else if (release) await runtime.pause(asked + 1 - runtime.clock.now); // in case the server never holds
-    else if (mayHold) await runtime.until(hasNews, IDLE_POLL_S);
+    if (!window) await runtime.until(() => !answers.size && inbox.room > 0, FULL_POLL_S);
+    else if (mayHold) await tabs.rest(began, holds, hasNews); // even if it was to be held: the server may never hold
   }
 }

@@ -29,7 +29,7 @@ export class Runtime {
 
   get phase() { return this.#phase; }
 
-  /** True from the start of `pagehide` until the page returns, whatever the phase. */
+  /** True from the start of `pagehide` or `freeze` until the page returns, whatever the phase. */
   get isAway() { return this.#isAway; }
 
   get isClosing() { return this.#phase === "flushing" || this.#phase === "draining" || this.#phase === "closed"; }
@@ -44,7 +44,7 @@ export class Runtime {
 
   start() { this.#phase = this.#isAway ? "hidden" : "running"; }
 
-  /** The page is about to be hidden. */
+  /** The page is about to be left or frozen. */
   leave() { this.#isAway = true; }
 
   hide() {

@@ -3,6 +3,7 @@
  *
  * An id is a stream and a number. The server runs a number of a stream once, so a message is sent again until it is
  * confirmed, and a number must never be used twice. One batch travels at a time, oldest first, which keeps the order.
+ * Only the page that began a stream adds to it, and only for one user. Streams that were taken over go first.
  */
 
 import { Batches } from "./batches.js";
@@ -16,8 +17,9 @@ import { checkHeaders, checkName, token } from "./values.js";
 
 /**
  * @typedef {{resolve: (reply: any) => void, reject: (error: Error) => void}} Promised
- * @typedef {Encoded & {deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
- * @typedef {{stream: string, next: number, login?: string, queue: (Encoded & {ttl: number | null})[]}} SavedSender
+ * @typedef {{id: string, login?: string, size: number}} Stream
+ * @typedef {Encoded & {stream: Stream, deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
+ * @typedef {{stream: string, login?: string, queue: (Encoded & {ttl: number | null})[]}} SavedStream
  */
 
 const MAX_QUEUE = 100_000; // unconfirmed messages
@@ -30,33 +32,43 @@ export const leftBehind = () => new Closed("the page was left before a message w
 export class Sender {
   /** Unconfirmed messages by id, oldest first. @type {Map<string, Outgoing>} */ #queue = new Map();
   #queueBytes = 0;
-  #stream = token();
+  /** Oldest first. New messages go in the last. @type {Stream[]} */ #streams = [{ id: token(), size: 0 }];
   #nextNumber = 1;
-  /** Whose messages those numbered below `below` are. @type {{name?: string, below: number}} */
-  #login = { below: 0 };
+  /** @type {string | undefined} */ #login;
+  #busyAnswers = 0; // in a row, that confirmed nothing
   #runtime;
   #session;
   #batches;
+  #onChange;
 
-  /** @param {Runtime} runtime @param {Session} session */
-  constructor(runtime, session) {
+  /** @param {Runtime} runtime @param {Session} session @param {() => void} onChange Called when the queue changes. */
+  constructor(runtime, session, onChange) {
     this.#runtime = runtime;
     this.#session = session;
     this.#batches = new Batches(runtime, session);
+    this.#onChange = onChange;
   }
 
   get size() { return this.#queue.size; }
 
   get unconfirmed() { return this.#queue.values(); }
 
-  /** The user that the server last named, to this page or to the one that it took over from. */
-  get login() { return this.#login.name; }
+  /** The user that the server last named. */
+  get login() { return this.#login; }
+
+  /** The one that requests speak in. */
+  get stream() { return (this.#streams.find(each => each.size) ?? this.#own).id; }
 
   /** No message below `floor` will be sent again. */
   get position() {
     const [oldest] = this.#queue.keys();
-    return { stream: this.#stream, floor: oldest ? numberOf(oldest) : this.#nextNumber };
+    return { floor: oldest ? numberOf(oldest) : this.#nextNumber };
   }
+
+  get #own() { return this.#streams[this.#streams.length - 1]; }
+
+  /** The oldest messages. @param {number} bytes */
+  batch(bytes) { return batchOf(this.#queue.values(), bytes).filter((each, _, all) => each.stream === all[0].stream); }
 
   /** Encodes the next message, or throws if it is bad or there is no room. It changes nothing: `add` must follow.
    * @param {any} body
@@ -65,7 +77,7 @@ export class Sender {
     if (event != null) checkName("event", event);
     if (ttl != null && !(Number.isFinite(ttl) && ttl > 0)) throw new TypeError("ttl must be seconds above 0");
     if (headers != null) checkHeaders(headers);
-    const id = `${this.#stream}.${this.#nextNumber}`;
+    const id = `${this.#own.id}.${this.#nextNumber}`;
     const encoded = encode({ type: "user", id, event, headers }, "body", body);
     if (this.#queue.size >= MAX_QUEUE || this.#queueBytes + encoded.size > MAX_QUEUE_BYTES) {
       throw new QueueFull(`${this.#queue.size} messages of ${this.#queueBytes} bytes are unconfirmed`);
@@ -76,25 +88,33 @@ export class Sender {
   /** @param {Encoded} prepared @param {number} ttl @param {Promised} promised */
   add(prepared, ttl, promised) {
     this.#nextNumber++;
-    this.#enqueue(prepared, ttl, promised);
+    this.#enqueue(prepared, this.#own, ttl, promised);
   }
 
   hasWork() { return this.#session.isReady && this.#queue.size > 0; }
 
   async step() {
-    const batch = batchOf(this.#queue.values(), this.#batches.bytes);
+    const pause = await this.post();
+    const [waiting] = this.#queue.keys(); // the pause is this message's, and ends if it expires
+    if (pause && waiting) await this.#runtime.until(() => !this.#queue.has(waiting), pause);
+  }
+
+  /** Sends one batch, and gives the seconds to wait before the next. */
+  async post() {
+    const batch = this.batch(this.#busyAnswers ? 0 : this.#batches.bytes); // one is enough to ask a busy server
     const unsendable = this.#session.takesHeaders ? [] : batch.filter(needsHeaders);
     for (const { id } of unsendable) {
       this.#settle(id, new TransportError("the server cannot take a message's headers"));
     }
-    if (unsendable.length) return;
+    if (unsendable.length) return 0;
     let pause = 0;
     const refused = await this.#batches.post(batch, answer => {
       const acks = answer.messages.filter(each => each.type === "ack");
       for (const { id, error, data, body } of acks) {
         this.#settle(id, error == null ? null : new RemoteError(error, data), body);
       }
-      pause = answer.retry || (acks.length ? 0 : answer.pause || 0.1);
+      this.#busyAnswers = acks.length ? 0 : this.#busyAnswers + 1;
+      pause = answer.retry || (answer.pause || 0.1) * Math.min(this.#busyAnswers, 4);
     });
     if (refused?.status === 413) {
       this.#settle(batch[0].id, new MessageTooLarge("HTTP 413: too large for the server or a proxy"));
@@ -102,21 +122,21 @@ export class Sender {
       const text = `the message was refused for its content: ${refused.message}`;
       this.#settle(batch[0].id, new TransportError(text, refused.status));
     }
-    const [waiting] = this.#queue.keys(); // the pause is this message's, and ends if it expires
-    if (pause) await this.#runtime.until(() => !this.#queue.has(waiting), pause);
+    return pause;
   }
 
   /** Cookies change under a page, and between pages. What one user wrote must never be sent as another's.
-   * @param {string} name @param {() => void} onChange Called if it is another user, before their messages fail. */
-  setLogin(name, onChange) {
-    const earlier = this.#login;
-    this.#login = { name, below: Infinity };
-    if (!earlier.name || earlier.name === name) return;
-    onChange();
-    const written = [...this.#queue.keys()].filter(id => numberOf(id) < earlier.below);
-    const error = new Closed("another user logged in before a message was confirmed; it may have run");
-    for (const id of written) this.#settle(id, error);
-    if (written.length) this.#runtime.emit("error", error);
+   * @param {string} name @param {string} [alias] What a page of release 0.2.0 saved in its place. */
+  setLogin(name, alias) {
+    this.#login = name;
+    for (const stream of this.#streams) if (!stream.login || stream.login === alias) stream.login = name;
+    if (this.#own.login !== name) this.#streams.push({ id: token(), login: name, size: 0 });
+    this.#streams = this.#streams.filter(each => each.login === name);
+    for (const { id, stream } of this.#queue.values()) {
+      if (stream.login === name) continue;
+      this.#settle(id, new Closed("another user logged in before a message was confirmed; it may have run"));
+    }
+    this.#onChange();
   }
 
   /** Corrects the deadlines, now that the clock knows for how long the machine slept. @param {number} slept */
@@ -133,40 +153,55 @@ export class Sender {
     for (const id of this.#queue.keys()) this.#settle(id, makeError());
   }
 
-  /** @returns {SavedSender} */
+  /** Another page has taken this message. @param {string} id */
+  abandon(id) { this.#settle(id, leftBehind()); }
+
+  /** @returns {SavedStream[]} */
   save() {
-    const { clock } = this.#runtime;
-    const queue = [...this.#queue.values()].map(({ id, json, size, deadline }) => {
-      return { id, json, size, ttl: deadline - clock.now - clock.doubt }; // JSON makes Infinity null
+    const { now, doubt } = this.#runtime.clock;
+    return this.#streams.map(stream => {
+      const messages = [...this.#queue.values()].filter(each => each.stream === stream);
+      // JSON makes Infinity null.
+      const queue = messages.map(({ id, json, size, deadline }) => ({ id, json, size, ttl: deadline - now - doubt }));
+      return { stream: stream.id, login: stream.login, queue };
     });
-    return { stream: this.#stream, next: this.#nextNumber, login: this.#login.name, queue };
   }
 
-  /** Goes on from where a page stopped, `away` seconds ago. @param {SavedSender} saved @param {number} away */
-  restore({ stream, next, login, queue }, away) {
-    const kept = new Set(queue.map(each => each.id));
-    for (const id of this.#queue.keys()) if (!kept.has(id)) this.#settle(id, leftBehind());
-    [this.#stream, this.#nextNumber] = [stream, next];
-    this.#login = { name: login, below: next };
-    for (const { ttl, ...encoded } of queue) {
-      if (!this.#queue.has(encoded.id)) this.#enqueue(encoded, (ttl ?? Infinity) - away);
+  /** For a page that returns: gives up all but what the tab's other pages have left of our messages, and begins a
+   * stream that goes behind theirs. @param {SavedStream[]} saved */
+  keepOnly(saved) {
+    const kept = new Set(saved.flatMap(({ queue }) => queue.map(each => each.id)));
+    for (const id of this.#queue.keys()) if (!kept.has(id)) this.abandon(id);
+    this.#streams = [...this.#streams.filter(each => each.size), { id: token(), login: this.#login, size: 0 }];
+  }
+
+  /** Takes over what was saved `away` seconds ago, ahead of our own stream.
+   * @param {SavedStream[]} saved @param {number} away */
+  restore(saved, away) {
+    const own = [...this.#queue.values()].filter(each => each.stream === this.#own);
+    for (const { id } of own) this.#queue.delete(id);
+    for (const { stream: id, login, queue } of saved) {
+      if (this.#streams.some(each => each.id === id)) continue;
+      const stream = { id, login, size: 0 };
+      this.#streams.splice(-1, 0, stream);
+      for (const message of queue) this.#enqueue(message, stream, (message.ttl ?? Infinity) - away);
     }
+    for (const message of own) this.#queue.set(message.id, message);
   }
 
-  /** For when another page may have numbered messages in our stream. */
-  leaveStream() {
-    this.failAll(leftBehind);
-    this.#stream = token();
-  }
-
-  /** @param {Encoded} encoded @param {number} ttl @param {Promised} [promised] */
-  #enqueue(encoded, ttl, promised) {
+  /** @param {Encoded} encoded @param {Stream} stream @param {number} ttl @param {Promised} [promised] */
+  #enqueue({ id, json, size }, stream, ttl, promised) {
     const { clock } = this.#runtime;
-    const message = { ...encoded, promised, deadline: clock.now + ttl, doubt: clock.doubt };
-    this.#queue.set(message.id, message);
-    this.#queueBytes += message.size;
-    this.#watchDeadline(message);
-    this.#runtime.changed();
+    const message = { id, json, size, stream, promised, deadline: Infinity, doubt: 0, timer: undefined };
+    this.#queue.set(id, message);
+    this.#queueBytes += size;
+    stream.size++;
+    if (ttl < Infinity) {
+      [message.deadline, message.doubt] = [clock.now + ttl, clock.doubt];
+      this.#watchDeadline(message);
+    }
+    if (this.#queue.size === 1) this.#runtime.changed();
+    this.#onChange();
   }
 
   /** @param {Outgoing} message */
@@ -183,10 +218,12 @@ export class Sender {
     if (!message) return;
     this.#queue.delete(id);
     this.#queueBytes -= message.size;
+    message.stream.size--;
     clearTimeout(message.timer);
     if (!error) message.promised?.resolve(reply);
     else if (message.promised) message.promised.reject(error);
     else this.#runtime.emit("error", error); // an earlier page sent it
-    this.#runtime.changed();
+    if (error) this.#runtime.changed(); // otherwise the session does, once for all of an answer's acks
+    this.#onChange();
   }
 }

@@ -3,6 +3,7 @@
  *
  * A server that does not know our session takes nothing from the request, and answers with a new session. So only
  * an answer in the session that its request named is given to the caller, and any request may be lost or repeated.
+ * A session is for one stream, so it is opened afresh when the sender moves to another.
  */
 
 import { ContentFilter } from "./content_filter.js";
@@ -15,16 +16,18 @@ import { token } from "./values.js";
 
 /**
  * @typedef {object} SessionHooks What every request needs of the other parts, and what any answer may tell them.
- * @property {() => {stream: string, floor: number, cursor?: string, rewinds: number}} position
- * @property {() => void} onResponse
- * @property {(name: string) => void} onLogin
- * @property {(slept: number) => void} onClockKnown The clock's doubt has ended.
+ * @property {() => string} stream
+ * @property {() => {floor: number, cursor?: string, rewinds?: number}} position
+ * @property {(name: string, alias: string) => void} onLogin
+ * @property {() => void} [onResponse]
+ * @property {(latest: number) => void} [onLatest] The number of the mailbox's latest message.
+ * @property {(slept: number) => void} [onClockKnown] The clock's doubt has ended.
  */
 
 export class Session {
   filter = new ContentFilter();
-  /** @type {string | undefined} */ #id;
-  #run = token();
+  run = token();
+  /** @type {{stream?: string, id?: string}} */ #opened = {};
   #takesHeaders = false;
   #runtime;
   #transport;
@@ -41,6 +44,8 @@ export class Session {
     this.clientId = chosenId ?? token();
   }
 
+  get #id() { return this.#opened.stream === this.#hooks.stream() ? this.#opened.id : undefined; }
+
   get isOpen() { return Boolean(this.#id); }
 
   /** Whether messages may travel. Their ttls need a clock that is not in doubt. */
@@ -51,15 +56,22 @@ export class Session {
 
   /** Begins a new run, after a goodbye. */
   restart() {
-    this.#run = token();
-    this.#id = undefined;
+    this.run = token();
+    this.reopen();
   }
+
+  /** Only the answer that opens a session says who is logged in. */
+  reopen() { this.#opened = {}; }
+
+  /** What a page adds to its goodbye, to keep its place. @param {boolean} leavesMessages In an outbox. */
+  leaving(leavesMessages) { return { chosen: true, away: leavesMessages ? 7 * 86_400 : 3600 }; }
 
   /** The body of a request. @param {object} fields @param {(Encoded & {deadline?: number})[]} items */
   body(fields, items) {
     const head = JSON.stringify({
       client: this.clientId,
-      run: this.#run,
+      run: this.run,
+      stream: this.#hooks.stream(),
       session: this.#id,
       ...this.#hooks.position(),
       chosen: this.chosenId !== undefined,
@@ -74,18 +86,20 @@ export class Session {
   }
 
   /** Makes one request, as `Transport.request` does, and calls `onAnswer` for each answer that is in our session.
-   * @param {object} fields @param {Encoded[]} items
+   * @param {object} fields @param {(Encoded & {stream?: {id: string}})[]} items
    * @param {RequestOptions & {onAnswer?: (answer: Answer) => void}} options */
   request(fields, items, options) {
     const runtime = this.#runtime;
     /** @type {string | undefined} */ let named;
-    let doubt = 0;
+    let [stream, doubt] = ["", 0];
     const body = () => {
-      [named, doubt] = [this.#id, runtime.clock.doubt];
-      return this.body(fields, items);
+      [named, stream, doubt] = [this.#id, this.#hooks.stream(), runtime.clock.doubt];
+      // The stream or the user may have changed while the application gave its headers.
+      const isStale = items.some(item => item.stream && item.stream.id !== stream);
+      return this.body(fields, isStale ? [] : items);
     };
     const onStatus = (/** @type {number} */ status) => {
-      this.#hooks.onResponse();
+      this.#hooks.onResponse?.();
       this.filter.note(items, status);
     };
     /** @param {string} text @param {Response} response @param {AbortSignal} signal */
@@ -96,10 +110,12 @@ export class Session {
       if (answer.clock != null && doubt === runtime.clock.doubt) this.#setClock(answer.clock);
       if (answer.offers?.includes("stream")) this.#transport.streams.offered();
       this.#takesHeaders = Boolean(answer.offers?.includes("headers"));
-      if (answer.login && this.#id === named) this.#hooks.onLogin(answer.login); // not of a late greeting
+      const isLatest = this.#id === named && this.#hooks.stream() === stream; // and not, say, a late greeting
       const counts = answer.session === named;
       if (counts) options.onAnswer?.(answer);
-      else if (this.#id === named) this.#id = answer.session;
+      else if (isLatest) this.#opened = { stream, id: answer.session };
+      if (answer.login && isLatest) this.#hooks.onLogin(answer.account ?? answer.login, answer.login);
+      if (answer.latest) this.#hooks.onLatest?.(answer.latest);
       if (counts && !signal.aborted && runtime.phase !== "closed") runtime.setConnected(true);
       runtime.changed();
       if (named && !counts) return runtime.pause(0.1); // in case the server forgets every session
@@ -107,22 +123,11 @@ export class Session {
     return this.#transport.request({ body, onStatus, onText }, options);
   }
 
-  /** Says a final goodbye for another client, whose tab was closed. @param {string} client */
-  async dismiss(client) {
-    const fields = { client, stream: token(), run: token(), floor: 1, chosen: false, cursor: undefined };
-    const ask = async (/** @type {object} */ more) => {
-      const response = await this.#transport.requestAside(this.body({ ...fields, ...more }, []));
-      return parseAnswer(await response.text(), response);
-    };
-    const { session } = await ask({ session: undefined });
-    await ask({ session, bye: true });
-  }
-
   /** @param {number} time */
   #setClock(time) {
     const { clock } = this.#runtime;
     const wasInDoubt = clock.doubt > 0;
     const slept = clock.set(time);
-    if (wasInDoubt) this.#hooks.onClockKnown(slept);
+    if (wasInDoubt) this.#hooks.onClockKnown?.(slept);
   }
 }

@@ -5,13 +5,13 @@
  * changes, the request is replaced. It is held while the link works and this tab has a place.
  */
 
-import { inBrowser } from "./browser.js";
 import { later, monotonic } from "./clock.js";
 import { TransportError } from "./errors.js";
 import { notOurs } from "./messages.js";
 import { Reader, Subscription } from "./subscription.js";
 import { HOLD_S } from "./transport.js";
 import { checkName, fromJson, token } from "./values.js";
+/** @import { Login } from "./login.js" */
 /** @import { Runtime } from "./runtime.js" */
 /** @import { Part, TopicHandler } from "./subscription.js" */
 /** @import { Tabs } from "./tabs.js" */
@@ -19,7 +19,6 @@ import { checkName, fromJson, token } from "./values.js";
 
 const MAX_SUBSCRIPTIONS = 100;
 const GATHER_S = 0.02; // changes to the list within this time cost one request together, or none if they cancel out
-const QUIET_POLL_S = { visible: 1, hidden: 5 }; // from a request that brought nothing to the next
 
 export class Topics {
   /** @type {Reader[]} */ #readers = [];
@@ -29,7 +28,7 @@ export class Topics {
   #run = token();
   #parts;
 
-  /** @param {{runtime: Runtime, transport: Transport, tabs: Tabs}} parts */
+  /** @param {{runtime: Runtime, transport: Transport, tabs: Tabs, login: Login}} parts */
   constructor(parts) {
     this.#parts = parts;
   }
@@ -62,14 +61,15 @@ export class Topics {
     const { runtime, transport, tabs } = this.#parts;
     const [readers, began, wakeups] = [this.#asking, monotonic(), runtime.wakeups];
     const control = (this.#control = new AbortController());
-    const release = failures ? null : await tabs.takePlace(() => control.abort(), "topics");
-    const stream = Boolean(release) && transport.streams.mayTry;
+    const holds = !failures && tabs.takePlace("topics", control);
+    const stream = holds && transport.streams.mayTry;
     let [wasAnswered, hadNews, pause] = [false, false, 0];
     const body = () => JSON.stringify({ run: this.#run, subscribe: readers.map(reader => reader.wanted) });
     /** @param {string} text @param {Response} response */
     const onText = (text, response) => {
       const { login, parts, pause: asked = 0 } = parseParts(text, response, readers.length);
       [wasAnswered, pause] = [true, asked];
+      if (login) this.#parts.login.found("topics", login);
       if (login && readers.filter(reader => reader.setLogin(login)).length) {
         hadNews = true;
         return control.abort(); // it answers the earlier user's positions
@@ -77,23 +77,20 @@ export class Topics {
       hadNews = shareOut(parts, readers, Boolean(login), text.length) || hadNews;
     };
     try {
-      if (runtime.isAway) return;
-      const options = { query: "simpleio=subscribe", wait: release ? HOLD_S : 0, stream, control };
+      const options = { query: "simpleio=subscribe", wait: holds ? HOLD_S : 0, stream, control };
       await transport.request({ body, onText }, options);
     } catch (error) {
       const failure = /** @type {TransportError} */ (error);
+      if (failure.status === 401) this.#parts.login.found("topics", null, failure);
       if (failure.status === 400) failure.message = `the server has no topics, and may be too old (${failure.message})`;
       if ([400, 401, 403].includes(failure.status ?? 0)) for (const reader of readers) reader.setRefusal(failure);
       // A stream that a proxy buffers or cuts gives no status, or 200 and no event.
       if (!stream || wasAnswered || (failure.status ?? 200) !== 200) throw failure;
       return transport.streams.unanswered();
-    } finally {
-      release?.();
     }
     await runtime.pause(pause);
     if (hadNews) return;
-    const quiet = QUIET_POLL_S[!release && inBrowser && document.hidden ? "hidden" : "visible"];
-    await runtime.until(() => this.#asking !== readers || runtime.wakeups !== wakeups, began + quiet - monotonic());
+    await tabs.rest(began, holds, () => this.#asking !== readers || runtime.wakeups !== wakeups);
   }
 
   #changed() {
@@ -105,6 +102,7 @@ export class Topics {
       const ready = this.#readers.filter(reader => reader.hasRoom);
       if (ready.length === this.#asking.length && ready.every((reader, at) => reader === this.#asking[at])) return;
       this.#asking = ready;
+      if (!ready.length) this.#parts.tabs.givePlaceUp("topics");
       this.#control?.abort();
       this.#parts.runtime.changed();
     }, GATHER_S);

@@ -3,6 +3,7 @@
  * `fetch` is here. A body goes in as text, and each plain response or event of a stream comes out as text.
  */
 
+import { inBrowser, inPage } from "./browser.js";
 import { later } from "./clock.js";
 import { TransportError } from "./errors.js";
 import { StreamFallback, TIMEOUT_S } from "./link_limits.js";
@@ -17,6 +18,7 @@ import { WINDOW_BYTES } from "./messages.js";
  * @property {number} [upload] The time for sending the body.
  * @property {number} [timeout] Replaces every other limit of time.
  * @property {AbortController} [control] Ends the request.
+ * @property {() => void} [onProgress] Some of the response has come.
  * @typedef {object} Exchange
  * @property {() => string} body Called at the last moment, once the application has given its headers.
  * @property {(status: number) => void} [onStatus]
@@ -29,16 +31,20 @@ const FIRST_EVENT_S = 3; // a stream whose first event takes longer is being buf
 export class Transport {
   #headers;
   #credentials;
+  /** Where requests go: `url`, perhaps with a slash added. */ #address;
   /** For requests that cannot wait for the application's function. @type {Headers | undefined} */ #lastHeaders;
   /** @type {Set<AbortController>} */ #requests = new Set();
 
-  /** @param {URL} url
+  /** @param {string | URL} given
    * @param {{headers?: HeaderList | (() => HeaderList | Promise<HeaderList>), credentials?: RequestCredentials,
    *   stream?: boolean}} options */
-  constructor(url, { headers, credentials, stream }) {
+  constructor(given, { headers, credentials, stream }) {
+    const base = inBrowser ? new URL(inPage ? document.baseURI : location.href) : undefined;
+    if (base) base.username = base.password = ""; // the browser sends the page's login by itself
+    const url = new URL(given, base);
     if (!/^https?:$/.test(url.protocol)) throw new TypeError("url must be http:// or https://");
     if (url.username || url.password) throw new TypeError("fetch takes no login in a url: use headers");
-    this.url = url;
+    this.url = this.#address = url;
     this.streams = new StreamFallback(stream !== false);
     this.#headers = headers;
     this.#credentials = credentials;
@@ -48,8 +54,6 @@ export class Transport {
    * @param {Exchange} exchange @param {RequestOptions} options */
   async request(exchange, options) {
     const { wait = 0, stream = false, query, timeout, upload = TIMEOUT_S, control = new AbortController() } = options;
-    const url = new URL(this.url);
-    if (query) url.search += (url.search && "&") + query;
     /** @type {any} */ let timer;
     const allow = (/** @type {number} */ seconds) => {
       clearTimeout(timer);
@@ -66,10 +70,14 @@ export class Transport {
       signal.throwIfAborted();
       this.#lastHeaders = new Headers(/** @type {HeaderList | undefined} */ (fresh));
       allow(timeout ?? (stream ? FIRST_EVENT_S : wait + upload));
-      const response = await fetch(url, { ...this.#build(exchange.body(), wait, stream), signal });
+      const response = await this.#fetch(query, { ...this.#build(exchange.body(), wait, stream), signal });
       exchange.onStatus?.(response.status);
       if (response.status !== 200) throw await failureOf(response);
-      for await (const text of textsOf(response, () => allow(timeout ?? wait + TIMEOUT_S))) {
+      const onProgress = () => {
+        allow(timeout ?? wait + TIMEOUT_S);
+        options.onProgress?.();
+      };
+      for await (const text of textsOf(response, onProgress)) {
         signal.throwIfAborted();
         await exchange.onText(text, response, signal);
       }
@@ -91,18 +99,32 @@ export class Transport {
     for (const request of this.#requests) request.abort();
   }
 
-  /** Makes a plain request that `abort` does not end. @param {string} body */
-  async requestAside(body) {
-    const response = await fetch(this.url, { ...this.#build(body), signal: AbortSignal.timeout(TIMEOUT_S * 1000) });
-    if (response.status !== 200) throw await failureOf(response);
-    return response;
-  }
-
   /** Makes a request that outlives the page. It resolves, come what may, when the browser stops counting the body
    * against the page's quota, which is when the response has ended. @param {string} body */
   requestLast(body) {
-    const request = fetch(this.url, { ...this.#build(body), keepalive: true });
+    const request = fetch(this.#address, { ...this.#build(body), keepalive: true });
     return request.then(response => response.arrayBuffer()).catch(() => {});
+  }
+
+  /** Follows no redirect, since a browser would not tell us where it sends the body and the headers. But a mounted
+   * application redirects to its own path with a slash, so we try that. @param {string | undefined} query
+   * @param {RequestInit} request */
+  async #fetch(query, request) {
+    const ask = (/** @type {URL} */ address) => {
+      const url = new URL(address);
+      if (query) url.search += (url.search && "&") + query;
+      return fetch(url, request);
+    };
+    const slashed = new URL(this.#address);
+    const response = await ask(slashed);
+    const mayBeMount = response.type === "opaqueredirect" || [307, 308].includes(response.status);
+    if (!mayBeMount || slashed.pathname.endsWith("/")) return response;
+    slashed.pathname += "/";
+    const other = await ask(slashed).catch(() => response);
+    const type = other.headers.get("Content-Type") ?? "";
+    if (![200, 401].includes(other.status) || !/json|event-stream/.test(type)) return response;
+    this.#address = slashed;
+    return other;
   }
 
   /** @param {string} body @returns {RequestInit} */

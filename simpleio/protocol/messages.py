@@ -140,6 +140,7 @@ class RequestAdditions(Struct, kw_only=True, omit_defaults=True):
     poll: bool = True
     receive: bool = True
     bye: bool = False
+    away: Count = 0
 
 
 class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
@@ -155,6 +156,8 @@ class ResponseAdditions(Struct, kw_only=True, omit_defaults=True):
     clock: float | None = None
     offers: tuple[str, ...] = ()
     login: str | None = None
+    account: str | None = None
+    latest: int = 0
 
 
 class Request(Struct):

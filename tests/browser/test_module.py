@@ -40,19 +40,10 @@ WATCH_THE_NEXT_RUN = """addEventListener("pageshow", () => {
   };
 })"""
 
-LET_TEN_MINUTES_PASS = """Object.keys(localStorage)
-  .filter(key => key.startsWith("simpleio left"))
-  .map(key => (localStorage[key] -= 600_000)).length"""
-
 COUNT_GOODBYES = """void (window.fetch = (fetch => (url, request) => {
   if (JSON.parse(request.body).bye) localStorage.goodbyes = Number(localStorage.goodbyes ?? 0) + 1;
   return fetch(url, request);
 })(window.fetch))"""
-
-OPEN_AND_CLOSE = """import("/messages?simpleio.js").then(({ Client }) => {
-  const client = new Client("/messages");
-  return client.close().then(() => client.id);
-})"""
 
 ASK_ANOTHER_ORIGIN = """import(arguments[0]).then(({ Client }) => {
   const client = new Client(arguments[1], { credentials: "include" });
@@ -179,33 +170,6 @@ def test_going_offline_and_back_resumes(new_site, new_tab, new_link):
     assert has(connected(tab), range(20))
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "insecure.test"], ids=["web locks", "plain http"])
-def test_ten_tabs_leave_room_for_an_ordinary_page(new_site, new_tab, host):
-    site = new_site(hold=300, offline_after=400)  # no held poll ends by itself, to let the page through
-    url = site.url.replace("127.0.0.1", host)
-    tabs = [connected(new_tab(url + "login")) for _ in range(10)]
-    assert tabs[0].js("isSecureContext") == (host == "127.0.0.1")
-    assert new_tab(url + "plain").js("document.title") == "Plain"
-    assert all(tab.js("client.connected") for tab in tabs)
-    site.server.send_many("alice", range(20), "n")
-    assert all(has(tab, range(20)) for tab in tabs)
-    assert tabs[-1].js("client.send(1, { event: 'up' })") == "alice"
-
-
-def test_a_tab_that_loses_its_turn_late_stops_holding(new_site, new_tab):
-    site = new_site(hold=300, offline_after=400)
-    url = site.url.replace("127.0.0.1", "insecure.test")
-    tab = connected(new_tab(url + "login"))
-    site.server.send("alice", 0, "n").result(PATIENCE)
-    eventually(lambda: site.server.stats()["held"])
-    other = new_tab(url + "plain")
-    for turn in (1, 0):  # the one that it holds goes last, or it could win the other
-        lease = "JSON.stringify({ owner: 'another tab', at: Date.now() })"
-        other.js(f"localStorage.setItem(`simpleio turn {turn} ${{location.origin}}`, {lease})")
-    eventually(lambda: not site.server.stats()["held"])
-    assert site.server.send("alice", 1, "n").result(PATIENCE) is None and tab.js("statuses") == []
-
-
 def places(site):
     """The ids of the clients for which the server keeps messages."""
     return {client.id for client in site.server.mailbox("alice").status().clients}
@@ -218,10 +182,9 @@ def go_back(tab):
     return connected(tab)
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "insecure.test"], ids=["web locks", "plain http"])
-def test_a_page_returns_from_the_back_forward_cache(new_site, new_tab, host):
+def test_a_page_returns_from_the_back_forward_cache(new_site, new_tab):
     site = new_site(offline_after=400)
-    url = site.url.replace("127.0.0.1", host)
+    url = site.url
     tab = connected(new_tab(url + "login"))
     site.server.send("alice", 0, "n").result(PATIENCE)
     id = tab.js("client.id")
@@ -323,51 +286,6 @@ def test_the_clients_of_a_closed_tab_share_the_keepalive_quota(new_site, new_tab
     tab.driver.close()
     await_goodbyes(site)
     assert site.got.wait(3)[2:] == ["x" * 40_000]
-
-
-def test_a_later_tab_dismisses_a_closed_one_even_after_a_failure(new_site, new_tab):
-    site = new_site(offline_after=400)
-    closed = connected(new_tab(site.url + "login"))
-    id = closed.js("client.id")
-    closed.driver.close()
-    await_goodbyes(site)
-    plain = new_tab(site.url + "plain")
-    eventually(lambda: plain.js(LET_TEN_MINUTES_PASS))
-
-    site.refused_client = id
-    first = connected(new_tab(site.url))
-    site.refusals.wait(1)
-    site.refused_client = None
-    second = connected(new_tab(site.url))
-    eventually(lambda: places(site) == {first.js("client.id"), second.js("client.id")})
-    eventually(lambda: plain.js("localStorage.length") == 0)
-
-
-def test_a_place_is_dismissed_if_the_client_that_took_it_over_closes_unconnected(new_site, new_tab):
-    site = new_site(offline_after=400)
-    tab = connected(new_tab(site.url + "login"))
-    id = tab.js("client.id")
-    tab.driver.get(site.url + "plain")
-    assert tab.js(OPEN_AND_CLOSE) == id
-    await_goodbyes(site)
-    eventually(lambda: tab.js(LET_TEN_MINUTES_PASS))
-    new_tab(site.url)
-    eventually(lambda: id not in places(site))
-
-
-def test_a_page_that_returns_after_its_dismissal_is_told_missed(new_site, new_tab):
-    site = new_site(offline_after=400)
-    tab = connected(new_tab(site.url + "login"))
-    id = tab.js("client.id")
-    tab.driver.get(site.url + "plain")
-    await_goodbyes(site)
-    eventually(lambda: tab.js(LET_TEN_MINUTES_PASS))
-    new_tab(site.url)
-    eventually(lambda: id not in places(site))
-    go_back(tab)
-    eventually(lambda: tab.js("window.missed"))
-    assert tab.js("client.id") != id
-    assert tab.js("client.send(1, { event: 'up' })") == "alice"
 
 
 def test_a_page_that_returns_after_an_hour_is_told_missed(new_site, new_tab):

@@ -1,21 +1,19 @@
 """Serves the JavaScript client, at ``URL?simpleio.js``.
 
 Its source is several modules, but a relative import does not resolve from a URL that differs only in its
-query. So we join them into one, each after those that it imports, and without comments, needless
-spaces or long private names. This is no parser: simpleio.js states the rules that its parts keep to.
+query. So we join them into one, each after those that it imports, without comments, and shortened.
+This is no parser: simpleio.js states the rules that its parts keep to.
 """
 
 import hashlib
 import posixpath
 import re
-import string
-from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from importlib import resources
-from itertools import product
 
 from . import replies
+from .shortening import shorten
 
 NAME = "simpleio.js"
 
@@ -23,10 +21,6 @@ _JSDOC = re.compile(r"/\*\*.*?\*/ ?", re.DOTALL)
 _INDENT_OR_COMMENT = re.compile(r"^\s*// .*\n|^\s+| +// .*", re.MULTILINE)
 _FROM = re.compile(r' from "\./([\w/]+\.js)";$', re.MULTILINE)
 _IMPORT_OR_EXPORT = re.compile(r"^import \{[^}]*\};\n|^export ", re.MULTILINE)
-_LITERAL = re.compile(r"""("(?:[^"\\]|\\.)*"|'[^']*'|`[^`]*`|(?<=[ (!])/(?! )(?:[^/\\]|\\.)+/)""")
-_NEEDLESS_SPACE = re.compile(r"(?<![\w$])\s+|\s+(?![\w$])")
-_OWN_NAME = re.compile(r"#\w+|\b[A-Z]+(?:_[A-Z]+)+\b")
-_DECLARED = re.compile(r"#\w+|(?<=^const )[A-Z_]+\b", re.MULTILINE)
 
 
 def reply(method: str, headers: Mapping[str, str]) -> replies.Reply:
@@ -45,7 +39,7 @@ def reply(method: str, headers: Mapping[str, str]) -> replies.Reply:
 
 @cache
 def _module() -> tuple[bytes, str]:
-    source = _shorten(_join()).encode()
+    source = _join().encode()
     return source, f'"{hashlib.sha256(source).hexdigest()[:32]}"'
 
 
@@ -61,14 +55,4 @@ def _join() -> str:
 
     add(NAME)
     exports = sources.pop(NAME)
-    return "".join(_IMPORT_OR_EXPORT.sub("", source) for source in sources.values()) + exports
-
-
-def _shorten(source: str) -> str:
-    """Private members and constants get short names, and the commonest get the shortest."""
-    letters = ("".join(each) for size in (1, 2) for each in product(string.ascii_letters, repeat=size))
-    by_use = Counter(_DECLARED.findall(source)).most_common()
-    short = {name: ("#" if name[0] == "#" else "$") + next(letters) for name, _ in by_use}
-    pieces = _LITERAL.split(_OWN_NAME.sub(lambda found: short.get(found[0], found[0]), source))
-    pieces[::2] = [_NEEDLESS_SPACE.sub("", code) for code in pieces[::2]]
-    return "".join(pieces)
+    return shorten("".join(_IMPORT_OR_EXPORT.sub("", source) for source in sources.values())) + exports

@@ -2,7 +2,7 @@
 
 A client is known from its first session until its goodbye, and messages wait for it all that time. One whose
 id was chosen stays known after that, so that its next run resumes where this one stopped. So does a page,
-for a while: it cannot tell a reload from a closed tab, and says ``chosen`` only with its goodbye.
+for a while: it cannot tell a reload from a closed tab, and its goodbye says how long it may be away.
 
 A request in a session that we do not know changes nothing: it may be a late copy from a client that we have
 forgotten, and would run its messages again. A live client answers by asking for a new session.
@@ -23,7 +23,7 @@ REMEMBER_S = 7 * 86_400.0  # for which an absent client's session is kept, unles
 MAX_ABSENT = 1024  # clients that one user keeps after they have ceased to be live
 MAX_IDLE = 2048  # live clients of one user that have no request open
 PAGE_LIVE_S = 10.0  # for which a page that has left stays live, so that a link does not flap presence
-PAGE_KNOWN_S = 3600.0  # for which messages wait for it
+PAGE_KNOWN_S = 3600.0  # for which messages wait for it, unless it asks for longer
 RETURN_WITHIN_S = 5.0  # for a client to come back after a disconnect, before it ceases to be live
 MAX_RUNS = 16  # of one client id, whose sessions are kept
 
@@ -81,8 +81,9 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Sess
     moves.set_receiving(box, client, extra.receive)
     if not live:
         _note_if_offline(box)  # which `online()` has shown, although the sweep has yet to
-    client.is_page = extra.bye and extra.chosen and not client.chosen
-    client.chosen = extra.chosen and not client.is_page
+    client.is_page = extra.bye and extra.chosen and (extra.away > 0 or not client.chosen)
+    client.chosen = extra.chosen and (client.chosen or not client.is_page)
+    client.away = extra.away
     client.run.rewinds = max(client.run.rewinds, extra.rewinds or 0)
     client.seen, client.live_until = now, now + box.rules.offline_after
     box.tidy_at(client.live_until)
@@ -247,10 +248,11 @@ def _age(box: Mailbox, client: Client) -> float | None:
     due = math.inf
     if not client.run.token:
         moves.set_receiving(box, client, False)
-    elif client.is_page and client.seen + PAGE_KNOWN_S <= box.now:
-        _end(box, client)
-    elif client.is_page:
-        due = client.seen + PAGE_KNOWN_S
+    elif client.is_page and not client.chosen:
+        due = client.seen + min(client.away or PAGE_KNOWN_S, REMEMBER_S)
+        if due <= box.now:
+            due = math.inf
+            _end(box, client)
     for stream, session in list(client.sessions.items()):
         is_worth_keeping = stream or session.owed or session.lease
         if (until := session.seen + (max(REMEMBER_S, box.rules.ttl) if is_worth_keeping else 0)) <= box.now:

@@ -50,6 +50,7 @@ class Turn(Struct):
     progress: BatchProgress
     found: Found
     credit: int  # how many more messages the client can take
+    latest: int = 0  # the mailbox's last number, for a sender whose poll may have been dropped
 
 
 def _always_valid() -> Steps[bool]:
@@ -197,6 +198,9 @@ class Exchange:
             answer.retry, answer.offers = progress.retry, self._offers
             if self._greets:
                 answer.login = hashlib.sha256(f"{self.request.client} {self._user}".encode()).hexdigest()[:16]
+                account = "" if self._anonymous else self._user
+                answer.account = hashlib.sha256(f"account {account}".encode()).hexdigest()[:16]
+            answer.latest = turn.latest
             answer.clock = None if math.isnan(turn.now) else turn.now
         response = Response(found.envelopes, progress.recorded + progress.acks, answer)
         return self._wire.encode_response(response, self.request)
@@ -229,7 +233,9 @@ class Exchange:
         progress = self._batch.record(
             box, clients.find(box, self.request)[1], before.progress, handled, go_on
         )
-        turn = Turn(box.now, before.arrived, before.session, progress, Found(), before.credit)
+        turn = Turn(
+            box.now, before.arrived, before.session, progress, Found(), before.credit, box.state.next - 1
+        )
         will_answer = go_on and not handled.stopped and progress.next is None
         return self._look(turn, False, box) if self.polls and will_answer else turn
 

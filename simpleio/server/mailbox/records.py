@@ -69,6 +69,7 @@ class Client(Struct, array_like=True):
     # Its newest poll: see `polls`.
     poll: str = ""
     poll_until: float = 0.0
+    away: int = 0  # seconds for which a page that has left asked to stay known
 
 
 class Absent(Struct, array_like=True):
