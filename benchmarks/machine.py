@@ -27,6 +27,8 @@ LIBRARIES = (
     "simple-websocket",
     "websocket-client",
     "paho-mqtt",
+    "celery",
+    "nats-py",
 )
 
 

@@ -24,6 +24,7 @@ TITLES = {
     "crowd": "A large crowd",
     "fanout": "A publish on each store",
     "topics": "Topics",
+    "jobs": "Job queues",
     "shell": "The command line",
     "scale": "Ten times the size",
     "soak": "A million messages",
