@@ -82,16 +82,17 @@ class MailboxSender:
         return bool(self.deliveries.pending)
 
     def send(self, user: str, sent: Sent) -> list[Delivery]:
-        opened: list[Delivery] = []  # by every run, since a store may run the action again
+        opened: dict[
+            int, Delivery
+        ] = {}  # by number, and by every run, since a store may run the action again
 
         def store(box: Mailbox) -> list[Delivery]:
             made = []
             if first := box.accept(sent):
-                earlier = {each.id: each for each in opened} if opened else None
                 for seq in range(first, first + len(sent.bodies)):
-                    id = f"{sent.token}.{seq}"
-                    made.append(earlier[id] if earlier and id in earlier else self.deliveries.open(id, user))
-                opened.extend(made)
+                    if seq not in opened:
+                        opened[seq] = self.deliveries.open(f"{sent.token}.{seq}", user)
+                    made.append(opened[seq])
             return made
 
         is_quick = not self._transactor.store.shared  # other senders share commits, so must not take turns
