@@ -28,6 +28,10 @@ from ..trials import PATIENCE, CheckFailed, Unavailable
 Result = Callable[[], float]
 
 
+def _empty(job: object) -> float:
+    return time.monotonic()
+
+
 @dataclass
 class Pool:
     """``submit`` takes a queue's name, and gives a function that waits for the job's result."""
@@ -99,7 +103,7 @@ def ours(submitter: simpleio.Server, url: str, slots: int, clients: int = 1) -> 
 def _work_for_simpleio(url: str, queue: str, slots: int, clients: int) -> None:
     pool = [simpleio.Client(url) for _ in range(clients)]
     for client in pool:
-        client.work(queue, concurrency=slots)(lambda job: time.monotonic())
+        client.work(queue, concurrency=slots)(_empty)
         client.connect()
     threading.Event().wait()
 
@@ -110,7 +114,7 @@ def _work_for_simpleio(url: str, queue: str, slots: int, clients: int) -> None:
 def _celery(url: str) -> tuple[celery.Celery, Any]:
     app = celery.Celery(broker=url, backend=url)
     app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
-    return app, app.task(name="empty")(lambda body: time.monotonic())
+    return app, app.task(name="empty")(_empty)
 
 
 @contextmanager
