@@ -32,6 +32,8 @@ from .queries import Fetch, Postponed, Query, Reads, fetch_alone
 
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
+CACHED_ENTRIES = 64  # for one record
+CACHED_ENTRY_BYTES = 2000
 FREE_RUNS = 3  # of an action, before it takes the record's lock
 SLOW_S = 0.1  # a run that took longer is too dear to lose twice
 LOCKED_TOLERANCE_S = 5.0  # `Timings.commit_tolerance` under the lock: time for the largest transaction
@@ -46,6 +48,7 @@ B = TypeVar("B", bound=BufferedTransaction)
 class Snapshot(NamedTuple):
     version: bytes
     saved: bytes | None  # the packed state
+    entries: tuple[Entry, ...] = ()  # a few of this version's, which the next action need not fetch
 
 
 ABSENT = Snapshot(b"", None)
@@ -56,6 +59,7 @@ class RemoteTransaction(BufferedTransaction):
 
     def __init__(self, key: str, seen: Snapshot, now: float, fetch: Fetch) -> None:
         super().__init__(key, now, seen.saved)
+        self.stored.update((entry.seq, entry) for entry in seen.entries)
         self._version = seen.version
         self._answer = fetch
 
@@ -189,7 +193,16 @@ class Cache:
 
 
 def _weight(key: str, snapshot: Snapshot) -> int:
-    return CACHE_OVERHEAD + len(key) + len(snapshot.saved or b"")
+    return (
+        CACHE_OVERHEAD + len(key) + len(snapshot.saved or b"") + sum([each.size for each in snapshot.entries])
+    )
+
+
+def _worth_caching(transaction: BufferedTransaction) -> tuple[Entry, ...]:
+    """What it wrote. A job that one request claims is reported by the next, which so saves a trip."""
+    if len(transaction.changed) > CACHED_ENTRIES:
+        return ()
+    return tuple([each for each in transaction.changed.values() if each and each.size <= CACHED_ENTRY_BYTES])
 
 
 class OptimisticStore(Generic[B]):
@@ -262,7 +275,10 @@ class OptimisticStore(Generic[B]):
         proposal = self._propose(key, seen, lock, action, self._fetch_now)
         if isinstance(proposal.error, Conflict):
             return proposal, Verdict(False, proposal.error.current)
-        return proposal, self._commit([proposal])[0]
+        [verdict] = self._commit([proposal])
+        if verdict.committed and (transaction := proposal.transaction) is not None:
+            self._cache.put(key, verdict.current._replace(entries=_worth_caching(transaction)))
+        return proposal, verdict
 
     def _propose(
         self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
