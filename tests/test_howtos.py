@@ -1,9 +1,13 @@
 """The tutorial and the how-tos, run as their readers would. FastAPI's is in test_examples.py."""
 
+import re
 import shutil
 import sys
 import textwrap
+import time
+from concurrent.futures import CancelledError
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -12,13 +16,6 @@ from support import PATIENCE, eventually, free_port
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PAGE = {"Authorization": "Bearer page-token"}
-
-AGENT_WHOSE_WORK_NEVER_ENDS = """
-import runpy, time
-sleep = time.sleep
-time.sleep = lambda seconds: sleep(600 if seconds == 0.0123 else seconds)
-runpy.run_path("agent.py", run_name="__main__")
-"""
 
 
 @pytest.fixture
@@ -79,27 +76,69 @@ def test_a_reloader_loses_nothing(programs, copy, new_client, new_server):
     assert [message.body for message in mailbox.peek()] == ["before", "during"]
 
 
-def test_a_fleet(programs, copy, new_server):
-    copy("fleet")
-    programs.write("tokens.json", '{"secret": "till-7"}')
+@pytest.fixture
+def fleet(programs, copy, new_server):
+    source = copy("fleet") / "hub.py"
+    source.write_text(source.read_text().replace("authenticate=", "offline_after=1, authenticate="))
+    programs.write("tokens.json", '{"secret": "till-7", "other": "till-8"}')
     port = free_port()
     hub = programs.piped(sys.executable, "-m", "simpleio", "serve", "hub:server", "--port", port)
-    url, env = programs.serving(hub, port).url, {"TOKEN": "secret"}
-    server = new_server(f"sqlite:///{programs.folder}/fleet.db")
+    url = programs.serving(hub, port).url
+    return SimpleNamespace(
+        url=url,
+        server=new_server(f"sqlite:///{programs.folder}/fleet.db"),
+        start_agent=lambda: programs.start(
+            sys.executable, "agent.py", url, "till-7", env={"TOKEN": "secret"}
+        ),
+        next_report=lambda start: next(line for line in hub.stdout if line.startswith(f"till-7 {start}")),
+    )
 
-    def next_report(start):
-        return next(line for line in hub.stdout if line.startswith(f"till-7 {start}"))
 
-    agent = programs.start(sys.executable, "-c", AGENT_WHOSE_WORK_NEVER_ENDS, url, env=env)
-    started = next_report("started")
-    job = server.send("till-7", 0.0123, event="backup")
-    next_report("backing up")
+def test_a_fleet_is_configured_and_commanded(programs, fleet):
+    howto = (EXAMPLES.parent / "docs/howto/fleet.rst").read_text()
+    blocks = re.findall(r"code-block:: python\n\n((?:    .*\n|\n)+)", howto)
+    printed, _ = programs.run("".join(map(textwrap.dedent, blocks)))
+    assert printed == "{'till-7': 'waiting', 'till-8': 'waiting'}\n"
+    assert fleet.server.queue("machine:till-8").peek()[0].due == pytest.approx(time.time() + 6 * 3600, abs=60)
+    fleet.start_agent()
+    assert fleet.next_report("has") == "till-7 has {'region': 'eu-west'}\n"
+    fleet.server.topic("config").publish(None, key="region")
+    fleet.next_report("has {}")
+    printed, _ = programs.run("""
+import datetime, hub
+for _ in range(2):
+    hub.command_all("now", {"seconds": 0}, datetime.datetime.now())
+print(hub.queues["till-7"].job("now").result(), hub.queues["till-7"].status().ended)
+print(*(list(hub.who_has_done(id).values()) for id in ("now", "backup-42", "never")))
+""")
+    assert printed.splitlines() == [
+        "done at attempt 1 2",
+        "['done', 'waiting'] ['cancelled', 'waiting'] ['unknown', 'unknown']",
+    ]
+    theft = {"queue": "machine:till-8", "worker": "w", "run": "r", "number": 1, "free": 1}
+    headers = {"Authorization": "Bearer secret"}
+    assert (
+        requests.post(f"{fleet.url}?simpleio=work", json=theft, headers=headers, timeout=PATIENCE).status_code
+        == 403
+    )
+
+
+@pytest.mark.slow
+def test_an_agent_of_a_fleet_is_killed_and_restarts_itself(programs, fleet):
+    agent = fleet.start_agent()
+    started = fleet.next_report("started")
+    job = fleet.server.queue("machine:till-7").submit({"seconds": 600})
+    fleet.next_report("backing up")
     programs.kill(agent)
-    programs.start(sys.executable, "agent.py", url, env=env)
-    assert next_report("started") == started
-    assert job.result(PATIENCE) == "done at attempt 2"
-    assert server.send("till-7", event="restart").result(PATIENCE) == "restarting"
-    assert next_report("started") == started
+    fleet.start_agent()
+    assert fleet.next_report("started") == started
+    eventually(lambda: job.status().attempt == 2)
+    assert fleet.server.send("till-7", event="restart").result(PATIENCE) == "restarting"
+    assert fleet.next_report("started") == started
+    eventually(lambda: job.status().attempt == 3)
+    job.cancel()
+    with pytest.raises(CancelledError):
+        job.result(PATIENCE)
 
 
 @pytest.mark.slow

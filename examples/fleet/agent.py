@@ -1,22 +1,43 @@
-"""One agent of a fleet. Run ``TOKEN=... python agent.py URL``."""
+"""One agent of a fleet. Run ``TOKEN=... python agent.py URL NAME``."""
 
 import os
 import sys
 import threading
-import time
+from dataclasses import dataclass
 
 import simpleio
 
+url, name = sys.argv[1:]
 login = {"Authorization": f"Bearer {os.environ['TOKEN']}"}
-client = simpleio.Client(sys.argv[1], headers=login, outbox="agent.db")
+client = simpleio.Client(url, headers=login, outbox="agent.db")
+settings = {}
 restarting = threading.Event()
 
 
-@client.on("backup", body=float)
-def backup(message):
+def configure(message):
+    if message.body is None:
+        settings.pop(message.key, None)
+    else:
+        settings[message.key] = message.body
+    client.send(f"has {settings}", event="report")
+
+
+subscription = client.subscribe("config", configure)
+subscription.signals.missed.connect(lambda subscription: settings.clear(), weak=False)
+
+
+@dataclass
+class Backup:
+    seconds: float
+
+
+@client.work(f"machine:{name}", body=Backup)
+def backup(job):
     client.send("backing up", event="report")
-    time.sleep(message.body)  # the work
-    return f"done at attempt {message.attempt}"
+    job.sleep(job.body.seconds)  # the work
+    if job.cancelled:
+        raise simpleio.Retry(0)  # it is not done, so it must not return
+    return f"done at attempt {job.attempt}"
 
 
 @client.on("restart")
