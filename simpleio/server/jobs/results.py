@@ -41,13 +41,13 @@ def _read(ids: list[str], queue: JobQueue) -> dict[str, Entry | None]:
 
 
 class Results:
-    def __init__(self, transactor: Transactor) -> None:
+    def __init__(self, transactor: Transactor, alarm: type[Alarm] = Alarm) -> None:
         self._transactor = transactor
         self._waiting: dict[str, dict[Outcome, str]] = {}  # by the queue's key; each with its job's id
         self._stale: set[str] = set()  # the keys of those that are to be read
         self._refresh_at = math.inf
         self._lock = threading.RLock()
-        self._alarm = Alarm("results", self._collect)
+        self._alarm = alarm("results", self._collect)
         self._closed = False
 
     @property
