@@ -217,7 +217,7 @@ def pytest_collection_modifyitems(config, items):
     def stage(item):
         if item.nodeid.startswith(TIMELESS):
             return 1
-        return 2 if item.path.name == "test_soak.py" else 0
+        return 2 if item.path.name.endswith("_soak.py") else 0
 
     items.sort(key=stage)
     batch = config.getoption("maxschedchunk", None) or 1

@@ -26,12 +26,55 @@ DRAIN = 90  # seconds after the last fault, by which everything must be through
 THREADS = 40
 
 
-class Soak:
-    def __init__(self, stack, folder, store, messages, seconds, seed, sabotage):
-        self.programs = stack.enter_context(closing(Programs(folder)))
+class Stories:
+    """The log in ``folder``, and the faults that go on while a soak waits for something in it."""
+
+    def __init__(self, stack, folder):
         self.log = stack.enter_context((folder / "log").open("a", buffering=1))
         self.unread = stack.enter_context((folder / "log").open("rb"))
-        self.chance, self.faults, self.states = random.Random(seed), Counter(), set()
+        self.states, self.stories = set(), []
+
+    def note(self, *fields):
+        self.log.write(json.dumps([*fields, 0, time.time()]) + "\n")
+
+    def reached(self, processes, state):
+        for line in self.unread:
+            if not line.endswith(b"\n"):
+                self.unread.seek(-len(line), os.SEEK_CUR)
+                break
+            if line.startswith((b'["started"', b'["finished"')):
+                kind, pid, _ = json.loads(line)
+                self.states.add((pid, kind))
+        return all((process.pid, state) in self.states for process in processes)
+
+    def await_state(self, processes, state, patience=DRAIN):
+        return self.wait(lambda: self.reached(processes, state), patience)
+
+    def wait(self, condition, patience):
+        deadline = time.monotonic() + patience
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            self.advance()
+            time.sleep(0.1)
+        return True
+
+    def advance(self):
+        """A fault that takes time is a generator, which yields the seconds until its next step."""
+        for entry in [entry for entry in self.stories if entry[0] <= time.monotonic()]:
+            self.stories.remove(entry)
+            self.begin(entry[1])
+
+    def begin(self, story):
+        if (delay := next(story or iter(()), None)) is not None:
+            self.stories.append((time.monotonic() + delay, story))
+
+
+class Soak(Stories):
+    def __init__(self, stack, folder, store, messages, seconds, seed, sabotage):
+        super().__init__(stack, folder)
+        self.programs = stack.enter_context(closing(Programs(folder)))
+        self.chance, self.faults = random.Random(seed), Counter()
         self.folder, self.store, self.node = folder, STORES[store](self.programs), shutil.which("node")
         self.env = {
             "STORE": self.store.url,
@@ -39,7 +82,7 @@ class Soak:
             "SABOTAGE": "1" if sabotage else "",
         }
         self.note("replies name their message")
-        self.stories, self.crowd = [], [f"c{n}" for n in range(min(1000, messages // 200))]
+        self.crowd = [f"c{n}" for n in range(min(1000, messages // 200))]
         self.visiting = []
         self.start_workers(stack)
         self.links = [
@@ -89,9 +132,6 @@ class Soak:
         self.asgi = [worker if worker.poll() is None else self.start_asgi() for worker in self.asgi]
         return [worker.pid for worker in [*psutil.Process(self.master.pid).children(), *self.asgi]]
 
-    def note(self, *fields):
-        self.log.write(json.dumps([*fields, 0, time.time()]) + "\n")
-
     def start(self, role, descriptors=(), **arguments):
         return self.programs.start(
             sys.executable,
@@ -123,39 +163,10 @@ class Soak:
         }
         return self.start("device", clients=clients, run=self.runs[number], **load)
 
-    def reached(self, processes, state):
-        for line in self.unread:
-            if not line.endswith(b"\n"):
-                self.unread.seek(-len(line), os.SEEK_CUR)
-                break
-            if line.startswith((b'["started"', b'["finished"')):
-                kind, pid, _ = json.loads(line)
-                self.states.add((pid, kind))
-        return all((process.pid, state) in self.states for process in processes)
-
-    def await_state(self, processes, state, patience=DRAIN):
-        return self.wait(lambda: self.reached(processes, state), patience)
-
-    def wait(self, condition, patience):
-        deadline = time.monotonic() + patience
-        while not condition():
-            if time.monotonic() > deadline:
-                return False
-            self.advance()
-            time.sleep(0.1)
-        return True
-
     def advance(self):
-        """A fault that takes time is a generator, which yields the seconds until its next step."""
         if any(worker.poll() is not None for worker in self.asgi):
             self.workers()
-        for entry in [entry for entry in self.stories if entry[0] <= time.monotonic()]:
-            self.stories.remove(entry)
-            self.begin(entry[1])
-
-    def begin(self, story):
-        if (delay := next(story or iter(()), None)) is not None:
-            self.stories.append((time.monotonic() + delay, story))
+        super().advance()
 
     def sample(self):
         if not self.reached(self.visiting, "finished"):  # a crowd's open connections are no leak
