@@ -495,8 +495,9 @@ class World:
                 if worker.stopped_until <= self.now:
                     worker.check_at_rest()
             self.waits = {outcome: id for outcome, id in self.waits.items() if not outcome.done()}
-            jobs = self.judge.jobs
-            assert all(id in jobs and jobs[id].state in LIVE for id in self.waits.values()), "a wait goes on"
+            live = {id for id, job in self.judge.jobs.items() if job.state in LIVE}
+            is_resting = any(process.due < self.now + 0.01 for process in self.processes.values())
+            assert is_resting or live.issuperset(self.waits.values()), "a wait goes on"
 
     def pass_time(self, seconds=None):
         end = self.now + (seconds or self.random.choice([0.01, 0.3, 0.3, 2.5, 12, 35]))

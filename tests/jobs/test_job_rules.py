@@ -2,6 +2,7 @@
 
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -14,8 +15,10 @@ from simpleio.protocol.jobs import Report, WorkRequest
 from simpleio.server import kinds, steps, stores
 from simpleio.server.jobs import inspection, workers
 from simpleio.server.jobs.queue import PREFIX, key_of
+from simpleio.server.jobs.results import Results
 from simpleio.server.log.records import Sent
 from simpleio.server.rules import Rules
+from simpleio.server.transactor import Transactor
 
 DAY = 86_400
 
@@ -177,6 +180,23 @@ def test_a_request_that_was_slow_to_be_heard_does_not_spin_until_a_job_is_due(ne
                     result, queue.now = steps.Woke.TIMEOUT, max(queue.now, began + until)
                 case _:
                     result = True
+
+
+def test_many_waits_are_not_all_read_again_for_each_job_that_ends(new_queue):
+    queue, moments = new_queue(), []
+
+    def new_alarm(name, ring):
+        alarm.ring = ring
+        return alarm
+
+    alarm = SimpleNamespace(set=moments.append)
+    results = Results(Transactor(queue.store, queue.rules, queue.origin), new_alarm)
+    for id in map(str, range(1000)):
+        queue.submit(id), results.watch(key_of("q"), id, blocking=False)
+    before = time.monotonic()
+    alarm.ring()
+    results.note_news(key_of("q"))
+    assert moments[0] < before < moments[-1] - 0.01
 
 
 def valid():

@@ -1,7 +1,8 @@
 """Waits for jobs' outcomes, in any process. An outcome is always read from its job's entry.
 
 A process that waits notes itself in the queue's record, and is told whenever some job there has ended. One
-thread then reads all the jobs that the process waits for in that queue.
+thread then reads all the jobs that the process waits for in that queue. The more there are, the longer it
+rests between reads, or waiting for a whole backlog would keep the workers from it.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from ..log.records import Entry
 from ..log.transaction import Damaged
 from ..transactor import Transactor
 from .queue import ENDED, FAILED, JobQueue, id_of
+
+REST_S = 30e-6  # between reads, for each job that was read: several times what that costs
 
 #: Gives the job's entry once it has ended, or None if it is not kept.
 Outcome = Future[Entry | None]
@@ -46,6 +49,7 @@ class Results:
         self._waiting: dict[str, dict[Outcome, str]] = {}  # by the queue's key; each with its job's id
         self._stale: set[str] = set()  # the keys of those that are to be read
         self._refresh_at = math.inf
+        self._rest_until = 0.0
         self._lock = threading.RLock()
         self._alarm = alarm("results", self._collect)
         self._closed = False
@@ -85,7 +89,7 @@ class Results:
         with self._lock:
             self._stale.update(self._waiting if key is None else self._waiting.keys() & {key})
         if self._stale:
-            self._alarm.set(0)
+            self._alarm.set(self._rest_until)
 
     def _collect(self) -> float:
         with self._lock:
@@ -93,7 +97,7 @@ class Results:
                 self._stale.update(self._waiting)  # which also keeps this process noted there
                 self._refresh_at = math.inf
             work = {key: list(self._waiting.get(key, {}).items()) for key in self._stale}
-            self._stale = set()
+            self._stale, self._rest_until = set(), now + REST_S * sum(map(len, work.values()))
         for key, waiting in work.items():
             for start in range(0, len(waiting), STEP):
                 if not self._settle(key, dict(waiting[start : start + STEP])):
