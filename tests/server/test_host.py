@@ -159,6 +159,32 @@ def test_idle_subscribers_leave_the_site_as_it_was(programs, postgres, query, ne
     assert got.wait(half) == [source.result(PROMPT) for source in sources] == ["news"] * half
 
 
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.slow
+def test_workers_leave_the_site_as_it_was(programs, postgres, query, new_client, stack, setup):
+    """Half are busy, and half are idle. The hook uses the ORM."""
+    program, app, options, places = SETUPS[setup]
+    url = getattr(programs, program)(f"django_site:{app}", *options, env=environment(postgres, setup)).url
+    runners, visitor, half = login(url, "alice"), login(url, "bob"), IDLE_CLIENTS // 2
+    stack.callback((may_end := threading.Event()).set)
+    for _ in range(IDLE_CLIENTS):
+        client = new_client(f"{url}messages", cookies=runners, receive=False)
+        client.work("alice")(lambda job: may_end.wait(3 * PATIENCE))
+        client.connect()
+    eventually(lambda: page(url, path="jobs/alice")["workers"] == IDLE_CLIENTS)
+    page(url, path=f"submit/alice/{half}")
+    eventually(lambda: page(url, path="jobs/alice")["running"] == half, PROMPT)
+    eventually(lambda: page(url)["held"] == places)
+
+    with ThreadPoolExecutor(1) as visits:
+        users = visits.submit(lambda: {page(url, visitor)["user"] for _ in range(10)})
+        assert users.result(PROMPT) == {"bob"}
+    eventually(lambda: connections(query) == 0, PROMPT)
+
+    may_end.set()
+    eventually(lambda: page(url, path="jobs/alice")["ended"] == half, PROMPT)
+
+
 @pytest.mark.parametrize("setup", ["gunicorn, gevent", "async view, async login, streams"])
 @pytest.mark.slow
 def test_more_tabs_than_postgres_has_connections(programs, postgres, query, new_client, setup):

@@ -219,6 +219,7 @@ def site(url, authenticate=lambda request: request.headers["X-User"]):
     server = simpleio.Server(url, authenticate=authenticate)
     server.on()(lambda message: message.body)
     server.may_subscribe(lambda user, topic: True)
+    server.may_work(lambda user, queue: True)
     return contextlib.closing(server)
 
 
@@ -309,6 +310,31 @@ def use_topics(server, url, week):
             assert any(b"data: live" in part for part in stream.response)
 
 
+def work(server, queue, run, number, **fields):
+    """One request of a worker. Gives the claims that it brings."""
+    body = {"queue": queue, "worker": "runner", "run": run, "number": number, **fields}
+    headers = {"Prefer": "wait=0", "X-User": "alice"}
+    response = werkzeug.test.Client(server).post(query_string="simpleio=work", json=body, headers=headers)
+    assert response.status_code == 200, response.text
+    return [job["claim"] for job in response.json.get("jobs", [])]
+
+
+def use_queues(server, url, week):
+    """A pool's jobs end in every way. A machine with its own queue is switched off for good, in a job."""
+    pool, machine, run = server.queue("pool"), server.queue(f"machine {week:02}"), f"run{week:02}"
+    pool.submit(LARGE, id=f"nightly {week:02}"), pool.submit_many([LARGE] * 3)
+    pool.submit(LARGE, delay=HOUR), pool.submit(LARGE).cancel()
+    with site(url) as waiter, pytest.raises(TimeoutError):  # which notes itself in the queue
+        waiter.queue("pool").job(f"nightly {week:02}").result(0)
+    done, failed, put_off, left = work(server, "pool", run, 1, free=4)
+    reports = [{"claim": done, "result": LARGE}, {"claim": failed, "error": "no"}]
+    reports.append({"claim": put_off, "retry": 60})
+    work(server, "pool", run, 2, finished=reports, holding=[left], progress={left: 1}, bye=True)
+    work(server, "pool", f"killed{week:02}", 1, free=1)
+    machine.submit(LARGE)
+    assert work(server, machine.name, run, 1, free=1)
+
+
 def cost_of_a_message(store, url):
     """The least of several, since the sweep has traffic of its own."""
     traffic, costs = Counter(), []
@@ -321,6 +347,7 @@ def cost_of_a_message(store, url):
             assert run.handle() == [number]
             run.call(number)
             server.topic("board").publish(number, key="status")
+            server.queue("pool").submit(number).cancel()
             costs.append(traffic - before)
         run.close()
     return {unit: min(cost[unit] for cost in costs) for unit in ("trips", "bytes")}
@@ -365,6 +392,7 @@ def test_a_year_leaves_the_store_as_small_and_a_message_as_cheap(kind, stack, pr
         come_and_go(server, week)
         visit(lobby, week)
         use_topics(server, url, week)
+        use_queues(server, url, week)
         wait(60, 2 * HOUR)
         if week in (SECOND_MONTH, YEAR):
             sizes.append([store.sizes(each) for each in store.urls])

@@ -55,6 +55,7 @@ if os.environ.get("AUTHENTICATE") == "async":
     server = simpleio.Server("memory://", authenticate=authenticate, timings=timings)
     server.on()(lambda message: django.db.connection.in_atomic_block)
 server.may_subscribe(lambda user, topic: auth.get_user_model().objects.filter(username=topic).exists())
+server.may_work(lambda user, queue: auth.get_user_model().objects.filter(username=queue).exists())
 view = getattr(simpleio.django, os.environ.get("VIEW", "view"))
 
 
@@ -94,10 +95,22 @@ def send(request, name):
     return page(request)
 
 
+def submit(request, name, count):
+    server.queue(name).submit_many(range(count))
+    return page(request)
+
+
+def jobs(request, name):
+    status = server.queue(name).status()
+    return JsonResponse({"workers": len(status.workers), "running": status.running, "ended": status.ended})
+
+
 urlpatterns = [
     path("login/<name>", login),
     path("page", page),
     path("send/<name>", send),
+    path("submit/<name>/<int:count>", submit),
+    path("jobs/<name>", jobs),
     path("messages", view(server, stream="STREAM" in os.environ)),
 ]
 wsgi = get_wsgi_application()
