@@ -150,6 +150,14 @@ def test_a_long_jobs_outcome_is_not_the_first_to_make_room(new_queue):
     assert [queue.state(id) for id in ("long", "a", "b")] == ["done", None, "done"]
 
 
+def test_the_oldest_starts_first_when_thousands_fall_due_together(new_queue):
+    queue = new_queue()
+    queue.submit("oldest", delay=10)
+    queue.transact(Sent("token", "test", [b"1"] * 5000, None, DAY, delay=5).offer_to)
+    queue.now += 11
+    assert eventually(lambda: queue.ask("a", free=1).jobs)[0].id == "oldest"
+
+
 def test_a_job_that_is_retried_without_end_takes_no_more_memory(new_queue, stack):
     queue = new_queue()
     queue.submit("far off", delay=DAY), queue.submit("job", ttl=2 * DAY)

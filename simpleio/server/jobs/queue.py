@@ -237,7 +237,8 @@ class JobQueue(Log[QueueState]):
         free = 0 if request.bye else request.free
         given = self._unheard_of(worker, holding, free)
         budget = min(BATCH, self.rules.response_budget) - sum([entry.size for _, entry in given])
-        given += self._claim(worker, free - len(given), budget)
+        if self.state.expiry > self.now:  # or else more jobs have yet to fall due, or to expire
+            given += self._claim(worker, free - len(given), budget)
         cancel = [claim for claim in worker.cancelled if claim not in known]
         gone = [claim for claim in request.holding if claim not in worker.claims]
         if not (given or cancel or gone):
@@ -267,7 +268,7 @@ class JobQueue(Log[QueueState]):
         """The oldest waiting jobs, until one has used up the ``budget`` of bytes."""
         changes = []
         for entry in islice(self.walk([WAITING], 0, count), count) if count > 0 else ():
-            if budget <= 0 or entry.expires <= self.now:  # then `expire` has more to do
+            if budget <= 0:
                 break
             budget, facts = budget - entry.size, facts_of(entry)
             waited = max(0.0, self.now - (entry.expires - facts.ttl))
