@@ -86,7 +86,7 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
     const answers = new Answers(runtime, session);
     const inbox = new Inbox(runtime, answers);
     const tabs = new Tabs(runtime, transport.url.origin, name => this.#login.heard(name));
-    const login = new Login(runtime, tabs);
+    const login = new Login(runtime, tabs, transport.url);
     this.#tabs = tabs;
     this.#login = login;
     this.#inbox = inbox;

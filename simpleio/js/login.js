@@ -6,6 +6,7 @@
  * change fires one event. Null stands for no user, and undefined for no answer yet.
  */
 
+import { inPage, load, store } from "./browser.js";
 /** @import { Runtime } from "./runtime.js" */
 /** @import { Tabs } from "./tabs.js" */
 
@@ -13,11 +14,13 @@ export class Login {
   /** @type {{mailbox?: string | null, topics?: string | null}} */ #names = {};
   #runtime;
   #tabs;
+  #key;
 
-  /** @param {Runtime} runtime @param {Tabs} tabs */
-  constructor(runtime, tabs) {
+  /** @param {Runtime} runtime @param {Tabs} tabs @param {URL} url */
+  constructor(runtime, tabs, url) {
     this.#runtime = runtime;
     this.#tabs = tabs;
+    this.#key = `simpleio login ${url}`;
   }
 
   /** The mailbox's token, which is the same for all of a user's clients. */
@@ -28,7 +31,8 @@ export class Login {
     const earlier = this.#names[source];
     if (name === earlier) return;
     this.#names[source] = name;
-    const isChange = earlier !== undefined || !name;
+    const mayBeStale = source === "mailbox" && inPage && name && this.#noteInTab(name);
+    const isChange = earlier !== undefined || !name || mayBeStale;
     const usesMailbox = this.#runtime.phase !== "new";
     if (isChange && usesMailbox) this.#tabs.askAgain();
     if (source === "topics" && usesMailbox) return;
@@ -40,5 +44,14 @@ export class Login {
    * @param {string | null} name */
   heard(name) {
     if (name !== this.account) this.#tabs.askAgain();
+  }
+
+  /** Back may load an earlier user's page from the HTTP cache, with a new client. Returns whether this may be one.
+   * @param {string} name */
+  #noteInTab(name) {
+    const hasHadOthers = (load("sessionStorage", this.#key) ?? name) !== name;
+    store("sessionStorage", this.#key, hasHadOthers ? "several" : name);
+    const [visit] = /** @type {PerformanceNavigationTiming[]} */ (performance.getEntriesByType("navigation"));
+    return hasHadOthers && visit?.type === "back_forward" && !visit.transferSize;
   }
 }

@@ -4,7 +4,7 @@
  */
 
 import { TransportError } from "./errors.js";
-import { LONE_SURROGATES, fromJson, toJson, utf8 } from "./values.js";
+import { LONE_SURROGATES, bytesIn, fromJson, toJson } from "./values.js";
 
 /**
  * @typedef {{id: string, event: string | null, body: any, date: string | null, attempt: number,
@@ -21,9 +21,9 @@ const TRACING = ["traceparent", "tracestate", "baggage"]; // headers that a serv
 
 /** @param {{id: string} & Record<string, any>} fields @param {string} [name] @param {any} [value] */
 export function encode(fields, name, value) {
-  let json = JSON.stringify(fields);
-  if (name) json = `${json.slice(0, -1)},"${name}":${toJson(value)}}`;
-  return { id: fields.id, json, size: utf8.encode(json).length + 32 }; // with room for `expires`
+  const head = JSON.stringify(fields);
+  const tail = name ? `,"${name}":${toJson(value)}}` : "}";
+  return { id: fields.id, json: head.slice(0, -1) + tail, size: bytesIn(head) + bytesIn(tail) + 32 }; // and `expires`
 }
 
 /** Whether a message must not run without its headers. @param {Encoded} message */

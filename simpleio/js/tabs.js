@@ -94,6 +94,8 @@ export class Tabs {
   /** The page has been shown, focused or hidden. */
   rerank() {
     if (!isHidden()) this.#shown = Date.now();
+    // A visible tab may hold with no claim, but a hidden one may not.
+    else for (const [name, request] of this.#requests) if (!this.#claims.has(name)) request.abort();
     this.#repeatClaims();
   }
 

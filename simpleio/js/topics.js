@@ -25,6 +25,7 @@ export class Topics {
   /** Those that requests name. It is replaced, never changed. @type {Reader[]} */ #asking = [];
   /** @type {AbortController | undefined} */ #control;
   #isGathering = false;
+  /** The runtime's wakeups when we last heard who is logged in. */ #loginHeardAt = -1;
   #run = token();
   #parts;
 
@@ -61,7 +62,8 @@ export class Topics {
     const { runtime, transport, tabs } = this.#parts;
     const [readers, began, wakeups] = [this.#asking, monotonic(), runtime.wakeups];
     const control = (this.#control = new AbortController());
-    const holds = !failures && tabs.takePlace("topics", control);
+    const knowsLogin = this.#loginHeardAt === wakeups; // a held poll would say it only at its end
+    const holds = knowsLogin && !failures && tabs.takePlace("topics", control);
     const stream = holds && transport.streams.mayTry;
     let [wasAnswered, hadNews, pause] = [false, false, 0];
     const body = () => JSON.stringify({ run: this.#run, subscribe: readers.map(reader => reader.wanted) });
@@ -69,6 +71,7 @@ export class Topics {
     const onText = (text, response) => {
       const { login, parts, pause: asked = 0 } = parseParts(text, response, readers.length);
       [wasAnswered, pause] = [true, asked];
+      this.#loginHeardAt = wakeups;
       if (login) this.#parts.login.found("topics", login);
       if (login && readers.filter(reader => reader.setLogin(login)).length) {
         hadNews = true;
@@ -89,7 +92,7 @@ export class Topics {
       return transport.streams.unanswered();
     }
     await runtime.pause(pause);
-    if (hadNews) return;
+    if (hadNews || !knowsLogin) return;
     await tabs.rest(began, holds, () => this.#asking !== readers || runtime.wakeups !== wakeups);
   }
 

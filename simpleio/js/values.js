@@ -9,7 +9,8 @@ const MAX_MESSAGE = 1 << 20; // bytes of JSON in a body or a reply
 const MAX_HEADERS = { count: 64, bytes: 16 << 10 }; // of one message
 export const LONE_SURROGATES = /\p{Surrogate}/gu;
 
-export const utf8 = new TextEncoder();
+const utf8 = new TextEncoder();
+export const bytesIn = (/** @type {string} */ text) => (/[^ -~]/.test(text) ? utf8.encode(text) : text).length;
 export const token = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), n => n.toString(36)).join("-");
 
 // JSON has integers of any size, but not every engine's JSON.stringify and JSON.parse can keep one exact. So a
@@ -19,36 +20,50 @@ const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
 
 /** Throws for what JSON.stringify would change in silence, or the server could not read. @param {any} body */
 export function toJson(body) {
+  const json = isPlain(body, 0) ? JSON.stringify(body) : toCheckedJson(body);
+  if (json.length * 3 > MAX_MESSAGE && bytesIn(json) > MAX_MESSAGE) {
+    throw new MessageTooLarge(`the body has ${bytesIn(json)} bytes; the limit is ${MAX_MESSAGE}`);
+  }
+  // JSON.stringify writes a lone surrogate as an escape, and a whole pair as it is.
+  if (json.includes("\\ud") && json.replaceAll("\\\\", "").includes("\\ud")) {
+    throw new TypeError("a lone surrogate is not JSON");
+  }
+  return json;
+}
+
+/** Whether JSON.stringify keeps all of it. It is twice as fast with no replacer.
+ * @param {any} value @param {number} depth Ends a cycle. @returns {boolean} */
+function isPlain(value, depth) {
+  const type = typeof value;
+  if (type === "number") return Math.abs(value) <= Number.MAX_SAFE_INTEGER;
+  if (type !== "object" || !value) return type === "string" || type === "boolean" || value === null;
+  const isBare = Array.isArray(value) || Object.getPrototypeOf(value) === Object.prototype;
+  return isBare && depth < 20 && !value.toJSON && Object.values(value).every(each => isPlain(each, depth + 1));
+}
+
+/** @param {any} body */
+function toCheckedJson(body) {
   let mark = "";
   /** @this {any} @param {string} key @param {any} value What `toJSON` gave, if `this[key]` has that method. */
   function replace(key, value) {
-    checkText(key);
     if (value == null) {
       if (this[key] != null) throw new TypeError("an invalid Date, or whatever toJSON drops, is not JSON");
       return value;
     }
     const type = typeof value;
-    if (type === "string") checkText(value);
-    else if (type === "object") checkObject(value);
+    if (type === "string") return value;
+    if (type === "object") checkObject(value);
     else if (type === "function" || type === "symbol") throw new TypeError(`a ${type} is not JSON`);
     else if (type === "number" && !Number.isFinite(value)) throw new TypeError(`${value} is not JSON`);
     else if (type === "bigint" || hasRoundedDigits(value)) return (mark ||= token()) + BigInt(value);
     return value;
   }
-  let json = JSON.stringify(body ?? null, replace);
-  if (mark) json = json.replace(new RegExp(`"${mark}(-?\\d+)"`, "g"), "$1");
-  const size = utf8.encode(json).length;
-  if (size > MAX_MESSAGE) throw new MessageTooLarge(`the body has ${size} bytes; the limit is ${MAX_MESSAGE}`);
-  return json;
+  const json = JSON.stringify(body ?? null, replace);
+  return mark ? json.replace(new RegExp(`"${mark}(-?\\d+)"`, "g"), "$1") : json;
 }
 
 /** Whether JSON.stringify may write it as a different integer. From 1e21 it writes a float. @param {number} number */
 const hasRoundedDigits = number => Math.abs(number) > Number.MAX_SAFE_INTEGER && Math.abs(number) < 1e21;
-
-/** @param {string} text */
-function checkText(text) {
-  if (text.search(LONE_SURROGATES) >= 0) throw new TypeError("a lone surrogate is not JSON");
-}
 
 /** JSON takes only an object's own enumerable properties, so this refuses one that has its data elsewhere.
  * @param {object} value */
@@ -81,7 +96,7 @@ export function checkHeaders(headers) {
   const isText = String(headers) === "[object Object]" && entries.every(([, value]) => typeof value === "string");
   if (!isText) throw new TypeError("headers must be a plain object of strings");
   for (const [name] of entries) checkName("a header's name", name);
-  if (entries.length > MAX_HEADERS.count || utf8.encode(toJson(headers)).length > MAX_HEADERS.bytes) {
+  if (entries.length > MAX_HEADERS.count || bytesIn(toJson(headers)) > MAX_HEADERS.bytes) {
     throw new TypeError(`a message may have ${MAX_HEADERS.count} headers, of ${MAX_HEADERS.bytes} bytes in all`);
   }
 }

@@ -1,11 +1,13 @@
-"""One headless Chromium for all the tests that a process runs. It can reach nothing but loopback."""
+"""One headless browser of each kind for all the tests that a process runs. They reach only loopback."""
 
+import copy
 import os
 from urllib.parse import urlsplit
 
 import pytest
+from marionette import Firefox
 from programs import need
-from support import PATIENCE
+from support import PATIENCE, eventually
 
 FLAGS = [
     "--headless",
@@ -18,8 +20,7 @@ FLAGS = [
 ]
 
 
-@pytest.fixture(scope="session")
-def chromium():
+def start_chromium(blocks_site_data=False):
     webdriver = pytest.importorskip("selenium.webdriver", reason="selenium is not installed")
     options = webdriver.ChromeOptions()
     options.binary_location = need("chromium")
@@ -27,10 +28,42 @@ def chromium():
         options.add_argument(flag)
     if os.getuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium does not start as root otherwise
-    with webdriver.Chrome(options, webdriver.ChromeService(need("chromedriver"))) as driver:
-        driver.set_page_load_timeout(PATIENCE)
-        driver.set_script_timeout(PATIENCE)
+    if blocks_site_data:
+        options.add_experimental_option("prefs", {"profile.default_content_setting_values.cookies": 2})
+    driver = webdriver.Chrome(options, webdriver.ChromeService(need("chromedriver")))
+    driver.set_page_load_timeout(PATIENCE)
+    driver.set_script_timeout(PATIENCE)
+    return driver
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    with start_chromium() as driver:
         yield driver
+
+
+@pytest.fixture(scope="session")
+def firefox():
+    with Firefox(need("firefox-esr")) as driver:
+        yield driver
+
+
+@pytest.fixture
+def chromium_without_site_data():
+    with start_chromium(blocks_site_data=True) as driver:
+        yield driver
+
+
+@pytest.fixture
+def firefox_without_site_data():
+    with Firefox(need("firefox-esr"), {"network.cookie.cookieBehavior": 2}) as driver:
+        yield driver
+
+
+@pytest.fixture
+def browser(request):
+    """Chromium, unless a test names another of the fixtures above as an indirect parameter."""
+    return request.getfixturevalue(getattr(request, "param", "chromium"))
 
 
 class Tab:
@@ -51,6 +84,14 @@ class Tab:
         """The expression's value, awaited if it is a promise."""
         return self.driver.execute_script(f"return {expression}", *arguments)
 
+    def duplicate(self):
+        """As a browser's own command does, `window.open` copies the tab's sessionStorage."""
+        before = set(self._driver.window_handles)
+        self.js("void (open(location.href).opener = null)")
+        twin = copy.copy(self)
+        (twin._handle,) = eventually(lambda: set(self._driver.window_handles) - before)
+        return twin
+
     def texts(self, selector):
         return self.js("[...document.querySelectorAll(arguments[0])].map(each => each.textContent)", selector)
 
@@ -59,20 +100,22 @@ class Tab:
 
 
 @pytest.fixture
-def new_tab(chromium):
-    first, origins = chromium.window_handles[0], set()
+def new_tab(browser):
+    first, origins = browser.window_handles[0], set()
+    is_chromium = not isinstance(browser, Firefox)
 
     def new_tab(url):
-        origin = f"http://{urlsplit(url).netloc}"
-        if origin not in origins:  # an earlier test's site may have had this port
+        origin = f"http://{urlsplit(url).netloc.rpartition('@')[2]}"
+        if origin not in origins and is_chromium:  # an earlier test's site may have had this port
             origins.add(origin)
             stored = {"origin": origin, "storageTypes": "local_storage"}
-            chromium.execute_cdp_cmd("Storage.clearDataForOrigin", stored)
-        return Tab(chromium, url)
+            browser.execute_cdp_cmd("Storage.clearDataForOrigin", stored)
+        return Tab(browser, url)
 
     yield new_tab
-    for handle in set(chromium.window_handles) - {first}:
-        chromium.switch_to.window(handle)
-        chromium.close()
-    chromium.switch_to.window(first)
-    chromium.execute_cdp_cmd("Network.clearBrowserCookies", {})
+    for handle in set(browser.window_handles) - {first}:
+        browser.switch_to.window(handle)
+        browser.close()
+    browser.switch_to.window(first)
+    if is_chromium:
+        browser.execute_cdp_cmd("Network.clearBrowserCookies", {})

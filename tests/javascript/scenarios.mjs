@@ -90,7 +90,7 @@ const scenarios = {
     await assert.rejects(client.send(1, { ttl: -1 }), TypeError);
     assert.throws(() => new Client(url.replace("//", "//ann:secret@")), TypeError);
     assert.equal(await client.send(undefined, { event: "echo" }), null);
-    assert.equal(await client.send("😀", { event: "echo" }), "😀");
+    assert.equal(await client.send("😀\\ud800", { event: "echo" }), "😀\\ud800");
     client.send(1, { event: "unknown" }); // nobody reads this failure
     await assert.rejects(client.send(1, { event: "unknown" }), { name: "RemoteError", message: /no handler/ });
   },
@@ -269,6 +269,49 @@ const scenarios = {
     client.on("event", ({ body }) => void got.push(body));
     await outcome(last);
     assert.deepEqual(got, [1, 1, 2]);
+  },
+
+  async closeInABackoff() {
+    const delivery = client.send(1, { event: "echo" });
+    await nextError();
+    await client.close({ timeout: 15 });
+    assert.equal(await delivery, 1);
+  },
+
+  async droppedPoll() {
+    const got = [];
+    client.on(({ body }) => void got.push(body));
+    await client.send(null, { event: "held" });
+    await outcome(await push("any", 1));
+    assert.deepEqual(got, [1]);
+  },
+
+  async busyServer() {
+    await Promise.all(["slow", "echo"].map(event => client.send(1, { event })));
+  },
+
+  async mounted() {
+    client.addEventListener("error", ({ error }) => assert.fail(error));
+    assert.equal(await client.send(1, { event: "echo" }), 1);
+  },
+
+  async logins() {
+    let user = "ann";
+    const other = new Client(url, { headers: () => (user ? { "X-User": user } : {}) });
+    const found = [];
+    other.addEventListener("login", ({ error }) => found.push(error?.status ?? "another"));
+    const send = () => other.send(1, { event: "echo" }).catch(error => error.name);
+    assert.equal(await send(), 1);
+    user = "bob";
+    assert.equal(await send(), "Closed");
+    assert.equal(await send(), 1);
+    user = null;
+    const waiting = send();
+    await until(() => found.length === 2);
+    user = "bob";
+    assert.equal(await waiting, 1);
+    assert.deepEqual(found, ["another", 401, "another"]);
+    await other.close();
   },
 
   async retry() {

@@ -262,6 +262,7 @@ def test_it_polls_behind_a_buffering_proxy(site):
         "lossyValues",
         "failingHandlers",
         "passing",
+        "logins",
         "removedHandlers",
         "retry",
         "dropped",
@@ -329,6 +330,69 @@ def test_a_refusal_is_explained_and_outlived(site, status, headers, body, messag
 
     site.proxy = refuse_once
     node("refused", site.url, status=status, message=message)
+
+
+def test_close_tries_at_once_inside_a_backoff(site):
+    def refuse_once(application, environ, start):
+        if len(site.accepts) > 1:
+            return application(environ, start)
+        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        start("503 Away", [("Retry-After", "300")])
+        return [b""]
+
+    site.proxy = refuse_once
+    node("closeInABackoff", site.url)
+
+
+@pytest.mark.slow
+def test_a_poll_that_was_dropped_in_silence_is_replaced_once_it_is_behind(site):
+    dropped, ended = threading.Event(), threading.Event()
+
+    def drop_the_first_poll(application, environ, start):
+        if environ["HTTP_PREFER"] == "wait=0" or dropped.is_set():
+            return application(environ, start)
+        dropped.set()
+        ended.wait(60)
+        return []
+
+    site.server.on("held")(lambda message: dropped.wait(PATIENCE))
+    site.server.on("outcome")(lambda message: site.deliveries[0].result(PATIENCE))
+    site.proxy = drop_the_first_poll
+    try:
+        node("droppedPoll", site.url, stream=False)  # the poll's own time limit is beyond our patience
+    finally:
+        ended.set()
+
+
+def test_a_busy_server_is_asked_with_one_message(site):
+    sizes = []
+
+    def busy_twice(application, environ, start):
+        body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        request = json.loads(body)
+        if request["messages"]:
+            sizes.append(len(request["messages"]))
+            body = json.dumps({**request, "messages": []}).encode() if len(sizes) <= 2 else body
+        return application(
+            {**environ, "wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}, start
+        )
+
+    site.server.on("slow")(lambda message: None)
+    site.proxy = busy_twice
+    node("busyServer", site.url)
+    assert sizes == [2, 1, 1, 1]
+
+
+def test_it_connects_through_a_mount_that_redirects(site):
+    def mount(application, environ, start):
+        if environ["PATH_INFO"] == "/messages/":
+            return application(environ, start)
+        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        start("307 Temporary Redirect", [("Location", "/messages/")])
+        return [b""]
+
+    site.proxy = mount
+    node("mounted", site.url + "messages")
 
 
 def test_a_413_fails_only_what_cannot_pass_alone(site):

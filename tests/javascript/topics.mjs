@@ -77,17 +77,18 @@ const scenarios = {
     const all = range(100).map(n => follow(`t${n}`, { signal: control.signal }));
     assert.throws(() => follow("more"), RangeError);
     await until(() => all.every(each => each.position));
+    await until(() => requests.length > 1); // the first is not held
     all.pop().close();
-    await until(() => requests.length > 1);
+    await until(() => requests.length > 2);
     follow("brief").close();
     await publish("t7", [1]);
     await has(all[7], [1]);
     await sleep(100);
-    assert.deepEqual(requests.map(topics => topics.length), [100, 99]);
+    assert.deepEqual(requests.map(topics => topics.length), [100, 100, 99]);
     control.abort();
     await publish("t7", [2]);
     await sleep(100);
-    assert.deepEqual([all[7].got, requests.length], [[1], 2]);
+    assert.deepEqual([all[7].got, requests.length], [[1], 3]);
   },
 
   async errors() {

@@ -1,11 +1,11 @@
 """Shortens the JavaScript client as it is served: no needless spaces, and short names for what only it sees.
 
-Those are private members, and variables and functions. Properties, methods and classes keep their names. This
-knows only as much of the language as the client uses: simpleio.js states the rules.
+Those are private members, variables, functions, and the classes that extend none, with their camelCase
+methods: every public class extends one. This knows only as much of the language as the client uses, and
+simpleio.js states the rules.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -17,6 +17,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _IN_TEMPLATE = re.compile(r"(?<=\$\{)([^}]*)")
+_TWO_WORDS = re.compile(r"\w[\w$]")
 _BEFORE_BLOCK = {")", "=>", ";", "{", "}", "else", "try", "catch", "finally"}
 _DECLARES = {"const", "let", "function"}
 _AFTER_VARIABLE = {",", ")", "}", "]", "=", "=>"}
@@ -30,34 +31,44 @@ class _Token:
     is_shorthand: bool = False  # it names a property too, as in `{ body }`
     is_variable: bool = False  # its place shows that it is one
     is_top_level: bool = False  # it is declared here, for the whole module
+    is_inner_method: bool = False  # it is declared here, in a class that is not public
     ends_scope: bool = False  # it ends a top-level statement or a member of a class
 
 
 def shorten(source: str) -> str:
     tokens = list(_classify(list(_split(source))))
     variables = {token.text for token in tokens if token.is_variable}
-    private = Counter(token.text for token in tokens if token.text[0] == "#")
-    shared = dict(zip((name for name, _ in private.most_common()), _names("#", _LETTERS), strict=False))
-    top_level = [token.text for token in tokens if token.is_top_level]
-    shared.update(zip(top_level, _names("", _LETTERS.upper()), strict=False))
+    top_level = (token.text for token in tokens if token.is_top_level)
+    shared = dict(zip(top_level, _names("", _LETTERS.upper()), strict=False))
+    inner = (token.text for token in tokens if token.is_inner_method)
+    methods = dict(zip(inner, _names("$", _LETTERS), strict=False))
     local: dict[str, str] = {}
+    private: dict[str, str] = {}
     pieces = [""]
     for token in tokens:
         text = "let" if token.is_name and token.text == "const" else token.text
-        if text[0] == "#" or (token.is_name and text in shared):
+        if text == "class":
+            private.clear()
+        elif text[0] == "#":
+            text = "#" + _name_in(private, text)
+        elif token.is_name and text in shared:
             text = shared[text]
         elif token.is_name and text in variables:
-            text = local.setdefault(text, _LETTERS[len(local) % 26] + "_" * (len(local) // 26))
+            text = _name_in(local, text)
+        elif not token.is_name:
+            text = methods.get(text, text)
         if token.is_shorthand:
-            text = f"{token.text}:{text}"
+            text = f"{methods.get(token.text, token.text)}:{text}"
         if token.ends_scope:
             local.clear()
         if text == "}" and pieces[-1] in (";", ","):
             pieces.pop()
-        if pieces[-1][-1:].isidentifier() or pieces[-1][-1:].isdigit():
-            text = f" {text}" if text[0].isalnum() else text
-        pieces.append(text)
+        pieces.append(f" {text}" if _TWO_WORDS.fullmatch(pieces[-1][-1:] + text[0]) else text)
     return "".join(pieces)
+
+
+def _name_in(scope: dict[str, str], name: str) -> str:
+    return scope.setdefault(name, _LETTERS[len(scope) % 26] + "_" * (len(scope) // 26))
 
 
 def _names(prefix: str, letters: str) -> Iterable[str]:
@@ -72,7 +83,7 @@ def _split(source: str) -> Iterator[str]:
 
 
 def _classify(texts: list[str]) -> Iterator[_Token]:
-    within, opens_class = ["module"], False
+    within, opens_class, is_public = ["module"], False, False
     for before, text, after in zip([";", *texts], texts, [*texts[1:], ""], strict=False):
         token = _Token(text)
         if text == "{":
@@ -83,12 +94,15 @@ def _classify(texts: list[str]) -> Iterator[_Token]:
         elif text in ("}", ")", "]"):
             within.pop()
         elif text.isidentifier() and before != ".":
-            opens_class |= text == "class"
+            if text in ("class", "extends"):
+                opens_class, is_public = True, text == "extends"
             is_key = within[-1] == "object" and before in ("{", ",")
             is_member = within[-1] == "class" and before in ("{", ";", "}", "get", "async")
             token.is_name = not is_member and not (is_key and after in (":", "("))
             token.is_shorthand = token.is_name and is_key
-            token.is_top_level = before in _DECLARES and within == ["module"]
+            token.is_inner_method = is_member and not is_public and not text.islower()
+            is_declared = before in _DECLARES or (before == "class" and after == "{")
+            token.is_top_level = is_declared and within == ["module"]
             stands_alone = after in _AFTER_VARIABLE and text[0].islower() and text not in _NOT_VARIABLES
             token.is_variable = token.is_name and (before in _DECLARES or stands_alone)
         token.ends_scope = text in (";", "}") and within[-1] in ("module", "class")
