@@ -47,7 +47,7 @@ class Part(ABC):
         self._host = host
         hooks: Hooks[Any, Any, Error | None] = Hooks(
             connect=host.new_transport,
-            prepare=lambda now: False,
+            prepare=self._prepare,
             began=self._began,
             report=self._report,
             encode=self._encode,
@@ -111,6 +111,10 @@ class Part(ABC):
         """Whoever changes the core calls this."""
         if self._lanes is not None:
             self._lanes.kick()
+
+    def _prepare(self, now: float) -> bool:
+        """A lane is due. True if this has changed the core, which is then asked again."""
+        return False
 
     def _began(self, call: object) -> None:
         requesting.set(self._host.log_limiter)

@@ -6,6 +6,7 @@ only queued here, and run after the lock is released.
 """
 
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -78,4 +79,5 @@ class Status:
 
     def _emit(self, signal: Signal, **arguments: Any) -> None:
         if signal.receivers:
-            self._dispatcher.submit(lambda: signal.emit(self._config.handlers.owner(), **arguments))
+            with suppress(RuntimeError):  # no thread can be started: it fires later, and the lane lives on
+                self._dispatcher.submit(lambda: signal.emit(self._config.handlers.owner(), **arguments))

@@ -155,6 +155,18 @@ def test_retry_gives_the_job_back_and_frees_the_slot(site, queue, work):
     assert seen == [(1e300, 1), (0.05, 1), (0.05, 2)] and never.status().state == "waiting"
 
 
+def test_a_retry_with_no_time_fails_its_job_and_costs_no_slot(site, queue, work):
+    class Later(simpleio.Retry):
+        def __init__(self): ...
+
+    def handle(job):
+        if job.body:
+            raise Later
+
+    work(site.url, handle)
+    assert "AttributeError" in str(failure(queue.submit(True))) and results([queue.submit()]) == [None]
+
+
 @dataclass
 class Point:
     x: int
@@ -174,6 +186,23 @@ def test_a_result_that_cannot_be_sent_fails_only_its_job(new_site, work):
     for job, why in zip(jobs, ["not JSON", "not JSON", "limit is", "too large", "limit is"], strict=False):
         assert why in str(failure(job))
     assert results(jobs[5:]) == made[5:] and client.stats()["errors"] == 0
+
+
+def test_what_a_content_filter_refuses_fails_only_its_job(scripted, work):
+    client = work(scripted.url, lambda job: job.progress(job.body) or job.body, 2)
+    jobs = [{"claim": body, "id": body, "body": body, "attempt": 1, "waited": 0} for body in ("DROP", "fine")]
+    reports = {}
+    while len(reports) < 2:
+        assert client.stats()["errors"] < 10
+        exchange = scripted.next(lambda exchange: "queue" in exchange.json)
+        finished, progress = exchange.json.get("finished", []), exchange.json.get("progress", {})
+        if "DROP" in [*progress.values(), *(each.get("result") for each in finished)]:
+            exchange.raw(403, b"blocked")
+        else:
+            reports.update((each["claim"], each) for each in finished)
+            exchange.raw(200, json.dumps({"offline_after": 1, "jobs": jobs}).encode())
+            jobs = []
+    assert reports["fine"]["result"] == "fine" and "content filter" in reports["DROP"]["error"]
 
 
 def test_large_results_are_spread_over_requests(site, queue, work):
@@ -381,6 +410,34 @@ def test_close_cancels_the_rest_and_no_death_is_counted(new_site, work):
         assert gate[-1].cancelled
     work(site.url, lambda job: job.attempt)
     assert job.result(PATIENCE) == 3
+
+
+@pytest.mark.parametrize("stops_with", ["return", "retry"])
+def test_a_job_that_stops_when_a_close_cancels_it_is_handed_over_at_once(site, queue, work, stops_with):
+    seen, job = Seen(), queue.submit()
+
+    def handle(job):
+        seen.add(job), job.sleep(PATIENCE)
+        if stops_with == "retry":
+            raise simpleio.Retry(0)
+
+    client = work(site.url, handle)
+    seen.wait(1), client.close(1.5)
+    eventually(lambda: job.status().state != "running")
+    assert job.status().state == "waiting"
+
+
+def test_a_full_pool_is_reported_once_and_its_next_place_is_taken(new_site, new_client, work):
+    site, asked = new_site(max_clients=1), Seen()
+    first, queue = work(site.url, lambda job: "first"), site.server.queue("q")
+    assert results([queue.submit()]) == ["first"]
+    second = new_client(site.url, auth=lambda request: ("=work" in request.url and asked.add(1)) or request)
+    errors = watch(second, "error")
+    second.work("q")(lambda job: "second")
+    second.connect()
+    asked.wait(3), first.close()
+    assert results([queue.submit()]) == ["second"]
+    assert [error.status for error in errors.wait(1)] == [429] and "max_clients=1" in str(errors[0])
 
 
 def test_a_job_may_close_its_client(site, queue, new_client):

@@ -26,6 +26,14 @@ WORKER = """
     sys.stdin.readline()
 """
 
+# As at the limit of processes, and at any exit of Python 3.12.
+NO_MORE_THREADS = """
+    import threading
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+    threading.Thread.start = refuse
+"""
+
 
 @pytest.fixture
 def site(serve):
@@ -75,6 +83,38 @@ def test_an_exit_waits_for_a_job(start):
     process, (job,) = start(("sleep", 1.5))
     assert process.communicate("\n", PATIENCE) == ("finished\n", "") and process.returncode == 0
     assert job.status().state == "done"
+
+
+@pytest.mark.slow
+def test_an_exit_that_can_start_no_thread_still_cancels_and_says_goodbye(site, programs):
+    code = WORKER + NO_MORE_THREADS
+    job = site.server.queue("q").submit({"how": "sleep", "seconds": 60})
+    process = programs.python(code, site.url)
+    assert process.stdout.readline() == "started\n"
+    assert process.communicate("\n", PATIENCE)[0] == "cancelled\n"
+    assert job.status().state == "waiting"
+
+
+def test_failed_requests_stop_no_worker_that_can_start_no_thread(site, programs, new_link):
+    code = f"""
+    import sys, time, simpleio
+    client, started = simpleio.Client(sys.argv[1]), []
+    client.signals.error.connect(print)
+    client.work("q")(started.append)
+    client.connect().wait_connected()
+    while not started:
+        time.sleep(0.01)
+    {NO_MORE_THREADS}
+    print("ready", flush=True)
+    client.wait_closed()
+    """
+    link, queue = new_link(site.url), site.server.queue("q")
+    queue.submit()
+    process = programs.python(code, link.url)
+    assert process.stdout.readline() == "ready\n"
+    for _ in range(3):
+        time.sleep(0.1), link.cut()
+        assert queue.submit().result(PATIENCE) is None
 
 
 def test_a_stopped_worker_finds_its_claim_gone(start):

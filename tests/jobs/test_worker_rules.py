@@ -118,15 +118,26 @@ def test_jobs_that_come_after_a_close_do_not_start():
     assert not core.delays_close(2) and core.ready_at(Lane.POLL) == core.ready_at(Lane.REPORT) == NEVER
 
 
-def test_what_a_job_returns_once_a_close_has_cancelled_it_is_not_reported():
-    core, (a,) = holding("a", 1)
+def test_the_goodbye_waits_a_moment_to_give_back_the_jobs_that_a_close_has_cancelled():
+    core, (a, b) = holding("ab", 2)
     core.close(5, 0)
-    assert core.advance(3) == 4 and not a.cancelled
-    core.advance(4)
-    finish(core, a, 4)
-    bye = core.begin(Lane.REPORT, 4).request
-    assert a.cancelled and (bye.bye, bye.holding, bye.finished) == (True, ["a"], [])
-    assert not core.delays_close(4.5)
+    assert core.ready_at(Lane.TIMER) == 4 and not core.advance(3) and not a.cancelled
+    assert core.advance(4) and a.cancelled and b.cancelled
+    finish(core, a, 4, size=1)
+    assert core.ready_at(Lane.REPORT) == 4.25 and core.ready_at(Lane.POLL) == NEVER
+    bye = core.begin(Lane.REPORT, 4.25).request
+    assert (bye.bye, bye.holding, bye.finished) == (True, ["b"], [Report("a", retry=0)])
+    assert core.ready_at(Lane.TIMER) == 4.5 and core.advance(4.5) and not core.delays_close(4.5)
+    assert core.ready_at(Lane.TIMER) == NEVER
+
+
+def test_a_result_outlasts_a_login_that_is_refused():
+    core, (a,) = holding("a", 1)
+    finish(core, a, size=10)
+    for now in range(20):
+        core.failed(core.begin(Lane.REPORT, now), TransportError("expired", 403), now)
+    core.succeeded(core.begin(Lane.REPORT, 20), answer(), 20)
+    assert core.begin(Lane.REPORT, 21).request.finished == [Report("a", Raw(b"1" * 10))]
 
 
 def test_a_poll_waits_for_quick_jobs_but_not_once_they_are_reported():

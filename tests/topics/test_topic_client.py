@@ -404,3 +404,22 @@ def test_a_daemon_that_waits_ends_at_sigterm(site, programs):
     assert process.stdout.readline() == "state\n"
     process.terminate()
     assert process.communicate(timeout=PATIENCE) == ("", "") and process.returncode == -signal.SIGTERM
+
+
+def test_subscriptions_outlast_a_time_when_no_thread_can_start(site, new_client, monkeypatch):
+    topic, refused, start = site.server.topic("t"), Seen(), threading.Thread.start
+    client = new_client(site.url)
+    _, seen = listen(client, "t", since=topic.position())
+
+    def start_unless_a_lane_asks(thread):
+        if threading.current_thread().name == "simpleio-subscribe":
+            refused.add(thread.name)
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_unless_a_lane_asks)
+        topic.publish(1), client.connect()
+        refused.wait(1), topic.publish(2), refused.wait(2)
+    topic.publish(3)
+    assert seen.wait(3) == [1, 2, 3]

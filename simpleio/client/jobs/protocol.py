@@ -1,7 +1,8 @@
 """A worker's side of the conversation with one queue.
 
 Each request states all that the worker holds, so only the latest counts. One lane waits for jobs and cancels.
-The other carries what cannot wait for that, such as a report, and its answer brings the next jobs.
+Another carries what cannot wait for that, such as a report, and its answer brings the next jobs.
+A third only keeps the time for closing, since a process that is ending may be unable to start a thread.
 
 ======== ===================================== ======== =========================================
 From     When                                  To       A request lists it as
@@ -10,7 +11,8 @@ From     When                                  To       A request lists it as
 running  its handler ends                      finished ``finished``; ``holding`` if it won't fit
 finished a request with its report is answered (none)
 either   an answer says that it is ``gone``    (none)   nothing, but its handler keeps the slot
-running  closing has no more time for it       left     ``holding``, and it is never reported
+running  closing has no more time for it       left     ``holding``
+left     its handler ends before the goodbye   finished ``finished``, as a retry
 ======== ===================================== ======== =========================================
 
 Invariant: a job starts only from the answer to the latest request, and every later request names its claim
@@ -25,10 +27,10 @@ from msgspec import Raw
 
 from ...errors import Error, ProtocolError, TransportError
 from ...protocol.jobs import Assignment, Report, WorkRequest, WorkResponse
-from ...protocol.limits import BATCH
 from ...protocol.messages import weight
 from ..link.calls import NEVER, NOW, HttpCall
-from ..link.limits import Limit, may_be_for_size
+from ..link.content_filter import STATUSES, ContentFilter
+from ..link.limits import may_be_for_size
 from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import Timings
@@ -39,6 +41,7 @@ REFUSALS = (400, 401, 403, 404, 405, 413, 429, 500)  # statuses that waiting wil
 
 class Lane(Enum):
     POLL = "work"
+    TIMER = "work-timer"  # it makes no request, and only calls `advance`
     REPORT = "work-report"
 
 
@@ -84,7 +87,8 @@ class WorkerProtocol:
         self._ack_timeout = ack_timeout
         self._timings = timings
         self._polling = Polling(poll_timeout, timings)
-        self._budget = Limit(BATCH, shrink=1 / 2)  # bytes of reports and progress in one request
+        self._filter = ContentFilter()
+        self._budget = self._filter.budget  # bytes of reports and progress in one request
         self._offline_after = NEVER  # until the server has said
         self._number = 0
         self._latest: Call | None = None  # while it is in flight
@@ -95,7 +99,7 @@ class WorkerProtocol:
         self._report_at = self._abort_at = NEVER
         self._progress_at = self._poll_at = NOW
         self._cut_off_at = self._done_at = NEVER
-        self._is_cut_off = self._has_left = False
+        self._is_cut_off = self._is_done = self._has_left = False
 
     # The handlers' side
 
@@ -109,6 +113,8 @@ class WorkerProtocol:
         self._report_at = min(self._report_at, due)
         if self.holds(claim):
             self._reports[claim.job.claim] = report
+        elif self.claims.get(claim.job.claim) is claim:  # closing has stopped it, so another may start now
+            self._reports[claim.job.claim] = Report(claim.job.claim, retry=report.retry or 0.0)
 
     def progress(self, claim: Claim, json: Raw) -> None:
         if self.holds(claim):
@@ -144,16 +150,17 @@ class WorkerProtocol:
             self._done_at = min(self._done_at, now + self._timings.goodbye)
         self.advance(now)
 
-    def advance(self, now: float) -> float:
-        """After `close`, cancel the jobs whose time is up. Returns when to call it again."""
-        if now < self._cut_off_at:
-            return self._cut_off_at
-        if not self._is_cut_off:
+    def advance(self, now: float) -> bool:
+        """After `close`, cancel the jobs whose time is up. Returns whether anything has changed."""
+        if now < self.ready_at(Lane.TIMER):
+            return False
+        if now >= self._cut_off_at and not self._is_cut_off:
             for claim in self.claims.values():
                 self._cancel(claim)
             self.retry.retry_now()
             self._is_cut_off = True
-        return self._done_at if now < self._done_at else NEVER
+        self._is_done = now >= self._done_at
+        return True
 
     def delays_close(self, now: float) -> bool:
         return self.is_closing and now < self._done_at and bool(self._running or not self._has_left)
@@ -170,13 +177,21 @@ class WorkerProtocol:
         return self._offline_after / 4
 
     def ready_at(self, lane: Lane) -> float:
+        if lane is Lane.TIMER:
+            return min(
+                NEVER if self._is_cut_off else self._cut_off_at, NEVER if self._is_done else self._done_at
+            )
         if self._has_left or Lane.REPORT in self.flying:
             return NEVER
-        news_at = NOW if self._is_leaving else self._report_at
-        if self._reports and news_at == NEVER:  # they did not fit, or their request failed
+        news_at = self._report_at
+        if self._is_leaving:  # handlers that have been cancelled get half of the goodbye's time to stop
+            news_at = (
+                NOW if len(self.claims) == len(self._reports) else (self._cut_off_at + self._done_at) / 2
+            )
+        elif self._reports and news_at == NEVER:  # they did not fit, or their request failed
             news_at = NOW
         if lane is Lane.REPORT:
-            at = min(news_at, self._progress_at) if self._progress else news_at
+            at = min(news_at, self._progress_at) if self._progress and not self._is_leaving else news_at
         elif self.flying or news_at != NEVER:
             return NEVER
         else:
@@ -189,7 +204,7 @@ class WorkerProtocol:
     def begin(self, lane: Lane, now: float) -> Call:
         self._number += 1
         request = WorkRequest(*self._names, self._number)
-        size = self._load(request, now) if lane is Lane.REPORT else 0
+        size = self._load(request, now) if lane is Lane.REPORT and not self._filter.probe_due else 0
         reported = {report.claim for report in request.finished}
         request.holding = [token for token in self.claims if token not in reported]
         request.cancelled = [token for token in request.holding if self.claims[token].cancelled]
@@ -235,7 +250,9 @@ class WorkerProtocol:
             return None
         request = call.request
         self.retry.succeed()
-        self._budget.passed()
+        self._filter.probe_passed()
+        if call.size:
+            self._filter.passed(report.claim for report in request.finished)
         self._offline_after, self.waiting, self.refusal = response.offline_after, response.waiting, None
         self._has_left, self._poll_at = request.bye, NOW
         for token, json in request.progress.items():
@@ -277,6 +294,8 @@ class WorkerProtocol:
             self._budget.failed(call.size, now)
         if status == 413 and self._make_smaller(call.request, error):
             return None
+        if status in STATUSES:
+            self._suspect_a_filter(call, now)
         if left and call.wait:
             self._polling.cut(call, now)
         if status == 400:  # an older server takes this for a mailbox's request
@@ -288,6 +307,19 @@ class WorkerProtocol:
                 return None
             self.refusal = str(error)
         return error
+
+    def _suspect_a_filter(self, call: Call, now: float) -> None:
+        """A request with no content comes next, which also renews the claims. Progress is not tried again."""
+        claims = [report.claim for report in call.request.finished]
+        if call.request.progress:
+            for token in call.request.progress:
+                del self._progress[token]
+            self._filter.probe_due = True
+        elif not claims:
+            self._filter.empty_refused()
+        elif self._filter.refused(claims, call.size, now):
+            why = "the handler did run, but a content filter on the way refuses its outcome"
+            self._reports[claims[0]] = Report(claims[0], error=why)
 
     def _make_smaller(self, request: WorkRequest, error: Error) -> bool:
         """After a 413. What is too large even alone is given up. False if the next request is no smaller."""

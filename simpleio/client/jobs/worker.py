@@ -21,11 +21,10 @@ from ..._system.threads import Condition, report, spawn
 from ...errors import Error, ProtocolError, Retry
 from ...protocol.bodies.codec import parse
 from ...protocol.ids import new_token
-from ...protocol.jobs import QUERY, WorkResponse
+from ...protocol.jobs import QUERY, Report, WorkResponse
 from ...protocol.messages import Ack
 from ...protocol.wire import Encoded
 from .. import clock
-from ..link.calls import NEVER
 from ..link.retry import RetryState
 from ..parts import Host, Part
 from .job import Runner, RunningJob, report_of
@@ -67,7 +66,6 @@ class QueueWorker(Part):
         self._has_cancel = Condition(self._lock)
         self._cancels = 0  # of the core's count, those that sleepers have been woken for
         self._logged: str | None = None  # the trouble that was, while it lasts
-        self._alarm = clock.Alarm("work-close", self._ring, settings.timings.glance)
         observer.register(self)
 
     # For the runtime
@@ -104,23 +102,19 @@ class QueueWorker(Part):
     def wind_up(self, deadline: float) -> None:
         now = clock.now()
         self._core.close(deadline, now)
-        with suppress(RuntimeError):  # no thread can be started, as at exit
-            if not self.busy:
-                self._alarm.stop()
-            elif self._lanes is not None or self._core.claims:
+        if self._lanes is None and not self._core.claims:
+            self._core.close(now, now)
+        elif self.busy:
+            with suppress(RuntimeError):  # no thread can be started, as at exit
                 self.start()  # even if the client is disconnected: a job that is done must not run again
-                self._alarm.set(self._core.advance(now))
-            else:
-                self._core.close(now, now)
         self._progressed()
 
-    def _ring(self) -> float:
-        with self._lock:
-            self._alarm.set(self._core.advance(clock.now()))
-            self._progressed()
-        return NEVER
-
     # For the lanes
+
+    def _prepare(self, now: float) -> bool:
+        if has_changed := self._core.advance(now):
+            self._progressed()
+        return has_changed
 
     def _encode(self, call: Call) -> Encoded:
         return Encoded(_encode(call.request), QUERY)
@@ -172,16 +166,16 @@ class QueueWorker(Part):
             claim = self._next() if self.owns_this_thread else None  # see `spawn`
         while claim is not None:
             try:
-                outcome = self._run(claim)
+                outcome = report_of(claim, self._run(claim))
             except Exception as error:  # of logging or telemetry, say. The slot must not be lost
                 if forks.generation != generation:
                     raise
                 report("A job failed outside its handler", error)
-                outcome = Ack(claim.job.id, error=f"the worker failed: {type(error).__name__}")
+                outcome = Report(claim.job.claim, error=f"the worker failed: {type(error).__name__}")
             if forks.generation != generation:  # the handler forked, and this is the child
                 return
             with self._lock:
-                self._core.finish(claim, report_of(claim, outcome), clock.now())
+                self._core.finish(claim, outcome, clock.now())
                 self._idle += 1
                 del claim, outcome  # an idle thread keeps no body or result alive
                 self._progressed()

@@ -8,6 +8,7 @@ Invariant: news is handed over in the order in which it came, and only while the
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -110,8 +111,9 @@ class Subscriber(Part):
     def _progressed(self) -> None:
         super()._progressed()
         if self._core.inbox and self._lanes is not None and not self._scheduled:
-            self._host.dispatcher.submit(self._take_turn)
-            self._scheduled = True
+            with suppress(RuntimeError):  # no thread can be started, so the next answer tries again
+                self._host.dispatcher.submit(self._take_turn)
+                self._scheduled = True
 
     # On the dispatch thread
 
