@@ -46,6 +46,9 @@ export class BatchSize {
 export class PollSize {
   count = WINDOW;
 
+  /** The same limit for a subscriber, whose answers have up to 1 MB. */
+  get bytes() { return Math.ceil((this.count * 1e6) / WINDOW); }
+
   answered() { this.count = Math.min(this.count * 2, WINDOW); }
 
   unanswered() { this.count = Math.ceil(this.count / 2); }

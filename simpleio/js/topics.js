@@ -7,6 +7,7 @@
 
 import { later, monotonic } from "./clock.js";
 import { TransportError } from "./errors.js";
+import { PollSize } from "./link_limits.js";
 import { notOurs } from "./messages.js";
 import { Reader, Subscription } from "./subscription.js";
 import { HOLD_S } from "./transport.js";
@@ -27,6 +28,7 @@ export class Topics {
   #isGathering = false;
   /** The runtime's wakeups when we last heard who is logged in. */ #loginHeardAt = -1;
   #run = token();
+  #size = new PollSize();
   #parts;
 
   /** @param {{runtime: Runtime, transport: Transport, tabs: Tabs, login: Login}} parts */
@@ -66,12 +68,14 @@ export class Topics {
     const holds = knowsLogin && !failures && tabs.takePlace("topics", control);
     const stream = holds && transport.streams.mayTry;
     let [wasAnswered, hadNews, pause] = [false, false, 0];
-    const body = () => JSON.stringify({ run: this.#run, subscribe: readers.map(reader => reader.wanted) });
+    const window = this.#size.bytes;
+    const body = () => JSON.stringify({ run: this.#run, subscribe: readers.map(reader => reader.wanted), window });
     /** @param {string} text @param {Response} response */
     const onText = (text, response) => {
       const { login, parts, pause: asked = 0 } = parseParts(text, response, readers.length);
       [wasAnswered, pause] = [true, asked];
       this.#loginHeardAt = wakeups;
+      this.#size.answered();
       if (login) this.#parts.login.found("topics", login);
       if (login && readers.filter(reader => reader.setLogin(login)).length) {
         hadNews = true;
@@ -84,6 +88,7 @@ export class Topics {
       await transport.request({ body, onText }, options);
     } catch (error) {
       const failure = /** @type {TransportError} */ (error);
+      if (!wasAnswered) this.#size.unanswered();
       if (failure.status === 401) this.#parts.login.found("topics", null, failure);
       if (failure.status === 400) failure.message = `the server has no topics, and may be too old (${failure.message})`;
       if ([400, 401, 403].includes(failure.status ?? 0)) for (const reader of readers) reader.setRefusal(failure);

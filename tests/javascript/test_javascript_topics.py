@@ -44,3 +44,8 @@ def test_each_message_comes_once_and_in_order_across_cuts(running, new_link):
     link = new_link(running.url, cut_after=(2000, 8000), seed=1)
     node("cuts", link.url)
     assert link.cuts > 5
+
+
+def test_a_backlog_drains_through_a_link_that_cuts_long_responses(running, new_link):
+    running.server.topic("a").publish_many([f"{n:01000}" for n in range(500)])
+    node("backlog", new_link(running.url, cut_after=(400_000, 400_000), seed=1).url)

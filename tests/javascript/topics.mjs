@@ -63,11 +63,14 @@ const scenarios = {
 
   async cuts() {
     const subscription = follow("a", { since: await publish("a", [-1]) });
-    // In rounds, since the link passes no answer as long as the whole backlog.
     for (const n of range(20)) {
       await publish("a", range(5).map(each => 5 * n + each));
       await has(subscription, range(5 * n + 5));
     }
+  },
+
+  async backlog() {
+    await has(follow("a", { history: 500 }), range(500).map(n => String(n).padStart(1000, "0")));
   },
 
   async sharing() {
