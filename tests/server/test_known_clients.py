@@ -125,6 +125,24 @@ def test_a_page_that_leaves_is_online_for_ten_seconds_and_known_for_an_hour(site
     eventually(lambda: site.users() == [])
 
 
+def test_a_page_stays_known_for_as_long_as_it_asks_up_to_seven_days(site, skip):
+    page = Peer(site)
+    page.post(bye=True, chosen=True, poll=False, away=30 * 86_400)
+    skip(6 * 86_400, site)
+    assert known(site) == {page.fields["client"]}
+    skip(86_401, site)
+    eventually(lambda: site.users() == [])
+
+
+def test_a_page_with_a_chosen_id_stays_online_as_others_do_and_keeps_its_place(site, skip):
+    Peer(site, id="desk").post(bye=True, poll=False, away=3600)
+    assert site.online() == ["alice"]
+    skip(7200, site)
+    assert site.online() == [] and [client.id for client in site.mailbox("alice").status().clients] == [
+        "desk"
+    ]
+
+
 @on_every_store
 def test_forget_removes_a_client_or_a_user(site):
     phone, _ = Peer(site, id="phone"), Peer(site, id="laptop").close()
