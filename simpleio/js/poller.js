@@ -67,6 +67,7 @@ export class Poller {
     /** @param {Answer} answer */
     const onAnswer = answer => {
       wasAnswered = true;
+      if (stream) this.#open = open; // until now, silence has meant that a proxy is buffering
       pause = answer.pause ?? 0;
       if (answer.rewind) inbox.rewindAsked(rewinds);
       if (!window) return;
@@ -75,7 +76,7 @@ export class Poller {
       if (holds && answer.messages.length) tabs.tell({ news: true });
     };
     try {
-      if (holds) this.#open = open;
+      if (holds && !stream) this.#open = open;
       // With no room this takes nothing. It shows the server that we are alive, and hears of a withdrawal.
       const poll = window > 0 || (inbox.size > 0 && !inbox.isRewinding);
       const options = { wait: holds ? HOLD_S : 0, stream, control, onAnswer, onProgress: () => open.heard++ };
