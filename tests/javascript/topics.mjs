@@ -74,13 +74,15 @@ const scenarios = {
   },
 
   async sharing() {
+    let answered = 0; // a request that is given up before that could reach the server late, and end the next
+    network = (to, request) => fetch(to, request).finally(() => answered++);
     for (const _ of range(1000)) follow("brief").close();
     follow("aborted", { signal: AbortSignal.abort() });
     const control = new AbortController();
     const all = range(100).map(n => follow(`t${n}`, { signal: control.signal }));
     assert.throws(() => follow("more"), RangeError);
     await until(() => all.every(each => each.position));
-    await until(() => requests.length > 1); // the first is not held
+    await until(() => answered > 1); // the first is not held
     all.pop().close();
     await until(() => requests.length > 2);
     follow("brief").close();
