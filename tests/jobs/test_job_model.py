@@ -274,7 +274,7 @@ class Worker:
             return self.stopped_until
         timeouts = [call.started + call.timeout for call in self.calls]
         lanes = [self.core.ready_at(lane) for lane in Lane if lane not in self.core.flying]
-        return min([*timeouts, *lanes, self.core.abort_at(), self.core.advance(self.world.now)])
+        return min([*timeouts, *lanes, self.core.abort_at()])
 
     def step(self):
         core, now = self.core, self.world.now
@@ -323,7 +323,8 @@ class Worker:
     def finish(self, claim, how):
         number = str(self.running.pop(claim))
         reports = {"result": {"result": Raw(number)}, "error": {"error": number}}
-        self.world.judge.may_start[claim.job.id] += how not in reports
+        is_stopped_by_closing = self.core.is_closing and not self.core.holds(claim)
+        self.world.judge.may_start[claim.job.id] += how not in reports or is_stopped_by_closing
         self.core.finish(claim, Report(claim.job.claim, **reports.get(how, {"retry": how})), self.world.now)
 
     def check_at_rest(self):
@@ -501,9 +502,12 @@ class World:
 
     def pass_time(self, seconds=None):
         end = self.now + (seconds or self.random.choice([0.01, 0.3, 0.3, 2.5, 12, 35]))
-        while self.now < end:
+        for _ in range(5000):
             self.settle()
             self.now = max(self.now + 1e-4, min(end, *(each.wakes_at() for each in self.actors())))
+            if self.now >= end:
+                return
+        raise AssertionError("something is always about to happen")
 
     def run(self):
         weights = {self.submit: 14, self.handle: 18, self.cancel: 4, self.retry: 2, self.drop: 1}
