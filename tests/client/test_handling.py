@@ -206,7 +206,7 @@ def test_an_ack_that_times_out_stays_queued(running, server, new_client):
 def test_ack_is_for_clients_and_is_no_part_of_a_message(running, server, new_client):
     client, errors = new_client(running.url).connect(), watch(server, "error")
     server.on()(lambda message: message.ack())
-    assert client.send().exception(PATIENCE) and "only for a message that a client" in str(errors.wait(1)[0])
+    assert client.send().exception(PATIENCE) and "only for a client" in str(errors.wait(1)[0])
     server.send(client.id, 1)
     message = client.receive(PATIENCE)
     message.ack()
