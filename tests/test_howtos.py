@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import requests
-from browser.conftest import chromium, new_tab  # noqa: F401
+from browser.conftest import browser, chromium, new_tab  # noqa: F401
 from support import PATIENCE, eventually, free_port
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

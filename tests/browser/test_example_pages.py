@@ -11,6 +11,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 MARKUP = "<img src=x onerror=document.title=1> & ü"
 
 
+@pytest.mark.slow
 def test_two_visitors_chat_through_an_outage(programs, new_link, new_tab):
     port, app = free_port(), EXAMPLES / "flask_chat/app.py"
     site = programs.serving(

@@ -342,7 +342,7 @@ def test_async_code_under_wsgi_is_a_clear_error(host, new_server, caplog):
     server.on()(anything)
     assert b"needs ASGI" in call(server)[2]
     assert call(new_server(authenticate=anything))[0] == 500
-    assert "an async authenticate needs ASGI" in caplog.text
+    assert "an async hook needs ASGI" in caplog.text
 
 
 @on_sqlite

@@ -81,6 +81,7 @@ def test_an_anonymous_page_keeps_its_channels_over_a_reload_but_not_for_ever(new
 # Absent clients
 
 
+@pytest.mark.slow
 @on_our_clock
 def test_random_ids_are_forgotten_first_and_live_clients_never(site, skip):
     site.on()(lambda message: None)
@@ -99,6 +100,7 @@ def test_random_ids_are_forgotten_first_and_live_clients_never(site, skip):
     assert (printer.fetch(), printer.missed) == (["prices"], False)
 
 
+@pytest.mark.slow
 def test_a_forgotten_client_with_a_chosen_id_is_told(site):
     tab = Peer(site)
     for number in range(MAX_ABSENT + 1):

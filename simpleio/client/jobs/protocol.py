@@ -196,7 +196,7 @@ class WorkerProtocol:
             return NEVER
         else:
             at = max(self._poll_at, min(self._polling.next_at, self._ended + self._renewal))
-        return max(at, min(self.retry.retry_at, self._ended + self._renewal))
+        return max(at, min(self.retry.retry_at, self._ended + self._renewal / 2))
 
     def abort_at(self) -> float:
         return self._abort_at if Lane.POLL in self.flying else NEVER
@@ -212,7 +212,8 @@ class WorkerProtocol:
         request.free = 0 if self.is_closing else self._concurrency - self._running.total() - unreported
         request.bye = self._is_leaving and not unreported
         wait = self._hold(now) if lane is Lane.POLL and not self.retry.doubtful else 0
-        patience = min(self._ack_timeout, self._renewal * max(1, self.retry.failures))
+        is_renewal = self.claims and not size  # which must be tried again before its claims can lapse
+        patience = min(self._ack_timeout, self._renewal * (1 if is_renewal else max(1, self.retry.failures)))
         call = Call(now, self.retry.round, wait + patience, wait, False, size, lane, request)
         if lane is Lane.POLL:
             self._polling.begin(call)
