@@ -120,7 +120,7 @@ class JobQueueInspector(LogHandle):
         return self._transact(status)
 
     def running(self, limit: int = 100) -> list[QueuedMessage]:
-        """The first ``limit`` running jobs, oldest first. Like `peek` and `failed`, it gives `QueuedJob`s."""
+        """The first ``limit`` running jobs, oldest first. Like `peek` and `failed`, it gives `QueuedJob` objects."""
         return _RunningJobs(self._transactor, self.name).peek(limit)
 
     def read(self, id: str) -> QueuedJob:
