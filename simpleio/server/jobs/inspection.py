@@ -120,7 +120,7 @@ class JobQueueInspector(LogHandle):
         return self._transact(status)
 
     def running(self, limit: int = 100) -> list[QueuedMessage]:
-        """The first ``limit`` running jobs, oldest first. Like `peek` and `failed`, it gives `QueuedJob` objects."""
+        """The first ``limit`` running jobs, oldest first. Each is a `QueuedJob`, as from `peek`."""
         return _RunningJobs(self._transactor, self.name).peek(limit)
 
     def read(self, id: str) -> QueuedJob:
