@@ -39,7 +39,7 @@ def answer(
         raise ProtocolError(str(error)) from None
     if (why := (yield from permitted("may_work", may_work, user, request.queue))) is not None:
         raise TransportError(why, 403)
-    if request.finished or request.bye:
+    if is_urgent := bool(request.finished or request.bye):
         hold = 0
     keys = (key, cancels_of(key)) if request.free else (cancels_of(key),)
     is_held = yield Listen((user, request.run, key), keys, hold)
@@ -66,9 +66,7 @@ def answer(
     except TooLateToRefuse:
         pass
     response = response or nothing
-    is_refused_a_place = (
-        not is_held and (hold or not rules.longest_hold) and not (request.finished or request.bye)
-    )
+    is_refused_a_place = not is_held and not is_urgent and (hold or not rules.longest_hold)
     if is_refused_a_place and not response.jobs:
         response.pause = min(UNHELD_PAUSE_S, rules.offline_after / 4)
     return _encode(response)

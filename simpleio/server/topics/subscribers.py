@@ -4,7 +4,6 @@ The server keeps nothing between two requests. Each brings its positions, and is
 """
 
 import hashlib
-import logging
 import random
 import time
 from collections.abc import Callable, Hashable
@@ -38,8 +37,6 @@ from . import positions
 from .feeds import LOGOUTS, Encode, Feed, Feeds, Piece, logout_key
 from .positions import Position
 from .topic import Item, Reading, Topic, key_of
-
-log = logging.getLogger("simpleio")
 
 RETRY = b"retry: 1000\n\n"  # milliseconds before an `EventSource` comes back
 
