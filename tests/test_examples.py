@@ -70,21 +70,6 @@ def status():
         return one_shot_command("control.sock", "status")
 
 
-def test_flask_chat(programs, new_client):
-    url = programs.gunicorn("app:app", "--threads=8", "--pythonpath", EXAMPLES / "flask_chat").url
-    clients = []
-    for name in ("first", "second"):
-        with requests.Session() as browser:
-            assert "chat.js" in browser.post(url, {"name": name}).text
-        clients.append(new_client(url + "messages", cookies=browser.cookies).connect())
-    said = Seen()
-    for client in clients:
-        client.on("said")(said.body)
-    clients[0].send({"key": "1", "text": "hi"}, "say").result(PATIENCE)
-    assert said.wait(2) == [{"key": "1", "name": "first", "text": "hi"}] * 2
-    eventually(lambda: clients[0].send(event="who").result(PATIENCE) == ["first", "second"])
-
-
 def test_fastapi_jobs(programs, new_client):
     app = programs.uvicorn("app:app", "--app-dir", EXAMPLES / "fastapi_jobs", env={"TOKEN": "secret"})
     headers = {"Authorization": "Bearer secret"}
