@@ -77,9 +77,15 @@ def test_imports_point_one_way():
         for library in others - sys.stdlib_module_names - {"msgspec"}:
             users.setdefault(library, set()).add(name.replace(".", "/"))
     assert users == {
-        "asgiref": {"django", "_foreign/django_orm"},
+        "asgiref": {"django/site_server", "django/views", "_foreign/django_orm"},
         "blinker": {"signals"},
-        "django": {"django", "_foreign/django_orm"},
+        "django": {
+            "django/application",
+            "django/logins",
+            "django/site_server",
+            "django/views",
+            "_foreign/django_orm",
+        },
         "flask": {"flask"},
         "opentelemetry": {"otel"},
         "psycopg": {"server/stores/postgres/connections"},
@@ -118,10 +124,10 @@ PUBLIC = {
     "simpleio.server": "Running Server anonymous bearer_tokens serve",
     "simpleio.wrangler": """ClientWrangler Listener SSE SSEParser SSEvent app_connect default_wrangler
         encode_event fire_and_forget one_shot_command""",
-    "simpleio.testing": "FaultyLink pair",
+    "simpleio.testing": "FaultyLink call clear pair",
     "simpleio.otel": "instrument uninstrument",
     "simpleio.flask": "view",
-    "simpleio.django": "async_view view",
+    "simpleio.django": "asgi async_view server view",
 }
 
 

@@ -9,7 +9,7 @@ A connection that is in a transaction is left alone, as in a ``TestCase``: closi
 from collections.abc import Iterator
 from typing import Any
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import async_to_sync, sync_to_async
 from django.conf import settings
 from django.db import connections
 
@@ -18,6 +18,16 @@ def release_connections() -> None:
     """Close this thread's connections, or return them to their pools. Django opens others when needed."""
     for connection in _idle_connections():
         connection.close()
+
+
+async def release_async_connections() -> None:
+    """Likewise for the thread of the async ORM."""
+    await sync_to_async(release_connections)()
+
+
+def run_with_this_threads_orm(function: Any, *arguments: object) -> Any:
+    """Run an async function to its end. Its queries come back to this thread, and so to its transaction."""
+    return async_to_sync(function)(*arguments)
 
 
 async def drop_dead_connections() -> None:

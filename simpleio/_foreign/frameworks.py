@@ -1,9 +1,15 @@
-"""What our views need of Django's and Flask's requests, and can get in no public way."""
+"""What we need of Django and Flask, and can get in no public way."""
 
 import io
+import sys
 from typing import Any
 
 FLASK_LOGIN_USER = "_login_user"  # in `g`; Flask-Login loads it again when it is missing
+
+
+def django_is_testing() -> bool:
+    """Whether ``setup_test_environment`` is in force, as every runner of Django's tests has it."""
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
 def keep_django_body(request: Any, body: bytes) -> None:

@@ -28,6 +28,7 @@ from .log.records import RESERVED, Sent
 from .mailbox import clients, handle
 from .rules import Rules, Timings
 from .runtime import ServerRuntime
+from .stores.contract import Opener
 from .topics.handle import TopicHandle, topic_names
 from .topics.subscribers import Gate
 
@@ -91,11 +92,10 @@ class Server:
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)
         self._handlers = Handlers(self.signals, self._codec, takes_async=True)
-        self._opener = stores.opener(store, timings=timings)
-        self._scheme = store.strip().partition("://")[0]  # the rest may hold a password
+        self._runtimes = PerProcess(partial(self._new_runtime, stores.opener(store, timings=timings)))
+        self._scheme = stores.scheme_of(store)  # the rest may hold a password
         self._birthplace = Birthplace()
-        self._runtimes = PerProcess(self._new_runtime)
-        self._gateway = Gateway(self._runtimes.get, authenticate, max_held, browsers)
+        self._gateway = Gateway(self._here, authenticate, max_held, browsers)
 
     def __repr__(self) -> str:
         runtime = self._runtimes.peek()
@@ -103,11 +103,15 @@ class Server:
             f"<Server on {self._scheme}://, {'closed' if runtime is not None and runtime.closed else 'open'}>"
         )
 
-    def _new_runtime(self) -> ServerRuntime:
-        return ServerRuntime(self, self._opener, self._rules, self.signals, self._handlers, self._codec)
+    def _new_runtime(self, opener: Opener) -> ServerRuntime:
+        return ServerRuntime(self, opener, self._rules, self.signals, self._handlers, self._codec)
+
+    def _here(self) -> ServerRuntime:
+        """This process's runtime, which may not have been started."""
+        return self._runtimes.get()
 
     def _runtime(self) -> ServerRuntime:
-        runtime = self._runtimes.get()
+        runtime = self._here()
         if runtime.serving and not runtime.closed:
             return runtime
         if not (runtime.serving or runtime.store.shared or self._birthplace.here):
@@ -326,8 +330,8 @@ class Server:
         """Record ``message`` in a handler's own transaction. False if one that did so has committed before.
 
         ``connection`` is as ``transaction`` is for `send`. It blocks while another open transaction has
-        recorded this message. Raises ``Error`` unless the store is PostgreSQL, and ``ValueError`` for a
-        connection that is outside a transaction or is to another database.
+        recorded this message. Outside tests, it raises ``Error`` unless the store is PostgreSQL. It raises
+        ``ValueError`` for a connection that is outside a transaction or is to another database.
         """
         return self._runtime().staging.first_time(message, connection)
 
@@ -427,13 +431,13 @@ class Server:
 
     def stats(self) -> dict[str, int]:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""
-        runtime = self._runtimes.get()
+        runtime = self._here()
         counts = {name: runtime.counts[name] for name in ("requests", "refused", "handled", "expired")}
         return {**counts, "held": runtime.waiters.count, "pending": len(runtime.sender.deliveries.pending)}
 
     def close(self) -> None:
         """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
-        runtime = self._runtimes.get()
+        runtime = self._here()
         runtime.close()
         if "pools" in vars(runtime):  # they are made on first use
             runtime.pools.close()

@@ -60,26 +60,35 @@ class Staging:
         self._sender = sender
         self._stage = transactor.store.stage if isinstance(transactor.store, StoreWithStage) else None
         self._open: dict[str, Staged] = {}  # by token
+        self.first_times: set[bytes] = set()  # without a stage, for tests
+        self._keeps_first_times = False
         self._latest = 0.0  # when the last was added
         self._rest_until = self._prune_at = 0.0
         self._moving = threading.RLock()  # or the watcher and the sweep would each load the same large rows
         self._watcher = Alarm("commits", self._watch)
 
+    def _caller(self, connection: object) -> Caller:
+        """Raises unless it suits the store."""
+        caller = caller_of(connection)
+        if self._stage is not None:
+            if not caller.is_postgres():
+                raise ValueError(
+                    "the connection must be to the store's database, and this one is not to PostgreSQL"
+                )
+            self._stage.require_same_database(caller.execute, caller.address)
+        return caller
+
     def send(self, user: str, sent: Sent, connection: object) -> list[Delivery]:
-        caller, sending, sent.staged = caller_of(connection), self._sender, True
+        caller, sending, sent.staged = self._caller(connection), self._sender, True
         if not sent.bodies:
             return []
-        if self._stage is not None:  # before any delivery is made: the batch may be of any size
-            _require_database(self._stage, caller)
-            if not self._has_room(self._stage, caller, user, sent):
-                raise QueueFull(NO_ROOM)
+        # Before any delivery is made: the batch may be of any size.
+        if self._stage is not None and not self._has_room(self._stage, caller, user, sent):
+            raise QueueFull(NO_ROOM)
         made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
         ttl = sent.ttl  # a commit shortens that
         try:
-            if self._stage is None:
-                self._after_commit(caller, sent, partial(self._append, user, sent))
-            else:
-                self._put(self._stage, caller, [user], sent)
+            self._at_commit(caller, user, sent, self._append)
         except BaseException:
             sending.deliveries.fail([(each.id, False, Error("not sent")) for each in made], told=True)
             raise
@@ -87,11 +96,10 @@ class Staging:
         return made
 
     def publish(self, channel: str, sent: Sent, connection: object) -> list[str]:
-        caller = caller_of(connection)
+        caller = self._caller(connection)
         if self._stage is None:
             self._after_commit(caller, sent, partial(self._publish, channel, sent))
             return []
-        _require_database(self._stage, caller)
         members = sorted(self._stage.members(caller.execute, channel))
         room = self._room(self._stage, caller, members, sent)
         # The full ones too: by the commit they may have room, and if not, their clients are told of the gap.
@@ -101,36 +109,45 @@ class Staging:
 
     def append(self, key: str, sent: Sent, connection: object) -> None:
         """For a log that takes what is sent in a transaction whatever its limits, and tells no sender."""
-        caller = caller_of(connection)
-        if self._stage is None:
-            self._after_commit(caller, sent, partial(self._append_promised, key, sent))
-        else:
-            _require_database(self._stage, caller)
-            self._put(self._stage, caller, [key], sent)
+        self._at_commit(self._caller(connection), key, sent, self._append_promised)
 
     def append_if_room(self, key: str, sent: Sent, connection: object) -> bool:
         """`append`, if the log has room now. Once the caller has committed, it is too late to refuse."""
-        caller = caller_of(connection)
+        caller = self._caller(connection)
         if self._stage is None:
             has_room = self._transactor.transact(key, lambda log: log.has_room(len(sent.bodies), sent.size()))
         else:
-            _require_database(self._stage, caller)
             has_room = self._has_room(self._stage, caller, key, sent)
         if has_room:
-            self.append(key, sent, connection)
+            self._at_commit(caller, key, sent, self._append_promised)
         return bool(has_room)
 
-    def first_time(self, message: Message, connection: object) -> bool:
+    def _at_commit(self, caller: Caller, key: str, sent: Sent, append: Callable[[str, Sent], None]) -> None:
         if self._stage is None:
+            self._after_commit(caller, sent, partial(append, key, sent))
+        else:
+            self._put(self._stage, caller, [key], sent)
+
+    def keep_first_times_here(self) -> None:
+        """Only for tests: a record that dies with the process would not stop a repeat after a crash."""
+        self._keeps_first_times = True
+
+    def first_time(self, message: Message, connection: object) -> bool:
+        if self._stage is None and not self._keeps_first_times:
             raise Error("first_time needs a postgresql:// store, in the database that the handler writes to")
         if not isinstance(message, Message):
             raise TypeError(f"first_time takes the handler's Message, not {type(message).__name__}")
-        caller = caller_of(connection)
-        _require_database(self._stage, caller)
+        caller = self._caller(connection)
         if caller.commits_each_statement():
             raise ValueError("first_time needs an open transaction, and this connection is in autocommit")
-        key = msgspec.json.encode([message.user, message.client_id, message.id])
-        return self._stage.first_time(caller.execute, hashlib.sha256(key).digest())  # an id can be a secret
+        identity = msgspec.json.encode([message.user, message.client_id, message.id])
+        key = hashlib.sha256(identity).digest()  # an id can be a secret
+        if self._stage is not None:
+            return self._stage.first_time(caller.execute, key)
+        if is_first := key not in self.first_times:
+            caller.at_end(lambda committed: None if committed else self.first_times.discard(key))
+            self.first_times.add(key)
+        return is_first
 
     def _rolled_back(self, ids: list[str]) -> None:
         why = "the message was not sent, because its transaction was rolled back"
@@ -254,9 +271,3 @@ class Staging:
 def _ids(sent: Sent) -> list[str]:
     """Of its deliveries."""
     return sent.aliases() if sent.origin else []
-
-
-def _require_database(stage: Stage, caller: Caller) -> None:
-    if not caller.is_postgres():
-        raise ValueError("the connection must be to the store's database, and this one is not to PostgreSQL")
-    stage.require_same_database(caller.execute, caller.address)

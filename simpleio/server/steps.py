@@ -7,7 +7,7 @@ its whole reply, or None if it has written a stream. It may be closed at any ste
 So a kind of request needs no thread, event loop or clock of its own, and a test can interleave requests.
 """
 
-from collections.abc import Awaitable, Callable, Generator, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable
 from enum import Enum
 from typing import Any, Protocol, TypeVar
 
@@ -22,6 +22,9 @@ NO_LOGIN = "\0simpleio no login"
 
 #: Starts a job on a thread, and gives a future. A task would be cancelled when its loop ends.
 OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+#: Runs a coroutine on an event loop, and blocks for its result.
+Await = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
 # The store
@@ -70,7 +73,7 @@ class Detach(Struct):
 
 
 class Runnable(Protocol):
-    def run(self) -> Any: ...
+    def run(self, wait_for: Await | None) -> Any: ...
 
     async def run_async(self, on_thread: OnThread) -> Any: ...
 

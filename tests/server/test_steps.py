@@ -33,7 +33,7 @@ def under_wsgi(gateway):
 
 def under_asgi(gateway):
     async def main():
-        site = asgi.AsgiSite(asgi.AsgiRequest({"headers": []}), "GET", "", asyncio.Queue().get)
+        site = asgi.AsgiSite({"headers": [], "method": "GET", "query_string": b""}, asyncio.Queue().get)
         return [part async for part in (await asgi.Application(gateway).respond(site))[2]]
 
     return asyncio.run(main())

@@ -97,11 +97,12 @@ class AsgiSite:
     borrows = False  # whether an async `authenticate` takes something scarce, which `release` gives back
     lends_to_handlers = False  # whether they use what ends with the request, which must then wait for them
 
-    def __init__(self, request: Any, method: str, query: str, receive: Receive) -> None:
-        self.request = request  # for `authenticate`
-        self.headers: Mapping[str, str] = request.headers
-        self.method = method
-        self.query = query
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self.request: Any = AsgiRequest(scope)  # for `authenticate`
+        self.headers: Mapping[str, str] = self.request.headers
+        self.method: str = scope["method"]
+        self.query: str = scope["query_string"].decode("latin-1")
+        self.authenticate = scope.get(AUTHENTICATE_KEY)
         self._receive = receive
 
     def check_web_server(self, store_is_shared: bool) -> None:
@@ -148,7 +149,7 @@ class AsgiSite:
         """This request is about to be held."""
 
 
-class _BesideDjango(AsgiSite):
+class BesideDjango(AsgiSite):
     """A request that Django does not see, although the site's code may use its ORM."""
 
     def call(self, job: Callable[[], T]) -> T:
@@ -185,9 +186,10 @@ class Application:
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             raise ValueError(f"simpleio serves HTTP, not {scope['type']!r}")
-        kind = _BesideDjango if "django.db" in sys.modules else AsgiSite
-        site = kind(AsgiRequest(scope), scope["method"], scope["query_string"].decode("latin-1"), receive)
-        site.authenticate = scope.get(AUTHENTICATE_KEY)
+        kind = BesideDjango if "django.db" in sys.modules else AsgiSite
+        await self.serve(kind(scope, receive), send)
+
+    async def serve(self, site: AsgiSite, send: Send) -> None:
         status, headers, body = await self.respond(site)
         pairs = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
         try:

@@ -1,34 +1,27 @@
 """Serves a WSGI application from a background thread, with waitress."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from ..._foreign.waitress_server import Waitress
 from ...errors import Error
 from ..api import Server
-from .auth import AUTHENTICATE_KEY, Authenticate
 
 
 class Running:
     """A server that is listening at ``url``. Closing it closes the `Server` too."""
 
     def __init__(
-        self, server: Server, host: str, port: int, authenticate: Authenticate | None = None
+        self, server: Server, host: str, port: int, application: Callable[..., Iterable[bytes]] | None = None
     ) -> None:
         self.server = server
-        self._authenticate = authenticate
         max_body = 2 * server._rules.max_request_size  # waitress spools a body before we see it
         try:
-            self._waitress = Waitress(self._application, host, port, max_body)
+            self._waitress = Waitress(application or server, host, port, max_body)
         except ImportError:
             raise Error("simpleio.serve needs waitress: install this package with its [cli] extra") from None
         self.port = self._waitress.port
         reachable = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{reachable}]' if ':' in host else reachable}:{self.port}/"
-
-    def _application(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
-        environ[AUTHENTICATE_KEY] = self._authenticate
-        return self.server(environ, start_response)
 
     def close(self) -> None:
         """Stop listening, and end the threads and connections. Blocks briefly for running handlers."""

@@ -36,6 +36,9 @@ Environ = dict[str, Any]
 Read = Callable[[int], bytes]
 Body = bytes | Generator[bytes, None, None]
 
+#: In an environ: a test's `Await`, without which async handlers and hooks are refused.
+AWAIT_KEY = "simpleio.await"
+
 #: Seconds after an event at which a comment follows. WSGI shows that a client has gone only when a write
 #: fails, and the first write after it has gone succeeds. Until we know, refusals wait for that client.
 PROBE_AFTER_S = 1.0
@@ -129,13 +132,6 @@ def _read(environ: Environ, read: Read, length: int | None, limit: int) -> bytes
     return body
 
 
-def _call_hook(hook: Callable[..., object], *arguments: object) -> object:
-    if isinstance(result := hook(*arguments), CoroutineType):
-        result.close()
-        raise TypeError("an async hook needs ASGI: serve server.asgi, or use Django's async_view")
-    return result
-
-
 class _WsgiDriver:
     def __init__(self, gateway: Gateway, site: WsgiSite) -> None:
         self._gateway = gateway
@@ -208,9 +204,9 @@ class _WsgiDriver:
             return runtime.transact(step.key, step.action)
         if type(step) is Ask:
             if site.release is None:
-                return _call_hook(step.hook, *step.arguments)
+                return self._call_hook(step.hook, *step.arguments)
             with runtime.turns.login(site.release):
-                return _call_hook(step.hook, *step.arguments)
+                return self._call_hook(step.hook, *step.arguments)
         if type(step) is ReadBody:
             return _read(site.environ, site.read, step.length, step.limit)
         if type(step) is Listen:
@@ -226,7 +222,7 @@ class _WsgiDriver:
             return None
         if type(step) is RunHandlers:
             self._threads.handling.setdefault(self, time.monotonic())
-            return step.handlers.run()
+            return step.handlers.run(site.environ.get(AWAIT_KEY))
         if type(step) is UseStore:
             return step.job()
         if type(step) is Gather:
@@ -235,8 +231,16 @@ class _WsgiDriver:
         if type(step) is AskAgain:
             reload = site.reload or (lambda: contextlib.nullcontext(site.request))
             with runtime.turns.checks, reload() as request:
-                return _call_hook(step.hook, request)
+                return self._call_hook(step.hook, request)
         raise AssertionError(step)
+
+    def _call_hook(self, hook: Callable[..., object], *arguments: object) -> object:
+        if not isinstance(result := hook(*arguments), CoroutineType):
+            return result
+        if (wait_for := self._site.environ.get(AWAIT_KEY)) is None:
+            result.close()
+            raise TypeError("an async hook needs ASGI: serve server.asgi, or use Django's async_view")
+        return wait_for(result)
 
     def _hold(self, listen: Listen) -> bool:
         """Take a place for this request, if a thread can be spared.

@@ -17,7 +17,7 @@ from ...handlers import Unfinished
 from ...protocol.messages import Ack, Envelope, Failure, Request, ack_weight, date
 from ...signals import exit_signals
 from ..runtime import ServerRuntime
-from ..steps import Detach, OnThread, RunHandlers, Steps, UseStore
+from ..steps import Await, Detach, OnThread, RunHandlers, Steps, UseStore
 from .batches import BatchSteps, Handle, Handled, Isolate, Record
 
 T = TypeVar("T")
@@ -85,10 +85,15 @@ class HandlerRun:
         self._handled = Handled([])
         self.stop: BaseException | None = None
 
-    def run(self) -> Handled:
-        """In this thread. An async handler cannot run here, and its message is refused."""
+    def run(self, wait_for: Await | None) -> Handled:
+        """In this thread. Without ``wait_for``, a message for an async handler is refused."""
+        handlers, owner = self._runtime.handlers, self._runtime.owner
         while (unfinished := self._run_plain()) is not None:
-            self._note(self._runtime.handlers.refuse_async(self._runtime.owner, unfinished))
+            if wait_for is None:
+                self._note(handlers.refuse_async(owner, unfinished))
+            else:
+                with running_handlers():
+                    self._note(wait_for(handlers.finish(owner, unfinished)))
         return self._finish()
 
     async def run_async(self, on_thread: OnThread) -> Handled:

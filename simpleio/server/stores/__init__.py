@@ -8,11 +8,16 @@ from ..rules import Rules, Timings
 from .contract import Opener
 
 
-def opener(url: str, access: Access = Access.OWN, timings: Timings = Rules.timings) -> Opener:
+def scheme_of(url: str) -> str:
     if not isinstance(url, str):
         raise TypeError(f"store must be a URL such as 'memory://', not {type(url).__name__}")
-    scheme, separator, rest = url.strip().partition("://")
-    scheme = scheme.lower() if separator else ""
+    scheme, separator, _ = url.strip().partition("://")
+    return scheme.lower() if separator else ""
+
+
+def opener(url: str, access: Access = Access.OWN, timings: Timings = Rules.timings) -> Opener:
+    scheme = scheme_of(url)
+    _, separator, rest = url.strip().partition("://")
     if scheme == "memory" and not rest:
         from . import memory
 

@@ -239,6 +239,11 @@ class MemoryStore:
                 self._heartbeats.pop(origin, None)
         self._heartbeats[tokens[0].rpartition(".")[0] if tokens else self._origin] = now, frozenset(tokens)
 
+    def clear(self) -> None:
+        with self._lock:
+            for data in self._records, self._reserved, self._channels, self._joined, self._schedule:
+                data.clear()
+
     def close(self) -> None:
         """There is nothing to let go of."""
 

@@ -14,18 +14,15 @@ from typing import Any, TypeVar, cast
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.contrib import auth
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.utils.functional import SimpleLazyObject
 from django.views.decorators.csrf import csrf_exempt
 
-from ._foreign.django_orm import release_connections
-from ._foreign.frameworks import forget_django_user, keep_django_body
-from .server import Server
-from .server.http import asgi, replies, wsgi
-
-__all__ = ["async_view", "view"]
+from .._foreign.django_orm import release_async_connections, release_connections
+from .._foreign.frameworks import forget_django_user, keep_django_body
+from ..server import Server
+from ..server.http import asgi, replies, wsgi
+from .logins import load_login
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Callable[..., Any])
@@ -105,7 +102,7 @@ class _DjangoAsgiSite(asgi.AsgiSite):
             release_connections()
 
     async def release(self) -> None:
-        await sync_to_async(release_connections)()  # on the thread where this request's ORM calls run
+        await release_async_connections()
 
     async def before_wait(self) -> None:
         await sync_to_async(self.current.before_wait)()
@@ -145,9 +142,7 @@ class _DjangoRequest:
         vars(fresh).update(vars(self._request))  # copying leaves out what cannot be pickled
         forget_django_user(fresh)
         if self._session is not None:
-            fresh.session = type(self._session)(self._session.session_key)
-            fresh.user = SimpleLazyObject(lambda: auth.get_user(fresh))
-            fresh.auser = lambda: auth.aget_user(fresh)
+            load_login(fresh, self._session.session_key)
         return cast(HttpRequest, fresh)
 
     def response(
