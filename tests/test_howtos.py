@@ -156,8 +156,8 @@ def test_django_with_celery(programs, copy, postgres_server, redis_server, new_c
 
     start("celery", "-A", "shop.tasks", "worker", "--concurrency=1", "--without-mingle", "--without-gossip")
     assert start("django", "migrate", "--run-syncdb").wait(3 * PATIENCE) == 0
-    port = free_port()
-    url = programs.serving(start("django", "runserver", "--noreload", port), port).url
+    assert start("django", "test", "--noinput").wait(3 * PATIENCE) == 0
+    url = programs.uvicorn("shop.asgi:application", "--workers=2", env=env).url
     client = new_client(url + "messages", headers={"Authorization": "Bearer secret"}).connect()
     assert client.send("tea", "order").result(PATIENCE) == "accepted"
     message = client.receive(3 * PATIENCE)

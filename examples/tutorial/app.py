@@ -1,11 +1,13 @@
 """The tutorial's site. Run ``flask run`` in this folder."""
 
+import os
+
 from flask import Flask
 
 import simpleio
 
 users = simpleio.server.bearer_tokens({"page-token": "alice", "agent-token": "agent"})
-server = simpleio.Server("sqlite:///tutorial.db", authenticate=users)
+server = simpleio.Server(os.environ.get("STORE", "sqlite:///tutorial.db"), authenticate=users)
 
 app = Flask(__name__)
 app.add_url_rule("/messages", view_func=simpleio.flask.view(server))

@@ -1,26 +1,28 @@
 """Tests of the tutorial's site. Run ``pytest test_app.py`` in this folder."""
 
+import os
+
 import pytest
-from app import server
 from freezegun import freeze_time
 
 import simpleio
 
-
-@pytest.fixture
-def alice():
-    with simpleio.testing.pair(server, user="alice") as (_, client):
-        yield client
-    for user in server.users():
-        server.mailbox(user).drop()
+os.environ["STORE"] = "memory://"  # before the site is imported
+from app import server
 
 
-def test_a_shout_waits_for_the_agent(alice):
-    assert alice.send("hi", event="shout").result(timeout=10) == "queued"
+@pytest.fixture(autouse=True)
+def empty_store():
+    simpleio.testing.clear(server)
+
+
+def test_a_shout_waits_for_the_agent():
+    assert simpleio.testing.call(server, "alice", "hi", event="shout") == "queued"
     assert [message.body for message in server.mailbox("agent").peek()] == ["hi"]
 
 
-def test_with_a_frozen_clock(alice):
-    with freeze_time("2020-01-01", ignore=["simpleio"]):
+def test_a_client_hears_the_news_with_a_frozen_clock():
+    frozen = freeze_time("2020-01-01", ignore=["simpleio"])
+    with simpleio.testing.pair(server, user="alice") as (_, alice), frozen:
         alice.send("HI", event="done").result(timeout=10)
         assert alice.receive(timeout=10).body == "HI"

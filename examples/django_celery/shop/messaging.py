@@ -1,8 +1,6 @@
 import os
 
-from django.conf import settings
-
 import simpleio
 
 users = simpleio.server.bearer_tokens({os.environ["TOKEN"]: "alice"})
-server = simpleio.Server(settings.DATABASE_URL, authenticate=users)
+server = simpleio.django.server(authenticate=users)

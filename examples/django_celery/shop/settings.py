@@ -1,16 +1,19 @@
-"""A shop on PostgreSQL. Set DATABASE_URL, BROKER_URL and TOKEN, and run these in the folder above.
+"""A shop on PostgreSQL, with Celery on Redis. In the folder above, with both of those running:
 
+python3 -m venv .venv && . .venv/bin/activate && pip install "../..[postgres,redis]" celery django uvicorn
+export DATABASE_URL=postgresql://localhost/shop BROKER_URL=redis://localhost/0 TOKEN=change-me
 export DJANGO_SETTINGS_MODULE=shop.settings
-python -m django migrate --run-syncdb
-python -m django runserver
-celery -A shop.tasks worker
+python -m django migrate --run-syncdb && python -m django test
+celery -A shop.tasks worker &
+uvicorn shop.asgi:application --workers 2
+
+A client that sends "tea" with the event "order" gets the reply "accepted", and then a "shipped" message.
 """
 
 import os
 from urllib.parse import unquote, urlsplit
 
-DATABASE_URL = os.environ["DATABASE_URL"]
-url = urlsplit(DATABASE_URL)
+url = urlsplit(os.environ["DATABASE_URL"])
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.postgresql",

@@ -1,0 +1,6 @@
+from django.db import models
+
+
+class Deposit(models.Model):
+    owner = models.TextField()
+    amount = models.IntegerField()

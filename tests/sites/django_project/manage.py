@@ -1,0 +1,9 @@
+"""A whole Django project on `simpleio.django.server`. DATABASE is its default database, as JSON."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "bank.settings")
+    execute_from_command_line()
