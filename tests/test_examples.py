@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -78,28 +77,3 @@ def test_fastapi_jobs(programs, new_client):
     assert client.connect().send([1, 2], "add").result(PATIENCE) == 3
     assert requests.post(app.url + "jobs/hi", headers=headers, timeout=PATIENCE).json() == {"result": "HI"}
     assert requests.post(app.url + "jobs/hi", timeout=PATIENCE).status_code == 401
-
-
-@pytest.mark.slow
-def test_django_push(programs):
-    shutil.copytree(
-        EXAMPLES / "django_push", programs.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.db*")
-    )
-
-    def manage(*arguments):
-        process = programs.piped(
-            sys.executable, "manage.py", *arguments, env={"DJANGO_SUPERUSER_PASSWORD": "pw"}
-        )
-        out, err = process.communicate(timeout=3 * PATIENCE)
-        assert process.returncode == 0, err
-        return out
-
-    manage("migrate")
-    manage("createsuperuser", "--noinput", "--username=alice", "--email=alice@localhost")
-    port = free_port()
-    url = programs.serving(
-        programs.start(sys.executable, "manage.py", "runserver", "--noreload", port), port
-    ).url
-    listener = programs.piped(sys.executable, "listen.py", url, "alice", env={"PASSWORD": "pw"})
-    assert listener.stdout.readline() == "Hello, alice\n"
-    assert manage("notify", "alice", "Ready") == "Delivered\n" and listener.stdout.readline() == "Ready\n"

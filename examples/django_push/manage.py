@@ -1,15 +1,9 @@
-"""A site that pushes to a logged-in user from a management command.
+"""A page that shows the progress of a management command. Run these in this folder:
 
-python manage.py migrate && python manage.py createsuperuser && python manage.py runserver
+    python3 -m venv .venv && . .venv/bin/activate && pip install ../.. django
+    python manage.py migrate && python manage.py createsuperuser && python manage.py runserver
 
-Log in at http://127.0.0.1:8000/, and watch the page while a job runs in another process:
-
-python manage.py report USERNAME "Monthly report"
-
-A Python client gets the same user's messages:
-
-python listen.py http://127.0.0.1:8000/ USERNAME
-python manage.py notify USERNAME "Your report is ready"
+Log in at http://127.0.0.1:8000/. The page gives the command that starts a job.
 """
 
 import os

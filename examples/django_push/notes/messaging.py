@@ -1,10 +1,8 @@
-from django.contrib.auth.models import User
-
 import simpleio
 
-server = simpleio.Server("sqlite:///messages.db", authenticate=lambda request: request.user.pk)
+server = simpleio.django.server()
 
 
-@server.on("whoami")
-def whoami(message):
-    return User.objects.get(pk=message.user).username
+@server.may_subscribe
+def may_subscribe(user, topic):
+    return topic == f"jobs:{user}"  # a user's name is str(user.pk)

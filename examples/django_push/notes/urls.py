@@ -2,12 +2,14 @@ from django.contrib.auth.decorators import login_required
 from django.contrib.auth.views import LoginView, LogoutView
 from django.shortcuts import render
 from django.urls import path
+from django.views.decorators.cache import never_cache
 
 import simpleio
 
 from .messaging import server
 
 
+@never_cache  # or Back could show the last user's page
 @login_required
 def jobs(request):
     return render(request, "jobs.html", {"user": request.user})
@@ -15,7 +17,7 @@ def jobs(request):
 
 urlpatterns = [
     path("", jobs),
-    path("login", LoginView.as_view()),
-    path("logout", LogoutView.as_view()),
-    path("messages", simpleio.django.view(server)),
+    path("login", LoginView.as_view(next_page="/", redirect_authenticated_user=True)),
+    path("logout", LogoutView.as_view(next_page="/")),
+    path("messages", simpleio.django.view(server, stream=True)),
 ]
