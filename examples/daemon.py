@@ -1,7 +1,10 @@
-"""Reports the load to a server, through outages and restarts, and takes commands.
+"""Reports the load to a server, through outages and restarts, and takes commands. Run these in this folder::
 
-python daemon.py URL
-printf 'event: oneShotCommand\\ndata: status\\n\\n' | nc -U control.sock
+    pip install "..[cli]"
+    simpleio serve &
+    python daemon.py http://127.0.0.1:8000/ &
+
+Then try ``printf 'event: oneShotCommand\\ndata: status\\n\\n' | nc -U control.sock``.
 
 The server can send it the events "status" and "restart". SIGTERM stops it, as "stop" on the socket does.
 """

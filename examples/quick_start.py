@@ -1,4 +1,10 @@
-"""A server and a client in one process, talking both ways."""
+"""A server and a client in one process, talking both ways. Run these in this folder::
+
+    pip install "..[cli]"
+    python quick_start.py
+
+It prints 3, and then hello.
+"""
 
 import simpleio
 

@@ -1,7 +1,13 @@
 """A FastAPI site that hands a job to a connected client, and answers with the client's result.
 
-Run it with ``TOKEN=secret uvicorn app:app``, and connect a client::
+Run these in this folder::
 
+    pip install ../.. fastapi uvicorn
+    TOKEN=secret uvicorn app:app
+
+In another terminal, start ``python`` and connect a client::
+
+    import simpleio
     client = simpleio.Client("http://127.0.0.1:8000/messages", headers={"Authorization": "Bearer secret"})
     client.on("job")(lambda message: message.body.upper())
     client.connect()

@@ -1,4 +1,12 @@
-"""The fleet's server. Run ``simpleio serve hub:server`` beside a tokens.json of {"token": "agent's name"}."""
+"""The fleet's server. Run these in this folder::
+
+    pip install "../..[cli]"
+    echo '{"secret": "till-7"}' > tokens.json
+    simpleio serve hub:server &
+    TOKEN=secret python agent.py http://127.0.0.1:8000/ till-7
+
+tokens.json has each agent's token and name.
+"""
 
 import json
 import time

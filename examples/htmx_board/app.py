@@ -1,5 +1,6 @@
 """A live notice board in htmx. Run these in this folder, and open the address that Flask prints::
 
+    pip install ../.. flask
     npm install
     flask run
 

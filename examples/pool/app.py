@@ -1,5 +1,6 @@
-"""A page for a pool of workers. Run these in this folder, each in a terminal of its own:
+"""A page for a pool of workers. Run these in this folder, the last in a terminal of its own:
 
+    pip install ../.. flask
     PASSWORD=for-the-page TOKEN=for-the-workers flask run
     TOKEN=for-the-workers python worker.py http://127.0.0.1:5000/messages
 

@@ -1,5 +1,6 @@
 """Chat rooms in React. Run these in this folder, and open the address that Vite prints::
 
+    pip install ../.. flask
     npm install "$(npm pack --silent ../..)"
     flask run &
     npm run dev

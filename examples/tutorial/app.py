@@ -1,4 +1,11 @@
-"""The tutorial's site. Run ``flask run`` in this folder."""
+"""The tutorial's site. Run these in this folder::
+
+    pip install ../.. flask
+    flask run &
+    python agent.py http://127.0.0.1:5000/messages
+
+Then open http://127.0.0.1:5000/static/index.html.
+"""
 
 import os
 

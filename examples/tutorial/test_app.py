@@ -1,4 +1,10 @@
-"""Tests of the tutorial's site. Run ``pytest test_app.py`` in this folder."""
+"""Tests of the tutorial's site. Run these in this folder::
+
+    pip install "../..[cli]" flask freezegun pytest
+    pytest test_app.py
+
+They use a store in memory, and leave the site's own alone.
+"""
 
 import os
 
