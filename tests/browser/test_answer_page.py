@@ -122,6 +122,10 @@ def test_text_stays_text_whole_and_private(start, programs, new_server, new_tab)
     server.topic(name).drop()
     shows(tab)
 
+    tab.driver.delete_all_cookies()
+    ask(tab, "Who am I?")
+    eventually(lambda: tab.texts("body") == ["Allow cookies, and reload."])
+
 
 def test_the_howto_quotes_the_example():
     sources = "".join((EXAMPLE / name).read_text() for name in ("app.py", "page.html"))
