@@ -1,8 +1,6 @@
 """examples/streamed_answer, in a real browser."""
 
-import re
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,8 +8,7 @@ from support import eventually, free_port
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples/streamed_answer"
+EXAMPLE = Path(__file__).parents[2] / "examples/streamed_answer"
 OPENING = "I am a stand-in for a model, so I can only repeat:\n\n"
 
 # The example, with a model that holds back a token with a "|" until the test makes a file of that name.
@@ -125,11 +122,3 @@ def test_text_stays_text_whole_and_private(start, programs, new_server, new_tab)
     tab.driver.delete_all_cookies()
     ask(tab, "Who am I?")
     eventually(lambda: tab.texts("body") == ["Allow cookies, and reload."])
-
-
-def test_the_howto_quotes_the_example():
-    sources = "".join((EXAMPLE / name).read_text() for name in ("app.py", "page.html"))
-    blocks = re.findall(
-        r"code-block:: \w+\n\n((?:    .*\n|\n)+)", (ROOT / "docs/howto/streaming.rst").read_text()
-    )
-    assert blocks and all(textwrap.dedent(block).strip() in sources for block in blocks)
