@@ -1,87 +1,79 @@
 import { Client } from "/messages?simpleio.js";
 
-const ids = ["status", "online", "log", "outgoing", "form", "words"];
-const [status, online, log, outgoing, form, words] = ids.map(id => document.getElementById(id));
-const main = document.querySelector("main");
-const client = new Client("/messages");
-const mine = new Map(); // by key: our lines that the room has not sent back yet
+const $ = id => document.getElementById(id);
+const client = new Client("/messages", { outbox: true }); // a later page sends what a closed tab could not
 
 /** Strings become text nodes, so nothing that a visitor types is read as markup. */
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
 }
 
-/** Keep to the newest line, unless the visitor has scrolled up to read. */
-function show(line) {
-  const atEnd = main.scrollHeight - main.scrollTop - main.clientHeight < 40;
-  log.append(line);
-  if (atEnd) main.scrollTop = main.scrollHeight;
+const nameOf = user => element("bdi", {}, user); // a right-to-left name must not reorder what is beside it
+
+function line({ id, user, text }, note) {
+  const about = element("small", {}, nameOf(user), " · ", element("span", {}, note));
+  const className = user === me ? "mine" : "";
+  return element("li", { id: JSON.stringify([user, id]), className }, about, element("p", { dir: "auto" }, text));
 }
 
-form.addEventListener("submit", async event => {
+function startAgain() {
+  document.body.style.display = "none";
+  sessionStorage.removeItem(`draft ${$("me").textContent}`);
+  location.replace("/");
+}
+
+client.addEventListener("login", startAgain); // another user, or none
+for (const type of ["connected", "disconnected"]) {
+  client.addEventListener(type, () => {
+    document.body.classList.toggle("connected", client.connected);
+    $("status").textContent = client.connected ? "Connected" : "Reconnecting…";
+  });
+}
+
+$("leave").onclick = async () => {
+  const warning = "Some lines are not sent yet. They will be when you next join from this browser. Leave?";
+  if (document.querySelector(".pending") && !confirm(warning)) return;
+  const response = await fetch("/", { method: "POST", signal: AbortSignal.timeout(5000) }).catch(() => null);
+  if (response?.ok) startAgain();
+  else alert("The server did not answer, so you are still logged in.");
+};
+
+const me = await client.send(null, { event: "hello" }).catch(startAgain); // true until `login` fires
+$("me").textContent = me;
+
+const room = client.subscribe("room", ({ key, body, date }) => {
+  if (key === "online") return $("online").replaceChildren(...body.map(user => element("li", {}, nameOf(user))));
+  const said = line(body, new Date(date).toLocaleTimeString([], { timeStyle: "short" }));
+  if ($("log").contains($(said.id))) return;
+  $(said.id)?.remove(); // our own, which was on its way
+  $("log").append(said);
+}, { history: 200 });
+room.addEventListener("missed", () => {
+  for (const each of document.querySelectorAll("#log li, #online li, .sent")) each.remove(); // a fresh start follows
+});
+
+function draftChanged() {
+  const excess = [...$("words").value.trim()].length - 500;
+  $("excess").textContent = excess > 0 ? `Too long by ${excess}. A line has at most 500 characters.` : "";
+  $("send").disabled = excess > 0;
+  sessionStorage.setItem(`draft ${me}`, $("words").value);
+}
+$("words").value ||= sessionStorage.getItem(`draft ${me}`) ?? "";
+$("words").oninput = draftChanged;
+draftChanged();
+
+$("form").onsubmit = event => {
   event.preventDefault();
-  const text = words.value.trim();
-  form.reset();
-  if (!text) return;
-  const key = crypto.getRandomValues(new Uint32Array(2)).join("-");
-  const state = element("small", "", "Pending");
-  const line = element("li", "mine pending", element("p", "", text), state);
-  mine.set(key, line);
-  outgoing.append(line);
-  main.scrollTop = main.scrollHeight;
-  try {
-    await client.send({ key, text }, { event: "say" });
-    line.className = "mine";
-    state.textContent = "Delivered";
-  } catch (error) {
-    line.className = "mine failed";
-    state.textContent = `Not delivered: ${error.message}`;
-    show(line);
-  }
-});
-
-// Say goodbye while we are still logged in, so that the room sees us go at once.
-const leave = document.getElementById("leave").form;
-leave.addEventListener("submit", async event => {
-  event.preventDefault();
-  await client.close();
-  leave.submit();
-});
-
-client.on("said", ({ body: { key, name, text } }) => {
-  show(mine.get(key) ?? element("li", "", element("b", "", name), element("p", "", text)));
-  mine.delete(key);
-});
-
-let wanted = false;
-let asking = false;
-
-/** Ask who is online. Changes that come while we wait cost one more question, however many they are. */
-async function refreshOnline() {
-  wanted = true;
-  if (asking) return;
-  asking = true;
-  while (wanted) {
-    wanted = false;
-    const names = await client.send(null, { event: "who" }).catch(() => []);
-    online.replaceChildren(...names.map(name => element("li", "", name)));
-  }
-  asking = false;
-}
-
-function showConnection() {
-  document.body.classList.toggle("connected", client.connected);
-  status.textContent = client.connected ? "Connected" : "Reconnecting…";
-  if (client.connected) refreshOnline();
-}
-
-client.on("presence", () => void refreshOnline());
-client.addEventListener("connected", showConnection);
-client.addEventListener("disconnected", showConnection);
-client.addEventListener("missed", () => show(element("li", "notice", "Some messages are no longer available.")));
-client.addEventListener("error", ({ error }) => {
-  if (error.status === 401) location.reload(); // left in another tab
-});
-client.connect();
+  const body = { id: crypto.getRandomValues(new Uint32Array(2)).join("-"), text: $("words").value.trim() };
+  $("words").value = "";
+  $("words").focus();
+  draftChanged();
+  if (!body.text) return;
+  const ours = $("outgoing").appendChild(line({ ...body, user: me }, ""));
+  const show = (state, note) => ([ours.className, ours.querySelector("span").textContent] = [`mine ${state}`, note]);
+  show("pending", "Sending…");
+  client.send(body, { event: "say" }).then(() => show("sent", "Sent"), error => show("failed", `Failed: ${error.message}`));
+  document.querySelector("main").scrollTop = 0; // the end: see chat.css
+};
