@@ -1,6 +1,7 @@
 /**
  * When a loop tries again. The pause doubles with each failure in a row, from 50 ms to 10 s, and is never less than
  * the server's Retry-After. Part of it is random, so that the clients of a restarted server do not return together.
+ * One loop's recovery ends the others' backoff, or a page would say that it is connected while they still waited.
  */
 
 /** @import { TransportError } from "./errors.js" */
@@ -19,16 +20,19 @@ export async function repeat(runtime, loop, onFailure) {
       runtime.changed(); // what took our work away, such as a doubt of the clock, may be another loop's work
       continue;
     }
-    const { wakeups } = runtime;
+    const { wakeups, recoveries } = runtime;
     try {
       await loop.step(failures);
+      if (failures) runtime.recoveries++;
       failures = 0;
     } catch (error) {
       const failure = /** @type {TransportError} */ (error);
       onFailure(failure);
       const backoff = Math.min(0.05 * 2 ** failures++, 10) * (1 - Math.random() / 2);
       const asked = (failure.retryAfter || 0) * (1 + Math.random() / 4);
-      if (runtime.wakeups === wakeups) await runtime.pause(Math.max(backoff, asked)); // or the try was already stale
+      if (runtime.wakeups === wakeups) await runtime.pause(asked); // or the try was already stale
+      const isStale = () => runtime.wakeups !== wakeups || runtime.recoveries !== recoveries;
+      if (backoff > asked) await runtime.until(isStale, backoff - asked);
     }
     runtime.changed();
   }

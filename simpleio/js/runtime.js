@@ -15,6 +15,7 @@ import { Clock, later } from "./clock.js";
 
 export class Runtime {
   clock = new Clock();
+  /** How often a loop has succeeded after a failure. */ recoveries = 0;
   /** @type {"new" | "running" | "hidden" | "flushing" | "draining" | "closed"} */ #phase = "new";
   #isAway = false;
   #connected = false;

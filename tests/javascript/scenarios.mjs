@@ -278,6 +278,19 @@ const scenarios = {
     assert.equal(await delivery, 1);
   },
 
+  async recoveryEndsABackoff() {
+    const { fetch, setTimeout } = globalThis;
+    globalThis.fetch = () => Promise.reject(new TypeError("no network"));
+    client.addEventListener("error", () => (globalThis.setTimeout = () => {}), { once: true }); // an endless pause
+    const first = new Promise(resolve => client.subscribe("news", resolve, { history: 1 }));
+    await nextError();
+    globalThis.setTimeout = setTimeout;
+    client.connect();
+    await nextError();
+    globalThis.fetch = fetch;
+    assert.equal((await first).body, "back");
+  },
+
   async droppedPoll() {
     const got = [];
     client.on(({ body }) => void got.push(body));

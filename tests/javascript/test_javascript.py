@@ -344,6 +344,12 @@ def test_close_tries_at_once_inside_a_backoff(site):
     node("closeInABackoff", site.url)
 
 
+def test_topics_try_at_once_when_the_mailbox_is_back(site):
+    site.server.may_subscribe(lambda user, topic: True)
+    site.server.topic("news").publish("back")
+    node("recoveryEndsABackoff", site.url)
+
+
 @pytest.mark.slow
 def test_a_poll_that_was_dropped_in_silence_is_replaced_once_it_is_behind(site):
     dropped, ended = threading.Event(), threading.Event()
