@@ -1,4 +1,4 @@
-"""The Flask example's chat, in a real browser. Another host name has other cookies, as another device does."""
+"""The Flask example's chat, in a real browser. Another host name stands for another device."""
 
 import stat
 import sys
@@ -111,7 +111,7 @@ def test_every_tab_and_device_shows_the_room(site, join, new_tab, visitor):
     tab.driver.back()
     for each in (tab, tab.duplicate(), new_tab(site.url), join(elsewhere(site.url), "first")):
         shows(ready(each, "first"), "*Hello", MARKUP, "While away")
-        assert each.texts("#online li") == ["<i>second</i>", "first"]
+        eventually(lambda each=each: each.texts("#online li") == ["<i>second</i>", "first"])
         assert each.texts("img, i, #outgoing li") == []
 
 
@@ -201,7 +201,8 @@ def test_a_long_paste_is_kept_and_right_to_left_lines_keep_their_order(site, joi
     tab.driver.execute_cdp_cmd("Input.insertText", {"text": "😀" * 501})
     tab.type("#words", "\n")
     assert draft(tab) == "😀" * 501 and "Too long by 1." in tab.texts("#excess")[0]
-    tab.type("#words", "\ue003\nשלום, world!\n")  # Backspace
+    tab.type("#words", "\ue003\n")  # Backspace
+    tab.type("#words", "שלום, world!\n")
     shows(tab, "*" + "😀" * 500, "*שלום, world!")
     assert tab.js(f"{LINES}.map(each => getComputedStyle(each.lastChild).direction)") == ["ltr", "rtl"]
     assert tab.texts("#excess") == [""]
