@@ -111,12 +111,14 @@ def test_another_kind_of_database_needs_a_store(programs):
         import django.conf, simpleio
         django.conf.settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.dummy"}})
         print(simpleio.django.server(store="sqlite:///other.db"))
-        try:
-            simpleio.django.server()
-        except django.core.exceptions.ImproperlyConfigured as error:
-            print(error)
+        for store in None, "nonsense":
+            try:
+                simpleio.django.server(store=store)
+            except (django.core.exceptions.ImproperlyConfigured, ValueError) as error:
+                print(error)
     """)
     assert "<Server on sqlite://" in out and "'default' is neither, so pass a store" in out
+    assert "a store is a URL" in out
 
 
 @pytest.mark.slow

@@ -79,13 +79,7 @@ def test_imports_point_one_way():
     assert users == {
         "asgiref": {"django/site_server", "django/views", "_foreign/django_orm"},
         "blinker": {"signals"},
-        "django": {
-            "django/application",
-            "django/logins",
-            "django/site_server",
-            "django/views",
-            "_foreign/django_orm",
-        },
+        "django": {"django/application", "django/logins", "django/site_server", "django/views"},
         "flask": {"flask"},
         "opentelemetry": {"otel"},
         "psycopg": {"server/stores/postgres/connections"},

@@ -1,17 +1,21 @@
 """Looks after Django's database connections on threads that outlive a request.
 
-Django keeps a connection for each thread, and replaces a dead one only between its own requests. Import this
-module only in a process that has imported ``django.db``.
+Django keeps a connection for each thread, and replaces a dead one only between its own requests. Each
+function here does nothing in a process that has not loaded the ORM.
 
 A connection that is in a transaction is left alone, as in a ``TestCase``: closing it would lose the work.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from asgiref.sync import async_to_sync, sync_to_async
-from django.conf import settings
-from django.db import connections
+
+def is_loaded() -> bool:
+    return (
+        hasattr(sys.modules.get("django.db"), "connections")
+        and sys.modules["django.conf"].settings.configured
+    )
 
 
 def release_connections() -> None:
@@ -22,18 +26,30 @@ def release_connections() -> None:
 
 async def release_async_connections() -> None:
     """Likewise for the thread of the async ORM."""
-    await sync_to_async(release_connections)()
-
-
-def run_with_this_threads_orm(function: Any, *arguments: object) -> Any:
-    """Run an async function to its end. Its queries come back to this thread, and so to its transaction."""
-    return async_to_sync(function)(*arguments)
+    await _on_its_thread(release_connections)
 
 
 async def drop_dead_connections() -> None:
     """For the thread of the async ORM. Other tasks share it, so a connection that works must stay open."""
-    if settings.configured:
-        await sync_to_async(_drop_dead_connections)()
+    await _on_its_thread(_drop_dead_connections)
+
+
+def run_to_its_end(function: Any, *arguments: object) -> Any:
+    """Run an async function. Its queries come back to this thread, and so to this thread's transaction."""
+    if is_loaded():
+        from asgiref.sync import async_to_sync
+
+        return async_to_sync(function)(*arguments)
+    import asyncio
+
+    return asyncio.run(function(*arguments))
+
+
+async def _on_its_thread(job: Callable[[], None]) -> None:
+    if is_loaded():
+        from asgiref.sync import sync_to_async
+
+        await sync_to_async(job)()
 
 
 def _drop_dead_connections() -> None:
@@ -43,6 +59,6 @@ def _drop_dead_connections() -> None:
 
 
 def _idle_connections() -> Iterator[Any]:
-    for connection in connections.all(initialized_only=True) if settings.configured else ():
+    for connection in sys.modules["django.db"].connections.all(initialized_only=True) if is_loaded() else ():
         if connection.connection is not None and connection.autocommit:
             yield connection

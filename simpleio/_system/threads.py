@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 
+from .._foreign import django_orm
 from .._foreign.conditions import Condition as Condition
 from . import forks
 from .log_limits import LogLimiter, kind_of
@@ -216,6 +217,7 @@ class Dispatcher:
                 report("A callback failed", error, self._log_limiter)
             if forks.generation != generation:  # the job forked, and this is the child
                 return
+        django_orm.release_connections()
 
     def _wait(self) -> bool:
         """Wait for a job. False if the thread is to end instead."""

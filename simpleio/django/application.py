@@ -12,7 +12,7 @@ from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 
 from ..server import Server
-from ..server.http.asgi import BesideDjango, Receive, Scope, Send
+from ..server.http.asgi import AsgiSite, Receive, Scope, Send
 from .logins import load_login
 
 Application = Callable[[Scope, Receive, Send], Awaitable[None]]
@@ -42,7 +42,7 @@ def _path_in_site(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(prefix.rstrip("/") + "/").strip("/")
 
 
-class _Site(BesideDjango):
+class _Site(AsgiSite):
     def __init__(self, scope: Scope, receive: Receive) -> None:
         super().__init__(scope, receive)
         self.request = _request_of(scope)

@@ -45,6 +45,8 @@ class SiteServer(Server):
     def __init__(self, store: str, **options: Any) -> None:
         super().__init__(MEMORY, **options)
         self._scheme = stores.scheme_of(store)
+        if self._scheme != "sqlite":  # which would make its file
+            stores.opener(store)  # so that a bad URL or a missing extra shows now
         self._runtimes = PerProcess(
             lambda: self._new_runtime(stores.opener(store, timings=self._rules.timings))
         )

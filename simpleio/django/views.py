@@ -24,7 +24,6 @@ from ..server import Server
 from ..server.http import asgi, replies, wsgi
 from .logins import load_login
 
-T = TypeVar("T")
 V = TypeVar("V", bound=Callable[..., Any])
 
 
@@ -94,12 +93,8 @@ class _DjangoAsgiSite(asgi.AsgiSite):
     def reloaded(self) -> AbstractContextManager[object]:
         return nullcontext(self.current.fresh_copy())
 
-    def call(self, job: Callable[[], T]) -> T:
-        """Our threads outlive the request, so Django would never close their connections."""
-        try:
-            return job()
-        finally:
-            release_connections()
+    async def prepare(self) -> None:
+        """Django has done so."""
 
     async def release(self) -> None:
         await release_async_connections()

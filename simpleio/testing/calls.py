@@ -1,7 +1,6 @@
 """Tests of a server that need no client, socket or thread."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from uuid import UUID
 from msgspec import Raw
 
 from .. import Server, options
+from .._foreign import django_orm
 from .._system.threads import running_handlers
 from ..errors import Error, RemoteError, Retry
 from ..handlers import Unfinished
@@ -35,6 +35,7 @@ def call(
     ``RemoteError``, or the `Retry` that would keep a client waiting. Give two calls one ``id`` to repeat a
     message, as after a crash. An async handler gets an event loop of its own.
     """
+    _require_no_loop()
     options.message(event, None)
     runtime, codec = server._runtime(), Codec(server._rules.max_message_size, None)  # as a client's is
     runtime.staging.keep_first_times_here()
@@ -45,7 +46,7 @@ def call(
         try:
             ack = runtime.handlers.run(server, envelope, True, now, name, "test")
         except Unfinished as unfinished:
-            ack = _run_async(runtime.handlers.finish, server, unfinished)
+            ack = django_orm.run_to_its_end(runtime.handlers.finish, server, unfinished)
     if isinstance(ack, Retry):
         raise ack
     if ack.error is not None:
@@ -53,12 +54,12 @@ def call(
     return codec.decode(ack.body)
 
 
-def _run_async(function: Any, *arguments: object) -> Any:
-    if "django.db" in sys.modules:
-        from .._foreign.django_orm import run_with_this_threads_orm
-
-        return run_with_this_threads_orm(function, *arguments)
-    return asyncio.run(function(*arguments))
+def _require_no_loop() -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    raise Error("call blocks, so in async code use asyncio.to_thread(call, ...), or Django's sync_to_async")
 
 
 def clear(server: Server) -> None:

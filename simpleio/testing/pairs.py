@@ -1,13 +1,14 @@
 """A server and a client that are ready to talk."""
 
 import asyncio
-import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from .. import Client, Server
+from .._foreign import django_orm
 from ..server import Running, anonymous
 from ..server.http.auth import AUTHENTICATE_KEY
 from ..server.http.wsgi import AWAIT_KEY
@@ -20,9 +21,9 @@ def pair(
 ) -> Iterator[tuple[Server, Client]]:
     """Serve on loopback, and yield ``(server, client)`` once the client is connected.
 
-    With ``user``, the client is that user and needs no login. The default server is anonymous, on
-    ``memory://``, and is closed at the end; one that you give stays open. Async handlers and hooks share an
-    event loop, which lasts as long as the pair. Raises ``TimeoutError`` after 10 seconds.
+    With ``user``, the client is that user, and ``authenticate`` does not run. The default server is
+    anonymous, on ``memory://``, and is closed at the end; one that you give stays open. Async handlers and
+    hooks share an event loop, which lasts as long as the pair. Raises ``TimeoutError`` after 10 seconds.
     """
     client_options.setdefault("proxies", {"no_proxy": "127.0.0.1"})
     with ExitStack() as stack:
@@ -47,8 +48,7 @@ def _application(server: Server, extras: dict[str, Any]) -> Callable[..., Iterab
         try:
             yield from server({**environ, **extras}, start_response)
         finally:
-            if "django.db" in sys.modules:
-                _django_orm().release_connections()
+            django_orm.release_connections()
 
     return application
 
@@ -65,10 +65,11 @@ def _event_loop() -> Iterator[Await]:
     try:
         yield wait_for
     finally:
-        wait_for(_end_other_tasks())
+        futures.wait([asyncio.run_coroutine_threadsafe(_end_other_tasks(), loop)], 2)  # one may be stuck
         loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+        thread.join(2)
+        if not thread.is_alive():
+            loop.close()
 
 
 async def _end_other_tasks() -> None:
@@ -76,11 +77,4 @@ async def _end_other_tasks() -> None:
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
-    if "django.db" in sys.modules:
-        await _django_orm().release_async_connections()
-
-
-def _django_orm() -> Any:
-    from .._foreign import django_orm
-
-    return django_orm
+    await django_orm.release_async_connections()

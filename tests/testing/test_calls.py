@@ -49,6 +49,14 @@ def test_a_call_raises_a_retry(new_server):
         call(server, "alice")
 
 
+def test_a_call_on_an_event_loop_says_what_to_do(new_server):
+    async def main():
+        call(new_server(), "alice")
+
+    with pytest.raises(simpleio.Error, match="to_thread"):
+        asyncio.run(main())
+
+
 def test_async_handlers_and_hooks_are_served(new_server):
     server, loops = new_server(), set()
 

@@ -9,14 +9,13 @@ they could undo a logout.
 
 import asyncio
 import inspect
-import sys
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
-from ..._foreign import web_servers
+from ..._foreign import django_orm, web_servers
 from ...errors import Closed, ProtocolError, StoreError, TransportError
 from ..steps import (
     Ask,
@@ -135,38 +134,15 @@ class AsgiSite:
         """The request with nothing cached, for a second run of ``authenticate``."""
         return nullcontext(self.request)
 
-    def call(self, job: Callable[[], T]) -> T:
-        """Run the site's plain code, on one of our threads."""
-        return job()
-
     async def prepare(self) -> None:
-        """The site's async code is about to run."""
+        """The site's async code is about to run. Django may not see this request, and yet its ORM be used."""
+        await django_orm.drop_dead_connections()
 
     async def release(self) -> None:
         """Give back what the site's async code has borrowed."""
 
     async def before_wait(self) -> None:
         """This request is about to be held."""
-
-
-class BesideDjango(AsgiSite):
-    """A request that Django does not see, although the site's code may use its ORM."""
-
-    def call(self, job: Callable[[], T]) -> T:
-        try:
-            return job()
-        finally:
-            _django_orm().release_connections()
-
-    async def prepare(self) -> None:
-        await _django_orm().drop_dead_connections()
-
-
-@cache
-def _django_orm() -> Any:
-    from ..._foreign import django_orm
-
-    return django_orm
 
 
 class Application:
@@ -186,8 +162,7 @@ class Application:
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             raise ValueError(f"simpleio serves HTTP, not {scope['type']!r}")
-        kind = BesideDjango if "django.db" in sys.modules else AsgiSite
-        await self.serve(kind(scope, receive), send)
+        await self.serve(AsgiSite(scope, receive), send)
 
     async def serve(self, site: AsgiSite, send: Send) -> None:
         status, headers, body = await self.respond(site)
@@ -377,7 +352,7 @@ class _AsgiDriver:
         return await result
 
     def _on_thread(self, pool: WorkPool, job: Callable[[], T]) -> Awaitable[T]:
-        return pool(partial(self._site.call, job))
+        return pool(partial(_run_sites_code, job))
 
     # A held request
 
@@ -424,6 +399,14 @@ class _AsgiDriver:
             self._waiter.outflow = None  # leaving releases the waiter, but what was written is still wanted
             self._waiter.close()
             self._runtime.waiters.leave(self._listen.name, self._waiter)
+
+
+def _run_sites_code(job: Callable[[], T]) -> T:
+    """Our threads outlive the request, so Django would never close their connections."""
+    try:
+        return job()
+    finally:
+        django_orm.release_connections()
 
 
 async def _to_its_end(job: "asyncio.Future[T]") -> T:

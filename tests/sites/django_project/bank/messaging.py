@@ -11,6 +11,11 @@ server = simpleio.django.server()
 server.may_subscribe(lambda user, topic: User.objects.filter(pk=user, username=topic).exists())
 
 
+@server.signals.connected.connect
+def count_users(server, user):
+    User.objects.count()
+
+
 @server.on("deposit", body=int)
 @transaction.atomic
 def deposit(message):
