@@ -78,9 +78,10 @@ def log_in(tab, user):
     return tab
 
 
-def log_out(tab):
+def log_out(tab, *others):
+    """The other tabs follow, well before a held request would end."""
     tab.type("button", "\n")
-    eventually(lambda: tab.texts("h1") == ["Log in"])
+    eventually(lambda: all(each.texts("h1") == ["Log in"] for each in (tab, *others)), timeout=10)
 
 
 def test_every_page_shows_the_true_state(site, new_tab):
@@ -99,7 +100,7 @@ def test_every_page_shows_the_true_state(site, new_tab):
     twin, device = new_tab(site.url), log_in(new_tab(site.elsewhere), "alice")
     eventually(lambda: jobs(twin) == jobs(device) == both)
 
-    log_out(tab)
+    log_out(tab, twin)
     site.finish("alice", "Third")
     eventually(lambda: jobs(device) == [("Third", "Done"), *both])
     site.manage("shell", "-c", "from notes.messaging import server; server.topic('jobs:1').drop()")
@@ -113,8 +114,7 @@ def test_the_next_person_never_sees_the_last_ones_jobs(site, new_tab):
     eventually(lambda: jobs(tab) == jobs(older) == jobs(left) == [("Private", "Done")])
     left.driver.get(site.url + "nowhere")
 
-    log_out(tab)
-    eventually(lambda: older.texts("h1") == ["Log in"], timeout=10)  # well before a held request ends
+    log_out(tab, older)
     log_in(tab, "bob")
     site.finish("bob", "Mine")
     left.driver.back()
@@ -139,7 +139,7 @@ def test_an_older_tabs_form_leads_back_to_the_page(site, new_tab):
     tab.driver.delete_cookie("csrftoken")  # like a login, this spoils the form's token, but the page stays
     tab.type("button", "\n")
     try_again(tab)
-    log_out(tab)
+    log_out(tab, older)
 
 
 def test_an_interrupted_job_says_so_and_a_slow_one_does_not(site, new_tab):
