@@ -112,7 +112,7 @@ export class Client extends Client_base {
 	});
 	/** What the server sees as `message.client_id`. In a page, it is settled when the client connects. */
 	get id(): string;
-	/** Whether the mailbox's latest request was answered. */
+	/** Whether the mailbox's latest request was answered or, in a client that only subscribes, its topics'. */
 	get connected(): boolean;
 	/**
 	 * Sets the handler of one event or, with no event, of all the rest. Handlers run one at a time, and may be

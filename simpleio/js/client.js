@@ -97,7 +97,10 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
     this.#handling = new Handling(runtime, inbox, answers, () => this.#page?.saveIfHidden());
     this.#poller = new Poller({ runtime, session, inbox, answers, tabs, streams: transport.streams });
     this.#topics = new Topics({ runtime, transport, tabs, login });
-    repeat(runtime, this.#topics, failure => runtime.emit("error", failure));
+    repeat(runtime, this.#topics, failure => {
+      if (runtime.phase === "new") runtime.setConnected(false, failure);
+      runtime.emit("error", failure);
+    });
     if (!inPage) return;
     this.#page = new Page(
       { runtime, transport, session, sender, answers, inbox, tabs, login },
@@ -108,7 +111,7 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
   /** What the server sees as `message.client_id`. In a page, it is settled when the client connects. */
   get id() { return (!this.#hasBegun && this.#page?.handover.nextId) || this.#session.clientId; }
 
-  /** Whether the mailbox's latest request was answered. */
+  /** Whether the mailbox's latest request was answered or, in a client that only subscribes, its topics'. */
   get connected() { return this.#runtime.connected; }
 
   /**

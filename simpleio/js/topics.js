@@ -82,6 +82,7 @@ export class Topics {
         return control.abort(); // it answers the earlier user's positions
       }
       hadNews = shareOut(parts, readers, Boolean(login), text.length) || hadNews;
+      if (runtime.phase === "new" && !control.signal.aborted) runtime.setConnected(true); // or the mailbox says it
     };
     try {
       const options = { query: "simpleio=subscribe", wait: holds ? HOLD_S : 0, stream, control };

@@ -46,7 +46,10 @@ def npm(*arguments, cwd):
 
 def documented_examples():
     for page in [ROOT / "README.rst", *ROOT.glob("docs/**/*.rst")]:
-        blocks = re.findall(r"code-block:: (?:java|type)script\n\n((?: +.*\n|\n)+)", page.read_text())
+        text = re.sub(
+            r"\.\. example: \S+\n\n\.\. code-block", "", page.read_text()
+        )  # those run in their examples
+        blocks = re.findall(r"code-block:: (?:java|type)script\n\n((?: +.*\n|\n)+)", text)
         for number, block in enumerate(blocks):
             code = re.sub(r'from "\S*\?simpleio\.js"', 'from "simpleio-messaging"', textwrap.dedent(block))
             yield f"{page.stem}-{number}.ts", code + "export {};"
