@@ -95,5 +95,17 @@ def size(url: str) -> int:
     return 0
 
 
+def processes(url: str) -> list[int]:
+    """The ids of those of a store's server."""
+    if url.startswith("redis"):
+        with Redis.from_url(url) as client:
+            return [client.info("server")["process_id"]]
+    if url.startswith("postgresql"):
+        with psycopg.connect(url) as connection:
+            others = connection.execute("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()")
+            return [pid for (pid,) in others]
+    return []
+
+
 DURABLE = {"SQLite": sqlite, "Redis": redis, "PostgreSQL": postgres}
 ALL = {"memory": partial(nullcontext, "memory://"), **DURABLE}

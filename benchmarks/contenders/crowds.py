@@ -27,6 +27,7 @@ class Line:
     """One kept-alive connection, with an event stream that has no protocol."""
 
     application = "crowds:floor"
+    login = ""  # a header of every request
 
     def __init__(self, port: int, number: int) -> None:
         self.socket = socket.create_connection((HOST, port), PATIENCE)
@@ -35,7 +36,7 @@ class Line:
         self.unread = b""
 
     def ask(self, method: str, path: str = "/", body: str = "", headers: str = "") -> None:
-        head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\n{headers}"
+        head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\n{headers}{self.login}"
         if body:
             head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         self.socket.sendall(f"{head}\r\n{body}".encode())
@@ -164,18 +165,18 @@ class Crowd:
         self._stack = stack
         self._port = urlsplit(served.url).port or 80
         self.control = RemoteEnd(served.url)
-        self._worker = psutil.Process(served.pid)
+        self.worker = psutil.Process(served.pid)
         self._published = 0
         self._ack_lines: list[Line] = []
         self.control.call("publish", "")
-        before = self._worker.memory_info().rss
+        before = self.worker.memory_info().rss
         self.control.call("enrol", count)
         self.lines: list[Any] = []
         for first in range(0, count, AT_ONCE):
             group = [self.open(kind, number) for number in range(first, min(first + AT_ONCE, count))]
             greet(group)
             self.lines += group
-        self.memory = (self._worker.memory_info().rss - before) / max(count, 1) / 1000
+        self.memory = (self.worker.memory_info().rss - before) / max(count, 1) / 1000
 
     def open(self, kind: type[Line], number: int) -> Line:
         line = kind(self._port, number)
@@ -190,7 +191,7 @@ class Crowd:
         self._published += 1
         body = f"{self._published:08}{TEXT[8:]}"
         caller = self.open(Line, 0)
-        while self._worker.cpu_percent(0.1) > 20:
+        while self.worker.cpu_percent(0.1) > 20:
             pass
         start = time.perf_counter()
         caller.ask("POST", "/control", json.dumps(["publish", [body]]))
@@ -220,12 +221,12 @@ class Crowd:
         with selectors.DefaultSelector() as selector:
             for line in self.lines:
                 selector.register(line.socket, selectors.EVENT_READ, line)
-            self._worker.cpu_percent()
+            self.worker.cpu_percent()
             deadline = time.monotonic() + seconds
             while (left := deadline - time.monotonic()) > 0:
                 for key, _ in selector.select(left):
                     key.data.stay()
-            share = float(self._worker.cpu_percent())
+            share = float(self.worker.cpu_percent())
         if (held := self.control.call("held")) != len(self.lines):
             raise CheckFailed(f"only {held} of {len(self.lines)} clients were still connected")
         return share
