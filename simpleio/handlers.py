@@ -63,6 +63,7 @@ class Handlers:
         self._by_event: dict[str | None, Handler] = {}
         self._decoders: dict[str | None, types.Decode] = {}  # of the handlers that have a ``body=``
         self._retry_on: dict[str | None, ExceptionTypes] = {}
+        self._is_async: dict[str | None, bool] = {}
         self._events: frozenset[str | None] = frozenset()
         self._log_limiter = LogLimiter()
         self._takes_async = takes_async
@@ -83,8 +84,8 @@ class Handlers:
 
     def never_blocks(self, event: str | None) -> bool:
         """Whether `run` would call no plain code of the user's, and so may be called on an event loop."""
-        handler = self._by_event.get(event) or self._by_event.get(None)
-        return inspect.iscoroutinefunction(handler) and not self._signals.message.receivers
+        is_async = self._is_async.get(event if event in self._by_event else None, False)
+        return is_async and not self._signals.message.receivers
 
     def on(
         self,
@@ -103,13 +104,13 @@ class Handlers:
         decode = None if body is None else types.decoder(body)
 
         def register(handler: H) -> H:
-            if not (self._takes_async and inspect.iscoroutinefunction(handler)):
+            if not (is_async := self._takes_async and inspect.iscoroutinefunction(handler)):
                 require_plain(handler)
             if decode is None:
                 self._decoders.pop(event, None)
             else:
                 self._decoders[event] = decode
-            self._retry_on[event] = retry_on
+            self._retry_on[event], self._is_async[event] = retry_on, is_async
             self._by_event[event] = handler
             added()
             return handler

@@ -100,7 +100,9 @@ class Ours(User, crowds.Ours):
 
     def post(self, bodies: list[Any]) -> None:
         stream = self.fields["stream"]
-        self._request([{"type": "user", "id": f"{stream}.{b['n']}", "body": b, "event": "echo"} for b in bodies])
+        self._request(
+            [{"type": "user", "id": f"{stream}.{b['n']}", "body": b, "event": "echo"} for b in bodies]
+        )
 
     def _replies(self) -> list[Any]:
         acks = self.second.answer()["messages"]
@@ -194,7 +196,9 @@ class Site:
         before = [_processor_time(pids) for pids in groups]
         count = len(getattr(self, way)(rate, seconds))
         groups = groups[0], self._store()
-        worker, store = [1000 * (_processor_time(pids) - was) / count for pids, was in zip(groups, before, strict=True)]
+        worker, store = [
+            1000 * (_processor_time(pids) - was) / count for pids, was in zip(groups, before, strict=True)
+        ]
         return worker, store
 
     def check_each_ran_once(self) -> None:

@@ -42,7 +42,8 @@ from .topics.feeds import Feeds
 from .transactor import CommitFollower, Transactor
 
 if TYPE_CHECKING:
-    from .http.event_loop import LoopHost, WorkPools
+    from .http.event_loop import LoopHost
+    from .http.work_pools import WorkPools
 
 log = logging.getLogger("simpleio")
 
@@ -124,7 +125,7 @@ class ServerRuntime(CommitFollower):
 
     @cached_property
     def pools(self) -> "WorkPools":
-        from .http.event_loop import WorkPools  # only now: a WSGI site has no need to import asyncio
+        from .http.work_pools import WorkPools  # only now: a WSGI site has no need to import asyncio
 
         return WorkPools()
 

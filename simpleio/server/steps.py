@@ -42,10 +42,7 @@ class Transact(Struct):
 
 
 class UseStore(Struct):
-    """Run a job of ours that blocks on the store, to its end even if the request is cancelled.
-
-    Send back its result.
-    """
+    """Run a job of ours that blocks on the store. Send back its result."""
 
     job: Callable[[], Any]
 
@@ -67,7 +64,7 @@ class AskAgain(Struct):
 
 
 class Detach(Struct):
-    """Handlers will run, so from here on a hang-up must not cancel the request. Some may be ``on_loop``."""
+    """Handlers will run, so from here on nothing may cut a step short. Some may be ``on_loop``."""
 
     on_loop: bool
 

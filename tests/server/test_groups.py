@@ -1,6 +1,7 @@
 """Requests that come together share transactions, and each still gets only its own messages and refusals."""
 
 import asyncio
+import gc
 import json
 
 import pytest
@@ -94,3 +95,58 @@ def test_a_locked_user_keeps_nobody_in_the_group_waiting(new_server, store):
     with redis.Redis.from_url(store) as database:
         asyncio.run(scenario(database))
     assert came.wait(2) == ["alice", "bob"]
+
+
+def echo_server(new_server):
+    async def authenticate(request):
+        return request.headers["X-User"]
+
+    async def echo(message):
+        runs.append((message.user, message.body))
+        return message.body
+
+    server, runs = new_server(authenticate=authenticate), []
+    server.on()(echo)
+    return server, runs
+
+
+async def ask(server, user, session, number):
+    messages = [{"type": "user", "id": f"s.{number}", "body": [user, number]}]
+    fields = {"client": "c", "session": session, "poll": False, "floor": number, "messages": messages}
+    return [ack["body"] for ack in (await post(server, user, **fields))[1]["messages"]]
+
+
+@on_shared_stores
+def test_messages_that_come_together_run_once_whichever_worker_has_them(new_server):
+    (first, ran_first), (second, ran_second) = echo_server(new_server), echo_server(new_server)
+    users = [f"user {number}" for number in range(300)]
+
+    async def talk(user):
+        session = (await post(first, user, client="c"))[1]["session"]
+        for number, server in enumerate([first, second, second, first], 1):  # so that cached states go stale
+            assert await ask(server, user, session, number) == [[user, number]]
+            assert await ask(first, user, session, number) == [[user, number]]  # a repeat
+
+    async def scenario():
+        await asyncio.gather(*map(talk, users))
+
+    asyncio.run(scenario())
+    assert sorted(ran_first + ran_second) == [(u, [u, n]) for u in sorted(users) for n in range(1, 5)]
+
+
+def test_a_message_leaves_nothing_for_the_garbage_collector(new_server):
+    """Its full passes take longer with each held request, so cycles would cost a busy worker a third."""
+    server, _ = echo_server(new_server)
+
+    async def scenario():
+        session = (await post(server, "alice", client="c"))[1]["session"]
+        gc.collect()
+        for number in range(1, 1001):
+            await ask(server, "alice", session, number)
+        return gc.collect()
+
+    gc.disable()
+    try:
+        assert asyncio.run(scenario()) < 5000  # other tests' threads may leave some
+    finally:
+        gc.enable()

@@ -35,9 +35,11 @@ from ..steps import (
 )
 from . import replies
 from .auth import AUTHENTICATE_KEY, Authenticate, never_blocks
-from .event_loop import LoopHost, LoopWaiter, WorkPool, detach
+from .event_loop import LoopHost, LoopWaiter, detach
 from .gateway import Gateway
+from .groups import Groups
 from .outflows import WATCH_FROM, Outflow
+from .work_pools import Unstoppable, WorkPool
 
 T = TypeVar("T")
 Scope = MutableMapping[str, Any]
@@ -198,13 +200,15 @@ class _AsgiDriver:
         self._waiter: LoopWaiter | None = None  # while it has a place
         self._watcher: asyncio.Task[None] | None = None  # ends at a hang-up
         self._written = 0
+        self._is_detached = False
         self._outflow: Outflow | None = None
 
     @property
     def _host(self) -> LoopHost:
-        hosts, loop = self._runtime.hosts, asyncio.get_running_loop()
-        if (host := hosts.get(loop)) is None:
-            host = hosts[loop] = LoopHost(self._runtime.waiters, self._runtime.rules.timings.stall)
+        runtime, loop = self._runtime, asyncio.get_running_loop()
+        if (host := runtime.hosts.get(loop)) is None:
+            groups = Groups(runtime.transactor, runtime.pools.store)
+            host = runtime.hosts[loop] = LoopHost(runtime.waiters, groups, runtime.rules.timings.stall)
         return host
 
     @property
@@ -267,6 +271,8 @@ class _AsgiDriver:
                             await self._note_hang_up()
                     elif type(step) is Transact and not runtime.store.shared:
                         result = runtime.transact(step.key, step.action)
+                    elif type(step) is Transact:
+                        result = await self._transact(step)
                     else:
                         result = await self._perform(step)
                 except BaseException as error:
@@ -303,14 +309,6 @@ class _AsgiDriver:
                     await site.release()
         if type(step) is ReadBody:
             return await site.read(step.limit)
-        if type(step) is Transact and not runtime.store.shared:
-            return runtime.transact(step.key, step.action)
-        if type(step) is Transact and step.light:
-            return await self._host.groups.transact(
-                runtime.transactor, runtime.pools.store, step.key, step.action
-            )
-        if type(step) is Transact:
-            return await runtime.pools.store(partial(runtime.transact, step.key, step.action))
         if type(step) is Listen:
             return self._hold(step)
         if type(step) is Detach:
@@ -318,11 +316,12 @@ class _AsgiDriver:
                 await site.prepare()
             if self._host.finishing:
                 raise Closed("the web server is stopping")
+            self._is_detached = True
             return None
         if type(step) is RunHandlers:
             return await step.handlers.run_async(partial(self._on_thread, runtime.pools.handlers))
         if type(step) is UseStore:
-            return await _to_its_end(runtime.pools.store(step.job)) if runtime.store.shared else step.job()
+            return await runtime.pools.store(step.job) if runtime.store.shared else step.job()
         if type(step) is Gather:
             if (seconds := step.seconds(time.monotonic() - self._started)) > 0:
                 await asyncio.sleep(seconds)
@@ -338,6 +337,14 @@ class _AsgiDriver:
                 runtime.turned_away(self._max_held)
             return Woke.NO_ROOM
         raise AssertionError(step)
+
+    def _transact(self, step: Transact) -> Awaitable[object]:
+        """On a thread. What handlers have done is recorded even if the loop is ending."""
+        future: asyncio.Future[object] = Unstoppable() if self._is_detached else asyncio.Future()
+        if not step.light:
+            return self._runtime.pools.store(partial(self._runtime.transact, step.key, step.action), future)
+        self._host.groups.transact(step.key, step.action, future)
+        return future
 
     # The site's code
 
@@ -377,7 +384,7 @@ class _AsgiDriver:
     async def _note_hang_up(self) -> None:
         if self._listen is not None and self._listen.at_hang_up is not None and not self._runtime.closed:
             with suppress(StoreError):
-                await self._perform(self._listen.at_hang_up)
+                await self._transact(self._listen.at_hang_up)
 
     def _watch_write(self, streaming: bool) -> None:
         host = self._host
@@ -407,12 +414,3 @@ def _run_sites_code(job: Callable[[], T]) -> T:
         return job()
     finally:
         django_orm.release_connections()
-
-
-async def _to_its_end(job: "asyncio.Future[T]") -> T:
-    """A cancellation would drop a job that still waits for a thread. So it is raised only afterwards."""
-    try:
-        return await asyncio.shield(job)
-    except asyncio.CancelledError:
-        await asyncio.gather(job, return_exceptions=True)
-        raise

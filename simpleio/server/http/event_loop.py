@@ -1,15 +1,9 @@
-"""What the ASGI driver needs around an event loop: waiters, threads of its own, and word of a shutdown.
-
-Nothing that can block runs on the loop. Nor does it run on the loop's default pool or the framework's, which
-belong to the site: a locked store or a slow handler would use them up. Each kind of work has its own pool,
-so that one kind cannot starve another.
-"""
+"""What the ASGI driver needs around an event loop: waiters, detached tasks, and word of a shutdown."""
 
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from ..._foreign.web_servers import CHECK_EVERY_S, Worker
@@ -22,9 +16,6 @@ from .waiters import Waiters
 
 T = TypeVar("T")
 
-STORE_THREADS = 16  # their transactions share commits
-HANDLER_THREADS = 64  # batches of plain handlers that run at once; others wait for a turn
-
 _detached: set[asyncio.Task[Any]] = set()  # the loop holds a task only weakly
 
 
@@ -34,39 +25,6 @@ def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _detached.add(task)
     task.add_done_callback(_detached.discard)
     return task
-
-
-class WorkPool:
-    """Threads that start when they are needed. A job sees its caller's context variables."""
-
-    def __init__(self, name: str, size: int) -> None:
-        self._name = f"simpleio-{name}"
-        self._executor = ThreadPoolExecutor(size, self._name)
-
-    def __call__(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        run = contextvars.copy_context().run
-        try:
-            future = self._executor.submit(run, job)
-        except RuntimeError:  # closed, but a batch that crossed the close must still be recorded
-            spare = ThreadPoolExecutor(1, self._name)
-            future = spare.submit(run, job)
-            spare.shutdown(wait=False)
-        return asyncio.wrap_future(future)
-
-    def close(self) -> None:
-        """Each thread ends as soon as it has no work."""
-        self._executor.shutdown(wait=False)
-
-
-class WorkPools:
-    def __init__(self) -> None:
-        self.store = WorkPool("store", STORE_THREADS)
-        self.handlers = WorkPool("handler", HANDLER_THREADS)
-        self.logins = WorkPool("login", LOGINS_AT_ONCE)
-
-    def close(self) -> None:
-        for pool in (self.store, self.handlers, self.logins):
-            pool.close()
 
 
 class LoopWaiter:
@@ -123,10 +81,10 @@ class LoopWaiter:
 class LoopHost:
     """The ASGI server on one event loop. When its worker retires, the held requests are released."""
 
-    def __init__(self, waiters: Waiters, stall: float) -> None:
+    def __init__(self, waiters: Waiters, groups: Groups, stall: float) -> None:
         self.checks = asyncio.Semaphore(CHECKS_AT_ONCE)
         self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
-        self.groups = Groups()
+        self.groups = groups
         self._waiters = waiters
         self._worker = Worker([task.get_coro() for task in asyncio.all_tasks()])
         self._worker.before_loop_stops(self._finish)

@@ -1,59 +1,71 @@
-"""Lets the light transactions that are asked for together share a commit, on a shared store.
+"""Lets the light transactions of many users share a commit, on a shared store.
 
-A publish wakes thousands of streams, and their acks follow. So does a crowd that returns after an outage.
-Alone, each would take a hop to a thread and a commit of its own. Invariant: one record's trouble, be it a
-refusal, a lock, damaged data or a node that is down, keeps no other waiting. Whoever the group cannot serve
-at once goes on alone.
+Alone, each would take a hop to a thread and a commit of its own. So one group at a time goes to the store,
+and what is asked for meanwhile is the next. The busier the worker, the less each transaction costs.
+
+Invariant: one record's trouble, be it a refusal, a lock, damaged data or a node that is down, keeps no other
+waiting for more than `LONGEST_WAIT_S`. Whoever the group cannot serve at once goes on alone.
 """
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...errors import Closed, TransportError
+from ...errors import TransportError
 from ..log.log import Log
 from ..stores.contract import Skipped
 from ..transactor import Action, Transactor
+from .work_pools import WorkPool, settle
 
 RECORDS_A_GROUP = 250
+LONGEST_WAIT_S = 0.01  # for the group ahead
 
-OnThread = Callable[[Callable[[], Any]], "asyncio.Future[Any]"]
 Group = dict[str, tuple[Action[Any], "asyncio.Future[Any]"]]  # by key
 
 
 class Groups:
-    """Those of one event loop. None waits for others: a group is what one turn of the loop has brought."""
+    """Those of one event loop."""
 
-    def __init__(self) -> None:
-        self._groups: list[Group] = []
+    def __init__(self, transactor: Transactor, pool: WorkPool) -> None:
+        self._transactor = transactor
+        self._pool = pool
+        self._waiting: list[Group] = []
+        self._starter: asyncio.Handle | None = None  # while any are waiting
+        self._at_the_store = 0
 
-    async def transact(
-        self, transactor: Transactor, on_thread: OnThread, key: str, action: Action[Any]
-    ) -> Any:
-        loop = asyncio.get_running_loop()
-        if not self._groups:
-            loop.call_soon(self._start, transactor, on_thread)
-        if not self._groups or len(self._groups[-1]) == RECORDS_A_GROUP or key in self._groups[-1]:
-            self._groups.append({})
-        future = loop.create_future()
-        self._groups[-1][key] = action, future
-        if isinstance(result := await future, Skipped):
-            return await on_thread(partial(transactor.transact, key, action))
-        return result
+    def transact(self, key: str, action: Action[Any], future: "asyncio.Future[Any]") -> None:
+        """Settle ``future`` with the action's result. The action runs even if that is cancelled."""
+        if not self._waiting:
+            loop = future.get_loop()
+            soon = partial(loop.call_later, LONGEST_WAIT_S) if self._at_the_store else loop.call_soon
+            self._starter = soon(self._start)
+        if not self._waiting or len(self._waiting[-1]) == RECORDS_A_GROUP or key in self._waiting[-1]:
+            self._waiting.append({})
+        self._waiting[-1][key] = action, future
 
-    def _start(self, transactor: Transactor, on_thread: OnThread) -> None:
-        groups, self._groups = self._groups, []
+    def _start(self) -> None:
+        groups, self._waiting, self._starter = self._waiting, [], None
+        self._at_the_store += len(groups)
         for group in groups:
-            if len(group) == 1:  # a transaction of its own takes a trip less
-                _answer(group, [Skipped("it is alone")])
-                continue
-            try:
-                work = on_thread(partial(transactor.transact_each, list(group), partial(_act, group), False))
-            except RuntimeError as error:  # no thread could be started
-                _answer(group, [error] * len(group))
+            self._pool.start(partial(self._run, group), partial(self._finish, group))
+
+    def _run(self, group: Group) -> list[Any]:
+        if len(group) == 1:
+            return [self._transactor.transact(key, action) for key, (action, _) in group.items()]
+        return self._transactor.transact_each(list(group), partial(_act, group), False)
+
+    def _finish(self, group: Group, results: Any, failure: BaseException | None) -> None:
+        self._at_the_store -= 1
+        if self._starter is not None and not self._at_the_store:
+            self._starter.cancel()
+            self._start()
+        for (key, (action, future)), result in zip(
+            group.items(), results or [failure] * len(group), strict=True
+        ):
+            if isinstance(result, Skipped):
+                self._pool.start(partial(self._transactor.transact, key, action), partial(settle, future))
             else:
-                work.add_done_callback(partial(_finish, group))
+                settle(future, result, result if isinstance(result, BaseException) else None)
 
 
 def _act(group: Group, log: Log[Any]) -> Any:
@@ -62,18 +74,3 @@ def _act(group: Group, log: Log[Any]) -> Any:
         return group[log.transaction.key][0](log)
     except TransportError as refusal:
         return refusal
-
-
-def _finish(group: Group, work: "asyncio.Future[list[Any]]") -> None:
-    failure = Closed("the server is closed") if work.cancelled() else work.exception()
-    _answer(group, work.result() if failure is None else [failure] * len(group))
-
-
-def _answer(group: Group, results: list[Any]) -> None:
-    for (_, future), result in zip(group.values(), results, strict=True):
-        if future.cancelled():
-            continue
-        if isinstance(result, BaseException) and not isinstance(result, Skipped):
-            future.set_exception(result)
-        else:
-            future.set_result(result)

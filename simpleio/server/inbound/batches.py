@@ -54,6 +54,7 @@ class Record(Struct):
 
     action: Callable[[Any], Any]
     later: Callable[[Any], Any]
+    light: bool
 
 
 #: No driver sees the steps above: `handling.with_handlers` carries them out.

@@ -7,7 +7,6 @@ Otherwise the client would send those messages again, and they would run twice.
 import signal
 import time
 from collections.abc import Awaitable, Iterator
-from functools import partial
 from itertools import islice
 from typing import TypeVar, cast
 
@@ -17,7 +16,7 @@ from ...handlers import Unfinished
 from ...protocol.messages import Ack, Envelope, Failure, Request, ack_weight, date
 from ...signals import exit_signals
 from ..runtime import ServerRuntime
-from ..steps import Await, Detach, OnThread, RunHandlers, Steps, UseStore
+from ..steps import Await, Detach, OnThread, RunHandlers, Steps, Transact
 from .batches import BatchSteps, Handle, Handled, Isolate, Record
 
 T = TypeVar("T")
@@ -32,11 +31,6 @@ def with_handlers(
     isolated, run = False, None
     result: object = None
 
-    def record(step: Record) -> object:
-        nonlocal asked
-        asked = time.monotonic()
-        return runtime.recorder.record(token, user, step)
-
     try:
         runtime.heartbeat.add(token)
         step = next(steps)
@@ -47,8 +41,12 @@ def with_handlers(
             elif isinstance(step, Isolate):
                 result = isolated = runtime.isolation.acquire(blocking=False)
             elif isinstance(step, Record):
+                asked = time.monotonic()
                 try:
-                    result = yield UseStore(partial(record, step))
+                    result = yield Transact(user, step.action, step.light)
+                except BaseException:
+                    runtime.recorder.keep_trying(token, user, step.later)
+                    raise
                 finally:
                     if run is not None and run.stop is not None:
                         raise run.stop
@@ -134,7 +132,7 @@ class HandlerRun:
                 for envelope, attempt in islice(self._next(), most):
                     note(run(owner, envelope, replies, when, user, client, attempt))
         except Unfinished as unfinished:
-            return unfinished
+            return unfinished.with_traceback(None)  # a cycle for each message would keep the collector busy
         except BaseException as error:
             self._stopped(error)
         return None

@@ -1,4 +1,4 @@
-"""Puts the acks of this process's batches on record, and keeps their leases until then.
+"""Sees that the acks of this process's batches get on record, and keeps their leases until then.
 
 If a lease ended first, another worker would run the batch again. So a record that fails, through an outage
 or an interruption, is tried again here, and its request stays in the heartbeat meanwhile.
@@ -14,7 +14,6 @@ from typing import Any
 from ..._system.threads import RETRY_S, Alarm, join
 from ...errors import StoreError
 from ..transactor import Action
-from .batches import Record
 from .heartbeat import Heartbeat
 
 
@@ -29,14 +28,10 @@ class Recorder:
         self._alarm = Alarm("record", self._try_again)
         self._closed = False
 
-    def record(self, token: str, user: str, step: Record) -> Any:
-        try:
-            return self._transact(user, step.action)
-        except BaseException:
-            if not self._closed:
-                self._unrecorded[token] = user, step.later
-                self._alarm.set(time.monotonic() + RETRY_S)
-            raise
+    def keep_trying(self, token: str, user: str, record: Action[Any]) -> None:
+        if not self._closed:
+            self._unrecorded[token] = user, record
+            self._alarm.set(time.monotonic() + RETRY_S)
 
     def finish(self, token: str) -> None:
         """This request runs no more handlers."""

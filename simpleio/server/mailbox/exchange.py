@@ -15,7 +15,16 @@ from functools import partial
 from msgspec import Struct
 
 from ...protocol.limits import OVERHEAD, WINDOW, WINDOW_BYTES
-from ...protocol.messages import HEADERS, OFFERS, STREAMS, Request, Response, ResponseAdditions
+from ...protocol.messages import (
+    HEADERS,
+    OFFERS,
+    STREAMS,
+    Ack,
+    Request,
+    Response,
+    ResponseAdditions,
+    ack_weight,
+)
 from ...protocol.wire import Wire
 from ..inbound.batches import BatchProgress, BatchSteps, Handled, InboundBatch, Isolate, Record
 from ..rules import Rules
@@ -37,7 +46,7 @@ from .polls import Found, Poll
 
 REPEAT_AFTER_S = 0.5  # seconds before a client with no cursor is sent the same messages again
 GATHER_S = 0.005  # seconds between a stream's events, while its client has not answered the earlier ones
-FEW_ACKS = 20  # a request with more is not light: see `Transact`
+LIGHT_BYTES = 4000  # the weight of the acks that a light transaction stores: see `Transact`
 RETRY_PAUSE_S = 1.0  # the longest pause for a `Retry`: to a client that knows no better, it also delays polls
 
 
@@ -55,6 +64,15 @@ class Turn(Struct):
 
 def _always_valid() -> Steps[bool]:
     yield from ()
+    return True
+
+
+def _are_light(acks: list[Ack]) -> bool:
+    """A refusal may add an entry, for which a full store would fail the whole commit."""
+    room = LIGHT_BYTES
+    for ack in acks:
+        if (room := room - ack_weight(ack)) < 0 or ack.error is not None:
+            return False
     return True
 
 
@@ -103,25 +121,20 @@ class Exchange:
             return 0
         return longest if request.wait is None else min(request.wait, longest)
 
-    @property
-    def _is_light(self) -> bool:
-        request = self.request
-        if request.envelopes or request.extra.bye or len(request.acks) > FEW_ACKS:
-            return False
-        return not any(ack.body or ack.error is not None for ack in request.acks)
-
     def steps(self) -> BatchSteps[bytes | None]:
         """Returns the response, or None after a stream."""
         held = self.polls and (yield self._listen())
         if self._streams and not held:
             self._streams, self._poll = False, Poll(self.request, self.token, self.hold, False)
-        turn: Turn = yield Transact(self._user, partial(self._arrive, held, False), self._is_light)
+        is_light = not self.request.extra.bye and _are_light(self.request.acks)
+        turn: Turn = yield Transact(self._user, partial(self._arrive, held, False), is_light)
         if turn.progress.needs_isolation and (yield Isolate()):
             turn = yield Transact(self._user, partial(self._arrive, held, True))
         while turn.progress.next is not None:
             handled: Handled = yield turn.progress.next
             record = partial(self._record, turn, handled)
-            turn = yield Record(partial(record, True), partial(record, False))
+            is_light = _are_light(turn.progress.recorded + turn.progress.acks + handled.acks)
+            turn = yield Record(partial(record, True), partial(record, False), is_light)
         if self._streams and turn.found.worth_waiting:
             return (yield from self._stream(turn))
         try:
@@ -168,9 +181,7 @@ class Exchange:
             if not found.unfinished:
                 woke = yield WaitForNews(min(self.hold, REPEAT_AFTER_S) if found.only_repeats else self.hold)
             if woke is Woke.NEWS:
-                turn = yield Transact(
-                    self._user, partial(self._look, turn, False), not self.request.envelopes
-                )
+                turn = yield Transact(self._user, partial(self._look, turn, False), True)
                 continue
             turn.now = math.nan  # time has passed
             if found.only_repeats and woke is not Woke.RELEASED:

@@ -127,6 +127,9 @@ class BufferedTransaction(ABC):
 
     def scan(self, status: int, after: int, limit: int) -> list[Entry]:
         if not self.changed:
+            known = self._known(status) if len(self.stored) <= limit else []
+            if known and len(known) == self.state.counts[status]:  # there is no other to fetch
+                return [entry for entry in known if entry.seq > after]
             return self._untouched(self.fetch_status(status, after, limit))
         later = [seq for seq in self.changed if seq > after]
         stale = sum(seq in self.stored and self.stored[seq].status == status for seq in later)
@@ -134,6 +137,9 @@ class BufferedTransaction(ABC):
         if ours := [entry for seq in later if (entry := self.changed[seq]) and entry.status == status]:
             found = sorted(found + ours, key=_seq)
         return found[:limit]
+
+    def _known(self, status: int) -> list[Entry]:
+        return sorted([entry for entry in self.stored.values() if entry.status == status], key=_seq)
 
     def expired(self, limit: int) -> list[Entry]:
         return self._expiring(self.now, limit)

@@ -199,10 +199,11 @@ def _weight(key: str, snapshot: Snapshot) -> int:
 
 
 def _worth_caching(transaction: BufferedTransaction) -> tuple[Entry, ...]:
-    """What it wrote. A job that one request claims is reported by the next, which so saves a trip."""
-    if len(transaction.changed) > CACHED_ENTRIES:
+    """What it read or wrote. The next transaction hands that out or answers it, and so saves a trip."""
+    if len(transaction.stored) + len(transaction.changed) > 2 * CACHED_ENTRIES:
         return ()
-    return tuple([each for each in transaction.changed.values() if each and each.size <= CACHED_ENTRY_BYTES])
+    known = {**transaction.stored, **transaction.changed}.values()
+    return tuple([each for each in known if each and each.size <= CACHED_ENTRY_BYTES][-CACHED_ENTRIES:])
 
 
 class OptimisticStore(Generic[B]):
@@ -275,10 +276,7 @@ class OptimisticStore(Generic[B]):
         proposal = self._propose(key, seen, lock, action, self._fetch_now)
         if isinstance(proposal.error, Conflict):
             return proposal, Verdict(False, proposal.error.current)
-        [verdict] = self._commit([proposal])
-        if verdict.committed and (transaction := proposal.transaction) is not None:
-            self._cache.put(key, verdict.current._replace(entries=_worth_caching(transaction)))
-        return proposal, verdict
+        return proposal, self._commit([proposal])[0]
 
     def _propose(
         self, key: str, seen: Snapshot, lock: str, action: Callable[[Transaction], T], fetch: Fetch
@@ -291,6 +289,8 @@ class OptimisticStore(Generic[B]):
             proposal.transaction = transaction
         except (Postponed, Conflict) as error:
             proposal.error = error.with_traceback(None)  # which would make a cycle with the proposal
+            if isinstance(error, Conflict):
+                self._cache.put(key, error.current)
         except Exception as error:
             if isinstance(error, StoreError) and not isinstance(error, Damaged):
                 raise
@@ -299,8 +299,10 @@ class OptimisticStore(Generic[B]):
 
     def _commit(self, proposals: list[Proposal[B]]) -> list[Verdict]:
         verdicts = self._backend.commit(proposals)
-        for proposal, verdict in zip(proposals, verdicts, strict=True):
-            self._cache.put(proposal.key, verdict.current)
+        for proposal, (committed, current) in zip(proposals, verdicts, strict=True):
+            if committed and proposal.transaction is not None:
+                current = Snapshot(current.version, current.saved, _worth_caching(proposal.transaction))
+            self._cache.put(proposal.key, current)
         return verdicts
 
     def update_each(
@@ -313,9 +315,19 @@ class OptimisticStore(Generic[B]):
                 self._update_all(ordered[start : start + RECORDS_A_COMMIT], action, results)
         else:
             with contextlib.suppress(StoreError):
-                self._update_together(ordered, action, results)
+                self._update_from_cache(ordered, action, results)
         skipped = Skipped("it was locked, changed or out of reach")
         return [results.get(key, skipped) for key in keys]
+
+    def _update_from_cache(
+        self, keys: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
+    ) -> None:
+        """The first run puts the cache right where it was stale."""
+        for _ in range(2):
+            if left := [key for key in keys if key not in results]:
+                is_known = all(self._clock_of(key).known for key in left)
+                seen = list(map(self._cache.get, left)) if is_known else self._backend.read(left)
+                self._update_together(left, seen, action, results)
 
     def _update_all(
         self, left: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
@@ -323,7 +335,7 @@ class OptimisticStore(Generic[B]):
         with self._alone_with(left):
             for _ in range(FREE_RUNS):
                 if left:
-                    self._update_together(left, action, results)
+                    self._update_together(left, self._backend.read(left), action, results)
                     left = [key for key in left if key not in results]
         for key in left:
             try:
@@ -353,11 +365,15 @@ class OptimisticStore(Generic[B]):
             self._backend.commit([Proposal(key, seen, self._clock_of(key).now(), token)])
 
     def _update_together(
-        self, keys: list[str], action: Callable[[Transaction], T], results: dict[str, T | StoreError]
+        self,
+        keys: list[str],
+        seen: list[Snapshot],
+        action: Callable[[Transaction], T],
+        results: dict[str, T | StoreError],
     ) -> None:
-        """Adds the results of those that commit. It reads first, since of many states some are stale."""
+        """Adds the results of those that commit."""
         reads = Reads(self._backend.fetch)
-        left = list(zip(keys, self._backend.read(keys), strict=True))
+        left = list(zip(keys, seen, strict=True))
         while left:
             left = self._run_together(left, action, reads.together, results)
             reads.gather()
