@@ -45,11 +45,11 @@ class OurEnd(End):
     def typed(self, bodies: list[Any]) -> list[Any]:
         return [self.model(**body) for body in bodies] if self.model else bodies
 
-    def trace(self, on: bool) -> None:
-        """Switch tracing for this end's whole process."""
+    def trace(self, sample: float | None) -> None:
+        """Trace this share of the messages in this end's whole process. None turns tracing off."""
         from . import tracing
 
-        tracing.switch(on)
+        tracing.switch(sample)
 
 
 class ClientEnd(OurEnd):
@@ -168,6 +168,7 @@ def start(
     asgi: bool = False,
     coroutines: bool = False,
     model: str = "",
+    worker_class: str = "gthread",
     **options: Any,
 ) -> Iterator[Pair]:
     """With ``many``, each burst is one ``send_many``. With ``asgi``, the server is uvicorn, not gunicorn.
@@ -178,7 +179,7 @@ def start(
     host = (
         uvicorn(f"{__name__}:asgi_application", env)
         if asgi
-        else gunicorn(f"{__name__}:application({framework!r})", env)
+        else gunicorn(f"{__name__}:application({framework!r})", env, worker_class)
     )
     with (
         host as served,

@@ -18,11 +18,14 @@ from .peers import POLLING, SINGLES, WEBSOCKET, WIDE, better, start_socketio
 
 WAYS: dict[str, dict[str, Any]] = {
     "WSGI": {},
+    "gevent worker": {"worker_class": "gevent"},
     "ASGI, plain handlers": {"asgi": True},
     "ASGI, async handlers": {"asgi": True, "coroutines": True},
     "Flask view": {"framework": "Flask"},
     "Django view": {"framework": "Django"},
 }
+DOWN = "gevent worker", "ASGI, plain handlers", "JavaScript client"
+SAMPLES = {"Tracing on": 1.0, "Tracing 1%": 0.01}
 
 
 def run(plan: Plan, report: Report) -> None:
@@ -44,9 +47,7 @@ def _one_client(plan: Plan, report: Report, stack: ExitStack) -> None:
         report.note(f"Skipped the JavaScript client: {why}.")
     for way, scenario in scenarios.RATES.items():
         # Going down, none of the server's handlers runs, and a view adds only what it adds going up.
-        names = [
-            name for name in ways if way == "up" or name in ("ASGI, plain handlers", "JavaScript client")
-        ]
+        names = [name for name in ways if way == "up" or name in DOWN]
         rates = plan.interleave({name: ways[name] for name in names} | better(peers, way), scenario, WIDE)
         report.add_each(names, f"{{}}: {way}", "per second", True, rates)
 
@@ -54,20 +55,20 @@ def _one_client(plan: Plan, report: Report, stack: ExitStack) -> None:
 def _tracing(plan: Plan, report: Report, stack: ExitStack) -> None:
     pair: Any = stack.enter_context(ours.start())
 
-    def trial(scenario: Callable[[Pair, int], float], on: bool, count: int) -> float:
-        if not on:
+    def trial(scenario: Callable[[Pair, int], float], sample: float | None, count: int) -> float:
+        if sample is None:
             return scenario(pair, count)
-        pair.client.trace(True)
+        pair.client.trace(sample)
         try:
-            pair.server.call("trace", True)
+            pair.server.call("trace", sample)
             return scenario(pair, count)
         finally:
-            pair.client.trace(False)
-            pair.server.call("trace", False)
+            pair.client.trace(None)
+            pair.server.call("trace", None)
 
     for way, scenario in scenarios.RATES.items():
-        rates = plan.interleave({"simpleio": True, "tracing off": False}, partial(trial, scenario), WIDE // 2)
-        report.add(Row(f"Tracing on: {way}", "per second", True, rates))
+        rates = plan.interleave({**SAMPLES, "tracing off": None}, partial(trial, scenario), WIDE // 2)
+        report.add_each(SAMPLES, f"{{}}: {way}", "per second", True, rates)
 
 
 def _many_clients(plan: Plan, report: Report, stack: ExitStack) -> None:
