@@ -29,6 +29,7 @@ log = logging.getLogger("simpleio")
 
 HANDLER_WAIT_S = 30.0
 RETRY_S = 1.0  # before background work that failed is tried again
+LINGER_S = 0.25  # for which an idle dispatch thread waits, so that a trickle of jobs does not start one each
 
 
 class running_handlers:
@@ -169,7 +170,7 @@ class Dispatcher:
     def __init__(self) -> None:
         self._wake = Condition()
         self._jobs: deque[Callable[[], object]] = deque()
-        self._stay = False
+        self._stay = LINGER_S
         self._log_limiter = LogLimiter()
         self.thread: threading.Thread | None = None
 
@@ -197,10 +198,10 @@ class Dispatcher:
             self._jobs.extend(jobs)
 
     def stay(self, stay: bool) -> None:
-        """Say whether the thread should wait for more work when it runs out."""
+        """Say whether the thread is to wait for ever when it runs out of work, or not at all."""
         with self._wake:
             self._wake.notify_all()
-            self._stay = stay
+            self._stay = math.inf if stay else 0.0
 
     def _run(self) -> None:
         with self._wake:
@@ -221,12 +222,15 @@ class Dispatcher:
 
     def _wait(self) -> bool:
         """Wait for a job. False if the thread is to end instead."""
+        if self._stay == LINGER_S:  # a trickle may keep it for days, and nobody replaces a dead connection
+            _attempt(django_orm.release_connections, "A database connection could not be closed")
+        idle_since = time.monotonic()
         with self._wake:
             while not self._jobs:
-                if not self._stay:
+                if time.monotonic() >= idle_since + self._stay:
                     self.thread = None
                     return False
-                self._wake.wait()
+                sleep_until(self._wake, idle_since + self._stay)
             return True
 
 
