@@ -3,6 +3,7 @@
 A message's ``send`` span ends when the call returns. Its ``settle`` span is made afterwards, from a small
 note, so that no span stays open for as long as a message may wait. Deliveries are settled under locks and an
 exporter may block, so those notes are written out by a thread of their own, apart from users' callbacks.
+That thread also adds up the counts of a burst, because one measurement costs the SDK as much as a message.
 
 Invariant: nothing that a peer chooses becomes a label or a span's name, and no body, user, id, channel or
 error text is recorded at all.
@@ -11,10 +12,10 @@ error text is recorded at all.
 import atexit
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 try:
@@ -34,11 +35,11 @@ from .protocol.messages import PASSED, Ack, Failure
 __all__ = ["instrument", "uninstrument"]
 
 T = TypeVar("T")
-Labels = dict[str, str]
 
 MAX_EVENTS = 100  # names that get a label of their own, among those sent and among those handled
+TRACEPARENT_LENGTH = 55
 NO_EVENT, OTHER_EVENT = "(none)", "(other)"
-EVENT, OUTCOME = "messaging.destination.name", "simpleio.outcome"
+EVENT, OPERATION, OUTCOME = "messaging.destination.name", "messaging.operation.name", "simpleio.outcome"
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600, 86_400)
 GAUGES = {
     "client.queue": ("{message}", "Messages that clients have queued, and that are not yet confirmed."),
@@ -46,6 +47,8 @@ GAUGES = {
     "server.unsettled": ("{message}", "Unsettled deliveries that the program holds or waits for."),
     "server.held": ("{request}", "Requests that are being held until there is news."),
 }
+
+_NO_CONTEXT = context.Context()
 
 
 def instrument(
@@ -73,17 +76,43 @@ def uninstrument() -> None:
     _write_notes()
 
 
+class _About:
+    """The labels of a measurement, and the name and attributes of a span. Get one from `_about`."""
+
+    def __init__(self, side: Side, event: str, operation: str, outcome: str = "", error: str = "") -> None:
+        self.labels = {"messaging.system": "simpleio", "simpleio.side": side, EVENT: event}
+        if outcome:
+            self.labels[OUTCOME] = outcome
+        if error:
+            self.labels["error.type"] = error
+        self.name = operation if event in (NO_EVENT, OTHER_EVENT) else f"{operation} {event}"
+        self.attributes = {**self.labels, OPERATION: operation, "messaging.operation.type": operation}
+        if operation not in ("", "settle"):
+            self.labels[OPERATION] = operation
+
+
+_about = lru_cache(maxsize=1024)(_About)
+
+
 class _Notes:
     """Work that was noted under a lock, and is done outside it."""
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], None]] = deque()
+        self._counts: deque[tuple[metrics.Counter, _About, int]] = deque()
         self._dispatcher = Dispatcher()
         self._writing = threading.RLock()
         self._scheduled = False
 
     def add(self, job: Callable[[], None]) -> None:
         self._jobs.append(job)
+        self._schedule()
+
+    def count(self, counter: metrics.Counter, about: "_About", amount: int = 1) -> None:
+        self._counts.append((counter, about, amount))
+        self._schedule()
+
+    def _schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
             self._dispatcher.submit(self.write)
@@ -91,8 +120,20 @@ class _Notes:
     def write(self) -> None:
         with self._writing:
             self._scheduled = False
-            while self._jobs:
-                self._jobs.popleft()()
+            totals = Counter[tuple[metrics.Counter, _About]]()
+            for counter, about, amount in _drain(self._counts):
+                totals[counter, about] += amount
+            for (counter, about), total in totals.items():
+                counter.add(total, about.labels)
+            for job in _drain(self._jobs):
+                job()
+
+
+def _drain(queue: deque[T]) -> Iterator[T]:
+    """What is in it now. Whatever comes later has scheduled a write of its own."""
+    for _ in range(len(queue)):
+        if queue:
+            yield queue.popleft()
 
 
 _notes = PerProcess(_Notes)
@@ -154,110 +195,117 @@ class _Telemetry:
         send: Callable[[Headers], T],
         messages_in: Callable[[T], list[Delivery | None]],
     ) -> T:
-        labels = _labels(side, self._sent_events.label(event))
-        parent = context.get_current()
+        label = self._sent_events.label(event)
+        about, parent = _about(side, label, "send"), context.get_current()
         if headers and "traceparent" in headers:  # as when a message is relayed
             parent = propagate.extract(headers, parent)
         began = time.time_ns()
-        span = self._start("send", labels, trace.SpanKind.PRODUCER, parent, began)
+        span = self._start(about, trace.SpanKind.PRODUCER, parent, began)
         try:
             result = send(_with_context(headers, trace.set_span_in_context(span, parent)))
         except BaseException as error:
             _mark_failed(span, type(error).__name__)
-            self._sent.add(1, {**labels, **_operation("send"), "error.type": type(error).__name__})
+            self._sent.add(1, _about(side, label, "send", "", type(error).__name__).labels)
             raise
         else:
-            self._follow(messages_in(result), labels, span, began)
+            made = messages_in(result)  # None stands for a published message, which has no delivery
+            if len(made) != 1:
+                span.set_attribute("messaging.batch.message_count", len(made))
+            _notes.get().count(self._sent, about, len(made))
+            follower = partial(self._note_outcome, side, label, _if_traced(span.get_span_context()), began)
+            for each in made:
+                if each is not None:
+                    each._follow(follower)
             return result
         finally:
             span.end()
 
-    def _follow(self, made: list[Delivery | None], labels: Labels, span: trace.Span, began: int) -> None:
-        """None stands for a published message, which has no delivery."""
-        if len(made) != 1:
-            span.set_attribute("messaging.batch.message_count", len(made))
-        self._sent.add(len(made), {**labels, **_operation("send")})
-        follower = partial(self._note_outcome, labels, span.get_span_context(), began)
-        for each in made:
-            if each is not None:
-                each._follow(follower)
-
     def restored(self, event: str | None, headers: Headers) -> Follower:
         sender = trace.get_current_span(_context_of(headers)).get_span_context()
-        return partial(self._note_outcome, _labels("client", self._sent_events.label(event)), sender, None)
+        return partial(self._note_outcome, "client", self._sent_events.label(event), _if_traced(sender), None)
 
     def _note_outcome(
-        self, labels: Labels, sender: trace.SpanContext, began: int | None, outcome: str
+        self, side: Side, label: str, sender: trace.SpanContext | None, began: int | None, outcome: str
     ) -> None:
-        _notes.get().add(partial(self._write_outcome, labels, sender, began, time.time_ns(), outcome))
+        notes, about = _notes.get(), _about(side, label, "settle", outcome)
+        notes.count(self._settled, about)
+        notes.add(partial(self._write_outcome, about, sender, began, time.time_ns()))
 
     def _write_outcome(
-        self, labels: Labels, sender: trace.SpanContext, began: int | None, ended: int, outcome: str
+        self, about: _About, sender: trace.SpanContext | None, began: int | None, ended: int
     ) -> None:
-        labels = {**labels, OUTCOME: outcome}
-        parent = trace.set_span_in_context(trace.NonRecordingSpan(sender), context.Context())
+        parent = _NO_CONTEXT
+        if sender is not None:
+            parent = trace.set_span_in_context(trace.NonRecordingSpan(sender), parent)
         start = ended if began is None else min(began, ended)
-        self._settled.add(1, labels)
         if began is not None:
-            self._delivering.record((ended - start) / 1e9, labels, parent)
-        span = self._start("settle", labels, trace.SpanKind.CLIENT, parent, start)
-        if outcome not in ("succeeded", "cancelled"):
-            _mark_failed(span, outcome)
-        span.end(ended)
+            self._delivering.record((ended - start) / 1e9, about.labels, parent)
+        if sender is not None:
+            span = self._start(about, trace.SpanKind.CLIENT, parent, start)
+            if (outcome := about.labels[OUTCOME]) not in ("succeeded", "cancelled"):
+                _mark_failed(span, outcome)
+            span.end(ended)
 
     def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> "_Run":
-        labels, parent = _labels(side, self._handled_events.label(event, has_handler)), _context_of(headers)
+        label, parent = self._handled_events.label(event, has_handler), _context_of(headers)
         request = trace.get_current_span().get_span_context()  # the web framework's span, if there is one
         links = [trace.Link(request)] if request.is_valid else []
-        span = self._start("process", labels, trace.SpanKind.CONSUMER, parent, time.time_ns(), links)
-        return _Run(trace.set_span_in_context(span, parent), partial(self._handled, span, labels))
+        about = _about(side, label, "process")
+        span = self._start(about, trace.SpanKind.CONSUMER, parent, time.time_ns(), links)
+        inside = trace.set_span_in_context(span, parent)
+        return _Run(inside, partial(self._handled, span, inside, side, label))
 
     def work(self, queue: str, headers: Headers, waited: float) -> "_Run":
-        self._waiting.record(waited, _labels("client", self._handled_events.label(queue)))
+        self._waiting.record(waited, _about("client", self._handled_events.label(queue), "").labels)
         return self.handle("client", queue, True, headers)
 
     @staticmethod
     def _observe_depths(provider: object, _: metrics.CallbackOptions) -> list[metrics.Observation]:
         depths = observer.waiting() if _is_in_use(provider) else {}
-        return [metrics.Observation(depth, _labels("client", queue)) for queue, depth in depths.items()]
+        return [
+            metrics.Observation(depth, _about("client", name, "").labels) for name, depth in depths.items()
+        ]
 
-    def _handled(self, span: trace.Span, labels: Labels, result: Ack | Retry | None, seconds: float) -> None:
-        outcome = _outcome_of(result)
-        labels = {**labels, **_operation("process"), OUTCOME: outcome}
-        if (error_type := _error_type_of(result)) is not None:
-            labels["error.type"] = error_type
+    def _handled(
+        self,
+        span: trace.Span,
+        inside: context.Context,
+        side: Side,
+        label: str,
+        result: Ack | Retry | None,
+        seconds: float,
+    ) -> None:
+        outcome, error_type = _outcome_of(result), _error_type_of(result)
+        about = _about(side, label, "process", outcome, error_type or "")
+        if error_type is not None:
             _mark_failed(span, error_type)
         if outcome != "passed":  # those are all reported to `passed`
-            self._consumed.add(1, labels)
-        self._handling.record(seconds, labels, trace.set_span_in_context(span))
+            _notes.get().count(self._consumed, about)
+        self._handling.record(seconds, about.labels, inside)
         span.set_attribute(OUTCOME, outcome)
         span.end()
 
     def passed(self, count: int) -> None:
-        labels = {**_labels("client", OTHER_EVENT), **_operation("process"), OUTCOME: "passed"}
-        _notes.get().add(partial(self._consumed.add, count, labels))
+        _notes.get().count(self._consumed, _about("client", OTHER_EVENT, "process", "passed"), count)
 
     def received(self, event: str | None, headers: Headers) -> None:
-        labels = _labels("client", self._handled_events.label(event, trusted=False))
-        self._consumed.add(1, {**labels, **_operation("receive"), OUTCOME: "handled"})
-        self._start("receive", labels, trace.SpanKind.CLIENT, _context_of(headers), time.time_ns()).end()
+        label = self._handled_events.label(event, trusted=False)
+        _notes.get().count(self._consumed, _about("client", label, "receive", "handled"))
+        about = _about("client", label, "receive")
+        self._start(about, trace.SpanKind.CLIENT, _context_of(headers), time.time_ns()).end()
 
     def store_failed(self, damaged: bool) -> None:
         self._store_errors.add(1, {"error.type": "damaged" if damaged else "failing"})
 
     def _start(
         self,
-        operation: str,
-        labels: Labels,
+        about: _About,
         kind: trace.SpanKind,
         parent: context.Context,
         start: int,
         links: list[trace.Link] | None = None,
     ) -> trace.Span:
-        event = labels[EVENT]
-        name = operation if event in (NO_EVENT, OTHER_EVENT) else f"{operation} {event}"
-        attributes = {**labels, **_operation(operation), "messaging.operation.type": operation}
-        return self._tracer.start_span(name, parent, kind, attributes, links, start)
+        return self._tracer.start_span(about.name, parent, kind, about.attributes, links, start)
 
 
 class _Run:
@@ -278,6 +326,11 @@ class _Run:
 
     def end(self, result: Ack | Retry | None) -> None:
         self._report(result, time.perf_counter() - self._began)
+
+
+def _if_traced(sender: trace.SpanContext) -> trace.SpanContext | None:
+    """None if the sampler has turned this send down. Its outcome is then only measured."""
+    return sender if sender.trace_flags.sampled or not sender.is_valid else None
 
 
 def _deliveries_in(result: Any) -> list[Delivery | None]:
@@ -314,27 +367,21 @@ def _observe(level: str, provider: object, _: metrics.CallbackOptions) -> list[m
     return [] if total is None else [metrics.Observation(total)]
 
 
-def _labels(side: Side, event: str) -> Labels:
-    return {"messaging.system": "simpleio", "simpleio.side": side, EVENT: event}
-
-
-def _operation(name: str) -> Labels:
-    return {"messaging.operation.name": name}
-
-
 def _mark_failed(span: trace.Span, kind: str) -> None:
     span.set_attribute("error.type", kind)
     span.set_status(trace.StatusCode.ERROR)
 
 
 def _context_of(headers: Headers) -> context.Context:
-    return propagate.extract(headers or {}, context.Context())
+    return propagate.extract(headers or {}, _NO_CONTEXT)
 
 
 def _with_context(headers: Headers, inside: context.Context) -> Headers:
     """Adds only the headers that every peer tolerates, and only if they fit: tracing must not fail a send."""
     carrier: dict[str, str] = {}
     propagate.inject(carrier, inside)
+    if not headers and len(carrier) == 1 and len(carrier.get("traceparent", "")) == TRACEPARENT_LENGTH:
+        return carrier
     for name in sorted(TRACING.intersection(carrier), key=lambda name: name != "traceparent"):
         with suppress(ValueError):
             headers = checked({**(headers or {}), name: carrier[name]})

@@ -15,6 +15,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 from support import eventually
 
 import simpleio
@@ -26,9 +27,9 @@ NOWHERE = "http://127.0.0.1:9/"  # for clients that never connect
 
 
 class Seen:
-    def __init__(self):
+    def __init__(self, sampler=None):
         self.exporter, self.reader = InMemorySpanExporter(), InMemoryMetricReader()
-        tracers = TracerProvider(shutdown_on_exit=False)
+        tracers = TracerProvider(sampler, shutdown_on_exit=False)
         tracers.add_span_processor(SimpleSpanProcessor(self.exporter))
         self.tracer = tracers.get_tracer("test")
         meters = MeterProvider([self.reader], shutdown_on_exit=False)
@@ -89,6 +90,7 @@ def test_a_trace_follows_a_message_and_holds_no_secret(seen, new_server, way):
         assert sent.result(10) == "secret-reply"
         seen.assert_chain("root", "send order", "process order", "inside")
         seen.assert_chain("send order", "settle order")
+    otel.uninstrument()  # which waits for the counts
     assert seen.total("messaging.client.sent.messages") == 1
     assert seen.total(SETTLED, "succeeded") == seen.total(CONSUMED, "handled") == 1
     assert [point.count for point in seen.points("simpleio.delivery.duration")] == [1]
@@ -120,7 +122,7 @@ def test_batches_and_publishes(seen):
         (batch,) = seen.spans("send many")
         children = seen.spans("process many", 3) + seen.spans("settle many", 3)
     assert {span.parent.span_id for span in children} == {batch.context.span_id}
-    assert seen.total("messaging.client.sent.messages") == 6
+    eventually(lambda: seen.total("messaging.client.sent.messages") == 6)
 
 
 def test_a_trace_survives_in_the_outbox(seen, running, new_client, tmp_path):
@@ -172,6 +174,7 @@ def test_a_failed_attempt_has_the_type_of_its_error(seen):
 
         for sent in client.send_many([0, 1, 2, "three"], "divide"):
             sent.exception(10)
+    otel.uninstrument()
     expected = {
         ("handled", None),
         ("refused", "ZeroDivisionError"),
@@ -195,7 +198,7 @@ def test_labels_are_bounded(seen):
         for event in events:
             client.send(event=event)
         assert client.flush(10)
-    eventually(lambda: seen.total(SETTLED) == len(events))
+    eventually(lambda: seen.total(SETTLED) == seen.total(CONSUMED) == len(events))
     assert {point.attributes[otel.EVENT] for point in seen.points(SETTLED)} == {*events[:-3], "(other)"}
     assert {point.attributes[otel.EVENT] for point in seen.points(CONSUMED)} == {"(other)"}
 
@@ -305,7 +308,7 @@ def test_a_topics_handler_is_traced_and_counted(seen):
         good, bad = seen.spans("process", 2)
     assert good.parent.span_id == seen.spans("send tick")[0].context.span_id
     assert bad.attributes["error.type"] == "ZeroDivisionError"
-    assert (seen.total(CONSUMED, "handled"), seen.total(CONSUMED, "refused")) == (1, 1)
+    eventually(lambda: (seen.total(CONSUMED, "handled"), seen.total(CONSUMED, "refused")) == (1, 1))
 
 
 def test_a_trace_follows_a_job_and_its_worker_measures_it(seen):
@@ -341,3 +344,19 @@ def test_a_trace_follows_a_job_and_its_worker_measures_it(seen):
         (wait,) = seen.points("simpleio.job.wait")
         assert wait.count == sum(each.count for each in seen.points("messaging.process.duration")) == 4
         assert wait.sum > 0 and not seen.points("simpleio.jobs.waiting")
+
+
+def test_messages_that_are_not_sampled_have_no_spans_and_are_all_measured():
+    seen = Seen(ParentBased(ALWAYS_OFF))
+    otel.instrument(**seen.providers)
+    try:
+        with pair() as (server, client):
+            server.on("order")(lambda message: None)
+            for sent in [client.send(number, "order") for number in range(300)]:
+                sent.result(10)
+    finally:
+        otel.uninstrument()
+    assert [seen.total(name) for name in ("messaging.client.sent.messages", SETTLED, CONSUMED)] == [300] * 3
+    for name in "simpleio.delivery.duration", "messaging.process.duration":
+        assert [point.count for point in seen.points(name)] == [300]
+    assert not seen.exporter.get_finished_spans()
