@@ -89,8 +89,8 @@ class Delivery(LazyFuture):
         Raises ``RemoteError``, ``Expired``, ``Closed``, ``MessageTooLarge`` or ``TimeoutError``.
         Inside a handler or callback, ``timeout`` defaults to 30 seconds.
         """
-        error = self.exception(timeout)
-        if error is not None:
+        is_confirmed = self._state == FINISHED and self._exception is None
+        if not is_confirmed and (error := self.exception(timeout)) is not None:
             raise error.with_traceback(None)
         return self._result
 
@@ -110,17 +110,17 @@ class Delivery(LazyFuture):
         ``asyncio.wrap_future`` does not wait for that thread, so a handler may await a delivery.
         """
         require_plain(fn)
-        self._require_own_process()
+        table = self._table
+        if not table.birthplace.here:
+            self._require_own_process()
         if wakes_a_loop(fn):  # on the dispatch thread it would wait for ever behind a handler that awaits it
             self._add_waker(fn)
             return
-        table = self._table
         with table.lock:
-            if is_pending := self._outcome == PENDING:
+            if self._outcome == PENDING:
                 self._callbacks += (fn,)
-                table.keep(self)
-        if is_pending:
-            return
+                table.pending[self.id] = self
+                return
         if not self.done():
             self._publish()
         table.dispatcher.submit(partial(fn, self))
@@ -163,7 +163,7 @@ class Delivery(LazyFuture):
                 self._wakers += (wake,)
                 with self._table.lock:
                     if self._outcome == PENDING:
-                        self._table.keep(self)
+                        self._table.pending[self.id] = self
                 return
         wake(self)
 
@@ -182,9 +182,6 @@ class Delivery(LazyFuture):
         if self._exception is None:
             return "succeeded"
         return next((name for kind, name in _ENDINGS if isinstance(self._exception, kind)), "failed")
-
-    def _itself(self) -> "Delivery":
-        return self
 
     def __repr__(self) -> str:
         if not self.done():
@@ -275,7 +272,7 @@ class Deliveries:
         self.dispatcher = dispatcher
         self.lock = threading.RLock()
         self.birthplace = Birthplace()
-        self.pending: dict[str, Any] = {}  # by id; only this class and its subclass know the values
+        self.pending: dict[str, Any] = {}  # by id; only this module knows the values
         self.followers: OrderedDict[str, Follower] = OrderedDict()  # by id: these outlive their deliveries
         self._codec = codec
         self._log_limiter = LogLimiter()
@@ -291,11 +288,7 @@ class Deliveries:
         """
         delivery = self.open(id)
         delivery._callbacks = (callback,)
-        self.keep(delivery)
         return delivery
-
-    def keep(self, delivery: Delivery) -> None:
-        """This pending delivery has a callback. Needs the lock."""
 
     def followed(self, id: str, follower: Follower) -> None:
         """This pending delivery is being observed. Needs the lock."""
@@ -407,8 +400,8 @@ def _publish_all(deliveries: list[Delivery]) -> None:
 class WeakDeliveries(Deliveries):
     """A server's messages may wait for a day, so a delivery that nobody holds or waits for takes no memory.
 
-    Each value is a function that gives the delivery: a weak reference or, once it has a callback, a strong
-    one. A ``WeakValueDictionary`` would add a fifth to the cost of a send. A weak reference's callback is
+    Each value is a weak reference to the delivery or, once something is to be called for it, the delivery
+    itself. A ``WeakValueDictionary`` would add a fifth to the cost of a send. A weak reference's callback is
     ``pending.pop`` bound to the id as a method: a ``partial`` is three more objects, and adds a tenth.
     """
 
@@ -421,21 +414,18 @@ class WeakDeliveries(Deliveries):
         self.pending[id] = weakref.ref(delivery, MethodType(self._forget, id))
         return delivery
 
-    def keep(self, delivery: Delivery) -> None:
-        self.pending[delivery.id] = delivery._itself
-
     def followed(self, id: str, follower: Follower) -> None:
         self.followers[id] = follower
         if len(self.followers) > MAX_FOLLOWED:
             self.followers.popitem(last=False)
 
     def _find(self, id: str) -> Delivery | None:
-        found: Delivery | None = self.pending.get(id, _nothing)()
-        return found
+        found = self.pending.get(id)
+        return found() if isinstance(found, weakref.ref) else found
 
     def _take(self, ids: list[str]) -> list[Delivery | None]:
-        take = self.pending.pop
-        return [take(id, _nothing)() for id in ids]
+        taken = map(self.pending.pop, ids, repeat(None))
+        return [each() if isinstance(each, weakref.ref) else each for each in taken]
 
     def _orphaned(self, ack: Ack, unread: _Unread) -> None:
         unread.add(ack.id, self._failure(ack))
@@ -451,10 +441,6 @@ def _ending_of(ack: Ack) -> str:
     if ack.error is None:
         return "succeeded"
     return "expired" if ack.outcome == EXPIRED else "refused"
-
-
-def _nothing() -> None:
-    return None
 
 
 def _blame(delivery: Delivery, error: Error, unread: _Unread | None) -> None:

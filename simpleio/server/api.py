@@ -111,7 +111,7 @@ class Server:
         return self._runtimes.get()
 
     def _runtime(self) -> ServerRuntime:
-        runtime = self._here()
+        runtime = self._runtimes.get()
         if runtime.serving and not runtime.closed:
             return runtime
         if not (runtime.serving or runtime.store.shared or self._birthplace.here):
@@ -231,8 +231,7 @@ class Server:
         headers: Mapping[str, str] | None,
         transaction: object,
     ) -> list[Delivery]:
-        if event is not None or ttl is not None:
-            options.message(event, ttl)
+        options.message(event, ttl)
         name, runtime = self._user(user), self._runtime()
         target = "" if client is None else self._name("client", client)
         sent = Sent(runtime.sender.token(), runtime.origin, bodies, event, ttl or self._rules.ttl, target)
@@ -241,6 +240,8 @@ class Server:
         if (watcher := observer.current) is not None:
             send = partial(_with_headers, sent, partial(_store, runtime, name, sent, transaction))
             return watcher.send("server", event, sent.headers, send)
+        if transaction is None and bodies:
+            return runtime.sender.send(name, sent)
         return _store(runtime, name, sent, transaction)
 
     def join(self, user: str | int | UUID, channel: str) -> None:

@@ -339,7 +339,8 @@ def select(box: Mailbox, client: Client, start: Position, count: int) -> Selecti
     if start.seq + 1 >= state.next or not count:
         return selection
     budget, now, entries = min(box.rules.response_budget, BATCH), box.now, selection.entries
-    step = min(max(count, 64), 1 + budget * sum(state.counts) // max(state.size, 1)) + 1
+    likely = budget * sum(state.counts) // max(state.size, 1)  # sizes vary, and a second read is a whole step
+    step = min(max(count, 64), 1 + likely + likely // 16) + 1
     max_attempts, skipped, last = box.rules.max_attempts, 0, None
     for entry in box.walk(DELIVERABLE, start.seq, step):
         if entry.expires > now and is_owed(client, entry):

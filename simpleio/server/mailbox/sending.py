@@ -82,24 +82,12 @@ class MailboxSender:
         return bool(self.deliveries.pending)
 
     def send(self, user: str, sent: Sent) -> list[Delivery]:
-        opened: dict[
-            int, Delivery
-        ] = {}  # by number, and by every run, since a store may run the action again
-
-        def store(box: Mailbox) -> list[Delivery]:
-            made = []
-            if first := box.accept(sent):
-                for seq in range(first, first + len(sent.bodies)):
-                    if seq not in opened:
-                        opened[seq] = self.deliveries.open(f"{sent.token}.{seq}", user)
-                    made.append(opened[seq])
-            return made
-
+        opened: dict[int, Delivery] = {}  # by number, and by every run: a store may run the action again
         is_quick = not self._transactor.store.shared  # other senders share commits, so must not take turns
         if is_quick:
             self._turnstile.enter()
         try:
-            if not (made := self._transactor.transact(user, store)):
+            if not (made := self._transactor.transact(user, partial(self._store, user, sent, opened))):
                 raise QueueFull(NO_ROOM)
             self.start_ttl(made, sent.ttl)
             return made
@@ -107,6 +95,16 @@ class MailboxSender:
             opened.clear()  # or a traceback would keep them pending
             if is_quick:
                 self._turnstile.leave()
+
+    def _store(self, user: str, sent: Sent, opened: dict[int, Delivery], box: Mailbox) -> list[Delivery]:
+        made = []
+        if seq := box.accept(sent):
+            for _ in sent.bodies:
+                if seq not in opened:
+                    opened[seq] = self.deliveries.open(f"{sent.token}.{seq}", user)
+                made.append(opened[seq])
+                seq += 1
+        return made
 
     def publish(self, channel: str, sent: Sent) -> list[str]:
         """Returns the members whose mailbox is full or damaged."""
@@ -223,6 +221,7 @@ class MailboxSender:
         for alarm in (self._collector, self._expiry):
             alarm.stop()
         join([self._collector.thread, self._expiry.thread], 1)
+        self.deliveries.dispatcher.stay(False)
         self._give_up()
         store = self._transactor.store
         if not store.shared:

@@ -162,7 +162,7 @@ class MemoryStore:
             try:
                 return action(data)
             finally:
-                if data.state.empty:
+                if not data.state.size and data.state.empty:
                     del self._records[key]
                     self._reserved.discard(key)
                 elif data.state.due < data.scheduled:
