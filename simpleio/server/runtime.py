@@ -29,7 +29,7 @@ from .http.waiters import Waiter, Waiters
 from .inbound.heartbeat import Heartbeat
 from .inbound.recorder import Recorder
 from .jobs.results import Results
-from .jobs.workers import cancels_of
+from .jobs.workers import own_key
 from .log.log import Effects
 from .log.transaction import CANCELS, RESULTS, WAKE, Damaged
 from .mailbox.presence import Presence
@@ -218,8 +218,8 @@ class ServerRuntime(CommitFollower):
         if news == WAKE:
             if not self.feeds.note_news(key):  # a feed wakes its subscribers once it has read
                 self.waiters.wake(key)
-        elif news == CANCELS:
-            self.waiters.wake(cancels_of(key))
+        elif news.startswith(CANCELS):
+            self.waiters.wake(own_key(news))
         elif news == RESULTS:
             self.results.note_news(key)
         else:

@@ -185,7 +185,7 @@ class Process:
             if news is None:
                 self.waiters.wake_all()
             elif news != RESULTS:
-                self.waiters.wake(workers.cancels_of(KEY) if news == CANCELS else KEY)
+                self.waiters.wake(workers.own_key(news) if news.startswith(CANCELS) else KEY)
         elif self.due <= self.world.now:
             self.due = math.inf
             self.set(self._ring())

@@ -11,6 +11,7 @@ from peers import by_header
 from support import PATIENCE, eventually, on_every_store, on_every_store_and_driver, on_shared_stores
 
 import simpleio
+from simpleio.server.rules import Timings
 
 
 @pytest.fixture
@@ -68,6 +69,51 @@ def test_a_held_worker_gets_a_job_and_its_submitter_the_result(new_hub):
         worker.finish(given, result="fine")
         assert result.result() == "fine"
     assert (job.status().state, hub.server.queues(), hub.server.users()) == ("done", ["q"], [])
+
+
+class IdlePool:
+    """Workers that are held in order. One that is woken shows in ``logins``, as it is checked again."""
+
+    def __init__(self, serve, stack, names):
+        self.logins, self.revoked, self.held = [], set(), {}
+        threads = stack.enter_context(ThreadPoolExecutor(len(names)))
+        self.hub = serve(authenticate=self._authenticate, timings=Timings(login_fresh=0))
+        stack.callback(self.hub.server.close)
+        self.hub.server.may_work(lambda user, queue: True)
+        self.queue = self.hub.server.queue("q")
+        for name in names:
+            self.held[name] = threads.submit(Worker(self.hub, name).take, wait=15, user=name)
+            eventually(lambda: len(self.queue.status().workers) == len(self.held))
+        self.logins.clear()
+
+    def _authenticate(self, request):
+        self.logins.append(user := by_header(request))
+        return None if user in self.revoked else user
+
+    def bodies(self, name):
+        return [job["body"] for job in self.held[name].result(5)]
+
+
+def test_a_submit_or_a_cancel_does_not_wake_the_whole_pool(serve, stack):
+    pool = IdlePool(serve, stack, "abcde")
+    job = pool.queue.submit(1)
+    [given] = pool.held["a"].result(5)
+    with ThreadPoolExecutor() as threads:
+        busy = threads.submit(
+            Worker(pool.hub, "a").ask, wait=15, user="a", number=2, holding=[given["claim"]]
+        )
+        eventually(lambda: pool.logins.count("a") == 2)
+        job.cancel()
+        assert busy.result(5)["cancel"] == [given["claim"]]
+    assert set(pool.logins) <= {"a", "b"}
+
+
+def test_jobs_pass_down_the_line_of_idle_workers_and_past_one_that_cannot_take_any(serve, stack):
+    pool = IdlePool(serve, stack, "abcd")
+    pool.revoked.add("a")
+    pool.queue.submit_many([1, 2])
+    pool.queue.submit(3, delay=0.2)
+    assert [pool.bodies(name) for name in "abcd"] == [[], [1], [2], [3]]
 
 
 @on_shared_stores

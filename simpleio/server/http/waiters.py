@@ -2,6 +2,10 @@
 
 At most one has each name: the newer releases the older. Waking says only "look again", so it may come too
 often, but it is never lost: a waiter enters before its request first reads its records.
+
+A job goes to one worker, so those that wait for a job queue stand in line. News wakes only the first, and
+when that one leaves, with jobs or for any other reason, the next is woken. So the first in line has always
+looked since the latest news, or is about to, and a submit costs the same however many workers are idle.
 """
 
 import contextlib
@@ -11,6 +15,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from ..._system import forks
+from ..jobs.queue import PREFIX as QUEUES
 from ..steps import NO_LOGIN, Woke
 
 _occupied: set["Waiters"] = set()  # one for each `Server` that is holding a request
@@ -101,12 +106,17 @@ class Waiters:
         if not self._by_name:
             _occupied.discard(self)
         for key in set(keys):
-            del self._by_key[key][waiter]
-            if not self._by_key[key]:
+            line = self._by_key[key]
+            was_first = key.startswith(QUEUES) and next(iter(line)) is waiter
+            del line[waiter]
+            if not line:
                 del self._by_key[key]
+            elif was_first:
+                self.wake(key)
 
     def wake(self, key: str) -> None:
-        for waiter in list(self._by_key.get(key, ())):
+        waiters = list(self._by_key.get(key, ()))
+        for waiter in waiters[:1] if key.startswith(QUEUES) else waiters:
             waiter.wake()
 
     def wake_all(self) -> None:

@@ -80,6 +80,11 @@ def key_of(name: str) -> str:
     return PREFIX + name
 
 
+def cancels_for(run: str) -> str:
+    """The news that is for one worker alone."""
+    return f"{CANCELS}:{run}"
+
+
 def id_of(entry: Entry) -> str:
     return entry.key or entry.id
 
@@ -361,7 +366,8 @@ class JobQueue(Log[QueueState]):
 
     def _tell_of_cancel(self, worker: Worker) -> None:
         if worker.held_until > self.now:
-            self.tell([worker.holder], CANCELS)
+            name = next(name for name, each in self.state.workers.items() if each is worker)
+            self.tell([worker.holder], cancels_for(name.partition(" ")[0]))
 
     # Room and time
 

@@ -10,18 +10,19 @@ from ... import options
 from ...errors import ProtocolError, TransportError
 from ...protocol.jobs import WorkRequest, WorkResponse
 from ..http.auth import permitted
+from ..log.records import RESERVED
 from ..rules import Rules
 from ..steps import UNHELD_PAUSE_S, Listen, Steps, TooLateToRefuse, Transact, WaitForNews, Woke
-from .queue import JobQueue, key_of
+from .queue import JobQueue, cancels_for, key_of
 
 TIMER_SLACK_S = 0.005  # so that the store's clock has surely reached the moment that was waited for
 
 _encode = msgspec.json.Encoder().encode
 
 
-def cancels_of(key: str) -> str:
-    """What a worker's request listens to even with no free slot, so that a submit need not wake it."""
-    return f"{key}\0cancels"
+def own_key(news: str) -> str:
+    """What a worker's request listens to for its `cancels_for`, even with no free slot. No record has it."""
+    return RESERVED + news
 
 
 def answer(
@@ -41,8 +42,8 @@ def answer(
         raise TransportError(why, 403)
     if is_urgent := bool(request.finished or request.bye):
         hold = 0
-    keys = (key, cancels_of(key)) if request.free else (cancels_of(key),)
-    is_held = yield Listen((user, request.run, key), keys, hold)
+    own = own_key(cancels_for(request.run))
+    is_held = yield Listen((user, request.run, key), (key, own) if request.free else (own,), hold)
 
     def hear(queue: JobQueue) -> tuple[WorkResponse | None, WorkResponse, float, float]:
         response = queue.hear(request, user, hold if is_held else 0)
