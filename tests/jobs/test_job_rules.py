@@ -158,6 +158,24 @@ def test_the_oldest_starts_first_when_thousands_fall_due_together(new_queue):
     assert eventually(lambda: queue.ask("a", free=1).jobs)[0].id == "oldest"
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("others", ["waiting", "delayed", "done"])
+def test_a_claim_reads_the_next_few_jobs_however_many_others_there_are(new_queue, others):
+    queue = new_queue()
+    queue.transact(
+        Sent("token", "test", [b"1"] * 1000, None, DAY, delay=DAY * (others == "delayed")).offer_to
+    )
+    if others == "done":
+        queue.ask("a", finished=[Report(job.claim) for job in queue.ask("a", free=1000).jobs])
+    queue.transact(Sent("token", "test", [b"1"] * 1000, None, DAY).offer_to)
+
+    def claim(log):
+        assert len(log.hear(queue.request("b", free=1), None, 0).jobs) == 1
+        return len(log.transaction.stored)
+
+    assert 1 < queue.transact(claim) < 100
+
+
 def test_a_job_that_is_retried_without_end_takes_no_more_memory(new_queue, stack):
     queue = new_queue()
     queue.submit("far off", delay=DAY), queue.submit("job", ttl=2 * DAY)

@@ -3,6 +3,8 @@
 import contextlib
 import sqlite3
 import time
+from functools import partial
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import psycopg
@@ -13,8 +15,11 @@ from sqlalchemy.orm import Session
 from support import on_every_store
 
 import simpleio
-from simpleio.server.log.records import RESERVED
-from simpleio.server.topics.topic import MAX_KEYS
+from simpleio.server import stores
+from simpleio.server.log.records import RESERVED, Sent
+from simpleio.server.rules import Rules
+from simpleio.server.topics.topic import MAX_KEYS, Topic, key_of
+from simpleio.server.transactor import Transactor
 
 on_our_clock = pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
 
@@ -133,6 +138,22 @@ def test_a_restore_is_missed_although_its_numbers_are_given_out_and_replaced(
         topic.publish(number, key="c")
     latest = [since_the_restore - 1] * bool(since_the_restore)
     assert (behind.read(), ahead.read()) == (latest, ["missed", "kept", *latest])
+
+
+def test_a_reader_that_follows_lone_messages_does_not_read_the_last_one_again(tmp_path, stack):
+    listener = SimpleNamespace(origin="test", announced=lambda _: None, is_waiting=lambda: False)
+    stack.callback((store := stores.opener(f"sqlite:///{tmp_path}/lone.db")(listener)).close)
+    transact = partial(Transactor(store, Rules(), "test").transact, key_of("t"))
+    publish = Sent("token", "", [b"1"], None, 60, keep=10).offer_to
+    transact(publish)
+    since = transact(Topic.head)
+    time.sleep(0.002)  # a pause, by the topic's measure
+    transact(publish)
+
+    def read(topic):
+        return [item.entry.seq for item in topic.read_on(since, 1000).items], list(topic.transaction.stored)
+
+    assert transact(read) == ([2], [2])
 
 
 def test_keys_are_limited_in_number_and_size(new_site):

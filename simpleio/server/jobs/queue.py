@@ -50,6 +50,7 @@ WAITING, DELAYED, RUNNING, ENDED, FAILED = range(5)
 
 PREFIX = f"{RESERVED}queue "  # of a queue's key in the store
 LOOK_AHEAD = 16  # outcomes that are compared, to find the one that makes room
+READ_AHEAD = 32  # jobs that are read together, so that a remote store has the next few claims in its cache
 
 
 class Worker(Struct, array_like=True):
@@ -70,6 +71,7 @@ class Worker(Struct, array_like=True):
 
 class QueueState(LogState, tag="queue"):
     workers: dict[str, Worker] = field(default_factory=dict)  # by `_name_of`
+    passed: int = 0  # no job with this number or a lower one is WAITING
 
     @property
     def empty(self) -> bool:
@@ -272,9 +274,10 @@ class JobQueue(Log[QueueState]):
     def _claim(self, worker: Worker, count: int, budget: int) -> list[tuple[str, Entry]]:
         """The oldest waiting jobs, until one has used up the ``budget`` of bytes."""
         changes = []
-        for entry in islice(self.walk([WAITING], 0, count), count) if count > 0 else ():
+        for entry in self._oldest_waiting(min(count, self.state.counts[WAITING])):
             if budget <= 0:
                 break
+            self.state.passed = entry.seq
             budget, facts = budget - entry.size, facts_of(entry)
             waited = max(0.0, self.now - (entry.expires - facts.ttl))
             running = _changed(
@@ -295,6 +298,15 @@ class JobQueue(Log[QueueState]):
         )
         worker.claims.update((claim, entry.seq) for claim, entry in given)
         return given
+
+    def _oldest_waiting(self, count: int) -> list[Entry]:
+        """As a rule they are the next in number."""
+        if count <= 0:
+            return []
+        first = self.state.passed + 1
+        end = min(self.state.next, math.ceil((first + count) / READ_AHEAD) * READ_AHEAD)
+        found = [entry for entry in self.transaction.get(list(range(first, end))) if entry.status == WAITING]
+        return list(islice(found if len(found) >= count else self.walk([WAITING], 0, count), count))
 
     def _judged_at(self, worker: Worker) -> float:
         """When it is to be marked or, if it has been, when its claims lapse."""
@@ -354,6 +366,7 @@ class JobQueue(Log[QueueState]):
         self.replace(changes)
         statuses = {new.status for _, new in changes}
         if WAITING in statuses or DELAYED in statuses:
+            self.state.passed = min(self.state.passed, *[new.seq - 1 for _, new in changes])
             self._wake_idle()
         if ENDED in statuses or FAILED in statuses:
             self.tell_listeners(RESULTS)

@@ -229,6 +229,8 @@ class Topic(Log[TopicState]):
             return False
         if position.seq == state.next - 1 or stamp > state.stamp:
             return stamp == state.stamp
+        if any(stamp in pause for pause in state.pauses):  # it is that of one of our appends
+            return True
         if any(last < stamp < first for last, first in state.pauses):
             return False
         return all(stamp_of(entry.sent) == stamp for entry in self.transaction.get([position.seq]))
