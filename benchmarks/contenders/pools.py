@@ -92,9 +92,9 @@ def served(store: str, asgi: bool = False) -> Iterator[tuple[simpleio.Server, st
         yield submitter, running.url
 
 
-def ours(submitter: simpleio.Server, url: str, slots: int, clients: int = 1) -> Pool:
+def ours(submitter: simpleio.Server, url: str, slots: int, clients: int = 1, body: Any = SMALL) -> Pool:
     def submit(queue: str) -> Result:
-        job = submitter.queue(queue).submit(SMALL)
+        job = submitter.queue(queue).submit(body)
         return lambda: job.result(PATIENCE)
 
     return Pool(submit, _workers("simpleio", url, slots, clients))
@@ -118,12 +118,12 @@ def _celery(url: str) -> tuple[celery.Celery, Any]:
 
 
 @contextmanager
-def on_celery(url: str) -> Iterator[Pool]:
+def on_celery(url: str, body: Any = SMALL) -> Iterator[Pool]:
     """With its solo pool, which is its fastest for empty jobs."""
     app, task = _celery(url)
 
     def submit(queue: str) -> Result:
-        id = task.apply_async([SMALL], queue=queue)
+        id = task.apply_async([body], queue=queue)
         return lambda: id.get(PATIENCE)
 
     with closing(app):

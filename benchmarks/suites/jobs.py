@@ -1,25 +1,16 @@
-"""Job queues: a backlog, a lone job, a claim in a full queue, and a pool of 200."""
+"""Job queues: a backlog, a lone job, large bodies, a store that is further away, and a pool of 200."""
 
-import itertools
-import secrets
-import time
 from contextlib import ExitStack
 from functools import partial
 from statistics import median
-from typing import Any
+from urllib.parse import urlsplit
 
-import requests
-
-import simpleio
-
-from .. import stores
-from ..bodies import SMALL
+from .. import distance, stores
 from ..contenders import crowds, pools
 from ..report import Report, Row
-from ..trials import CheckFailed, Plan, Unavailable
+from ..trials import Plan, Unavailable
 
-BACKLOG = 3000
-FULL = 99_000
+BACKLOGS = {16: 3000, 1: 1000}  # by concurrency
 POOL = 200
 CELERY, JETSTREAM = "Celery", "nats-py, JetStream"
 
@@ -28,63 +19,54 @@ def run(plan: Plan, report: Report) -> None:
     for name, store in stores.DURABLE.items():
         try:
             with store() as url:
-                with pools.served(url) as (submitter, hub):
-                    _one_worker(plan, report, name, url, submitter, hub)
-                    _claims(plan, report, name, submitter, hub)
+                _one_worker(plan, report, name, url)
                 _large_pool(plan, report, name, url)
+                if name == "Redis":
+                    _large_bodies(plan, report, name, url)
+                    _further_away(plan, report, f"{name}, 2 ms away", url)
         except Unavailable as why:
             report.note(f"Skipped {name}: {why}.")
 
 
-def _one_worker(
-    plan: Plan, report: Report, name: str, url: str, submitter: simpleio.Server, hub: str
-) -> None:
+def _backlogs(plan: Plan, contenders: dict[str, pools.Pool], count: int) -> dict[str, list[float]]:
+    return plan.interleave(contenders, pools.Pool.backlog, count, warm_up=False)
+
+
+def _lone_jobs(plan: Plan, name: str, contenders: dict[str, pools.Pool], count: int) -> Row:
+    times = plan.interleave(contenders, lambda pool, count: median(pool.round_trips(count)), count, False)
+    return Row(f"{name}: from submit to result", "ms", False, times)
+
+
+def _one_worker(plan: Plan, report: Report, name: str, url: str) -> None:
     with ExitStack() as stack:
+        submitter, hub = stack.enter_context(pools.served(url))
         peers = {CELERY: stack.enter_context(pools.on_celery(url))} if name == "Redis" else {}
         nats_url = stack.enter_context(pools.jetstream()) if peers else None
-        for slots in (16, 1):
+        for slots, count in BACKLOGS.items():
             contenders = {"simpleio": pools.ours(submitter, hub, slots), **peers}
             backlogs = {key: pool.backlog for key, pool in contenders.items()}
             if nats_url:
                 backlogs[JETSTREAM] = partial(pools.jetstream_backlog, nats_url, slots)
-            rates = plan.interleave(backlogs, lambda backlog, count: backlog(count), BACKLOG, warm_up=False)
+            rates = plan.interleave(backlogs, lambda backlog, count: backlog(count), count, warm_up=False)
             report.add(Row(f"{name}: a backlog, concurrency={slots}", "per second", True, rates))
-        times = plan.interleave(contenders, lambda pool, count: median(pool.round_trips(count)), 100, False)
-        report.add(Row(f"{name}: from submit to result", "ms", False, times))
+        report.add(_lone_jobs(plan, name, contenders, 50))
 
 
-class _BareWorker:
-    def __init__(self, http: requests.Session, url: str, queue: str) -> None:
-        self._post = partial(http.post, f"{url}?simpleio=work", headers={"Prefer": "wait=0"})
-        self._facts, self._numbers = {"queue": queue, "worker": "bare", "run": "r"}, itertools.count(1)
-        self._finished: list[Any] = []
-
-    def take(self, count: int) -> float:
-        """Report the last jobs, and claim this many. Returns the milliseconds that it took."""
-        request = self._facts | {"number": next(self._numbers), "free": count, "finished": self._finished}
-        start = time.perf_counter()
-        self._finished = [{"claim": job["claim"]} for job in self._post(json=request).json().get("jobs", ())]
-        if len(self._finished) != count:
-            raise CheckFailed(f"a worker was given {len(self._finished)} jobs, and not {count}")
-        return 1000 * (time.perf_counter() - start)
+def _large_bodies(plan: Plan, report: Report, name: str, url: str) -> None:
+    body = "x" * 100_000
+    with pools.served(url) as (submitter, hub), pools.on_celery(url, body) as celery:
+        rates = _backlogs(plan, {"simpleio": pools.ours(submitter, hub, 16, body=body), CELERY: celery}, 150)
+    report.add(Row(f"{name}: a backlog of 100 kB bodies, concurrency=16", "per second", True, rates))
 
 
-def _claims(plan: Plan, report: Report, name: str, submitter: simpleio.Server, hub: str) -> None:
-    full, workers = 1000 if plan.quick else FULL, {}
-    with requests.Session() as http:
-        http.trust_env = False
-        for state in ("waiting", "delayed", "done", "an empty queue"):
-            queue = submitter.queue(secrets.token_hex(4))
-            worker = workers[state] = _BareWorker(http, hub, queue.name)
-            for _ in range(0 if state == "an empty queue" else full // 1000):
-                queue.submit_many([SMALL] * 1000, delay=3600 if state == "delayed" else 0)
-                if state == "done":
-                    worker.take(1000)
-            queue.submit_many([SMALL] * 110 * plan.runs)
-        times = plan.interleave(
-            workers, lambda worker, count: median(worker.take(1) for _ in range(count)), 100
-        )
-    report.add_each(["waiting", "delayed", "done"], f"{name}: a claim beside 99,000 {{}}", "ms", False, times)
+def _further_away(plan: Plan, report: Report, name: str, near: str) -> None:
+    with distance.far_away(0.002, encrypted=False) as (route, _):
+        url = near.replace(urlsplit(near).netloc, urlsplit(route(near)).netloc)
+        with pools.served(url) as (submitter, hub), pools.on_celery(url) as celery:
+            contenders = {"simpleio": pools.ours(submitter, hub, 1), CELERY: celery}
+            rates = _backlogs(plan, contenders, 64)
+            report.add(Row(f"{name}: a backlog, concurrency=1", "per second", True, rates))
+            report.add(_lone_jobs(plan, name, contenders, 10))
 
 
 def _large_pool(plan: Plan, report: Report, name: str, url: str) -> None:
@@ -96,5 +78,5 @@ def _large_pool(plan: Plan, report: Report, name: str, url: str) -> None:
         report.add(
             Row(f"{name}: from submit to result, 200 idle workers", "ms", False, {"simpleio": [median(idle)]})
         )
-        busy = pool.backlog(15 * count)
+        busy = pool.backlog(10 * count)
         report.add(Row(f"{name}: a backlog, 200 busy workers", "per second", True, {"simpleio": [busy]}))

@@ -14,6 +14,7 @@ from ..trials import Plan, Unavailable
 from .peers import BURST, WEBSOCKET
 
 COUNT = 5000
+LARGE = "x" * 100_000
 FLOOR = "floor: a bare event stream"
 
 
@@ -30,7 +31,7 @@ def run(plan: Plan, report: Report) -> None:
                 with store() as url:
                     _one_topic(plan, report, name, url, count, peers)
                     _dashboard(plan, report, name, url, count // 5)
-                    _many_topics(plan, report, name, url, count)
+                    _many_topics(plan, report, name, url, count // 5)
             except Unavailable as why:
                 report.note(f"Skipped {name}: {why}.")
     _burst(plan, report)
@@ -43,9 +44,9 @@ def _one_topic(
         gathered = {"simpleio": crowd, **peers}
         times = plan.interleave(gathered, lambda each, _: each.publish()[0], 1)
     report.add(Row(f"{name}: a publish reaches 5,000 subscribers", "ms", False, times))
-    report.add(
-        Row(f"{name}: memory for each", "kB", False, {key: [each.memory] for key, each in gathered.items()})
-    )
+    if url == "memory://":  # a subscriber takes as much with any other store
+        memory = {key: [each.memory] for key, each in gathered.items()}
+        report.add(Row("Memory for each subscriber", "kB", False, memory))
 
 
 def _dashboard(plan: Plan, report: Report, name: str, url: str, count: int) -> None:
@@ -58,7 +59,7 @@ def _dashboard(plan: Plan, report: Report, name: str, url: str, count: int) -> N
             return float(share.result())
 
     with crowds.gather(Subscriber, count, url) as crowd:
-        shares = plan.interleave({"simpleio": crowd}, share_of_a_core, 40, warm_up=False)
+        shares = plan.interleave({"simpleio": crowd}, share_of_a_core, 20, warm_up=False)
     report.add(Row(f"{name}: 20 keyed values a second to 1,000", "% of a core", False, shares))
 
 
@@ -66,7 +67,7 @@ def _many_topics(plan: Plan, report: Report, name: str, url: str, count: int) ->
     with crowds.gather(LoneSubscriber, count, url) as crowd:
         times = plan.interleave({"simpleio": crowd}, lambda each, _: each.publish()[0], 1, warm_up=False)
         positions = [line.position for line in crowd.lines]
-    report.add(Row(f"{name}: a publish to each of 5,000 topics", "ms", False, times))
+    report.add(Row(f"{name}: a publish to each of 1,000 topics", "ms", False, times))
     if url == "memory://":
         return
     with crowds.gather(LoneSubscriber, 0, url) as crowd:  # a new worker
@@ -81,10 +82,14 @@ def _many_topics(plan: Plan, report: Report, name: str, url: str, count: int) ->
 
 def _burst(plan: Plan, report: Report) -> None:
     with ExitStack() as stack:
-        calls = {
-            name: partial(stack.enter_context(subscribers.one(many)).rate, SMALL)
+        ends = {
+            name: stack.enter_context(subscribers.one(many))
             for name, many in [("publish", False), ("publish_many", True)]
         }
-        peer = {WEBSOCKET: partial(scenarios.rate_down, stack.enter_context(socket_io.start("websocket")))}
-        rates = plan.interleave(calls | peer, lambda rate, count: rate(count), BURST)
-    report.add_each(calls, "A burst to one subscriber, {}", "per second", True, rates)
+        peer = partial(scenarios.rate_down, stack.enter_context(socket_io.start("websocket")))
+        calls = {name: partial(end.rate, SMALL) for name, end in ends.items()}
+        rates = plan.interleave(calls | {WEBSOCKET: peer}, lambda rate, count: rate(count), BURST)
+        report.add_each(calls, "A burst to one subscriber, {}", "per second", True, rates)
+        large = {"simpleio": partial(ends["publish"].rate, LARGE), WEBSOCKET: partial(peer, body=LARGE)}
+        rates = plan.interleave(large, lambda rate, count: rate(count), 200)
+        report.add(Row("A burst of 100 kB bodies to one subscriber", "per second", True, rates))
