@@ -1,18 +1,21 @@
 """Turns optimistic transactions into calls of the schema's functions, one statement for each trip.
 
 A commit travels as JSON, in which bytes are base64, and times are text because JSON has no infinity.
+Its entries travel beside that, as they are. They are written, read and dropped by ranges of numbers.
 """
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from ...log.records import Entry
 from ...log.transaction import damaged
-from ..buffered import expiry_text, pack, unpack
+from ..buffered import pack, unpack
 from ..remote.optimistic import (
     ABSENT,
     Change,
@@ -29,6 +32,7 @@ from .news import payload_of
 from .schema import indexable
 
 _encode = msgspec.json.Encoder().encode
+_columns = attrgetter("status", "expires", "body_key")
 
 
 def json_of(value: object) -> Json:
@@ -37,6 +41,17 @@ def json_of(value: object) -> Json:
 
 def snapshot_of(version: bytes | None, state: bytes | None) -> Snapshot:
     return Snapshot(version, state) if version else ABSENT
+
+
+def _ranges(seqs: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive numbers."""
+    ranges: list[list[int]] = []
+    for seq in seqs:
+        if ranges and ranges[-1][1] == seq - 1:
+            ranges[-1][1] = seq
+        else:
+            ranges.append([seq, seq])
+    return [(first, last) for first, last in ranges]
 
 
 class PostgresTransaction(RemoteTransaction):
@@ -67,7 +82,7 @@ class PostgresTransaction(RemoteTransaction):
         return unpack(found)
 
     def fetch(self, seqs: list[int]) -> list[Entry]:
-        return self._fetch_entries("entries", seqs)
+        return self._fetch_entries("entries", _ranges(seqs))
 
     def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
         if not (self._counts[status] and limit):
@@ -90,16 +105,28 @@ class PostgresTransaction(RemoteTransaction):
         return list(self._fetch("notes", *map(indexable, keys)))
 
 
-def _encoded(transaction: PostgresTransaction, change: Change, after: Snapshot) -> dict[str, Any]:
+def _written(entries: list[Entry], packed: bytearray) -> list[tuple[object, ...]]:
+    """Add them to ``packed``. Gives each range whose columns are alike, and its entries' bounds in there."""
+    rows: list[tuple[object, ...]] = []
+    for (status, expires, body_key), group in groupby(entries, _columns):
+        alike = {entry.seq: entry for entry in group}
+        for first, last in _ranges(alike):
+            values = [pack(alike[seq]) for seq in range(first, last + 1)]
+            bounds = ",".join(map(str, accumulate(map(len, values), initial=len(packed))))
+            packed += b"".join(values)
+            rows.append((first, status, repr(expires), body_key or None, f"{{{bounds}}}"))
+    return rows
+
+
+def _encoded(
+    transaction: PostgresTransaction, change: Change, after: Snapshot, packed: bytearray
+) -> dict[str, Any]:
     """Whatever is empty is left out. Without a state, the record is forgotten."""
     parts = {
         "state": after.saved,
         "online_until": change.online_until,
-        "dropped": [old.seq for old in change.deleted + change.outdated],
-        "entries": [  # as the table has them, after the owner
-            (new.seq, new.status, expiry_text(new.expires), new.body_key or None, pack(new))
-            for new in change.written
-        ],
+        "dropped": _ranges([old.seq for old in change.deleted + change.outdated]),
+        "entries": _written(change.written, packed),
         "body_keys": [new.body_key for new in change.written if new.body_key],
         "notes": [(indexable(key), value) for key, value in transaction.changed_notes.items()],
         "taken": transaction.taken,
@@ -110,7 +137,7 @@ def _encoded(transaction: PostgresTransaction, change: Change, after: Snapshot) 
     return always | {name: part for name, part in parts.items() if part}
 
 
-def _plan(proposal: Proposal[PostgresTransaction]) -> tuple[dict[str, Any], Snapshot]:
+def _plan(proposal: Proposal[PostgresTransaction], packed: bytearray) -> tuple[dict[str, Any], Snapshot]:
     """Also gives the record's snapshot as it will be if the proposal is committed."""
     change, after = proposal.plan()
     wanted = {"owner": indexable(proposal.key), "version": proposal.seen.version, **proposal.conditions()}
@@ -118,7 +145,7 @@ def _plan(proposal: Proposal[PostgresTransaction]) -> tuple[dict[str, Any], Snap
         if transaction.announcements:
             wanted["news"] = [payload_of(proposal.key, *each) for each in transaction.announcements]
         if change is not None:
-            wanted["change"] = _encoded(transaction, change, after)
+            wanted["change"] = _encoded(transaction, change, after, packed)
     return wanted, after
 
 
@@ -165,13 +192,14 @@ class PostgresBackend:
         return answers
 
     def commit(self, proposals: Sequence[Proposal[PostgresTransaction]]) -> list[Verdict]:
-        plans = list(map(_plan, proposals))
+        packed = bytearray()
+        plans = [_plan(proposal, packed) for proposal in proposals]
         bodies: dict[str, bytes] = {}
         for proposal in proposals:
             if proposal.transaction is not None:
                 bodies.update(proposal.transaction.new_bodies)
         ordered = sorted([wanted for wanted, _ in plans], key=lambda wanted: wanted["owner"])  # of locking
-        rows = self._timed("commit", json_of(ordered), json_of(bodies))
+        rows = self._timed("commit", json_of(ordered), json_of(bodies), bytes(packed))
         answers = {wanted["owner"]: row for wanted, row in zip(ordered, rows, strict=True)}
         verdicts = []
         for proposal, (wanted, after) in zip(proposals, plans, strict=True):

@@ -10,8 +10,8 @@ sees the count reach zero.
 """
 
 # A queue's tables swing between empty and large, and a plan made while they were empty would read all their
-# rows. These settings leave the planner only the indexes. For the same reason a list of rows is looked up
-# one by one, and changed by address (`ctid`): given `seq = ANY (...)`, it may filter a whole record.
+# rows. These settings leave the planner only the indexes. For the same reason a list of ranges is looked up
+# one by one (`OFFSET 0`), and changed by address (`ctid`): given them all, it may filter a whole record.
 PLPGSQL = """LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'"""
 
@@ -65,7 +65,9 @@ BEGIN
             CONTINUE;
         ELSIF what = 'entries' THEN
             RETURN QUERY SELECT entry, NULL::bytea FROM jsonb_array_elements(details) AS wanted, LATERAL (
-                SELECT entry FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint LIMIT 1
+                SELECT entry FROM {schema}.entries
+                WHERE owner = who AND seq BETWEEN (wanted->0)::bigint AND (wanted->1)::bigint
+                ORDER BY seq OFFSET 0
             ) AS one;
         ELSIF what = 'status' THEN
             RETURN QUERY SELECT entry, NULL::bytea FROM {schema}.entries
@@ -89,9 +91,10 @@ BEGIN
     END LOOP;
 END $$;
 
--- `proposals` is from `backend._plan`, by owner, and `new_bodies` has bodies by key. Gives for each
--- proposal the time, whether it is committed and, if it is not, the current version and state.
-CREATE FUNCTION {prefix}commit(proposals jsonb, new_bodies jsonb)
+-- `proposals` is from `backend._plan`, by owner. `new_bodies` has bodies by key, and `packed` has the entries
+-- end to end. Gives for each proposal the time, whether it is committed and, if it is not, the current
+-- version and state.
+CREATE FUNCTION {prefix}commit(proposals jsonb, new_bodies jsonb, packed bytea)
 RETURNS TABLE (moment float8, accepted bool, current_version bytea, current_state bytea) {plpgsql} AS $$
 DECLARE
     proposal jsonb; change jsonb; note jsonb; who bytea; seen bytea; announcement text; body_change record;
@@ -152,16 +155,23 @@ BEGIN
             IF change ? 'dropped' THEN
                 WITH gone AS (
                     DELETE FROM {schema}.entries WHERE ctid = ANY (ARRAY(
-                        SELECT (SELECT ctid FROM {schema}.entries WHERE owner = who AND seq = wanted::bigint)
-                        FROM jsonb_array_elements(change->'dropped') AS wanted
+                        SELECT address FROM jsonb_array_elements(change->'dropped') AS wanted, LATERAL (
+                            SELECT ctid AS address FROM {schema}.entries WHERE owner = who
+                            AND seq BETWEEN (wanted->0)::bigint AND (wanted->1)::bigint OFFSET 0
+                        ) AS one
                     )) RETURNING body_key
                 ) SELECT array_agg(body_key) INTO keys FROM gone WHERE body_key IS NOT NULL;
                 freed := freed || keys;
             END IF;
             IF change ? 'entries' THEN
                 INSERT INTO {schema}.entries
-                SELECT who, (e->0)::bigint, (e->1)::int, (e->>2)::float8, e->>3, decode(e->>4, 'base64')
-                FROM jsonb_array_elements(change->'entries') AS e;
+                SELECT who, first + n - 1, status, expires, body_key,
+                    substr(packed, bounds[n] + 1, bounds[n + 1] - bounds[n])
+                FROM (
+                    SELECT (e->0)::bigint, (e->1)::int, (e->>2)::float8, e->>3, (e->>4)::int[]
+                    FROM jsonb_array_elements(change->'entries') AS e OFFSET 0
+                ) AS ranges (first, status, expires, body_key, bounds),
+                generate_series(1, cardinality(bounds) - 1) AS n;
             END IF;
             IF change ? 'body_keys' THEN
                 gained := gained || ARRAY(SELECT jsonb_array_elements_text(change->'body_keys'));
