@@ -11,48 +11,22 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from .processes import CHECKOUT
+from .published import DETAILS, HEADLINE
 from .report import number
 
-TITLES = {
-    "peers": "Against each peer",
-    "shapes": "Other bodies, and replies",
-    "ways": "Other ways to use it",
-    "steady": "A steady flow from afar",
-    "durable": "Durable stores and the outbox",
-    "costs": "Backlogs and absent members",
-    "idle": "Idle clients",
-    "crowd": "A large crowd",
-    "fanout": "A publish on each store",
-    "topics": "Topics",
-    "jobs": "Job queues",
-    "shell": "The command line",
-    "scale": "Ten times the size",
-    "soak": "A million messages",
-    "wrangler": "The wrangler",
-}
-COLUMNS = {
-    "python-socketio, polling": "socketio polling",
-    "python-socketio, WebSocket": "socketio WebSocket",
-    "paho-mqtt, QoS 1": "paho-mqtt",
-}
-PAHO = "paho-mqtt, QoS 1"
-HEADLINE = {
-    "peers": [
-        "Up, send",
-        "Down, send",
-        "Down, send_many",
-        "Request and reply, on uvicorn",
-        "Request and reply, on gthread",
-        "One message down",
-        "1 MB bodies, up",
-    ],
-    "steady": [f"Age of 100 messages a second at 50 ms, {way}" for way in ("up", "down")],
-    "idle": ["A publish reaches 5,000 clients"],
-}
+Row = dict[str, Any]
+
+MAIN_PEERS = "python-socketio", "Celery", "launchdarkly"
 
 
-def _unit(row: dict[str, Any]) -> str:
-    return "/s" if "second" in row["unit"] else "" if row["unit"] == "count" else f" {row['unit']}"
+def _ours(row: Row) -> str:
+    unit = "/s" if "second" in row["unit"] else f" {row['unit']}"
+    return number(next(iter(row["medians"].values()))) + unit
+
+
+def _peer(row: Row) -> str:
+    """Of python-socketio's transports, the one that did better."""
+    return str(min((name for name in row["ratios"] if name.startswith(MAIN_PEERS)), key=row["ratios"].get))
 
 
 def _csv(cells: list[list[str]]) -> str:
@@ -60,130 +34,87 @@ def _csv(cells: list[list[str]]) -> str:
     return "\n   ".join([".. csv-table::", ":header-rows: 1\n", *lines])
 
 
-def _rivals(row: dict[str, Any]) -> dict[str, str | None]:
-    """Who stands in each column of the headline: for python-socketio, the transport that did better."""
-    ratios = row["ratios"]
-    transports = [name for name in ratios if name.startswith("python-socketio")]
-    return {
-        "python-socketio": min(transports, key=ratios.get, default=None),
-        "paho-mqtt": PAHO if PAHO in ratios else None,
-    }
-
-
-def headline(rows: list[dict[str, Any]]) -> str:
-    cells = [["Measure", "simpleio", "python-socketio", "paho-mqtt"]]
-    for row in rows:
-        shown = [
-            f"{number(row['medians'][name])} ({row['ratios'][name]:.2f}x)" if name else ""
-            for name in _rivals(row).values()
-        ]
-        cells.append([row["measure"], number(row["medians"]["simpleio"]) + _unit(row), *shown])
+def headline(rows: dict[str, Row]) -> str:
+    cells = [["Measure", "simpleio", "Peer", "Times better"]]
+    for title, row in rows.items():
+        peer = _peer(row)
+        theirs = f"{peer.partition(',')[0]}: {number(row['medians'][peer])}"
+        cells.append([title, _ours(row), theirs, f"{row['ratios'][peer]:.2f}"])
     return _csv(cells)
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    peers = [name for name in COLUMNS if any(name in row["medians"] for row in rows)]
-    cells = [["Measure", "simpleio", *(COLUMNS[name] for name in peers), "Compared with"]]
-    for row in rows:
-        (first, ours), *others = row["medians"].items()
-        shown = {name: f"{number(value)} ({row['ratios'].get(name, 1):.2f}x)" for name, value in others}
-        own = number(ours) + _unit(row) + ("" if first == "simpleio" else f" ({first})")
-        columns = [shown.pop(name, "") for name in peers]
-        cells.append(
-            [row["measure"], own, *columns, "; ".join(f"{name}: {text}" for name, text in shown.items())]
-        )
-    if not any(line[-1] for line in cells[1:]):
-        cells = [line[:-1] for line in cells]
+def details(rows: dict[str, Row]) -> str:
+    cells = [["Measure", "simpleio", "Compared with (times better)"]]
+    for title, row in rows.items():
+        ratios = row["ratios"]
+        names = [name for name in ratios if not name.startswith("python-socketio") or name == _peer(row)]
+        others = [f"{name}: {number(row['medians'][name])} ({ratios[name]:.2f})" for name in names]
+        cells.append([title, _ours(row), "; ".join(others)])
     return _csv(cells)
 
 
-def chart(rows: list[dict[str, Any]], path: Path) -> None:
+def chart(rows: dict[str, Row], path: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "simpleio"}
-    figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
-    for at, label in enumerate(("python-socketio", "paho-mqtt")):
-        found = {n: row["ratios"][name] for n, row in enumerate(rows) if (name := _rivals(row)[label])}
-        places = [n + (at - 0.5) * 0.38 for n in found]
-        bars = axes.barh(places, [ratio - 1 for ratio in found.values()], 0.38, left=1, label=label)
-        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in found.values()], padding=2, fontsize=8)
-    ratios = [row["ratios"][name] for row in rows for name in _rivals(row).values() if name]
+    figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
+    ratios = [row["ratios"][_peer(row)] for row in rows.values()]
+    colours = ["tab:blue" if ratio > 1 else "tab:orange" for ratio in ratios]
+    bars = axes.barh(list(rows), [ratio - 1 for ratio in ratios], 0.6, left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=2, fontsize=8)
     axes.set(xscale="log", xlabel="Times better than the peer (left of 1, the peer wins)")
     axes.set_xticks([0.2, 0.5, 1, 2, 5, 10, 30], ["0.2", "0.5", "1", "2", "5", "10", "30"])
     axes.set_xlim(min([1, *ratios]) / 2, max([1, *ratios]) * 2)
-    axes.set_yticks(range(len(rows)), [row["measure"] for row in rows])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None})
 
 
-def merge(documents: list[dict[str, Any]]) -> dict[str, Any]:
-    """A later suite replaces an earlier one, unless it failed and the earlier one did not."""
-    suites: dict[str, Any] = {}
-    versions: dict[str, str] = {}
-    for document in documents:
-        versions |= document["versions"]
-        for name, suite in document["suites"].items():
-            if not suite["failure"] or name not in suites or suites[name]["failure"]:
-                suites[name] = {**suite, "runs": document["runs"]}
-    return {**documents[-1], "versions": versions, "suites": suites}
+def choose(documents: list[dict[str, Any]], wanted: list[tuple[str, str, str]]) -> dict[str, Row]:
+    """The rows by their titles. A later document's replaces an earlier one's."""
+    found = {
+        (name, row["measure"]): row
+        for document in documents
+        for name, suite in document["suites"].items()
+        for row in suite["rows"]
+    }
+    if missing := [f"{suite}: {measure}" for _, suite, measure in wanted if (suite, measure) not in found]:
+        sys.exit("\n".join(["The results lack these rows:", *missing]))
+    return {title: found[suite, measure] for title, suite, measure in wanted}
 
 
-def figures(results: dict[str, Any], page: str) -> str:
-    """A suite that has no results keeps the table that it has in ``page``."""
-    machine = "{processor}, {cores} cores, {memory_gib} GiB, {system}".format(**results["hardware"])
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    runs = " or ".join(map(str, sorted({suite["runs"] for suite in results["suites"].values()})))
-    setting = f"Medians of {runs} runs on {machine}; {results['python']}; {versions}."
-    parts = [textwrap.fill(setting, 110, break_on_hyphens=False)]
-    for name, title in TITLES.items():
-        suite = results["suites"].get(name)
-        if suite and suite["rows"]:
-            parts += [f"{title}\n{'~' * len(title)}", table(suite["rows"])]
-            parts += [note for note in suite["notes"] if note.startswith("Skipped")]
-            if suite["failure"]:
-                parts.append("This suite did not finish, so some of its rows are missing.")
-        elif kept := re.search(rf"^{title}\n~+\n.*?(?=\n\n[^\n]+\n~+\n|\n\n\.\. end)", page, re.M | re.S):
-            parts.append(kept[0])
-        if not suite or suite["failure"]:
-            print(f"{name}: {suite['failure'] if suite else 'no results'}", file=sys.stderr)
-    return "\n\n".join(parts)
+def setting(documents: list[dict[str, Any]]) -> str:
+    machine = "{processor}, {cores} cores, {memory_gib} GiB, {system}".format(**documents[-1]["hardware"])
+    versions = {name: version for document in documents for name, version in document["versions"].items()}
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items() if "simpleio" not in name)
+    runs = " or ".join(map(str, sorted({document["runs"] for document in documents})))
+    text = f"Medians of {runs} runs on {machine}; {documents[-1]['python']}; {listed}."
+    return textwrap.fill(text, 110, break_on_hyphens=False)
 
 
-def fill(text: str, part: str, content: str) -> str:
+def fill(path: Path, part: str, content: str) -> None:
     """Replace what is between the comments ``.. begin PART`` and ``.. end PART``."""
     begin, end = f".. begin {part}\n", f".. end {part}\n"
-    text, count = re.subn(
-        f"{re.escape(begin)}.*?{re.escape(end)}", lambda _: f"{begin}\n{content}\n\n{end}", text, flags=re.S
-    )
+    pattern, text = f"{re.escape(begin)}.*?{re.escape(end)}", path.read_text("utf-8")
+    text, count = re.subn(pattern, lambda _: f"{begin}\n{content}\n\n{end}", text, flags=re.S)
     if count != 1:
-        sys.exit(f"expected one {begin.strip()!r} with its {end.strip()!r}")
-    return text
+        sys.exit(f"expected one {begin.strip()!r} with its {end.strip()!r} in {path}")
+    path.write_text(text, "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.page", description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="later ones replace a suite")
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="later ones replace a row")
     parser.add_argument("--root", type=Path, default=CHECKOUT, help="a copy of the checkout to write to")
     arguments = parser.parse_args()
     documents = [json.loads(path.read_text()) for path in arguments.files]
     if any(document["quick"] for document in documents) and arguments.root.resolve() == CHECKOUT:
         parser.error("--quick figures mean nothing: give --root a copy to write them to")
-    results = merge(documents)
-    rows = []
-    for name, measures in HEADLINE.items():
-        found = {row["measure"]: row for row in results["suites"].get(name, {}).get("rows", [])}
-        rows += [found[measure] for measure in measures if measure in found]
-        for measure in measures:
-            if measure not in found:
-                print(f"the headline lacks {measure!r}, from {name}", file=sys.stderr)
-    if not rows:
-        parser.error(f"the headline needs results of {', '.join(HEADLINE)}")
-    page, readme = arguments.root / "docs/performance.rst", arguments.root / "README.rst"
-    texts = {path: fill(path.read_text("utf-8"), "headline", headline(rows)) for path in (page, readme)}
-    texts[page] = fill(texts[page], "figures", figures(results, texts[page]))
-    for path, text in texts.items():
-        path.write_text(text, "utf-8")
-    chart(rows, page.with_suffix(".svg"))
+    main_rows, other_rows = choose(documents, HEADLINE), choose(documents, DETAILS)
+    page = arguments.root / "docs/performance.rst"
+    for path in page, arguments.root / "README.rst":
+        fill(path, "headline", headline(main_rows))
+    fill(page, "details", details(other_rows))
+    fill(page, "setting", setting(documents))
+    chart(main_rows, page.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

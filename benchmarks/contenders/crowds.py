@@ -89,7 +89,7 @@ class Ours(Line):
 
     def greet(self) -> Iterator[None]:
         number = self.number
-        self.fields = {"client": f"user-{number}", "stream": f"stream-{number}", "run": f"run-{number}"}
+        self.fields = {"client": f"user-{number}", "stream": f"stream-{number}", "run": f"stream-{number}"}
         self.ask("POST", body=json.dumps(self.fields))
         yield
         self.fields["session"] = self.answer()["session"]

@@ -20,19 +20,24 @@ STEP = 1.15  # from one rate that is tried to the next
 def run(plan: Plan, report: Report) -> None:
     crowds.room_for(11_000)
     with ExitStack() as stack:
-        urls = {}
-        for name, start in stores.ALL.items():
-            try:
-                urls[name] = stack.enter_context(start())
-            except Unavailable as why:
-                report.note(f"Skipped {name}: {why}.")
-        costs = _costs(plan, report, urls)
-        _capacities(plan, report, urls, costs)
+        costs = _costs(plan, report, _empty_stores(stack, report))
+    with ExitStack() as stack:
+        _capacities(plan, report, _empty_stores(stack, report), costs)
+
+
+def _empty_stores(stack: ExitStack, report: Report) -> dict[str, str]:
+    urls = {}
+    for name, start in stores.ALL.items():
+        try:
+            urls[name] = stack.enter_context(start())
+        except Unavailable as why:
+            report.note(f"Skipped {name}: {why}.")
+    return urls
 
 
 def _costs(plan: Plan, report: Report, urls: dict[str, str]) -> dict[str, float]:
     """Returns each contender's milliseconds for a message up."""
-    count, seconds = (20, 0.5) if plan.quick else (500, 3)
+    count, seconds = (20, 0.5) if plan.quick else (500, 2)
     with ExitStack() as stack:
 
         def gather(kind: type[users.User], url: str = "memory://", plain: bool = False) -> Site:
@@ -57,7 +62,7 @@ def _costs(plan: Plan, report: Report, urls: dict[str, str]) -> dict[str, float]
 
 
 def _capacities(plan: Plan, report: Report, urls: dict[str, str], costs: dict[str, float]) -> None:
-    count, seconds = (50, 0.2) if plan.quick else (5000, 3)
+    count, seconds = (10, 0.6) if plan.quick else (5000, 3)
     most, at_twice = {}, {}
     for name, url in {**urls, WEBSOCKET: "memory://"}.items():
         with users.gather(users.SocketIO if name == WEBSOCKET else users.Ours, count, url) as site:
