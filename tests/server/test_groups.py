@@ -150,3 +150,42 @@ def test_a_message_leaves_nothing_for_the_garbage_collector(new_server):
         assert asyncio.run(scenario()) < 5000  # other tests' threads may leave some
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_one_users_failed_commit_fails_no_other_in_its_group(new_server, store):
+    server, _ = echo_server(new_server)
+    users = [f"user {number}" for number in range(40) if tag_of(f"user {number}") != tag_of("bob")]
+
+    async def scenario(database):
+        sessions = {user: (await post(server, user, client="c"))[1]["session"] for user in [*users, "bob"]}
+        acks = [{"type": "ack", "id": server.send("bob", 1).id}]
+        database.set(record_keys(tag_of("bob"), "bob")[1], "of the wrong type")
+        asks = [ask(server, user, sessions[user], 1) for user in users]
+        asks.insert(20, post(server, "bob", client="c", session=sessions["bob"], messages=acks))
+        return await asyncio.gather(*asks)
+
+    with redis.Redis.from_url(store) as database:
+        answers = asyncio.run(scenario(database))
+    assert answers.pop(20)[0] == 503 and answers == [[[user, 1]] for user in users]
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_handlers_result_is_recorded_although_the_loop_then_stops(new_server):
+    (server, _), (other, runs), loop = (
+        echo_server(new_server),
+        echo_server(new_server),
+        asyncio.new_event_loop(),
+    )
+
+    @server.on()
+    async def stop(message):
+        loop.stop()
+        return "done"
+
+    session = loop.run_until_complete(post(server, "alice", client="c"))[1]["session"]
+    request = loop.create_task(ask(server, "alice", session, 1))
+    loop.run_forever()
+    eventually(lambda: asyncio.run(ask(other, "alice", session, 1)) == ["done"])
+    assert loop.run_until_complete(request) == ["done"] and not runs
+    loop.close()

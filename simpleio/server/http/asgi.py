@@ -16,6 +16,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 from ..._foreign import django_orm, web_servers
+from ..._system.loops import bridge_to
 from ...errors import Closed, ProtocolError, StoreError, TransportError
 from ..steps import (
     Ask,
@@ -207,7 +208,7 @@ class _AsgiDriver:
     def _host(self) -> LoopHost:
         runtime, loop = self._runtime, asyncio.get_running_loop()
         if (host := runtime.hosts.get(loop)) is None:
-            groups = Groups(runtime.transactor, runtime.pools.store)
+            groups = Groups(runtime.transactor, runtime.pools.store, bridge_to(loop))
             host = runtime.hosts[loop] = LoopHost(runtime.waiters, groups, runtime.rules.timings.stall)
         return host
 

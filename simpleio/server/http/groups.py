@@ -3,72 +3,86 @@
 Alone, each would take a hop to a thread and a commit of its own. So one group at a time goes to the store,
 and what is asked for meanwhile is the next. The busier the worker, the less each transaction costs.
 
-Invariant: one record's trouble, be it a refusal, a lock, damaged data or a node that is down, keeps no other
-waiting for more than `LONGEST_WAIT_S`. Whoever the group cannot serve at once goes on alone.
+Invariants: a transaction that has been asked for is run even if the loop never turns again, since it may be
+the record of a handler that has run. And one record's trouble, be it a refusal, a lock or damaged data, fails
+no other: whoever the group cannot serve at once goes on alone.
 """
 
 import asyncio
+import contextlib
+import threading
+from collections import deque
 from functools import partial
 from typing import Any
 
+from ..._system.loops import Bridge
 from ...errors import TransportError
 from ..log.log import Log
 from ..stores.contract import Skipped
 from ..transactor import Action, Transactor
-from .work_pools import WorkPool, settle
+from .work_pools import WorkPool, run_for, settle
 
 RECORDS_A_GROUP = 250
-LONGEST_WAIT_S = 0.01  # for the group ahead
+LONGEST_WAIT_S = 0.01  # for the group ahead, which may be stuck
 
-Group = dict[str, tuple[Action[Any], "asyncio.Future[Any]"]]  # by key
+Asked = tuple[Action[Any], "asyncio.Future[Any]"]
 
 
 class Groups:
-    """Those of one event loop."""
+    """Those of the event loop that ``bridge`` leads to. A group belongs to no request's context."""
 
-    def __init__(self, transactor: Transactor, pool: WorkPool) -> None:
+    def __init__(self, transactor: Transactor, pool: WorkPool, bridge: Bridge) -> None:
         self._transactor = transactor
         self._pool = pool
-        self._waiting: list[Group] = []
-        self._starter: asyncio.Handle | None = None  # while any are waiting
-        self._at_the_store = 0
+        self._bridge = bridge
+        self._waiting: deque[tuple[str, Asked]] = deque()
+        self._collecting = threading.Lock()  # held from when a thread is called until it has taken its group
+        self._at_the_store = threading.Lock()
 
     def transact(self, key: str, action: Action[Any], future: "asyncio.Future[Any]") -> None:
         """Settle ``future`` with the action's result. The action runs even if that is cancelled."""
-        if not self._waiting:
-            loop = future.get_loop()
-            soon = partial(loop.call_later, LONGEST_WAIT_S) if self._at_the_store else loop.call_soon
-            self._starter = soon(self._start)
-        if not self._waiting or len(self._waiting[-1]) == RECORDS_A_GROUP or key in self._waiting[-1]:
-            self._waiting.append({})
-        self._waiting[-1][key] = action, future
+        self._waiting.append((key, (action, future)))
+        self._call_a_thread()
 
-    def _start(self) -> None:
-        groups, self._waiting, self._starter = self._waiting, [], None
-        self._at_the_store += len(groups)
-        for group in groups:
-            self._pool.start(partial(self._run, group), partial(self._finish, group))
+    def _call_a_thread(self) -> None:
+        if self._waiting and self._collecting.acquire(blocking=False):
+            try:
+                self._pool.submit(self._run_next)
+            except RuntimeError:  # none can be started, so the next transaction tries again
+                self._collecting.release()
+                raise
 
-    def _run(self, group: Group) -> list[Any]:
-        if len(group) == 1:
+    def _run_next(self) -> None:
+        has_turn = self._at_the_store.acquire(timeout=LONGEST_WAIT_S)
+        group: dict[str, Asked] = {}
+        while self._waiting and len(group) < RECORDS_A_GROUP and self._waiting[0][0] not in group:
+            group.update([self._waiting.popleft()])
+        self._collecting.release()
+        with contextlib.suppress(RuntimeError):
+            self._call_a_thread()
+        try:
+            results = self._run(group)
+        except BaseException as error:
+            results = [error] * len(group)
+        if has_turn:
+            self._at_the_store.release()
+        for (key, (action, future)), result in zip(group.items(), results, strict=True):
+            if isinstance(result, Skipped):
+                alone = partial(
+                    run_for, future, self._bridge, partial(self._transactor.transact, key, action)
+                )
+                with contextlib.suppress(RuntimeError):
+                    self._pool.submit(alone)
+                    continue
+            self._bridge.call(partial(settle, future, result, isinstance(result, BaseException)))
+
+    def _run(self, group: dict[str, Asked]) -> list[Any]:
+        if len(group) <= 1:
             return [self._transactor.transact(key, action) for key, (action, _) in group.items()]
         return self._transactor.transact_each(list(group), partial(_act, group), False)
 
-    def _finish(self, group: Group, results: Any, failure: BaseException | None) -> None:
-        self._at_the_store -= 1
-        if self._starter is not None and not self._at_the_store:
-            self._starter.cancel()
-            self._start()
-        for (key, (action, future)), result in zip(
-            group.items(), results or [failure] * len(group), strict=True
-        ):
-            if isinstance(result, Skipped):
-                self._pool.start(partial(self._transactor.transact, key, action), partial(settle, future))
-            else:
-                settle(future, result, result if isinstance(result, BaseException) else None)
 
-
-def _act(group: Group, log: Log[Any]) -> Any:
+def _act(group: dict[str, Asked], log: Log[Any]) -> Any:
     """A refusal is for its own request, so it is a result too."""
     try:
         return group[log.transaction.key][0](log)

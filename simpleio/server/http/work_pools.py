@@ -7,6 +7,7 @@ so that one kind cannot starve another.
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,9 +17,6 @@ from ..._system.loops import Bridge, bridge_to
 from .auth import LOGINS_AT_ONCE
 
 T = TypeVar("T")
-
-#: Is called on the loop with a job's result, or else with what it raised. It must not raise.
-Done = Callable[[Any, BaseException | None], object]
 
 STORE_THREADS = 16
 HANDLER_THREADS = 64  # batches of plain handlers that run at once; others wait for a turn
@@ -31,20 +29,27 @@ class Unstoppable(asyncio.Future[T]):
         return False
 
 
-def settle(future: "asyncio.Future[Any]", result: object, failure: BaseException | None) -> None:
+def settle(future: "asyncio.Future[Any]", outcome: Any, has_failed: bool) -> None:
     if future.done():
         return
-    if failure is None:
-        future.set_result(result)
+    if not has_failed:
+        future.set_result(outcome)
     else:  # a future cannot carry StopIteration
-        future.set_exception(RuntimeError(repr(failure)) if type(failure) is StopIteration else failure)
+        future.set_exception(RuntimeError(repr(outcome)) if type(outcome) is StopIteration else outcome)
+
+
+def run_for(future: "asyncio.Future[Any]", bridge: Bridge, job: Callable[[], object]) -> None:
+    """On a thread. A job whose future has been cancelled does not run."""
+    try:
+        result = None if future.cancelled() else job()
+    except BaseException as error:
+        bridge.call(partial(settle, future, error, True))
+    else:
+        bridge.call(partial(settle, future, result, False))
 
 
 class WorkPool:
-    """Threads that start when they are needed. A job sees its caller's context variables.
-
-    ``asyncio.wrap_future`` gives no way to settle many futures from one job, as a group does.
-    """
+    """Threads that start when they are needed."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name = f"simpleio-{name}"
@@ -53,36 +58,34 @@ class WorkPool:
     def __call__(
         self, job: Callable[[], T], future: "asyncio.Future[Any] | None" = None
     ) -> asyncio.Future[T]:
-        """A job whose future is cancelled before it starts does not run."""
-        outcome = asyncio.get_running_loop().create_future() if future is None else future
-        self.start(lambda: None if outcome.cancelled() else job(), partial(settle, outcome))
-        return outcome
+        """The job sees its caller's context variables."""
+        loop = asyncio.get_running_loop()
+        future = loop.create_future() if future is None else future
+        self.submit(partial(contextvars.copy_context().run, run_for, future, bridge_to(loop), job))
+        return future
 
-    def start(self, job: Callable[[], object], done: Done) -> None:
-        bridge = bridge_to(asyncio.get_running_loop())
-        work = partial(contextvars.copy_context().run, _run, job, done, bridge)
+    def submit(self, job: Callable[[], object]) -> None:
+        """Either ``job`` runs once, or this raises RuntimeError: no thread can be started."""
+        claim = threading.Lock()  # an executor that raises may have queued the job all the same
+
+        def run_once() -> None:
+            if claim.acquire(blocking=False):
+                job()
+
         try:
-            self._executor.submit(work)
-        except RuntimeError:  # closed, but a batch that crossed the close must still be recorded
+            self._executor.submit(run_once)
+        except RuntimeError:  # it may be closed, but a batch that crossed the close must still be recorded
             spare = ThreadPoolExecutor(1, self._name)
             try:
-                spare.submit(work)
-            except RuntimeError as error:  # no thread can be started
-                bridge.call(partial(done, None, error))
+                spare.submit(run_once)
+            except RuntimeError:
+                if claim.acquire(blocking=False):
+                    raise
             spare.shutdown(wait=False)
 
     def close(self) -> None:
         """Each thread ends as soon as it has no work."""
         self._executor.shutdown(wait=False)
-
-
-def _run(job: Callable[[], object], done: Done, bridge: Bridge) -> None:
-    try:
-        result = job()
-    except BaseException as error:
-        bridge.call(partial(done, None, error))
-    else:
-        bridge.call(partial(done, result, None))
 
 
 class WorkPools:

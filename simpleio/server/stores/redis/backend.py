@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ....errors import StoreError
 from ....protocol.ids import TOKEN_LENGTH
 from ...log.records import RESERVED, Entry
 from ...log.transaction import damaged, decode
@@ -210,12 +211,26 @@ class RedisBackend:
         return [found if is_current else Conflict(_snapshot(found)) for is_current, found in answers]
 
     def commit(self, proposals: Sequence[Proposal[RedisTransaction]]) -> list[Verdict]:
-        commands, hoped = [], list[Snapshot]()
+        commands, parts = [], []
         for tag, some in groupby(proposals, lambda proposal: scripts.tag_of(proposal.key)):
             commit = _Commit(tag, self._channels, self._even_if_full)
-            hoped += map(commit.add, some)
-            commands.append((tag, commit.command()))
-        return [
-            Verdict(True, after) if answer == 1 else Verdict(False, _snapshot(answer))
-            for after, answer in zip(hoped, self._timed(commands), strict=True)
-        ]
+            parts.append((tag, [(proposal.seen, commit.add(proposal)) for proposal in some]))
+            commands.append(commit.command())
+        asked, verdicts = time.monotonic(), list[Verdict]()
+        for (tag, snapshots), answer in zip(parts, self._answers_or_errors(commands), strict=True):
+            if isinstance(answer, StoreError):
+                verdicts += [Verdict(False, seen, answer) for seen, _ in snapshots]
+                continue
+            self._clocks[tag].learn(answer[0] / 1e6, asked)
+            for (_, after), said in zip(snapshots, answer[1:], strict=True):
+                verdicts.append(Verdict(True, after) if said == 1 else Verdict(False, _snapshot(said)))
+        return verdicts
+
+    def _answers_or_errors(self, commands: list[Command]) -> list[Any]:
+        """One tag's node may be down while the others commit."""
+        try:
+            return self._run(commands)
+        except StoreError as error:
+            if len(commands) == 1 or (answers := vars(error).pop("answers", None)) is None:
+                raise
+            return [error if each is None else each for each in answers]

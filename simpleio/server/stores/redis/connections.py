@@ -32,7 +32,6 @@ from redis.retry import Retry
 from ...._foreign.redis_py import socket_of
 from ...._system.forks import keep_from_children
 from ....errors import StoreError
-from ..remote.queries import or_raise
 from .scripts import Script
 
 CONNECTIONS = 8  # in each process, one of them for announcements
@@ -164,8 +163,17 @@ def _exchange(connection: Any, commands: Sequence[Command], asking: bool = False
     return answers
 
 
+def all_answered(answers: list[Any]) -> list[Any]:
+    """Raises the first that is an error, with all of them as its ``answers``, in which it is itself None."""
+    for answer in answers:
+        if isinstance(answer, Exception):
+            vars(answer)["answers"] = [None if each is answer else each for each in answers]
+            raise answer
+    return answers
+
+
 def _run_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    return list(map(or_raise, _exchange(connection, commands)))
+    return all_answered(_exchange(connection, commands))
 
 
 def _is_idle(connection: Any) -> bool:
@@ -211,11 +219,11 @@ class RedisConnections:
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            return list(map(or_raise, self.exchange(commands)))
+            return all_answered(self.exchange(commands))
         except ReadOnly:
             if len(commands) > 1:  # the earlier ones may have run
                 raise
-        return list(map(or_raise, self.exchange(commands)))
+        return all_answered(self.exchange(commands))
 
     def exchange(self, commands: Sequence[Command], asking: bool = False) -> list[Any]:
         """Gives refusals as answers. If it raises `NotSent` or `ReadOnly`, none of the commands ran."""

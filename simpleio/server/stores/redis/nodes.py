@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 from ....errors import StoreError
-from ..remote.queries import or_raise
 from .connections import (
     PATIENCE_S,
     RECHECK_S,
@@ -24,6 +23,7 @@ from .connections import (
     RedisConnections,
     RedisRefusal,
     RunCommands,
+    all_answered,
 )
 from .discovery import Primaries, discover, slot_of
 from .scripts import FORMAT_KEY, Script
@@ -139,17 +139,20 @@ class Nodes:
         deadline = time.monotonic() + PATIENCE_S
         for address, some in places.items():
             for at, answer in zip(some, self._exchange(address, [commands[at] for at in some]), strict=True):
-                answers[at] = self._follow(commands[at], address, answer, deadline)
-        return answers
+                try:
+                    answers[at] = self._follow(commands[at], address, answer, deadline)
+                except StoreError as error:  # its slot has no primary now
+                    answers[at] = error
+        return all_answered(answers)
 
     def _exchange(self, address: Address, commands: list[Command], asking: bool = False) -> list[Any]:
         try:
             return self._node(address).exchange(commands, asking)
         except (NotSent, ReadOnly) as error:
             return [error] * len(commands)
-        except StoreError:
+        except StoreError as error:
             self._look_at = 0.0
-            raise
+            return [error] * len(commands)
 
     def _follow(self, command: Command, address: Address, answer: Any, deadline: float) -> Any:
         key = _key_of(command)
@@ -171,7 +174,7 @@ class Nodes:
             answer = self._exchange(address, [command], asking)[0]
         if isinstance(answer, RedisRefusal):  # the cluster may be down, and come back with other primaries
             self._look_at = min(self._look_at, self._looked_at + LOOK_SOON_S)
-        return or_raise(answer)
+        return answer
 
     def subscribe(self, channel: str, hear: Callable[[bytes | None], None]) -> None:
         """Any node of a cluster hears every channel. A failover may lose some, so it subscribes anew."""

@@ -28,7 +28,7 @@ from ...log.transaction import Damaged, Transaction
 from ...rules import Timings
 from ..buffered import BufferedTransaction
 from ..contract import Skipped, T
-from .queries import Fetch, Postponed, Query, Reads, fetch_alone
+from .queries import Fetch, Postponed, Query, Reads, fetch_alone, or_raise
 
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
@@ -125,6 +125,7 @@ class Proposal(Generic[B]):
 class Verdict(NamedTuple):
     committed: bool
     current: Snapshot
+    error: StoreError | None = None  # its part of a commit has failed, and others have not
 
 
 class Backend(Protocol[B]):
@@ -248,7 +249,7 @@ class OptimisticStore(Generic[B]):
         seen = self._cache.get(key) if self._clock_of(key).known else self._backend.read([key])[0]
         started = time.monotonic()
         for _ in range(FREE_RUNS):
-            proposal, (committed, seen) = self._run_and_commit(key, seen, "", action)
+            proposal, (committed, seen, _) = self._run_and_commit(key, seen, "", action)
             if committed:
                 return proposal
             if time.monotonic() - started > SLOW_S:
@@ -299,7 +300,7 @@ class OptimisticStore(Generic[B]):
 
     def _commit(self, proposals: list[Proposal[B]]) -> list[Verdict]:
         verdicts = self._backend.commit(proposals)
-        for proposal, (committed, current) in zip(proposals, verdicts, strict=True):
+        for proposal, (committed, current, _) in zip(proposals, verdicts, strict=True):
             if committed and proposal.transaction is not None:
                 current = Snapshot(current.version, current.saved, _worth_caching(proposal.transaction))
             self._cache.put(proposal.key, current)
@@ -371,7 +372,7 @@ class OptimisticStore(Generic[B]):
         action: Callable[[Transaction], T],
         results: dict[str, T | StoreError],
     ) -> None:
-        """Adds the results of those that commit."""
+        """Adds the results of those that commit. An action that raises is left to do so alone."""
         reads = Reads(self._backend.fetch)
         left = list(zip(keys, seen, strict=True))
         while left:
@@ -411,11 +412,11 @@ class OptimisticStore(Generic[B]):
             results.update((proposal.key, error) for proposal in proposals)
             raise
         for proposal, verdict in zip(proposals, verdicts, strict=True):
-            if not verdict.committed:
-                continue
-            if proposal.error is None:
+            if verdict.error is not None:
+                results[proposal.key] = verdict.error
+            elif verdict.committed and proposal.error is None:
                 results[proposal.key] = proposal.result
-            elif isinstance(proposal.error, Damaged):
+            elif verdict.committed and isinstance(proposal.error, Damaged):
                 results[proposal.key] = proposal.error
-            else:
-                raise proposal.error
+        for verdict in verdicts:
+            or_raise(verdict.error)
