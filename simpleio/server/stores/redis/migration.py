@@ -183,7 +183,7 @@ def _migrate_user(run: RunCommands, backend: RedisBackend, clock: StoreClock, ta
         if _convert(transaction, dict(zip(found[::2], found[1::2], strict=True))):
             mark = Snapshot(UNCONVERTED, b"")
             proposal = Proposal(user, mark, clock.now(), new_token(), transaction=transaction)
-            committed, current = backend.commit([proposal])[0]
+            committed, current, _ = backend.commit([proposal])[0]
             if not committed and current.version == UNCONVERTED:
                 raise StoreError("Redis: a user's data could not be migrated yet")
     run([_script(_FINISH, keys, user, UNCONVERTED)])
