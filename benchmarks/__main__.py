@@ -10,12 +10,12 @@ import traceback
 from pathlib import Path
 
 from . import suites
+from .published import DETAILS, HEADLINE
 from .report import Report
 from .trials import Plan
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
-FIRST = ["peers", "steady", "idle"]  # the headline's
-DEFAULT = [*FIRST, *(name for name in SUITES if name not in (*FIRST, "soak"))]
+DEFAULT = list(dict.fromkeys(suite for _, suite, _ in HEADLINE + DETAILS))
 
 
 class TimedOut(BaseException):
@@ -29,7 +29,7 @@ def _time_out(*_: object) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time simpleio and its peers.")
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all but soak)"
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: those in the manual)"
     )
     parser.add_argument("--runs", type=int, metavar="N", help="samples of each (default: 5; 1 if quick)")
     parser.add_argument("--quick", action="store_true", help="tiny counts: a smoke test, not a measurement")
