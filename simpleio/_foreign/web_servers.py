@@ -210,6 +210,15 @@ def limited_stalls(environ: Mapping[str, Any], seconds: float) -> Iterator[None]
         _swap_stall_limit(connection, before)
 
 
+def has_hung_up(environ: Mapping[str, Any]) -> bool:
+    """False where that cannot be known: off Linux, or if the web server does not show its socket."""
+    connection: Any = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+    with contextlib.suppress(AttributeError, TypeError, ValueError, OSError):
+        (poll := select.poll()).register(connection, select.POLLRDHUP)
+        return bool(poll.poll(0))
+    return False
+
+
 def _swap_stall_limit(connection: Any, milliseconds: int) -> int:
     """Returns the earlier one. Does nothing where there is no TCP socket, or it is closed."""
     with contextlib.suppress(AttributeError, OSError):

@@ -1,10 +1,11 @@
 """Workers as processes: signals, exits, forks, and jobs that take all that the process has."""
 
 import signal
+import sys
 import time
 
 import pytest
-from support import PATIENCE, Seen
+from support import PATIENCE, Seen, eventually
 
 WORKER = """
     import os, sys, time, simpleio
@@ -146,3 +147,17 @@ def test_a_child_that_a_job_forks_has_no_claim_and_takes_no_job(site, programs):
     process = programs.python(code, site.url)
     assert [job.result(PATIENCE) for job in jobs] == [[0, process.pid]] * 2
     assert seen == ["from the child"] and jobs[0].status().progress is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a hang-up to a WSGI application")
+def test_a_killed_idle_worker_is_given_no_job(programs, new_server, on_werkzeug, new_client):
+    server = new_server(max_held=5)
+    server.may_work(lambda user, queue: True)
+    url = f"http://127.0.0.1:{on_werkzeug(server).port}/"
+    process = programs.python(WORKER, url)
+    eventually(lambda: server.stats()["held"] == 2 and server.queue("q").status().workers)
+    process.kill()
+    process.wait()
+    job = server.queue("q").submit(1)
+    new_client(url).connect().work("q")(lambda job: job.attempt)
+    assert job.result(PATIENCE) == 1

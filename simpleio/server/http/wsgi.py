@@ -10,6 +10,7 @@ from typing import Any
 
 from ..._foreign import web_servers
 from ...errors import ProtocolError, StoreError, TransportError
+from ...protocol import jobs
 from ..steps import (
     Ask,
     AskAgain,
@@ -217,7 +218,10 @@ class _WsgiDriver:
                     runtime.turned_away(self._max_held)
                 return Woke.NO_ROOM
             self._before_wait()
-            return self._waiter.wait(self._started + step.until)
+            woke = self._waiter.wait(self._started + step.until)
+            # A job that is given to a dead worker waits a minute. A message is only handed out again.
+            is_gone = jobs.QUERY in site.query and web_servers.has_hung_up(site.environ)
+            return Woke.RELEASED if is_gone else woke
         if type(step) is Detach:  # nothing cancels a thread
             return None
         if type(step) is RunHandlers:
