@@ -10,7 +10,6 @@ HEADLINE = [
     ("500 users: processor for a message up", "users", _COST.format("up", "memory")),
     ("500 users: processor for a message down", "users", _COST.format("down", "memory")),
     ("500 users: up, on PostgreSQL", "users", _COST.format("up", "PostgreSQL")),
-    ("5,000 users: most with a p99 of 100 ms", "users", _MOST.format("memory")),
     ("A topic reaches 5,000, on PostgreSQL", "topics", "PostgreSQL: a publish reaches 5,000 subscribers"),
     ("Jobs, 16 at a time, on Redis", "jobs", "Redis: a backlog, concurrency=16"),
     ("Parsing Server-Sent Events", "wrangler", "Parsing, three fields"),
@@ -29,6 +28,7 @@ DETAILS = [
         for store in _DURABLE[1:]
         for way in ("up", "down")
     ],
+    ("5,000 users: most with a p99 of 100 ms", "users", _MOST.format("memory")),
     *[(f"5,000 users: most, on {store}", "users", _MOST.format(store)) for store in _DURABLE],
     ("5,000 users: p99 at twice the most", "users", "5,000 users, the p99 after 3 s at twice that: memory"),
     ("send_many down", "peers", "Down, send_many"),

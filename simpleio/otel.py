@@ -115,7 +115,12 @@ class _Notes:
     def _schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            self._dispatcher.submit(self.write)
+            try:
+                self._dispatcher.submit(self.write)
+            except BaseException as error:
+                self._scheduled = False
+                if not isinstance(error, RuntimeError):  # no thread can start, which must not fail a send
+                    raise
 
     def write(self) -> None:
         with self._writing:

@@ -214,7 +214,8 @@ def has_hung_up(environ: Mapping[str, Any]) -> bool:
     """False where that cannot be known: off Linux, or if the web server does not show its socket."""
     connection: Any = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
     with contextlib.suppress(AttributeError, TypeError, ValueError, OSError):
-        (poll := select.poll()).register(connection, select.POLLRDHUP)
+        poll = forks.unpatched("select", "poll")()  # gevent's own ignores this event
+        poll.register(connection, select.POLLRDHUP)
         return bool(poll.poll(0))
     return False
 

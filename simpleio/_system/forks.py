@@ -18,6 +18,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -45,6 +46,13 @@ def green() -> bool:
     """Whether gevent has turned threads into greenlets."""
     monkey = sys.modules.get("gevent.monkey")
     return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def unpatched(module: str, name: str) -> Any:
+    """A name of the standard library, as it was before gevent."""
+    if green():
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    return getattr(import_module(module), name)
 
 
 def in_this_process(target: Callable[[], object]) -> None:

@@ -9,9 +9,9 @@ no other: whoever the group cannot serve at once goes on alone.
 """
 
 import asyncio
-import contextlib
 import threading
 from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,10 +42,7 @@ class Groups:
     def transact(self, key: str, action: Action[Any], future: "asyncio.Future[Any]") -> None:
         """Settle ``future`` with the action's result. The action runs even if that is cancelled."""
         self._waiting.append((key, (action, future)))
-        self._call_a_thread()
-
-    def _call_a_thread(self) -> None:
-        if self._waiting and self._collecting.acquire(blocking=False):
+        if self._collecting.acquire(blocking=False):
             try:
                 self._pool.submit(self._run_next)
             except RuntimeError:  # none can be started, so the next transaction tries again
@@ -58,23 +55,33 @@ class Groups:
         while self._waiting and len(group) < RECORDS_A_GROUP and self._waiting[0][0] not in group:
             group.update([self._waiting.popleft()])
         self._collecting.release()
-        with contextlib.suppress(RuntimeError):
-            self._call_a_thread()
+        more = [self._run_next] if self._waiting and self._collecting.acquire(blocking=False) else []
+        left = self._hand_over(more)
         try:
             results = self._run(group)
         except BaseException as error:
             results = [error] * len(group)
         if has_turn:
             self._at_the_store.release()
+        alone = []
         for (key, (action, future)), result in zip(group.items(), results, strict=True):
             if isinstance(result, Skipped):
-                alone = partial(
-                    run_for, future, self._bridge, partial(self._transactor.transact, key, action)
-                )
-                with contextlib.suppress(RuntimeError):
-                    self._pool.submit(alone)
-                    continue
-            self._bridge.call(partial(settle, future, result, isinstance(result, BaseException)))
+                transact = partial(self._transactor.transact, key, action)
+                alone.append(partial(run_for, future, self._bridge, transact))
+            else:
+                self._bridge.call(partial(settle, future, result, isinstance(result, BaseException)))
+        for job in left + self._hand_over(alone):
+            job()
+
+    def _hand_over(self, jobs: Sequence[Callable[[], object]]) -> list[Callable[[], object]]:
+        """Returns those for which no thread can be started, as at the interpreter's exit."""
+        left = []
+        for job in jobs:
+            try:
+                self._pool.submit(job)
+            except RuntimeError:
+                left.append(job)
+        return left
 
     def _run(self, group: dict[str, Asked]) -> list[Any]:
         if len(group) <= 1:

@@ -39,9 +39,9 @@ def settle(future: "asyncio.Future[Any]", outcome: Any, has_failed: bool) -> Non
 
 
 def run_for(future: "asyncio.Future[Any]", bridge: Bridge, job: Callable[[], object]) -> None:
-    """On a thread. A job whose future has been cancelled does not run."""
+    """On a thread."""
     try:
-        result = None if future.cancelled() else job()
+        result = job()
     except BaseException as error:
         bridge.call(partial(settle, future, error, True))
     else:
@@ -58,11 +58,12 @@ class WorkPool:
     def __call__(
         self, job: Callable[[], T], future: "asyncio.Future[Any] | None" = None
     ) -> asyncio.Future[T]:
-        """The job sees its caller's context variables."""
+        """The job sees its caller's context variables. It does not start once its future is cancelled."""
         loop = asyncio.get_running_loop()
-        future = loop.create_future() if future is None else future
-        self.submit(partial(contextvars.copy_context().run, run_for, future, bridge_to(loop), job))
-        return future
+        outcome = loop.create_future() if future is None else future
+        work = partial(run_for, outcome, bridge_to(loop), lambda: None if outcome.cancelled() else job())
+        self.submit(partial(contextvars.copy_context().run, work))
+        return outcome
 
     def submit(self, job: Callable[[], object]) -> None:
         """Either ``job`` runs once, or this raises RuntimeError: no thread can be started."""

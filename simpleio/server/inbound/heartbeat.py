@@ -8,12 +8,9 @@ in C stops every greenlet. It goes on after `close` for as long as a request is 
 import contextlib
 import logging
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
 
 from ..._system import forks
 from ..._system.log_limits import LogLimiter
@@ -32,8 +29,8 @@ class Heartbeat:
         self._interval, self._taken_over_after = timings.heartbeat, timings.lease + timings.lease_grace
         self.running: set[str] = set()  # the requests' tokens
         self._connect = connect
-        self._beating = _unpatched("_thread", "allocate_lock")()  # held while there is a thread
-        self._sleeping = _unpatched("_thread", "allocate_lock")()  # released to wake that thread
+        self._beating = forks.unpatched("_thread", "allocate_lock")()  # held while there is a thread
+        self._sleeping = forks.unpatched("_thread", "allocate_lock")()  # released to wake that thread
         self._sleeping.acquire()
         self._thread: threading.Thread | None = None
         self._steady_since = self._latest = 0.0  # no two beats between these were far apart
@@ -57,7 +54,7 @@ class Heartbeat:
     def _start(self, connect: Callable[[], Store]) -> None:
         try:
             if forks.green():
-                _unpatched("_thread", "start_new_thread")(self._run, (connect,))
+                forks.unpatched("_thread", "start_new_thread")(self._run, (connect,))
             else:
                 self._thread = spawn("heartbeat", lambda: self._run(connect))
         except RuntimeError:  # no thread could be started
@@ -95,9 +92,3 @@ class Heartbeat:
             self._sleeping.release()
         if not self.running:
             join([self._thread], 1)
-
-
-def _unpatched(module: str, name: str) -> Any:
-    if forks.green():
-        return sys.modules["gevent.monkey"].get_original(module, name)
-    return getattr(import_module(module), name)

@@ -32,6 +32,7 @@ from redis.retry import Retry
 from ...._foreign.redis_py import socket_of
 from ...._system.forks import keep_from_children
 from ....errors import StoreError
+from ..remote.queries import or_raise
 from .scripts import Script
 
 CONNECTIONS = 8  # in each process, one of them for announcements
@@ -173,7 +174,7 @@ def all_answered(answers: list[Any]) -> list[Any]:
 
 
 def _run_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    return all_answered(_exchange(connection, commands))
+    return list(map(or_raise, _exchange(connection, commands)))
 
 
 def _is_idle(connection: Any) -> bool:

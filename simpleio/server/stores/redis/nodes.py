@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from ....errors import StoreError
+from ..remote.queries import or_raise
 from .connections import (
     PATIENCE_S,
     RECHECK_S,
@@ -126,9 +127,9 @@ class Nodes:
     def run(self, commands: Sequence[Command]) -> list[Any]:
         self._look_if_due()
         if self._check_data is not None and time.monotonic() >= self._check_data_at:
-            self._check_data(self._route)
+            self._check_data(lambda checks: list(map(or_raise, self._route(checks))))
             self._check_data_at = time.monotonic() + RECHECK_S
-        return self._route(commands)
+        return all_answered(self._route(commands))
 
     def _route(self, commands: Sequence[Command]) -> list[Any]:
         """One trip to each node, and then one at a time for the commands that were turned away."""
@@ -143,7 +144,7 @@ class Nodes:
                     answers[at] = self._follow(commands[at], address, answer, deadline)
                 except StoreError as error:  # its slot has no primary now
                     answers[at] = error
-        return all_answered(answers)
+        return answers
 
     def _exchange(self, address: Address, commands: list[Command], asking: bool = False) -> list[Any]:
         try:
