@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import requests
-from support import PATIENCE, Seen, eventually, free_port
+from support import PATIENCE, Seen, eventually
 
 import simpleio
 from simpleio.wrangler import one_shot_command
@@ -19,13 +19,10 @@ EXAMPLES = ROOT / "examples"
 
 def test_the_readme(programs):
     blocks = re.findall(r"code-block:: python\n\n((?:    .*\n|\n)+)", (ROOT / "README.rst").read_text())
-    port = free_port()
-    server, client = (textwrap.dedent(block).replace("8000", str(port)) for block in blocks)
-    programs.write("app.py", server)
-    programs.serving(
-        programs.start(sys.executable, "-m", "simpleio", "serve", "app:server", "--port", port), port
-    )
-    assert programs.run(client)[0].splitlines() == re.findall(r"print.*# (.*)", client) != []
+    *shapes, start = map(textwrap.dedent, blocks)
+    script = "".join([start, *shapes])
+    out, err = programs.run(script)
+    assert out.splitlines() == re.findall(r"print.*# (.*)", script) != [] and not err
 
 
 def test_quick_start(programs):
