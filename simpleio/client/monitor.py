@@ -77,11 +77,11 @@ class Monitor:
             self.lanes = new_lanes()
         self.lanes.start()
 
-    def restart(self, new_lanes: Callable[[], MailboxLanes], delay: float) -> None:
-        """Replace the stopped lanes after ``delay``, unless the client is disconnected meanwhile."""
+    def restart(self, new_lanes: Callable[[], MailboxLanes]) -> None:
+        """Replace the stopped lanes in a moment, unless the client is disconnected meanwhile."""
         stopped = self.lanes
         self.changed.notify_all()
-        if not self.changed.wait_for(lambda: self.lanes is not stopped, delay):
+        if not self.changed.wait_for(lambda: self.lanes is not stopped, RESTART_S):
             self.lanes = new_lanes()
             self.lanes.start()
 

@@ -7,6 +7,7 @@ Invariant: its lanes run only between `start` and `stop`. Each method may be rep
 runtime mends a change that Ctrl-C has cut short: see `monitor`.
 """
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -57,6 +58,7 @@ class Part(ABC):
         )
         self._new_lanes = partial(Lanes, core, host.monitor.lock, hooks, lanes)
         self._lanes: Lanes[Any, Any, Any, Error | None] | None = None
+        self._trouble: object = None  # that was logged, while it lasts
 
     def start(self) -> None:
         """The client is connected."""
@@ -89,9 +91,9 @@ class Part(ABC):
         return False
 
     @property
-    @abstractmethod
     def backlog(self) -> int:
         """How many messages it has received and not handled. It is read without the lock."""
+        return 0
 
     @abstractmethod
     def hurry(self) -> None:
@@ -126,11 +128,15 @@ class Part(ABC):
             self._host.status.count_error(error)
         self._progressed()
 
-    def _recover(self, fault: BaseException) -> None:
+    def _warn_once(self, trouble: object, text: str, *values: object) -> None:
+        """Log ``trouble`` when it begins or changes. It is false while there is none."""
+        if trouble and trouble != self._trouble:
+            self._host.afterwards.log(logging.WARNING, text, *values)
+        self._trouble = trouble
+
+    def _recover(self, error: Error) -> None:
         """The last act of a lane that has raised: replace them all."""
         requesting.set(None)
-        error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
-        error.__cause__ = fault
         with self._host.monitor.lock:
             if (lanes := self._lanes) is not None and threading.current_thread() in lanes.threads:
                 self._host.status.count_error(error)

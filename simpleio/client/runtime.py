@@ -34,7 +34,7 @@ from .http.transport import Transport
 from .mailbox.attempts import COPY_LANES, Attempt, Lane, Report
 from .mailbox.phases import EXIT_STALL_S, ExitPatience, Phase
 from .mailbox.protocol import ClientProtocol
-from .monitor import CLOSED, RESTART_S, MailboxLanes, Monitor
+from .monitor import CLOSED, MailboxLanes, Monitor
 from .outbox.writer import OutboxWriter
 from .parts import Host, Part
 from .reception import Reception
@@ -401,11 +401,9 @@ class Runtime:
         self._reception.schedule()
         self.monitor.progressed()
 
-    def _recover(self, fault: BaseException) -> None:
+    def _recover(self, error: Error) -> None:
         """The last act of a network thread that has raised: say that we are disconnected, and start anew."""
         requesting.set(None)
-        error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
-        error.__cause__ = fault
         with self.lock:
             lanes = self.monitor.lanes
             if lanes is None or not self.monitor.on_a_lane:
@@ -415,7 +413,7 @@ class Runtime:
             self._status.announce()
             lanes.stop()
             self.sending.gather_strays(error)
-            self.monitor.restart(self._new_lanes, RESTART_S)
+            self.monitor.restart(self._new_lanes)
         self._afterwards.run()
 
     # Receiving and waiting

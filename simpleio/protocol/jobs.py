@@ -4,12 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
-from .limits import MAX_ERROR
-from .messages import NO_BODY, Count, Id, Token
+from .messages import NO_BODY, Count, ErrorText, Id, Token
 
 QUERY = "simpleio=work"  # in the query of a worker's POST
 MAX_SLOTS = 1000  # jobs that one worker runs at once
 MAX_PROGRESS = 4096  # bytes of JSON
+MAX_RETRY_S = 1e9  # that a report can ask for
 
 _FEW = Meta(max_length=MAX_SLOTS)
 
@@ -19,9 +19,9 @@ class Report(Struct, omit_defaults=True, gc=False):
 
     claim: Token
     result: Raw = NO_BODY
-    error: Annotated[str, Meta(max_length=2 * MAX_ERROR)] | None = None
+    error: ErrorText | None = None
     data: Raw = NO_BODY
-    retry: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    retry: Annotated[float, Meta(ge=0, le=MAX_RETRY_S)] | None = None
 
 
 class WorkRequest(Struct, omit_defaults=True):

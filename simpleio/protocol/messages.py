@@ -14,6 +14,8 @@ Id = Annotated[str, Meta(min_length=1)]
 Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 Cursor = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\.[0-9]{1,16}\Z")]
 Count = Annotated[int, Meta(ge=0, le=MAX_SEQUENCE)]
+EventName = Annotated[str, Meta(max_length=MAX_EVENT)]
+ErrorText = Annotated[str, Meta(max_length=2 * MAX_ERROR)]
 BOUNDED = Meta(max_length=MAX_COUNT)
 
 NO_BODY = Raw()
@@ -21,9 +23,7 @@ FORGOTTEN = "the handler did run, but its reply is no longer kept"
 
 # An ack with one of these as its ``outcome`` is no answer: the message stays.
 PASSED = "passed"  # the client has no handler for it
-UNCLAIMED = (
-    "unclaimed"  # the client takes no messages yet, but may: like a slow one, it holds the sender back
-)
+UNCLAIMED = "unclaimed"  # the client takes no messages yet, but may, so it holds the sender back
 STARTED = "started"  # its handler is about to run, so a death from now on counts against it
 DEFERRED = "deferred"  # that run has ended in good order, with no answer
 EXPIRED = "expired"  # between server processes only: the store has given the message up
@@ -93,7 +93,7 @@ class Envelope(Struct, tag_field="type", tag="user", omit_defaults=True, gc=Fals
 
     id: Id
     body: Raw = NO_BODY
-    event: Annotated[str, Meta(max_length=MAX_EVENT)] | None = None
+    event: EventName | None = None
     date: str | None = None
     headers: dict[str, str] | None = None
     ttl: float | None = None  # down: seconds that it had left when the server received the request
@@ -107,7 +107,7 @@ class Ack(Struct, tag_field="type", tag="ack", omit_defaults=True, gc=False):
 
     id: Id
     body: Raw = NO_BODY
-    error: Annotated[str, Meta(max_length=2 * MAX_ERROR)] | None = None
+    error: ErrorText | None = None
     data: Raw = NO_BODY  # goes with an error
     outcome: str | None = None
 

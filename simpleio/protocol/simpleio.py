@@ -9,20 +9,22 @@ from typing import Annotated, Any
 from urllib.parse import parse_qs
 
 import msgspec
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import asdict
 
 from .. import options
 from ..errors import ProtocolError, TransportError
 from .bodies.codec import parse
 from .ids import new_token
-from .limits import MAX_ERROR, MAX_EVENT, MAX_SEQUENCE
+from .limits import MAX_SEQUENCE
 from .messages import (
     BOUNDED,
     NO_BODY,
     Ack,
     Count,
     Envelope,
+    ErrorText,
+    EventName,
     Id,
     Request,
     RequestAdditions,
@@ -30,8 +32,6 @@ from .messages import (
     ResponseAdditions,
 )
 from .wire import ADDITIONS_HEADER, Encoded
-
-_Event = Annotated[str, Meta(max_length=MAX_EVENT)]
 
 
 class _Request(Struct, omit_defaults=True):
@@ -43,12 +43,12 @@ class _Request(Struct, omit_defaults=True):
 class _Named(Struct, forbid_unknown_fields=True, gc=False):
     """A client's message with a name. Any other key shows that it is a body which only looks like one."""
 
-    event: _Event | None
+    event: EventName | None
     data: Raw = NO_BODY
 
 
 class _Data(Struct, omit_defaults=True, gc=False):
-    event: _Event | None = None
+    event: EventName | None = None
     data: Raw = NO_BODY
 
 
@@ -64,7 +64,7 @@ class _Response(ResponseAdditions, kw_only=True):
     messages: list[_Message] | UnsetType = UNSET
     status: Any = None
     confirmed: Count | None = None
-    failed: dict[int, Annotated[str, Meta(max_length=2 * MAX_ERROR)]] = {}  # noqa: RUF012
+    failed: dict[int, ErrorText] = {}  # noqa: RUF012
 
 
 class _Number(str):

@@ -27,9 +27,7 @@ class Wanted(Struct, omit_defaults=True, gc=False):
 class SubscribeRequest(Struct, omit_defaults=True):
     subscribe: Annotated[list[Wanted], Meta(min_length=1, max_length=MAX_SUBSCRIPTIONS)]
     run: Token  # random for each client object, whose newer request releases its older one
-    window: Annotated[int, Meta(ge=1)] | None = (
-        None  # bytes in one answer, if the link cannot carry the usual
-    )
+    window: Annotated[int, Meta(ge=1)] | None = None  # bytes in one answer, on a link that bears few
 
 
 class Published(Struct, omit_defaults=True, gc=False):

@@ -21,7 +21,7 @@ from simpleio.client.http.endpoint import Endpoint
 from simpleio.client.http.transport import Silence, Transport
 from simpleio.client.link.batch_size import FIRST, LEAST, BatchSize
 from simpleio.client.link.content_filter import ContentFilter
-from simpleio.client.link.limits import Limit, count_limit
+from simpleio.client.link.limits import Limit, answer_limit
 from simpleio.client.link.retry import spread_delay, spread_retry_after
 from simpleio.client.mailbox.attempts import Attempt, Lane
 from simpleio.client.mailbox.batches import Batcher
@@ -237,7 +237,7 @@ def test_a_connection_that_went_silent_halves_the_pause_that_is_trusted(scripted
 
 
 def test_a_limit_recovers_by_successes_or_else_by_time():
-    count, hold = count_limit(100), Limit(25, shrink=0.5, relearn=600)
+    count, hold = answer_limit(100), Limit(25, shrink=0.5, relearn=600)
     sizes = []
     for passes in (False, True, False, False, False, False, False, True, True):
         count.passed() if passes else count.failed(count.at(0), 0)

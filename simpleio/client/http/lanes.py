@@ -74,7 +74,7 @@ class Hooks(Generic[C, A, R]):
     encode: Callable[[C], Encoded]
     decode: Callable[[C, bytes], A]  # raises ProtocolError
     after_report: Callable[[], None]
-    recover: Callable[[BaseException], None]  # gets what a lane has raised, on that lane's thread
+    recover: Callable[[Error], None]  # a lane has raised. This is the last act of its thread
 
 
 class _Worker:
@@ -131,7 +131,12 @@ class Lanes(Generic[L, C, A, R]):
     def _start(self, lane: L) -> None:
         worker = _Worker(self._lock, self._hooks.connect())
         self._workers[lane] = worker  # first, so that `stop` finds it
-        worker.thread = spawn(lane.value, partial(self._run, lane, worker), self._hooks.recover)
+        worker.thread = spawn(lane.value, partial(self._run, lane, worker), self._recover)
+
+    def _recover(self, fault: BaseException) -> None:
+        error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
+        error.__cause__ = fault
+        self._hooks.recover(error)
 
     def kick(self) -> None:
         """The core's state has changed: wake the lanes that now have something to do sooner."""

@@ -17,12 +17,10 @@ from ..._system.log_limits import LogLimiter, kind_of
 from ..._system.process import Birthplace
 from ...errors import Error, ProtocolError, Reject, Retry
 from ...protocol.bodies.codec import Codec
-from ...protocol.jobs import MAX_PROGRESS, Report
+from ...protocol.jobs import MAX_PROGRESS, MAX_RETRY_S, Report
 from ...protocol.limits import MAX_ERROR
 from ...protocol.messages import NO_BODY, Ack, Failure
 from .protocol import Claim
-
-LONGEST_RETRY_S = 1e9  # that a report can ask for
 
 
 class RunningJob:
@@ -120,7 +118,7 @@ class Runner:
 
 def report_of(claim: Claim, outcome: Ack | Retry) -> Report:
     if isinstance(outcome, Retry):
-        return Report(claim.job.claim, retry=float(min(outcome.after, LONGEST_RETRY_S)))
+        return Report(claim.job.claim, retry=float(min(outcome.after, MAX_RETRY_S)))
     return Report(claim.job.claim, outcome.body, outcome.error, outcome.data)
 
 

@@ -25,18 +25,17 @@ from enum import Enum
 
 from msgspec import Raw
 
-from ...errors import Error, ProtocolError, TransportError
+from ...errors import Error, ProtocolError
 from ...protocol.jobs import Assignment, Report, WorkRequest, WorkResponse
 from ...protocol.messages import weight
+from ..link import content_filter
 from ..link.calls import NEVER, NOW, HttpCall
-from ..link.content_filter import STATUSES, ContentFilter
-from ..link.limits import may_be_for_size
+from ..link.failures import REFUSALS, may_be_for_size, status_of
 from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import Timings
 
 NO_QUEUES = "the server may be too old for job queues, or may not be simpleio's"
-REFUSALS = (400, 401, 403, 404, 405, 413, 429, 500)  # statuses that waiting will hardly mend
 
 
 class Lane(Enum):
@@ -87,8 +86,7 @@ class WorkerProtocol:
         self._ack_timeout = ack_timeout
         self._timings = timings
         self._polling = Polling(poll_timeout, timings)
-        self._filter = ContentFilter()
-        self._budget = self._filter.budget  # bytes of reports and progress in one request
+        self._filter = content_filter.ContentFilter()  # its budget bounds a request's reports and progress
         self._offline_after = NEVER  # until the server has said
         self._number = 0
         self._latest: Call | None = None  # while it is in flight
@@ -211,7 +209,8 @@ class WorkerProtocol:
         unreported = len(self._reports) - len(reported)
         request.free = 0 if self.is_closing else self._concurrency - self._running.total() - unreported
         request.bye = self._is_leaving and not unreported
-        wait = self._hold(now) if lane is Lane.POLL and not self.retry.doubtful else 0
+        longest_hold = self._renewal * (1 if self.claims else 3)
+        wait = self._polling.hold(now, longest_hold) if lane is Lane.POLL and not self.retry.doubtful else 0
         is_renewal = self.claims and not size  # which must be tried again before its claims can lapse
         patience = min(self._ack_timeout, self._renewal * (1 if is_renewal else max(1, self.retry.failures)))
         call = Call(now, self.retry.round, wait + patience, wait, False, size, lane, request)
@@ -224,13 +223,9 @@ class WorkerProtocol:
         self.flying[lane] = self._latest = call
         return call
 
-    def _hold(self, now: float) -> float:
-        hold = min(self._polling.hold(now), self._renewal * (1 if self.claims else 3))
-        return int(hold) if hold >= 1 else round(hold, 3)
-
     def _load(self, request: WorkRequest, now: float) -> int:
         """Add the reports and the progress that fit, and at least one. Returns their size."""
-        budget, size = self._budget.at(now), 0
+        budget, size = self._filter.budget.at(now), 0
         for report in self._reports.values():
             if size and size + _size_of(report) > budget:
                 break
@@ -290,12 +285,12 @@ class WorkerProtocol:
     def failed(self, call: Call, error: Error, now: float, *, left: bool = True) -> Error | None:
         if not self._end(call, now):
             return None
-        status = error.status if isinstance(error, TransportError) else None
+        status = status_of(error)
         if call.size and left and (status == 413 or may_be_for_size(error)):
-            self._budget.failed(call.size, now)
+            self._filter.budget.failed(call.size, now)
         if status == 413 and self._make_smaller(call.request, error):
             return None
-        if status in STATUSES:
+        if status in content_filter.STATUSES:
             self._suspect_a_filter(call, now)
         if left and call.wait:
             self._polling.cut(call, now)
@@ -303,11 +298,13 @@ class WorkerProtocol:
             error = ProtocolError(f"{error} ({NO_QUEUES})")
         self.retry.fail(error, call.round, now)
         self._has_left = self.is_closing and not self.claims
-        if status in REFUSALS:
+        if status in (*REFUSALS, 413, 429):
             if self.refusal == str(error):
                 return None
             self.refusal = str(error)
         return error
+
+    timed_out = failed
 
     def _suspect_a_filter(self, call: Call, now: float) -> None:
         """A request with no content comes next, which also renews the claims. Progress is not tried again."""
@@ -336,9 +333,6 @@ class WorkerProtocol:
                 self._reports[report.claim] = Report(report.claim, error=why)
                 return True
         return False
-
-    def timed_out(self, call: Call, error: Error, now: float) -> Error | None:
-        return self.failed(call, error, now)
 
     def streamed(self, call: Call, response: WorkResponse, now: float) -> Error | None:
         raise AssertionError("a worker asks for no stream")

@@ -6,7 +6,6 @@ quick ones costs one or two thread switches.
 Invariant: there are at most ``concurrency`` threads, and the core is told once of each job's end.
 """
 
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -65,14 +64,9 @@ class QueueWorker(Part):
         self._has_job = Condition(self._lock)
         self._has_cancel = Condition(self._lock)
         self._cancels = 0  # of the core's count, those that sleepers have been woken for
-        self._logged: str | None = None  # the trouble that was, while it lasts
         observer.register(self)
 
     # For the runtime
-
-    @property
-    def backlog(self) -> int:
-        return 0
 
     @property
     def busy(self) -> bool:
@@ -129,13 +123,8 @@ class QueueWorker(Part):
         return response
 
     def _report(self, error: Error | None) -> None:
-        retry = self._core.retry
-        is_down = retry.failures >= self._host.config.settings.disconnected_after
-        trouble = self._core.refusal or ("down" if is_down else None)
-        if trouble not in (None, self._logged):
-            text = "Cannot work on queue %r, and retrying until it works: %s"
-            self._host.afterwards.log(logging.WARNING, text, self.queue, retry.last_error)
-        self._logged = trouble
+        retry, text = self._core.retry, "Cannot work on queue %r, and retrying until it works: %s"
+        self._warn_once(self._core.refusal or retry.is_down, text, self.queue, retry.last_error)
         super()._report(error)
         self._staff()
 

@@ -7,9 +7,6 @@ shrinks when a request fails. docs/architecture-client.rst lists them.
 Invariant: every limit recovers, since the failures may have been an outage, or the network may change.
 """
 
-from http import HTTPStatus
-
-from ...errors import Error, TransportError
 from .calls import NEVER
 
 
@@ -45,18 +42,10 @@ class Limit:
             self._most = min(2 * self._most, self._full)
 
 
-def count_limit(full: int) -> Limit:
-    """On the messages that one request is about. Round it up.
+def answer_limit(full: int, least: int = 1) -> Limit:
+    """On the messages or bytes that one response is about.
 
     A response counts only if it arrives whole, and its size cannot be known in advance: a poll brings
     messages, and a batch brings replies. One failure alone is more likely a dropped connection.
     """
-    return Limit(full, shrink=1 / 4, least=1, excused=1)
-
-
-def may_be_for_size(error: Error) -> bool:
-    """Whether less might have got through. A server that says why it refuses would refuse that too."""
-    status = error.status if isinstance(error, TransportError) else None
-    if status is None or status == HTTPStatus.REQUEST_TIMEOUT:
-        return True
-    return status >= HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.SERVICE_UNAVAILABLE
+    return Limit(full, shrink=1 / 4, least=least, excused=1)

@@ -43,9 +43,9 @@ class Polling:
     def next_at(self) -> float:
         return max(self._paced_until, self._paused_until)
 
-    def hold(self, now: float) -> float:
+    def hold(self, now: float, most: float = NEVER) -> float:
         """Seconds for which the next poll should ask to be held."""
-        hold = self._hold.at(now)
+        hold = min(self._hold.at(now), most)
         return int(hold) if hold >= 1 else round(hold, 3)
 
     def hurry(self) -> None:

@@ -66,6 +66,11 @@ class RetryState:
         """A single cut that a retry mends is no outage."""
         return self.failures > (1 if self.connected else 0)
 
+    @property
+    def is_down(self) -> bool:
+        """Whether enough requests have failed to count as a disconnection."""
+        return self.failures >= self._disconnected_after
+
     def explain(self) -> tuple[str, Error | None]:
         """The state in words, and the failure behind it."""
         if not self.failures:
@@ -102,7 +107,7 @@ class RetryState:
             self.round += 1
             self.delay(now)
             self.failures += 1
-            if self.failures >= self._disconnected_after:
+            if self.is_down:
                 self.connected = False
         if not of_download:
             self._send_at = self._retry_at

@@ -18,7 +18,8 @@ from ...protocol.limits import MAX_COUNT
 from ...protocol.messages import Ack
 from ..link import content_filter
 from ..link.batch_size import BatchSize
-from ..link.limits import count_limit, may_be_for_size
+from ..link.failures import may_be_for_size, status_of
+from ..link.limits import answer_limit
 from ..timings import Timings
 from .attempts import Attempt, Lane
 from .queues import Outgoing, Queues
@@ -49,7 +50,7 @@ class Batcher:
         self._consecutive = consecutive
         of_sends, of_others = BatchSize(timeout, timings), BatchSize(timeout, timings)
         self.sizes = {lane: of_sends if lane is Lane.SEND or lane.copies else of_others for lane in Lane}
-        self._count = count_limit(MAX_COUNT)
+        self._count = answer_limit(MAX_COUNT)
         self._filter = content_filter.ContentFilter()
         self._acks_first = True
 
@@ -105,14 +106,14 @@ class Batcher:
 
     def split(self, attempt: Attempt, error: Error, now: float) -> bool:
         """Whether this failure only calls for smaller batches, which later ones then are."""
-        if _status(error) == 413 and attempt.count > 1:
+        if status_of(error) == 413 and attempt.count > 1:
             self.sizes[attempt.lane].allowed.failed(attempt.size, now)
             return True
         return False
 
     def refusal(self, attempt: Attempt, error: Error, now: float) -> Refusal | None:
         """Note a failure that `split` cannot mend. Says so if the attempt's one body will never pass."""
-        status = _status(error)
+        status = status_of(error)
         if status == 413:
             if attempt.items or any(ack.body or ack.data for ack in attempt.request.acks):
                 too_large = MessageTooLarge(f"the message was refused for its size: {error}")
@@ -124,7 +125,3 @@ class Batcher:
                 blocked = TransportError(f"the message was refused for its content: {error}", status)
                 return Refusal(blocked, "its reply was refused for its content")
         return None
-
-
-def _status(error: Error) -> int | None:
-    return error.status if isinstance(error, TransportError) else None

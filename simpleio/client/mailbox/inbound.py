@@ -13,7 +13,8 @@ from ...errors import Error, Retry
 from ...protocol.limits import WINDOW_BYTES
 from ...protocol.messages import Ack, Envelope, Request, RequestAdditions, Response
 from ..link.calls import NEVER, NOW
-from ..link.limits import count_limit, may_be_for_size
+from ..link.failures import may_be_for_size
+from ..link.limits import answer_limit
 from ..timings import Timings
 from .attempts import Attempt
 from .head import HeadOfLine
@@ -38,7 +39,7 @@ class Inbound:
         self._remote = remote
         self._lifecycle = lifecycle
         self._timings = timings
-        self._count = count_limit(inbox.window)
+        self._count = answer_limit(inbox.window)
         self._credit = self._credit_bytes = 0  # what the latest poll's event stream may still bring
 
     # The user's code

@@ -20,11 +20,11 @@ A driver does this, under one lock if it has threads:
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from ...errors import Error, ProtocolError, TransportError
+from ...errors import Error, ProtocolError
 from ...protocol.limits import WINDOW
 from ...protocol.messages import Ack, Request, RequestAdditions, Response
 from ..link.backoff import Backoff
-from ..link.limits import may_be_for_size
+from ..link.failures import may_be_for_size, status_of
 from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import DEFAULT_TIMINGS, Timings
@@ -240,10 +240,8 @@ class ClientProtocol:
     def _may_be_held(self, lane: Lane, load: Load, may_stream: bool) -> bool:
         if self.remote.peer.reads_additions and lane is not Lane.POLL:
             return False
-        if (
-            self.retry.doubtful or load.probe or self.lifecycle.goodbye_due
-        ):  # its answer is all that it is for
-            return False
+        if self.retry.doubtful or load.probe or self.lifecycle.goodbye_due:
+            return False  # its answer is all that it is for
         if may_stream:  # its first event confirms the acks at once, however many they are
             return True
         more_is_waiting = load.crowded or len(load.acks) > MANY_ACKS
@@ -313,7 +311,7 @@ class ClientProtocol:
             return Report(self.outbound.settle_copy(attempt, [], now))
         self.polling.failed(attempt, error, now, left=left)
         self.retry.note(error)
-        is_displaced = isinstance(error, TransportError) and error.status == HTTPStatus.CONFLICT
+        is_displaced = status_of(error) == HTTPStatus.CONFLICT
         if is_displaced and self.remote.peer.session is not None:
             self.inbound.head.rewind(now)
         if not self._batcher.split(attempt, error, now):

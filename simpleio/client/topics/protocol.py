@@ -19,7 +19,8 @@ from ...protocol.limits import BATCH, WINDOW_BYTES
 from ...protocol.topics import MAX_SUBSCRIPTIONS, Published, SubscribeRequest, SubscribeResponse, Wanted
 from ..link.batch_size import LEAST
 from ..link.calls import NEVER, NOW, HttpCall
-from ..link.limits import Limit, may_be_for_size
+from ..link.failures import REFUSALS, may_be_for_size, status_of
+from ..link.limits import answer_limit
 from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import Timings
@@ -30,7 +31,6 @@ INBOX_BYTES = WINDOW_BYTES // 2  # at which the reading stops. It goes on once h
 NEWS_BYTES = 500  # that a `News` takes besides its messages
 MAX_NAME = 4096  # characters in a topic's name or a position, so that one cannot get all the others a 413
 NO_TOPICS = "the server has no topics: it is too old, or is not simpleio's"
-REFUSALS = (400, 401, 403, 404, 405, 500)  # statuses that waiting will hardly mend
 
 
 class Lane(Enum):
@@ -86,7 +86,7 @@ class TopicsProtocol(Generic[T]):
         self.is_over = False
         self._run = run
         self._polling = Polling(poll_timeout, timings)
-        self._window = Limit(BATCH, shrink=1 / 4, least=LEAST, excused=1)
+        self._window = answer_limit(BATCH, LEAST)
         self._poll_timeout = poll_timeout
         self._event_streams = event_streams
         self._timings = timings
@@ -173,10 +173,12 @@ class TopicsProtocol(Generic[T]):
         return None
 
     def failed(self, call: Call, error: Error, now: float, *, left: bool = True) -> Error | None:
-        status = error.status if isinstance(error, TransportError) else None
+        status = status_of(error)
         if status == 400:  # we send nothing malformed, so it has taken this for a mailbox's request
             error = ProtocolError(f"{NO_TOPICS} ({error})")
         return self._fail(call, error, now, left=left, is_refusal=status in REFUSALS)
+
+    timed_out = failed
 
     def _fail(self, call: Call, error: Error, now: float, *, left: bool, is_refusal: bool) -> Error | None:
         """An unreadable answer is no refusal: that is also how one looks that was cut in its headers."""
@@ -193,9 +195,6 @@ class TopicsProtocol(Generic[T]):
             for reader in self.readers:
                 self._refuse(reader, error)
         return error
-
-    def timed_out(self, call: Call, error: Error, now: float) -> Error | None:
-        return self.failed(call, error, now)
 
     def abort(self, call: Call, now: float) -> None:
         if self.flying.get(Lane.POLL) is call:

@@ -6,7 +6,6 @@ only that thread takes from the inbox, or looks into the news at its front.
 Invariant: news is handed over in the order in which it came, and only while the client is connected.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -41,7 +40,6 @@ class Subscriber(Part):
         )
         super().__init__(host, self._core, list(Lane))
         self._scheduled = self._in_turn = False
-        self._outage_logged = False
 
     def subscribe(
         self,
@@ -101,11 +99,7 @@ class Subscriber(Part):
 
     def _report(self, error: Error | None) -> None:
         retry = self._core.retry
-        is_down = retry.failures >= self._host.config.settings.disconnected_after
-        if is_down and not self._outage_logged:
-            text = "Subscriptions are retrying until it works: %s"
-            self._host.afterwards.log(logging.WARNING, text, retry.last_error)
-        self._outage_logged = is_down
+        self._warn_once(retry.is_down, "Subscriptions are retrying until it works: %s", retry.last_error)
         super()._report(error)
 
     def _progressed(self) -> None:
