@@ -96,8 +96,7 @@ def fleet(programs, copy, new_server):
 
 def test_a_fleet_is_configured_and_commanded(programs, fleet):
     howto = (EXAMPLES.parent / "docs/howto/fleet.rst").read_text()
-    blocks = re.findall(r"code-block:: python\n\n((?:    .*\n|\n)+)", howto)
-    printed, _ = programs.run("".join(map(textwrap.dedent, blocks)))
+    printed, _ = programs.run(re.search(r"code-block:: python\n\n((?:    .*\n|\n)+)", howto)[1])
     assert printed == "{'till-7': 'waiting', 'till-8': 'waiting'}\n"
     assert fleet.server.queue("machine:till-8").peek()[0].due == pytest.approx(time.time() + 6 * 3600, abs=60)
     fleet.start_agent()
@@ -165,7 +164,16 @@ def test_django_with_celery(programs, copy, postgres_server, redis_server, new_c
 
 
 SESSION_FOR_EACH_REQUEST = """
-from fastapi import Request
+import os
+from fastapi import FastAPI, Request
+from sqlalchemy import create_engine, text
+from sqlalchemy.orm import sessionmaker
+import simpleio
+
+Session = sessionmaker(create_engine(os.environ["DATABASE_URL"]))
+server = simpleio.Server("sqlite:///messages.db", authenticate=authenticate)
+app = FastAPI()
+app.add_route("/messages", server.asgi)
 
 with Session.begin() as session:
     session.execute(text("create table logins as select 'alice' as name, 'secret' as token"))
@@ -187,7 +195,7 @@ def page(request: Request):
 
 def test_idle_clients_of_fastapi_take_nothing_from_its_pool(programs, new_client):
     howto = (EXAMPLES.parent / "docs/howto/fastapi.rst").read_text()
-    block = howto.rpartition(".. code-block:: python\n")[2].partition("\nThe ")[0]
+    block = howto.rpartition(".. code-block:: python\n")[2]
     programs.write("app.py", textwrap.dedent(block) + SESSION_FOR_EACH_REQUEST)
     url = programs.uvicorn("app:app", env={"DATABASE_URL": "sqlite:///site.db"}).url
     for _ in range(20):  # the pool has 15

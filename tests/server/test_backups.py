@@ -13,7 +13,7 @@ import requests
 from programs import need
 from support import PATIENCE, eventually, free_port
 
-MANUAL = (Path(__file__).parents[2] / "docs/stores.rst").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/recipes.rst").read_text()
 
 SITE = """
 import simpleio
