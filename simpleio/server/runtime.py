@@ -118,7 +118,7 @@ class ServerRuntime(CommitFollower):
 
     def hold(self, listen: Listen, waiter: Waiter, limit: int) -> bool:
         """Start listening for news on a request's behalf, unless ``limit`` others are held."""
-        held = self.waiters.enter(listen.name, listen.keys, waiter, limit)
+        held = self.waiters.enter(listen.name, listen.keys, waiter, limit, listen.line)
         if held:
             self.store.listen()
         return held

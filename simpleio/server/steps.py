@@ -90,12 +90,16 @@ class Listen(Struct):
     It comes at most once, and before the records are first read, so that no news of ``keys`` is lost. It
     releases this process's older request of the same ``name``, even with no ``seconds``. If the client is
     found to have gone while it is held, the driver does ``at_hang_up``.
+
+    ``line`` is one of ``keys`` whose news is of use to only one request, as a job is. Those that listen to it
+    stand in line: see `http.waiters`. A driver also makes sure, where it can, that the client is still there.
     """
 
     name: Hashable
     keys: tuple[str, ...]
     seconds: float
     at_hang_up: Transact | None = None
+    line: str | None = None
 
 
 class WaitForNews(Struct):

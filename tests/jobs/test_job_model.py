@@ -231,8 +231,9 @@ class Request:
         match self._step:
             case steps.Ask(hook, arguments):
                 result = hook(*arguments)
-            case steps.Listen(name, keys, seconds):
-                self._name, result = name, self.process.waiters.enter(name, keys, self, 1000 * bool(seconds))
+            case steps.Listen(name, keys, seconds, line=line):
+                limit = 1000 * bool(seconds)
+                self._name, result = name, self.process.waiters.enter(name, keys, self, limit, line)
             case steps.Transact(key, action):
                 if not self._is_heard:
                     self.world.judge.hears(self.body)

@@ -3,9 +3,9 @@
 At most one has each name: the newer releases the older. Waking says only "look again", so it may come too
 often, but it is never lost: a waiter enters before its request first reads its records.
 
-A job goes to one worker, so those that wait for a job queue stand in line. News wakes only the first, and
-when that one leaves, with jobs or for any other reason, the next is woken. So the first in line has always
-looked since the latest news, or is about to, and a submit costs the same however many workers are idle.
+Where waiters stand in line, as idle workers do, news wakes only the first. When that one leaves, with jobs or
+for any other reason, the next is woken. So the first in line has always looked since the latest news, or is
+about to, and a submit costs the same however many workers are idle.
 """
 
 import contextlib
@@ -15,7 +15,6 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from ..._system import forks
-from ..jobs.queue import PREFIX as QUEUES
 from ..steps import NO_LOGIN, Woke
 
 _occupied: set["Waiters"] = set()  # one for each `Server` that is holding a request
@@ -61,7 +60,7 @@ class Waiters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_name: dict[Hashable, tuple[Waiter, tuple[str, ...]]] = {}  # each with its keys
-        self._by_key: dict[str, dict[Waiter, None]] = {}  # oldest first
+        self._by_key: dict[str, dict[Waiter, bool]] = {}  # oldest first; True if they stand in line
         self._closed = False
 
     @property
@@ -79,7 +78,9 @@ class Waiters:
     def listen_to(self, key: str) -> bool:
         return key in self._by_key
 
-    def enter(self, name: Hashable, keys: tuple[str, ...], waiter: Waiter, limit: int) -> bool:
+    def enter(
+        self, name: Hashable, keys: tuple[str, ...], waiter: Waiter, limit: int, line: str | None = None
+    ) -> bool:
         """Release the older request of this name, and take a place if fewer than ``limit`` are taken."""
         with self._lock:
             self._remove(name)
@@ -90,7 +91,7 @@ class Waiters:
             self._by_name[name] = waiter, keys
             _occupied.add(self)
             for key in keys:
-                self._by_key.setdefault(key, {})[waiter] = None
+                self._by_key.setdefault(key, {})[waiter] = key == line
             return True
 
     def leave(self, name: Hashable, waiter: Waiter) -> None:
@@ -106,18 +107,19 @@ class Waiters:
         if not self._by_name:
             _occupied.discard(self)
         for key in set(keys):
-            line = self._by_key[key]
-            was_first = key.startswith(QUEUES) and next(iter(line)) is waiter
-            del line[waiter]
-            if not line:
+            waiters = self._by_key[key]
+            was_first = waiters[waiter] and next(iter(waiters)) is waiter
+            del waiters[waiter]
+            if not waiters:
                 del self._by_key[key]
             elif was_first:
                 self.wake(key)
 
     def wake(self, key: str) -> None:
-        waiters = list(self._by_key.get(key, ()))
-        for waiter in waiters[:1] if key.startswith(QUEUES) else waiters:
+        for waiter, is_in_line in self._by_key.get(key, {}).copy().items():  # a copy needs no lock
             waiter.wake()
+            if is_in_line:
+                break
 
     def wake_all(self) -> None:
         for key in list(self._by_key):

@@ -10,7 +10,6 @@ from typing import Any
 
 from ..._foreign import web_servers
 from ...errors import ProtocolError, StoreError, TransportError
-from ...protocol import jobs
 from ..steps import (
     Ask,
     AskAgain,
@@ -213,14 +212,14 @@ class _WsgiDriver:
         if type(step) is Listen:
             return self._hold(step)
         if type(step) is WaitForNews:
-            if self._waiter is None:
+            if self._listen is None or self._waiter is None:
                 if not self._threads.worker.is_retiring():
                     runtime.turned_away(self._max_held)
                 return Woke.NO_ROOM
             self._before_wait()
             woke = self._waiter.wait(self._started + step.until)
             # A job that is given to a dead worker waits a minute. A message is only handed out again.
-            is_gone = jobs.QUERY in site.query and web_servers.has_hung_up(site.environ)
+            is_gone = self._listen.line is not None and web_servers.has_hung_up(site.environ)
             return Woke.RELEASED if is_gone else woke
         if type(step) is Detach:  # nothing cancels a thread
             return None

@@ -43,7 +43,8 @@ def answer(
     if is_urgent := bool(request.finished or request.bye):
         hold = 0
     own = own_key(cancels_for(request.run))
-    is_held = yield Listen((user, request.run, key), (key, own) if request.free else (own,), hold)
+    keys = (key, own) if request.free else (own,)
+    is_held = yield Listen((user, request.run, key), keys, hold, line=key)
 
     def hear(queue: JobQueue) -> tuple[WorkResponse | None, WorkResponse, float, float]:
         response = queue.hear(request, user, hold if is_held else 0)
