@@ -23,9 +23,9 @@ from ..remote.optimistic import (
     StoreClock,
     Verdict,
 )
-from ..remote.queries import Fetch, Query
+from ..remote.queries import Fetch, Query, or_raise
 from . import scripts
-from .connections import Command, RedisRefusal, RunCommands
+from .connections import Command, RedisRefusal, RunCommands, all_answered
 from .scripts import on_tag
 
 _json = msgspec.json.Encoder().encode
@@ -158,22 +158,32 @@ def _fetch_command(query: Query) -> Command:
     return on_tag(scripts.FETCH, redis_keys, query.version, query.what, *query.details)
 
 
+def _fetched(answer: Any) -> Any:
+    if isinstance(answer, RedisRefusal) and "WRONGTYPE" in str(answer):
+        return damaged("a key has the wrong type")
+    is_current, found = or_raise(answer)
+    return found if is_current else Conflict(_snapshot(found))
+
+
 class RedisBackend:
     """``clocks`` has one for each tag, and an origin's channel is ``channels`` followed by that origin.
 
-    ``even_if_full`` adds entries to a full Redis too.
+    ``try_each`` may give a command's error as its answer. ``even_if_full`` adds entries to a full Redis too.
     """
 
     def __init__(
-        self, run: RunCommands, clocks: Sequence[StoreClock], channels: str, even_if_full: bool = False
+        self, try_each: RunCommands, clocks: Sequence[StoreClock], channels: str, even_if_full: bool = False
     ) -> None:
         self._even_if_full = even_if_full
-        self._run = run
+        self._try_each = try_each
         self._clocks = clocks
         self._channels = channels
 
     def group(self, key: str) -> int:
         return scripts.tag_of(key)
+
+    def _run(self, commands: Sequence[Command]) -> list[Any]:
+        return all_answered(self._try_each(commands))
 
     def _timed(self, commands: list[tuple[int, Command]]) -> list[Any]:
         """Runs tags' scripts whose answers start with the time, and gives the rest of them end to end."""
@@ -200,15 +210,7 @@ class RedisBackend:
         return RedisTransaction(key, seen, now, fetch, self._run)
 
     def fetch(self, queries: Sequence[Query]) -> list[Any]:
-        try:
-            answers = self._run(list(map(_fetch_command, queries)))
-        except RedisRefusal as error:
-            if "WRONGTYPE" not in str(error):
-                raise
-            if len(queries) > 1:
-                return [self.fetch([query])[0] for query in queries]
-            return [damaged("a key has the wrong type")]
-        return [found if is_current else Conflict(_snapshot(found)) for is_current, found in answers]
+        return list(map(_fetched, self._try_each(list(map(_fetch_command, queries)))))
 
     def commit(self, proposals: Sequence[Proposal[RedisTransaction]]) -> list[Verdict]:
         commands, parts = [], []
@@ -217,7 +219,8 @@ class RedisBackend:
             parts.append((tag, [(proposal.seen, commit.add(proposal)) for proposal in some]))
             commands.append(commit.command())
         asked, verdicts = time.monotonic(), list[Verdict]()
-        for (tag, snapshots), answer in zip(parts, self._answers_or_errors(commands), strict=True):
+        answers = self._run(commands) if len(commands) == 1 else self._try_each(commands)
+        for (tag, snapshots), answer in zip(parts, answers, strict=True):
             if isinstance(answer, StoreError):
                 verdicts += [Verdict(False, seen, answer) for seen, _ in snapshots]
                 continue
@@ -225,12 +228,3 @@ class RedisBackend:
             for (_, after), said in zip(snapshots, answer[1:], strict=True):
                 verdicts.append(Verdict(True, after) if said == 1 else Verdict(False, _snapshot(said)))
         return verdicts
-
-    def _answers_or_errors(self, commands: list[Command]) -> list[Any]:
-        """One tag's node may be down while the others commit."""
-        try:
-            return self._run(commands)
-        except StoreError as error:
-            if len(commands) == 1 or (answers := vars(error).pop("answers", None)) is None:
-                raise
-            return [error if each is None else each for each in answers]

@@ -165,16 +165,12 @@ def _exchange(connection: Any, commands: Sequence[Command], asking: bool = False
 
 
 def all_answered(answers: list[Any]) -> list[Any]:
-    """Raises the first that is an error, with all of them as its ``answers``, in which it is itself None."""
-    for answer in answers:
-        if isinstance(answer, Exception):
-            vars(answer)["answers"] = [None if each is answer else each for each in answers]
-            raise answer
-    return answers
+    """Raises the first that is an error."""
+    return list(map(or_raise, answers))
 
 
 def _run_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    return list(map(or_raise, _exchange(connection, commands)))
+    return all_answered(_exchange(connection, commands))
 
 
 def _is_idle(connection: Any) -> bool:
@@ -219,12 +215,15 @@ class RedisConnections:
                     self._pool.disconnect()
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
-        try:
-            return all_answered(self.exchange(commands))
-        except ReadOnly:
-            if len(commands) > 1:  # the earlier ones may have run
-                raise
-        return all_answered(self.exchange(commands))
+        return all_answered(self.try_each(commands))
+
+    def try_each(self, commands: Sequence[Command]) -> list[Any]:
+        """Gives refusals as answers. A lone command that a replica has refused gets a second connection."""
+        if len(commands) == 1:  # of several, the earlier ones may have run
+            with contextlib.suppress(ReadOnly):
+                if not isinstance((answers := self.exchange(commands))[0], ReadOnly):
+                    return answers
+        return self.exchange(commands)
 
     def exchange(self, commands: Sequence[Command], asking: bool = False) -> list[Any]:
         """Gives refusals as answers. If it raises `NotSent` or `ReadOnly`, none of the commands ran."""

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 from ....errors import StoreError
-from ..remote.queries import or_raise
 from .connections import (
     PATIENCE_S,
     RECHECK_S,
@@ -125,11 +124,15 @@ class Nodes:
         return [self._node(address).run for address in set(self._primaries) if address is not None]
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
+        return all_answered(self.try_each(commands))
+
+    def try_each(self, commands: Sequence[Command]) -> list[Any]:
+        """Gives errors as answers, since one node may be down while the others work."""
         self._look_if_due()
         if self._check_data is not None and time.monotonic() >= self._check_data_at:
-            self._check_data(lambda checks: list(map(or_raise, self._route(checks))))
+            self._check_data(lambda checks: all_answered(self._route(checks)))
             self._check_data_at = time.monotonic() + RECHECK_S
-        return all_answered(self._route(commands))
+        return self._route(commands)
 
     def _route(self, commands: Sequence[Command]) -> list[Any]:
         """One trip to each node, and then one at a time for the commands that were turned away."""

@@ -47,7 +47,7 @@ class RedisStore(OptimisticStore[RedisTransaction]):
             [StoreClock() for _ in range(scripts.TAGS)] if self._is_cluster else [StoreClock()] * scripts.TAGS
         )
         self._clocks = clocks
-        backend = RedisBackend(self._run, clocks, channels)
+        backend = RedisBackend(self._connections.try_each, clocks, channels)
         super().__init__("Redis", backend, lambda key: clocks[scripts.tag_of(key)], timings)
         self._warned: set[str] = set()
         self._thread: threading.Thread | None = None
