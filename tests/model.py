@@ -26,7 +26,7 @@ from simpleio.client.mailbox.attempts import Lane
 from simpleio.client.mailbox.protocol import ClientProtocol, Settings
 from simpleio.client.timings import Timings
 from simpleio.protocol.formats import WIRES
-from simpleio.server.inbound.batches import Handle, Isolate, Record
+from simpleio.server.inbound.batches import Handle, Isolate, RecordAcks
 from simpleio.server.log.records import STATUSES, Sent
 from simpleio.server.mailbox import clients
 from simpleio.server.mailbox.exchange import Exchange
@@ -205,7 +205,7 @@ class Network(RuleBasedStateMachine):
                 step = steps.send(result)
             except StopIteration as end:
                 return end.value
-            if isinstance(step, Transact | Record):
+            if isinstance(step, Transact | RecordAcks):
                 result = self.transact(step.action)
             elif isinstance(step, Listen):
                 self.hang_ups[steps], result = step.at_hang_up, True

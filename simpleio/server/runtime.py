@@ -1,7 +1,7 @@
 """A server as it runs in one process: it holds the parts, acts on each transaction's effects, and sweeps.
 
-Whatever is known about a user is in the store, and changes only inside a transaction. The runtime holds
-only what belongs to this process: its waiters, its running batches and its deliveries.
+Whatever is known of a mailbox, topic or queue is in the store, and changes only inside a transaction. The
+runtime holds only what belongs to this process: its waiters, its running batches and its deliveries.
 """
 
 import contextlib
@@ -47,8 +47,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("simpleio")
 
-SWEEP_STEP = 100  # users that are tidied together
-DAMAGED_PAUSE_S = 60.0  # before a user whose data is damaged is tidied again
+SWEEP_STEP = 100  # records that are tidied together
+DAMAGED_PAUSE_S = 60.0  # before a record that is damaged is tidied again
 
 
 class ServerRuntime(CommitFollower):
@@ -180,13 +180,13 @@ class ServerRuntime(CommitFollower):
             text = "Gave up a message with event %r: it kept killing the process that handled it"
             self._log_limiter.log(logging.ERROR, text, event)
 
-    def _report(self, user: str, error: StoreError) -> None:
+    def _report(self, key: str, error: StoreError) -> None:
         if not isinstance(error, Damaged):
             self._store_failed(error)
             return
         if (watcher := observer.current) is not None:
             watcher.store_failed(damaged=True)
-        if self._first(("damaged", user)):
+        if self._first(("damaged", key)):
             log.error("Refusing one user's requests and messages: %s", error)
 
     def _store_failed(self, error: StoreError) -> None:
@@ -226,14 +226,14 @@ class ServerRuntime(CommitFollower):
             self.sender.collect(key)
 
     def tidy(self) -> bool:
-        """One step of the sweep. Returns whether any user was due. Raises StoreError."""
+        """One step of the sweep. Returns whether any record was due. Raises StoreError."""
         is_bystander = self.store.shared and not self.serving
         self.staging.sweep()
-        users = self.store.due(self.rules.timings.bystander_lag if is_bystander else 0, SWEEP_STEP)
-        for user, result in zip(users, self.transactor.transact_each(users, kinds.tidy), strict=True):
+        keys = self.store.due(self.rules.timings.bystander_lag if is_bystander else 0, SWEEP_STEP)
+        for key, result in zip(keys, self.transactor.transact_each(keys, kinds.tidy), strict=True):
             if isinstance(result, Damaged):
-                self.store.postpone(user, DAMAGED_PAUSE_S)
-        return bool(users)
+                self.store.postpone(key, DAMAGED_PAUSE_S)
+        return bool(keys)
 
     def _sweep(self) -> float:
         started, had_work = time.monotonic(), False

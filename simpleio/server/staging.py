@@ -1,8 +1,8 @@
 """Messages that are sent inside a caller's transaction, and exist only if it commits.
 
-Writing to the mailbox in that transaction would lock the user for as long as it stays open. So on a store
+Writing to the log in that transaction would lock its record for as long as that stays open. So on a store
 with a `Stage` the caller writes a row that nobody else needs, and after the commit any process may move it to
-the mailbox. Limits are checked at staging, because after the commit it is too late to refuse. The sender
+the log. Limits are checked at staging, because after the commit it is too late to refuse. The sender
 watches the transaction so as to move its rows at once, and the sweep finds those whose sender has died.
 
 On other stores the message waits in this process, and is sent when the caller's library reports the commit.
@@ -32,25 +32,24 @@ from .log.log import Log
 from .log.records import Sent
 from .log.transaction import Damaged, Transaction
 from .mailbox.moves import Mailbox
-from .mailbox.sending import NO_ROOM, MailboxSender
-from .stores.contract import Stage, StoreWithStage
+from .mailbox.sending import MAILBOX_FULL, MailboxSender
+from .stores.contract import ASK_AGAIN_S, Stage, StoreWithStage
 from .transactor import Transactor
 
 log = logging.getLogger("simpleio")
 
-FIRST_LOOK = 0.002  # seconds after staging at which we ask whether the transaction has ended
-LONGEST_PAUSE = 0.1  # seconds between later looks
+FIRST_LOOK_S = 0.002  # after staging, at which we ask whether the transaction has ended
+LONGEST_PAUSE_S = 0.1  # between later looks
 REST = 8  # times the length of a look, so that a busy sender's messages are moved in batches
-STORE_PAUSE = 0.5  # seconds, while the store is failing
-SWEEP_STEP = 1000  # users
-PRUNE_PAUSE = 10.0  # seconds
+KEYS_A_SWEEP = 1000
+PRUNE_PAUSE_S = 10.0
 
 
 class Staged(NamedTuple):
     """One call whose transaction is not known to have ended."""
 
     transaction: int
-    users: list[str]
+    keys: list[str]
     ids: list[str]
 
 
@@ -79,20 +78,20 @@ class Staging:
         return caller
 
     def send(self, user: str, sent: Sent, connection: object) -> list[Delivery]:
-        caller, sending, sent.staged = self._caller(connection), self._sender, True
+        caller, sender, sent.staged = self._caller(connection), self._sender, True
         if not sent.bodies:
             return []
         # Before any delivery is made: the batch may be of any size.
         if self._stage is not None and not self._has_room(self._stage, caller, user, sent):
-            raise QueueFull(NO_ROOM)
-        made = sending.promise(user, sent)  # first: in autocommit, the answer may come before we return
+            raise QueueFull(MAILBOX_FULL)
+        made = sender.promise(user, sent)  # first: in autocommit, the answer may come before we return
         ttl = sent.ttl  # a commit shortens that
         try:
             self._at_commit(caller, user, sent, self._append)
         except BaseException:
-            sending.deliveries.fail([(each.id, False, Error("not sent")) for each in made], told=True)
+            sender.deliveries.fail([(each.id, False, Error("not sent")) for each in made], told=True)
             raise
-        sending.start_ttl(made, ttl)
+        sender.start_ttl(made, ttl)
         return made
 
     def publish(self, channel: str, sent: Sent, connection: object) -> list[str]:
@@ -155,31 +154,29 @@ class Staging:
 
     # With a stage
 
-    def _room(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> dict[str, bool | Damaged]:
+    def _room(self, stage: Stage, caller: Caller, keys: list[str], sent: Sent) -> dict[str, bool | Damaged]:
         """Whether each log has room. One that changes too fast to be read is taken to have it."""
         count, size = len(sent.bodies), sent.size()
 
         def has_room(transaction: Transaction, staged_count: int, staged_size: int) -> bool:
-            kind = KINDS[type(transaction.state)]
-            return kind(transaction, self._transactor.rules, self._transactor.origin).has_room(
-                staged_count + count, staged_size + size
-            )
+            log = KINDS[type(transaction.state)](transaction, self._transactor.rules, self._transactor.origin)
+            return log.has_room(staged_count + count, staged_size + size)
 
-        return {**dict.fromkeys(users, True), **stage.look(caller.execute, users, has_room)}
+        return {**dict.fromkeys(keys, True), **stage.look(caller.execute, keys, has_room)}
 
     def _has_room(self, stage: Stage, caller: Caller, key: str, sent: Sent) -> bool:
         if isinstance(room := self._room(stage, caller, [key], sent)[key], Damaged):
             raise room
         return room
 
-    def _put(self, stage: Stage, caller: Caller, users: list[str], sent: Sent) -> None:
-        self._open[sent.token] = Staged(stage.put(caller.execute, users, sent), users, _ids(sent))
+    def _put(self, stage: Stage, caller: Caller, keys: list[str], sent: Sent) -> None:
+        self._open[sent.token] = Staged(stage.put(caller.execute, keys, sent), keys, _ids(sent))
         self._latest = time.monotonic()
-        self._watcher.set(self._latest + FIRST_LOOK)
+        self._watcher.set(self._latest + FIRST_LOOK_S)
 
-    def _move(self, users: list[str]) -> None:
-        if users:
-            self._transactor.transact_each(users, Log.accept_staged)
+    def _move(self, keys: list[str]) -> None:
+        if keys:
+            self._transactor.transact_each(keys, Log.accept_staged)
 
     def _watch(self) -> float:
         if (started := time.monotonic()) < self._rest_until:
@@ -187,10 +184,10 @@ class Staging:
         try:
             self._look()
         except StoreError:  # the sweep reports it
-            return time.monotonic() + STORE_PAUSE
+            return time.monotonic() + ASK_AGAIN_S
         now = time.monotonic()
-        pause = min(max((now - self._latest) / 4, FIRST_LOOK), LONGEST_PAUSE)
-        self._rest_until = now + min(REST * (now - started), LONGEST_PAUSE)
+        pause = min(max((now - self._latest) / 4, FIRST_LOOK_S), LONGEST_PAUSE_S)
+        self._rest_until = now + min(REST * (now - started), LONGEST_PAUSE_S)
         return now + pause if self._open else math.inf
 
     def _look(self) -> None:
@@ -202,7 +199,7 @@ class Staging:
             if call.transaction in fates:
                 self._open.pop(token, None)  # if the move fails, it is the sweep's to do
                 if fates[call.transaction]:
-                    committed.update(call.users)
+                    committed.update(call.keys)
                 else:
                     self._rolled_back(call.ids)
         with self._moving:
@@ -210,11 +207,11 @@ class Staging:
 
     def sweep(self) -> None:
         if self._stage is not None:
-            users = self._stage.keys(SWEEP_STEP)
+            keys = self._stage.keys(KEYS_A_SWEEP)
             with self._moving:
-                self._move(users)
+                self._move(keys)
             if time.monotonic() >= self._prune_at:
-                self._prune_at = time.monotonic() + PRUNE_PAUSE
+                self._prune_at = time.monotonic() + PRUNE_PAUSE_S
                 self._stage.prune()
 
     def close(self) -> None:
@@ -252,7 +249,7 @@ class Staging:
             return box.accept(replace(sent, ttl=max(0.0, deadline - time.monotonic())))
 
         if not self._transactor.transact(user, append):
-            raise QueueFull(NO_ROOM)
+            raise QueueFull(MAILBOX_FULL)
 
     def _append_promised(self, key: str, sent: Sent) -> None:
         self._transactor.transact(key, lambda log: log.accept(sent, promised=True))

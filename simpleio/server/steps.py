@@ -91,7 +91,7 @@ class Listen(Struct):
     releases this process's older request of the same ``name``, even with no ``seconds``. If the client is
     found to have gone while it is held, the driver does ``at_hang_up``.
 
-    ``line`` is one of ``keys`` whose news is of use to only one request, as a job is. Those that listen to it
+    ``line`` is a key whose news is of use to only one request, as a job is. Those that listen to it
     stand in line: see `http.waiters`. A driver also makes sure, where it can, that the client is still there.
     """
 

@@ -70,7 +70,7 @@ def test_drop_fails_the_delivery_and_the_client_is_told(running, server, new_cli
 
 @every_store
 def test_a_full_mailbox_is_handled_in_steps_and_keeps_aliases_and_headers(new_server, monkeypatch):
-    monkeypatch.setattr(inspection, "STEP", 3)
+    monkeypatch.setattr(inspection, "OPERATOR_STEP", 3)
     server = new_server(max_mailbox=10, ttl=500)
     queue, bodies = server.mailbox("u"), [b"%d" % n for n in range(10)]
     sent = Sent("token", "gone", bodies, "e", 60, headers={"tenant": "a"}, staged=True)

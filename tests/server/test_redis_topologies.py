@@ -27,7 +27,7 @@ Member = namedtuple("Member", "id port bus")
 @pytest.fixture(autouse=True)
 def patient_discovery(monkeypatch):
     """A sentinel or a node gets a second to say where the primaries are. One that is dead refuses at once."""
-    monkeypatch.setattr(discovery, "PATIENCE_S", PATIENCE)
+    monkeypatch.setattr(discovery, "LOOK_UP_PATIENCE_S", PATIENCE)
 
 
 class Topology:

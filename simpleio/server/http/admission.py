@@ -19,7 +19,7 @@ from ..stores.contract import Store
 log = logging.getLogger("simpleio")
 
 LOGIN_MARK = "", "logins"  # a member of a channel that no site can name
-RECHECK_S = 1.0  # seconds for which what other processes have done to the store goes unnoticed
+UNNOTICED_S = 1.0  # for which what other processes have done to the store goes unnoticed
 RETRY_AFTER_S = 10
 
 
@@ -36,7 +36,7 @@ class Admission:
 
     def is_needed(self, anonymous: bool, may_be_new: bool) -> bool:
         """Whether to call `admit`, which may block. ``may_be_new`` is for a visitor who may make a user."""
-        return may_be_new or time.monotonic() > self._checked[anonymous] + RECHECK_S
+        return may_be_new or time.monotonic() > self._checked[anonymous] + UNNOTICED_S
 
     def admit(self, user: str, anonymous: bool, may_be_new: bool) -> None:
         """Raises TransportError and StoreError."""
@@ -59,7 +59,7 @@ class Admission:
                 raise
 
     def _count_in(self, user: str) -> None:
-        if time.monotonic() > self._counted + RECHECK_S:
+        if time.monotonic() > self._counted + UNNOTICED_S:
             self._counted, earlier = time.monotonic(), self._let_in.copy()
             self._users = self._store.count()
             self._let_in -= earlier  # only now: the count may be slow, or fail, while others come in

@@ -24,7 +24,7 @@ BUSY_PAUSE_S = 0.25  # seconds that a client is told to wait while its batch can
 
 
 class Handle(Struct):
-    """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `Record` always follows.
+    """Run the handlers of ``envelopes``, in order, and send back a `Handled`. A `RecordAcks` always follows.
 
     Start no more after ``timings.slice``, once the acks weigh more than ``room``, or at one that has expired.
     ``now`` is the store's time, and ``attempt`` is that of the first envelope.
@@ -49,7 +49,7 @@ class Isolate(Struct):
     """Send back whether this request can be, until it ends, the only one in its process to run a suspect."""
 
 
-class Record(Struct):
+class RecordAcks(Struct):
     """A transaction. If it fails, keep trying ``later`` in the background, or handlers would run again."""
 
     action: Callable[[Any], Any]
@@ -58,7 +58,7 @@ class Record(Struct):
 
 
 #: No driver sees the steps above: `handling.with_handlers` carries them out.
-BatchSteps = Generator[Step | Handle | Isolate | Record, Any, T]
+BatchSteps = Generator[Step | Handle | Isolate | RecordAcks, Any, T]
 
 
 class BatchProgress(Struct):

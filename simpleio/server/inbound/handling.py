@@ -17,7 +17,7 @@ from ...protocol.messages import Ack, Envelope, Failure, Request, ack_weight, da
 from ...signals import exit_signals
 from ..runtime import ServerRuntime
 from ..steps import Await, Detach, OnThread, RunHandlers, Steps, Transact
-from .batches import BatchSteps, Handle, Handled, Isolate, Record
+from .batches import BatchSteps, Handle, Handled, Isolate, RecordAcks
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 def with_handlers(
     steps: BatchSteps[T], runtime: ServerRuntime, user: str, request: Request, token: str, replies: bool
 ) -> Steps[T]:
-    """The steps of a request that brings messages, with each `Handle`, `Isolate` and `Record` carried out."""
+    """The steps of a request that brings messages, with each `Handle`, `Isolate` and `RecordAcks` carried out."""
     yield Detach(any(map(runtime.handlers.never_blocks, {each.event for each in request.envelopes})))
     asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
     isolated, run = False, None
@@ -40,7 +40,7 @@ def with_handlers(
                 result = yield RunHandlers(run)
             elif isinstance(step, Isolate):
                 result = isolated = runtime.isolation.acquire(blocking=False)
-            elif isinstance(step, Record):
+            elif isinstance(step, RecordAcks):
                 asked = time.monotonic()
                 try:
                     result = yield Transact(user, step.action, step.light)

@@ -18,8 +18,6 @@ from ..runtime import ServerRuntime
 from .inspection import JobQueueInspector, JobStatus
 from .queue import facts_of
 
-NO_ROOM = "the queue has no room: see max_mailbox and max_mailbox_bytes"
-
 
 class JobQueueHandle(JobQueueInspector):
     """A job queue, from `Server.queue`. Every method is safe from any thread.
@@ -116,7 +114,7 @@ class JobQueueHandle(JobQueueInspector):
             first = runtime.transact(self._key, sent.offer_to)
             is_stored, ids = first > 0, [f"{sent.token}.{first + n}" for n in range(len(sent.bodies))]
         if not is_stored:
-            raise QueueFull(NO_ROOM)
+            raise QueueFull("the queue has no room: see max_mailbox and max_mailbox_bytes")
         return [Job(self, sent.key or id) for id in ids]
 
 

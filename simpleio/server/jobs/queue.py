@@ -49,7 +49,7 @@ from ..log.transaction import CANCELS, RESULTS, WAKE, damaged
 WAITING, DELAYED, RUNNING, ENDED, FAILED = range(5)
 
 PREFIX = f"{RESERVED}queue "  # of a queue's key in the store
-LOOK_AHEAD = 16  # outcomes that are compared, to find the one that makes room
+OUTCOMES_COMPARED = 16  # at a time, to find the one that makes room
 READ_AHEAD = 32  # jobs that are read together, so that a remote store has the next few claims in its cache
 
 
@@ -389,9 +389,9 @@ class JobQueue(Log[QueueState]):
         if count > self.state.counts[ENDED] + self.state.counts[FAILED]:
             return
         ahead: list[tuple[float, int, Entry]] = []
-        for entry in self.walk([ENDED, FAILED], 0, max(count, 0) + LOOK_AHEAD):
+        for entry in self.walk([ENDED, FAILED], 0, max(count, 0) + OUTCOMES_COMPARED):
             heapq.heappush(ahead, (entry.expires, entry.seq, entry))
-            if len(ahead) == LOOK_AHEAD:
+            if len(ahead) == OUTCOMES_COMPARED:
                 yield heapq.heappop(ahead)[2]
         yield from (entry for _, _, entry in sorted(ahead))
 

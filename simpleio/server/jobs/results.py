@@ -12,11 +12,12 @@ import time
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 
-from ..._system.threads import RETRY_S, Alarm, join
+from ..._system.threads import Alarm, join
 from ...errors import Closed, StoreError
 from ..log.log import LISTENING_S, STEP
 from ..log.records import Entry
 from ..log.transaction import Damaged
+from ..stores.contract import ASK_AGAIN_S
 from ..transactor import Transactor
 from .queue import ENDED, FAILED, JobQueue, id_of
 
@@ -103,7 +104,7 @@ class Results:
                 if not self._settle(key, dict(waiting[start : start + STEP])):
                     with self._lock:
                         self._stale.update(work)
-                    return time.monotonic() + RETRY_S / 2
+                    return time.monotonic() + ASK_AGAIN_S
         self._refresh_at = min(self._refresh_at, now + LISTENING_S / 10)
         return self._refresh_at if self._waiting else math.inf
 

@@ -18,22 +18,24 @@ from .records import Entry
 
 T = TypeVar("T")
 
-STEP = 500  # entries in one transaction
-STEP_BYTES = 4_000_000
+OPERATOR_STEP = 500  # entries in one transaction
+OPERATOR_STEP_BYTES = 4_000_000
 
-Change = Callable[[Any, list[Entry]], None]
+Operation = Callable[[Any, list[Entry]], None]
 
 
 class Transacts(Protocol):
     def transact(self, key: str, action: Callable[[Any], T]) -> T: ...
 
 
-def step(log: Log[Any], statuses: Sequence[int], after: int, before: int, most: int = STEP) -> list[Entry]:
+def step(
+    log: Log[Any], statuses: Sequence[int], after: int, before: int, most: int = OPERATOR_STEP
+) -> list[Entry]:
     """The first entries between two numbers, as many as one transaction should handle."""
     entries: list[Entry] = []
-    size, most = 0, min(most, STEP)
+    size, most = 0, min(most, OPERATOR_STEP)
     for entry in islice(log.walk(statuses, after, most), most):
-        if entry.seq >= before or size >= STEP_BYTES:
+        if entry.seq >= before or size >= OPERATOR_STEP_BYTES:
             break
         entries.append(entry)
         size += entry.size
@@ -75,7 +77,7 @@ class LogHandle(Queue):
             after = entries[-1].seq
         return found
 
-    def _change(self, id: str | None, statuses: Sequence[int], change: Change) -> int:
+    def _change(self, id: str | None, statuses: Sequence[int], change: Operation) -> int:
         def run(after: int, before: int, log: Log[Any]) -> list[Entry]:
             if id is None:
                 entries = step(log, statuses, after, before)

@@ -27,7 +27,7 @@ EXPIRY_SLACK_S = 3600.0  # at most, for which expired entries that nobody waits 
 LISTENING_S = 300.0  # for which a process that has noted itself is told of a log's news
 
 TOO_LATE = "no client confirmed it within its ttl"
-NO_ROOM = "it was dropped to make room in a full mailbox"
+MADE_ROOM = "it was dropped to make room in a full mailbox"
 
 S = TypeVar("S", bound=LogState)
 
@@ -221,7 +221,7 @@ class Log(Generic[S]):
     def make_room(self, count: int, size: int) -> bool:
         """Abandon as few spare entries as make room, or none if all would not."""
         if (spare := self._in_the_way(count, size)) is not None:
-            self.abandon(spare, NO_ROOM)
+            self.abandon(spare, MADE_ROOM)
         return spare is not None
 
     def _in_the_way(self, count: int, size: int) -> list[Entry] | None:

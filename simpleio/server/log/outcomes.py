@@ -11,7 +11,7 @@ from .log import Log
 from .records import Uncollected
 from .transaction import OUTCOMES, load_acks, save_acks
 
-KEPT_S = 600.0
+UNCOLLECTED_KEPT_S = 600.0
 MAX_ORIGINS = 256  # processes for which one log's outcomes are kept
 
 
@@ -28,7 +28,7 @@ def report(log: Log[Any], outcomes: list[tuple[str, Ack]]) -> None:
         left = uncollected.setdefault(origin, Uncollected(log.now))
         save_acks(log.transaction, f"outcomes {origin} {left.count}", acks)
         left.count += 1
-        log.tidy_at(left.since + KEPT_S)
+        log.tidy_at(left.since + UNCOLLECTED_KEPT_S)
         log.transaction.announce(origin, OUTCOMES)
 
 
@@ -41,10 +41,10 @@ def collect(log: Log[Any]) -> None:
 
 def tidy(log: Log[Any]) -> None:
     for origin, left in list(log.state.uncollected.items()):
-        if left.since + KEPT_S <= log.now:
+        if left.since + UNCOLLECTED_KEPT_S <= log.now:
             _discard(log, origin)
         else:
-            log.tidy_at(left.since + KEPT_S)
+            log.tidy_at(left.since + UNCOLLECTED_KEPT_S)
 
 
 def _discard(log: Log[Any], origin: str) -> None:

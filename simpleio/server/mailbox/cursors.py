@@ -18,35 +18,37 @@ from .records import Client, MailboxState, Place
 _UNKNOWN = "_" * TOKEN_LENGTH
 
 
-class Position(Struct, gc=False):
+class Bookmark(Struct, gc=False):
+    """A cursor, as it has been read or is to be written."""
+
     seq: int
     token: str = ""  # of the message with that number, if it is known
     missed: bool = False
     is_new_misfit: bool = False  # the cursor is from a history that a restore has undone
 
 
-def write(state: MailboxState, client: Client, position: Position) -> str:
-    return f"{state.token}{position.token or _UNKNOWN}{client.losses.last or ''}.{position.seq}"
+def write(state: MailboxState, client: Client, bookmark: Bookmark) -> str:
+    return f"{state.token}{bookmark.token or _UNKNOWN}{client.losses.last or ''}.{bookmark.seq}"
 
 
-def read(box: Log[MailboxState], client: Client, cursor: str | None) -> Position:
+def read(box: Log[MailboxState], client: Client, cursor: str | None) -> Bookmark:
     """Without a cursor that fits, a client starts at the oldest message that it is owed."""
     place, losses = client.place, client.losses
     if cursor is None:
-        return Position(place.floor, missed=losses.last > losses.told)
+        return Bookmark(place.floor, missed=losses.last > losses.told)
     head, seq = split(cursor)
     mailbox, rest = head[:TOKEN_LENGTH], head[TOKEN_LENGTH:]
     token, told = rest[:TOKEN_LENGTH], rest[TOKEN_LENGTH:]
     token = "" if token == _UNKNOWN else token or mailbox  # a client may have run since format version 1
     if mailbox != box.state.token or (seq > place.floor and cursor in place.misfits):
-        return Position(place.floor, missed=True)
+        return Bookmark(place.floor, missed=True)
     known = _is_our_history(box, place, seq, token)
     if known is False:
-        return Position(place.floor, missed=True, is_new_misfit=True)
+        return Bookmark(place.floor, missed=True, is_new_misfit=True)
     missed = losses.last > max(seq, int(told) if told.isdecimal() else 0)
     if seq < place.floor or (known is None and seq > place.floor):
-        return Position(place.floor, missed=missed)
-    return Position(seq, token, missed)
+        return Bookmark(place.floor, missed=missed)
+    return Bookmark(seq, token, missed)
 
 
 def _is_our_history(box: Log[MailboxState], place: Place, seq: int, token: str) -> bool | None:

@@ -26,7 +26,7 @@ from ...protocol.messages import (
     ack_weight,
 )
 from ...protocol.wire import Wire
-from ..inbound.batches import BatchProgress, BatchSteps, Handled, InboundBatch, Isolate, Record
+from ..inbound.batches import BatchProgress, BatchSteps, Handled, InboundBatch, Isolate, RecordAcks
 from ..rules import Rules
 from ..steps import (
     UNHELD_PAUSE_S,
@@ -134,7 +134,7 @@ class Exchange:
             handled: Handled = yield turn.progress.next
             record = partial(self._record, turn, handled)
             is_light = _are_light(turn.progress.recorded + turn.progress.acks + handled.acks)
-            turn = yield Record(partial(record, True), partial(record, False), is_light)
+            turn = yield RecordAcks(partial(record, True), partial(record, False), is_light)
         if self._streams and turn.found.worth_waiting:
             return (yield from self._stream(turn))
         try:

@@ -76,11 +76,11 @@ from ...protocol.limits import BATCH, MAX_ERROR
 from ...protocol.messages import EXPIRED, NO_BODY, Ack, RequestAdditions
 from ...queues import DROPPED, KEEP_FAILED_S
 from ..log import outcomes
-from ..log.log import NO_ROOM, STEP, TOO_LATE, Log, by_number
+from ..log.log import MADE_ROOM, STEP, TOO_LATE, Log, by_number
 from ..log.records import STATUSES, Entry, Sent
 from ..log.transaction import WAKE
 from . import absent, cursors
-from .cursors import Position
+from .cursors import Bookmark
 from .records import (
     CONFIRMED,
     DELIVERABLE,
@@ -217,7 +217,7 @@ class Mailbox(Log[MailboxState]):
         self.wake()
         if fits or sent.origin:
             return first
-        self.abandon(self.transaction.get(list(range(first, self.state.next))), NO_ROOM)
+        self.abandon(self.transaction.get(list(range(first, self.state.next))), MADE_ROOM)
         return 0
 
     def spare(self, count: int) -> Iterator[Entry]:
@@ -298,42 +298,42 @@ def recall(box: Mailbox, entries: list[Entry]) -> None:
 class Selection(Struct):
     """The next entries that a client is owed, and what else was found on the way."""
 
-    start: Position
-    end: Position
+    start: Bookmark
+    end: Bookmark
     entries: list[Entry] = []
     expired: list[Entry] = []
     fatal: Entry | None = None  # the next one, which has killed too many of its clients
     unfinished: bool = False  # the search stopped early, and should go on at once
 
 
-def resume(box: Mailbox, client: Client, cursor: str | None, asked: RequestAdditions) -> Position:
+def resume(box: Mailbox, client: Client, cursor: str | None, asked: RequestAdditions) -> Bookmark:
     """Where a poll starts. ``cursor`` is the request's own, or a later one from the same stream."""
-    position, place, losses = cursors.read(box, client, cursor), client.place, client.losses
-    if cursor is not None and position.is_new_misfit:  # remembered, since `missed` may get lost
+    bookmark, place, losses = cursors.read(box, client, cursor), client.place, client.losses
+    if cursor is not None and bookmark.is_new_misfit:  # remembered, since `missed` may get lost
         place.misfits = (*place.misfits, cursor)[-MOST_MISFITS:]
-    if cursor is None or cursor != asked.cursor or position.missed:
-        return position
+    if cursor is None or cursor != asked.cursor or bookmark.missed:
+        return bookmark
     if asked.idle or asked.run is None or not losses.in_hand:
         losses.told, losses.in_hand = losses.last, False
-    return Position(place.floor) if asked.idle and _store_forgot_acks(box, client, position) else position
+    return Bookmark(place.floor) if asked.idle and _store_forgot_acks(box, client, bookmark) else bookmark
 
 
-def _store_forgot_acks(box: Mailbox, client: Client, position: Position) -> bool:
+def _store_forgot_acks(box: Mailbox, client: Client, bookmark: Bookmark) -> bool:
     """The client holds nothing, so a message behind its cursor that awaits it shows that the store went back.
 
     It is given those again. It repeats an answer from memory, and decides afresh whether to pass.
     Only the first few are looked at, whatever the backlog.
     """
     floor = client.place.floor
-    for status in DELIVERABLE if position.seq > floor else ():
+    for status in DELIVERABLE if bookmark.seq > floor else ():
         for entry in islice(box.walk([status], floor, FIRST_FEW), FIRST_FEW):
             may_have_expired = entry.expires < box.now + DEADLINE_SKEW_S  # a client drops those with no ack
-            if entry.seq <= position.seq and awaits(client, entry) and not may_have_expired:
+            if entry.seq <= bookmark.seq and awaits(client, entry) and not may_have_expired:
                 return True
     return False
 
 
-def select(box: Mailbox, client: Client, start: Position, count: int) -> Selection:
+def select(box: Mailbox, client: Client, start: Bookmark, count: int) -> Selection:
     """Up to ``count`` entries, as many as fit in a response. This changes nothing."""
     state, selection = box.state, Selection(start, start)
     if start.seq + 1 >= state.next or not count:
@@ -358,9 +358,9 @@ def select(box: Mailbox, client: Client, start: Position, count: int) -> Selecti
             selection.expired.append(entry)
         last = entry
     else:
-        selection.end, last = Position(state.next - 1, state.last_token), None
+        selection.end, last = Bookmark(state.next - 1, state.last_token), None
     if last is not None:
-        selection.end = Position(last.seq, last.token)
+        selection.end = Bookmark(last.seq, last.token)
     return selection
 
 

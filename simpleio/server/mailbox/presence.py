@@ -15,7 +15,7 @@ from ...signals import PeerSignals
 
 
 @dataclass(slots=True)
-class _Place:
+class _Commit:
     changes: list[bool]
     committed: bool | None = None
 
@@ -27,23 +27,23 @@ class Presence:
         self._owner = owner
         self._signals = signals
         self._dispatcher = dispatcher
-        self._lines: dict[str, deque[_Place]] = {}
+        self._lines: dict[str, deque[_Commit]] = {}
         self._lock = threading.RLock()
 
     def expect(self, user: str, changes: list[bool]) -> None:
         """Call it inside the transaction. `resolve` must follow, with the same list."""
         with self._lock:
-            self._lines.setdefault(user, deque()).append(_Place(changes))
+            self._lines.setdefault(user, deque()).append(_Commit(changes))
 
     def resolve(self, user: str, changes: list[bool], committed: bool) -> None:
         with self._lock:
             line = self._lines.get(user, deque())
-            for place in line:
-                if place.changes is changes:
-                    place.committed = committed
+            for commit in line:
+                if commit.changes is changes:
+                    commit.committed = committed
             while line and line[0].committed is not None:
-                place = line.popleft()
-                for online in place.changes if place.committed else ():
+                commit = line.popleft()
+                for online in commit.changes if commit.committed else ():
                     signal = self._signals.connected if online else self._signals.disconnected
                     if signal.receivers:
                         self._dispatcher.submit(partial(signal.emit, self._owner, user=user))

@@ -31,16 +31,16 @@ from ..log import outcomes as stored_outcomes
 from ..log.log import TOO_LATE
 from ..log.records import ALIAS_MARK, Sent
 from ..log.transaction import Damaged
+from ..stores.contract import ASK_AGAIN_S
 from ..transactor import Transactor
 from .moves import UNKNOWN, Mailbox, hindrance
 from .records import FAILED, UNSETTLED
 
 log = logging.getLogger("simpleio")
 
-NO_ROOM = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
+MAILBOX_FULL = "the user's mailbox has no room: see max_mailbox and max_mailbox_bytes"
 TOKENS_A_DRAW = 500
 TOKENS_LAST_S = 0.01
-ASK_AGAIN_S = 0.5  # after the store has failed
 
 
 class MailboxSender:
@@ -88,7 +88,7 @@ class MailboxSender:
             self._turnstile.enter()
         try:
             if not (made := self._transactor.transact(user, partial(self._store, user, sent, opened))):
-                raise QueueFull(NO_ROOM)
+                raise QueueFull(MAILBOX_FULL)
             self.start_ttl(made, sent.ttl)
             return made
         finally:

@@ -14,6 +14,7 @@ from ..log.transaction import Damaged, Transaction
 T = TypeVar("T")
 
 HEARTBEAT_KEPT_S = 600
+ASK_AGAIN_S = 0.5  # before background work asks a store that has failed
 
 
 class Skipped(StoreError):

@@ -26,13 +26,12 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...._system.forks import keep_from_children
 from ....errors import StoreError
+from ..remote import PATIENCE_S, RECHECK_S
 
 POOLED = 6  # with one for announcements and one for the heartbeat, a process has eight
-PATIENCE_S = 5.0  # to wait for a connection
 ANSWER_PATIENCE_S = 10.0  # of silence before a statement is given up; longer than any wait for a lock
 TRUSTED_IDLE_S = 5.0  # after longer, a firewall may have forgotten the connection
 PING_PATIENCE_S = 1.0
-RECHECK_S = 30.0
 TLS_LOOK_S = 0.005  # between looks for bytes that the socket does not show
 TRIES = 10  # of a statement that the database's own isolation level keeps rolling back
 

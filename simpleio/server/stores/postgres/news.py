@@ -16,13 +16,14 @@ from typing import Any
 from ...._system.threads import join, persist, spawn
 from ....errors import StoreError
 from ..contract import StoreListener
-from .connections import PATIENCE_S, PostgresConnection, RunStatement
+from ..remote import PATIENCE_S
+from .connections import PostgresConnection, RunStatement
 from .schema import NEWS_KEPT_S, Schema
 
 POLL_S = 0.05  # between looks at the table
 PROBE_PATIENCE_S = 0.25
-STEP_S = 0.1  # between looks at whether the store has been closed
-RETRY_S = 0.25
+CLOSE_LOOK_S = 0.1  # between looks at whether the store has been closed
+RECONNECT_S = 0.25
 LONGEST_PAYLOAD = 7999  # PostgreSQL's limit
 
 
@@ -69,7 +70,7 @@ class PostgresWatcher:
                         continue
                 self._poll()
             except StoreError:
-                self._stopped.wait(RETRY_S)
+                self._stopped.wait(RECONNECT_S)
 
     def _can_hear(self, connection: PostgresConnection) -> bool:
         """The probe has a channel of its own, since a pooler's backend may be left listening to it."""
@@ -92,7 +93,7 @@ class PostgresWatcher:
         connection.run(listen)
         self._listener.announced(None)
         while not self._stopped.is_set():
-            self._tell(connection.notifications(STEP_S))
+            self._tell(connection.notifications(CLOSE_LOOK_S))
             if time.monotonic() - connection.used_at > PATIENCE_S:
                 connection.run(listen)  # this changes nothing, but fails if the server has gone silent
 

@@ -26,7 +26,7 @@ from .backend import PostgresBackend, json_of, snapshot_of
 from .connections import TRIES, Json, Rows, RunStatement
 from .schema import VERSION, Schema, indexable
 
-HANDLED_KEPT_S = 30 * 86_400
+FIRST_TIMES_KEPT_S = 30 * 86_400
 
 # A copy of a database has its name and its tables, but not its server's moment of starting.
 # Neither is given as text, which a caller's connection may decode in another way than ours, or not at all.
@@ -125,4 +125,4 @@ class PostgresStage:
         return bool(self._call_in(execute, "first_time", key))
 
     def prune(self) -> None:
-        self._call("prune", HANDLED_KEPT_S)
+        self._call("prune", FIRST_TIMES_KEPT_S)

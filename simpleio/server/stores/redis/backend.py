@@ -63,8 +63,8 @@ class RedisTransaction(RemoteTransaction):
         return self._fetch_entries("entries", _json(list(map(_field, seqs))))
 
     def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
-        base = status * scripts.STATUS_STEP
-        return self._fetch_entries("order", base + after + 1, base + scripts.STATUS_STEP - 1, limit)
+        base = status * scripts.STATUS_SPAN
+        return self._fetch_entries("order", base + after + 1, base + scripts.STATUS_SPAN - 1, limit)
 
     def fetch_expiring(self, until: float, limit: int) -> list[Entry]:
         return self._fetch_entries("expiry", "-inf", repr(until), limit)
@@ -111,7 +111,7 @@ class _Commit:
             field, packed = _field(entry.seq), pack(entry)
             values.append(packed)
             fields += (field, len(packed))
-            order += (str(entry.status * scripts.STATUS_STEP + entry.seq), field)
+            order += (str(entry.status * scripts.STATUS_SPAN + entry.seq), field)
             expiry += (expiry_text(entry.expires), field)
         for note, value in transaction.changed_notes.items():
             if value is None:

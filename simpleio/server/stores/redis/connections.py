@@ -32,12 +32,11 @@ from redis.retry import Retry
 from ...._foreign.redis_py import socket_of
 from ...._system.forks import keep_from_children
 from ....errors import StoreError
+from ..remote import PATIENCE_S, RECHECK_S
 from ..remote.queries import or_raise
 from .scripts import Script
 
 CONNECTIONS = 8  # in each process, one of them for announcements
-PATIENCE_S = 5.0  # to wait for an answer or a free connection
-RECHECK_S = 30.0
 LARGE = 6000  # bytes of an argument that is sent as it is, without a copy
 
 Command = tuple[Any, ...]

@@ -18,7 +18,7 @@ from ....errors import StoreError
 from .connections import cause_of, describe
 from .url import Address, Location
 
-PATIENCE_S = 1.0  # to wait for one sentinel or node, before asking the next
+LOOK_UP_PATIENCE_S = 1.0  # to wait for one sentinel or node, before asking the next
 
 #: The primary of each slot. Under Sentinel there is just one slot.
 Primaries = list[Address | None]
@@ -38,8 +38,8 @@ def discover(location: Location, known: Sequence[Address]) -> Primaries:
 def _client_options(location: Location) -> dict[str, Any]:
     given = parse_url(location.url_of(location.seeds[0]))  # type: ignore[no-untyped-call]
     return {
-        "socket_timeout": PATIENCE_S,
-        "socket_connect_timeout": PATIENCE_S,
+        "socket_timeout": LOOK_UP_PATIENCE_S,
+        "socket_connect_timeout": LOOK_UP_PATIENCE_S,
         "retry": Retry(NoBackoff(), 0),
         "ssl": location.scheme == "rediss",
         **{name: value for name, value in given.items() if name.startswith("ssl_")},

@@ -33,7 +33,7 @@ FORMATS = (b"1", b"1 to 2", b"2", MIGRATING)
 UNCONVERTED = b"unconverted-"  # as long as a version
 FENCE = "this key stops workers of an older format"
 CHANNEL = "simpleio:channel:"
-STEP = 100  # users in one trip
+USERS_A_TRIP = 100
 
 #: Sets KEYS[1] to ARGV[1] if it has one of the values that follow. Each script here starts with a removal, so
 #: that a full Redis can be migrated, and then drained.
@@ -130,7 +130,7 @@ def migrate(run: RunCommands, primaries: list[RunCommands]) -> None:
     backend = RedisBackend(run, [clock] * scripts.TAGS, "", even_if_full=True)
     backend.read([""])  # sets the clock; version 1 never ran on a cluster, so there is only one
     for tag in tags:
-        while listed := run([("ZRANGE", scripts.tagged(tag, "unconverted"), 0, STEP - 1)])[0]:
+        while listed := run([("ZRANGE", scripts.tagged(tag, "unconverted"), 0, USERS_A_TRIP - 1)])[0]:
             for user in listed:
                 _migrate_user(run, backend, clock, tag, user.decode())
     for key in _scan(primaries, f"{CHANNEL}*"):
@@ -170,8 +170,8 @@ def _migrate_channel(run: RunCommands, key: str) -> None:
     for user in map(bytes.decode, run([_script(_FREEZE_CHANNEL, [key])])[0]):
         keys = [_old_key(0, "schedule"), *scripts.member_keys(user, [channel])]
         copies.append(_script(_COPY_MEMBER, keys, MIGRATING, user, channel))
-    for start in range(0, len(copies), STEP):
-        run(copies[start : start + STEP])
+    for start in range(0, len(copies), USERS_A_TRIP):
+        run(copies[start : start + USERS_A_TRIP])
     run([_script(_FENCE_CHANNEL, [key], FENCE)])
 
 

@@ -13,9 +13,8 @@ from functools import partial
 from typing import Any
 
 from ....errors import StoreError
+from ..remote import PATIENCE_S, RECHECK_S
 from .connections import (
-    PATIENCE_S,
-    RECHECK_S,
     Command,
     NotSent,
     ReadOnly,

@@ -34,7 +34,7 @@ from typing import Any
 TAGS = 16
 FORMAT_KEY = "simpleio:format"
 VERSION = b"3"
-STATUS_STEP = 2**50  # an entry's score in `order` is its status times this, plus its number
+STATUS_SPAN = 2**50  # an entry's score in `order` is its status times this, plus its number
 
 
 class Script:

@@ -26,20 +26,19 @@ from ....protocol.ids import new_token
 from ...log.records import RESERVED, Entry
 from ...log.transaction import Damaged, Transaction
 from ...rules import Timings
-from ..buffered import BufferedTransaction
+from ..buffered import INLINE, BufferedTransaction
 from ..contract import Skipped, T
+from . import PATIENCE_S
 from .queries import Fetch, Postponed, Query, Reads, fetch_alone, or_raise
 
 CACHE_BYTES = 8_000_000
 CACHE_OVERHEAD = 300  # bytes that a cached state takes besides its own
 CACHED_ENTRIES = 64  # for one record
-CACHED_ENTRY_BYTES = 2000
 FREE_RUNS = 3  # of an action, before it takes the record's lock
 SLOW_S = 0.1  # a run that took longer is too dear to lose twice
 LOCKED_TOLERANCE_S = 5.0  # `Timings.commit_tolerance` under the lock: time for the largest transaction
-PATIENCE_S = 5.0  # to wait for a record
 RECORDS_A_COMMIT = 1000
-CROWD = 100  # records
+CROWD = 100  # records in one call, above which other processes take turns too
 ENTRIES_A_COMMIT = 5000
 
 B = TypeVar("B", bound=BufferedTransaction)
@@ -200,11 +199,14 @@ def _weight(key: str, snapshot: Snapshot) -> int:
 
 
 def _worth_caching(transaction: BufferedTransaction) -> tuple[Entry, ...]:
-    """What it read or wrote. The next transaction hands that out or answers it, and so saves a trip."""
+    """What it read or wrote. The next transaction hands that out or answers it, and so saves a trip.
+
+    An entry's size also counts its overhead, so the limit is above `INLINE`.
+    """
     if len(transaction.stored) + len(transaction.changed) > 2 * CACHED_ENTRIES:
         return ()
     known = {**transaction.stored, **transaction.changed}.values()
-    return tuple([each for each in known if each and each.size <= CACHED_ENTRY_BYTES][-CACHED_ENTRIES:])
+    return tuple([each for each in known if each and each.size <= 2 * INLINE][-CACHED_ENTRIES:])
 
 
 class OptimisticStore(Generic[B]):

@@ -1,6 +1,6 @@
 """How a transaction reads from a store across a network, and how many transactions share their trips.
 
-A publish wakes thousands of polls, and each reads one or two things. A trip for each would take most of the
+In a group of transactions each reads one or two things, and a trip for each would take much of the
 time. But an action may be run again, so in a group it is stopped at a read. The group's reads then go in one
 trip, and the actions run again with the answers at hand.
 

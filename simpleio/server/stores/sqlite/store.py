@@ -22,7 +22,7 @@ from ...kinds import is_listed
 from ...log.records import RESERVED
 from ...log.transaction import Damaged, Transaction
 from ..buffered import bounds_of, heartbeat_text
-from ..contract import HEARTBEAT_KEPT_S, Opener, StoreListener, T
+from ..contract import ASK_AGAIN_S, HEARTBEAT_KEPT_S, Opener, StoreListener, T
 from .migration import from_version_1, from_version_2
 from .tables import SCHEMA, SqliteTransaction
 
@@ -91,7 +91,7 @@ class SqliteWatcher:
             self._hear()
         except StoreError:
             self._last = None
-            return now + 0.5
+            return now + ASK_AGAIN_S
         return time.monotonic() + (WATCH_BUSY_S if now < self._heard_at + 1 else WATCH_IDLE_S)
 
     def _hear(self) -> None:
