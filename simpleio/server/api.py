@@ -35,7 +35,6 @@ from .topics.subscribers import Gate
 if TYPE_CHECKING:
     from .http.asgi import Application
 
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
@@ -238,11 +237,9 @@ class Server:
         if headers is not None:
             sent.headers = checked(headers)
         if (watcher := observer.current) is not None:
-            send = partial(_with_headers, sent, partial(_store, runtime, name, sent, transaction))
-            return watcher.send("server", event, sent.headers, send)
-        if transaction is None and bodies:
-            return runtime.sender.send(name, sent)
-        return _store(runtime, name, sent, transaction)
+            store = partial(_store, runtime, name, sent, transaction)
+            return watcher.send("server", event, sent.headers, store)
+        return _store(runtime, name, sent, transaction, sent.headers)
 
     def join(self, user: str | int | UUID, channel: str) -> None:
         """Make a user a member of a channel, online or not, until `leave` or until the user is forgotten."""
@@ -275,8 +272,8 @@ class Server:
             sent.headers = checked(headers)
         publish = partial(_publish, runtime, name, sent, transaction)
         if (watcher := observer.current) is not None:
-            return watcher.publish(event, sent.headers, partial(_with_headers, sent, publish), 1)
-        return publish()
+            return watcher.publish(event, sent.headers, publish, 1)
+        return publish(sent.headers)
 
     def topic(self, name: str | int | UUID, keep: int = 10_000) -> TopicHandle:
         """A handle on a topic, which clients subscribe to from a position. Making it stores nothing.
@@ -351,8 +348,7 @@ class Server:
         If the call is cancelled, the message may still be stored.
         """
         send = partial(self.send, user, body, event, ttl, client=client, headers=headers)
-        runtime = self._runtime()
-        return await runtime.pools.store(send) if runtime.store.shared else send()
+        return await self._runtime().use_store(send)
 
     async def asend_many(
         self,
@@ -438,24 +434,22 @@ class Server:
 
     def close(self) -> None:
         """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
-        runtime = self._here()
-        runtime.close()
-        if "pools" in vars(runtime):  # they are made on first use
-            runtime.pools.close()
+        self._here().close()
 
 
-def _store(runtime: ServerRuntime, user: str, sent: Sent, transaction: object) -> list[Delivery]:
+def _store(
+    runtime: ServerRuntime, user: str, sent: Sent, transaction: object, headers: observer.Headers
+) -> list[Delivery]:
+    sent.headers = headers
     if transaction is not None:
         return runtime.staging.send(user, sent, transaction)
     return runtime.sender.send(user, sent) if sent.bodies else []
 
 
-def _publish(runtime: ServerRuntime, channel: str, sent: Sent, transaction: object) -> list[str]:
+def _publish(
+    runtime: ServerRuntime, channel: str, sent: Sent, transaction: object, headers: observer.Headers
+) -> list[str]:
+    sent.headers = headers
     if transaction is not None:
         return runtime.staging.publish(channel, sent, transaction)
     return runtime.sender.publish(channel, sent)
-
-
-def _with_headers(sent: Sent, send: Callable[[], T], headers: observer.Headers) -> T:
-    sent.headers = headers
-    return send()

@@ -13,18 +13,14 @@ class Timings:
     lease: float = 3.0  # for which a killed worker keeps others from its clients' messages
     lease_grace: float = 2.0  # more, once that is noticed: it may be the store that was away, not the worker
     heartbeat: float = 1.0
-    slice: float = (
-        1.0  # of handling, after which a batch is recorded, and as a rule answered, as far as it got
-    )
+    slice: float = 1.0  # of handling, after which a batch is recorded as far as it got
     at_hand: float = 2.0  # after a client's last request, for which a refusal waits for its answer
     logout_pause: float = 1.0  # for a logout's response to clear the cookie, before a poll is held again
     login_fresh: float = 1.0  # for which the result of `authenticate` is trusted
     commit_tolerance: float = 1.0  # by which a transaction's `now` may be off as a remote store commits it
     stall: float = 10.0  # without progress, after which an ASGI response that has outlasted its hold is cut
     sweep: float = 1.0  # between looks for records that are due
-    bystander_lag: float = (
-        5.0  # that a process which serves nobody leaves tidying, and its signals, to others
-    )
+    bystander_lag: float = 5.0  # for which a process that serves nobody leaves tidying to the others
 
 
 @dataclass(frozen=True, kw_only=True)

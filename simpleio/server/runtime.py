@@ -11,8 +11,9 @@ import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import observer
 from .._system.log_limits import LogLimiter
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
     from .http.work_pools import WorkPools
 
 log = logging.getLogger("simpleio")
+
+T = TypeVar("T")
 
 SWEEP_STEP = 100  # records that are tidied together
 DAMAGED_PAUSE_S = 60.0  # before a record that is damaged is tidied again
@@ -128,6 +131,10 @@ class ServerRuntime(CommitFollower):
         from .http.work_pools import WorkPools  # only now: a WSGI site has no need to import asyncio
 
         return WorkPools()
+
+    async def use_store(self, job: Callable[[], T]) -> T:
+        """For a short job. The memory store's lock is held for less time than a hop to a thread takes."""
+        return await self.pools.store(job) if self.store.shared else job()
 
     def turned_away(self, max_held: int) -> None:
         if not self.closed and self._first("max_held"):
@@ -258,3 +265,5 @@ class ServerRuntime(CommitFollower):
         self.staging.close()
         self.sender.close()
         self.store.close()
+        if "pools" in vars(self):  # they are made on first use
+            self.pools.close()

@@ -270,7 +270,7 @@ class _AsgiDriver:
                         result = await self._waiter.wait(self._started + step.until)
                         if result is Woke.RELEASED and self._watcher is not None and self._watcher.done():
                             await self._note_hang_up()
-                    elif type(step) is Transact and not runtime.store.shared:
+                    elif type(step) is Transact and not runtime.store.shared:  # see `use_store`
                         result = runtime.transact(step.key, step.action)
                     elif type(step) is Transact:
                         result = await self._transact(step)
@@ -298,7 +298,6 @@ class _AsgiDriver:
             yield reply[2] if started else reply
 
     async def _perform(self, step: Step) -> object:
-        """The memory store's lock is held only for moments, which is less than a hop to a thread takes."""
         runtime, site = self._runtime, self._site
         if type(step) is Ask:
             if not (site.borrows and inspect.iscoroutinefunction(step.hook)):
@@ -322,7 +321,7 @@ class _AsgiDriver:
         if type(step) is RunHandlers:
             return await step.handlers.run_async(partial(self._on_thread, runtime.pools.handlers))
         if type(step) is UseStore:
-            return await runtime.pools.store(step.job) if runtime.store.shared else step.job()
+            return await runtime.use_store(step.job)
         if type(step) is Gather:
             if (seconds := step.seconds(time.monotonic() - self._started)) > 0:
                 await asyncio.sleep(seconds)

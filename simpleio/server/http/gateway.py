@@ -78,10 +78,9 @@ class Gateway:
         except replies.REFUSALS as error:
             runtime.counts["refused"] += 1
             refusal = replies.refusal(error)
-            is_passing = is_plain_stream and refusal[0] in (429, 503)
-            return (
-                replies.whole_stream(RETRY) if is_passing else refusal
-            )  # or an `EventSource` stops for good
+            if is_plain_stream and refusal[0] in (429, 503):  # at which an `EventSource` would stop for good
+                return replies.whole_stream(RETRY)
+            return refusal
 
 
 def _is_plain_stream(incoming: Incoming) -> bool:

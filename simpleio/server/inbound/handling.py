@@ -25,7 +25,7 @@ T = TypeVar("T")
 def with_handlers(
     steps: BatchSteps[T], runtime: ServerRuntime, user: str, request: Request, token: str, replies: bool
 ) -> Steps[T]:
-    """The steps of a request that brings messages, with each `Handle`, `Isolate` and `RecordAcks` carried out."""
+    """The steps of a request that brings messages, with those of `batches` carried out."""
     yield Detach(any(map(runtime.handlers.never_blocks, {each.event for each in request.envelopes})))
     asked = time.monotonic()  # when the latest transaction that can take a lease was asked for
     isolated, run = False, None

@@ -69,11 +69,8 @@ class JobQueueHandle(JobQueueInspector):
         headers: Mapping[str, str] | None = None,
     ) -> "Job":
         """`submit`, without blocking the event loop. If it is cancelled, the job may still be stored."""
-        submit, runtime = (
-            partial(self.submit, body, ttl, id=id, delay=delay, headers=headers),
-            self._runtime(),
-        )
-        return await runtime.pools.store(submit) if runtime.store.shared else submit()
+        submit = partial(self.submit, body, ttl, id=id, delay=delay, headers=headers)
+        return await self._runtime().use_store(submit)
 
     def job(self, id: str) -> "Job":
         """The job with this id, whichever process submitted it. Raises ``KeyError`` if it is not kept."""

@@ -1,12 +1,13 @@
 """An operator's view of a job queue, which needs only the store. Looking changes nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from ... import options
 from ...queues import QueuedMessage, QueueStatus, readable
 from ..log.inspection import LogHandle, Transacts
 from ..log.records import STATUSES, Entry
@@ -105,8 +106,7 @@ def status(queue: JobQueue) -> JobQueueStatus:
 class JobQueueInspector(LogHandle):
     """Its messages are jobs. One that is retried keeps its id and its place; a dropped one is unknown."""
 
-    _WAITING: Sequence[int] = (WAITING, DELAYED)
-    _FAILED = FAILED
+    _WAITING, _FAILED = (WAITING, DELAYED), FAILED
 
     def __init__(self, transactor: Callable[[], Transacts], name: str) -> None:
         super().__init__(transactor, key_of(name))
@@ -121,7 +121,7 @@ class JobQueueInspector(LogHandle):
 
     def running(self, limit: int = 100) -> list[QueuedMessage]:
         """The first ``limit`` running jobs, oldest first. Each is a `QueuedJob`, as from `peek`."""
-        return _RunningJobs(self._transactor, self.name).peek(limit)
+        return self._first([RUNNING], options.count("limit", limit))
 
     def read(self, id: str) -> QueuedJob:
         """A copy of one job, whatever its state. Raises KeyError."""
@@ -176,7 +176,3 @@ class JobQueueInspector(LogHandle):
 
     def _drop(self, id: str | None) -> int:
         return self._change(id, STATUSES, lambda queue, entries: queue.abandon(entries, "dropped"))
-
-
-class _RunningJobs(JobQueueInspector):
-    _WAITING = (RUNNING,)

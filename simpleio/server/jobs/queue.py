@@ -140,7 +140,7 @@ class JobQueue(Log[QueueState]):
             worker, claim = self._claim_on(entry)
             if claim not in worker.cancelled:
                 worker.cancelled.append(claim)
-                self._tell_of_cancel(worker)
+                self._wake_worker(worker)
         return not facts.attempt and (entry.status in (WAITING, DELAYED) or facts.ending == "cancelled")
 
     def retry(self, entries: list[Entry]) -> None:
@@ -160,7 +160,7 @@ class JobQueue(Log[QueueState]):
         elif request.number <= worker.number or worker.has_left:
             return self.nothing()
         if worker.holder != self.origin:
-            self._tell_of_cancel(worker)  # so that its older request, in another process, ends
+            self._wake_worker(worker)  # so that its older request, in another process, ends
         worker.number, worker.seen, worker.lapses_at = request.number, self.now, math.inf
         self.tidy_at(self._forgotten_at(worker))
         self._take_reports(worker, request)
@@ -216,11 +216,9 @@ class JobQueue(Log[QueueState]):
         }
         changes = []
         for entry in self.transaction.get(sorted(reports.keys() | progress.keys())):
-            new = (
-                _changed(entry, RUNNING, math.inf, progress=progress[entry.seq])
-                if entry.seq in progress
-                else entry
-            )
+            new = entry
+            if entry.seq in progress:
+                new = _changed(entry, RUNNING, math.inf, progress=progress[entry.seq])
             if (report := reports.get(entry.seq)) is not None:
                 new = self._finish(new, report, _release(worker, report.claim))
             changes.append((entry, new))
@@ -291,11 +289,8 @@ class JobQueue(Log[QueueState]):
             )
             changes.append((entry, running))
         self.replace(changes)
-        given = (
-            list(zip(new_tokens(len(changes)), [entry for _, entry in changes], strict=True))
-            if changes
-            else []
-        )
+        claims = new_tokens(len(changes)) if changes else []
+        given = [(claim, running) for claim, (_, running) in zip(claims, changes, strict=True)]
         worker.claims.update((claim, entry.seq) for claim, entry in given)
         return given
 
@@ -324,10 +319,8 @@ class JobQueue(Log[QueueState]):
         claims, changes = {seq: claim for claim, seq in worker.claims.items()}, []
         for entry in self.transaction.get(sorted(claims)):
             deaths = facts_of(entry).deaths + (not worker.has_left)
-            new, is_cancelled = (
-                _changed(entry, RUNNING, math.inf, deaths=deaths),
-                _release(worker, claims[entry.seq]),
-            )
+            new = _changed(entry, RUNNING, math.inf, deaths=deaths)
+            is_cancelled = _release(worker, claims[entry.seq])
             if deaths > self.rules.max_attempts and not is_cancelled:
                 new = self._failed(new, f"the job has outlived {deaths} workers, and is not run again")
             else:
@@ -377,7 +370,8 @@ class JobQueue(Log[QueueState]):
         ]
         self.tell(held, WAKE)
 
-    def _tell_of_cancel(self, worker: Worker) -> None:
+    def _wake_worker(self, worker: Worker) -> None:
+        """Have its held request look again, even if it has no free slot."""
         if worker.held_until > self.now:
             name = next(name for name, each in self.state.workers.items() if each is worker)
             self.tell([worker.holder], cancels_for(name.partition(" ")[0]))
@@ -404,7 +398,7 @@ class JobQueue(Log[QueueState]):
             if entry.status == RUNNING:
                 worker, claim = self._claim_on(entry)
                 _release(worker, claim)
-                self._tell_of_cancel(worker)
+                self._wake_worker(worker)
                 self.tidy_at(self._forgotten_at(worker))
         self.drop(leaving)
         if any(entry.status not in (ENDED, FAILED) for entry in leaving):

@@ -63,8 +63,11 @@ class LogHandle(Queue):
         return self._transactor().transact(self._key, action)
 
     def _list(self, limit: int, *, failed: bool) -> list[QueuedMessage]:
+        return self._first([self._FAILED] if failed else self._WAITING, limit)
+
+    def _first(self, statuses: Sequence[int], limit: int) -> list[QueuedMessage]:
         def read(after: int, most: int, log: Log[Any]) -> tuple[list[Entry], list[bytes]]:
-            entries = step(log, [self._FAILED] if failed else self._WAITING, after, sys.maxsize, most)
+            entries = step(log, statuses, after, sys.maxsize, most)
             return entries, log.transaction.bodies(entries)
 
         found: list[QueuedMessage] = []

@@ -70,7 +70,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
 
 
 class Sent(Struct, gc=False):
-    """What one call of `send`, `send_many` or `publish` stores. Only a published one has no ``origin``."""
+    """What one call that sends, publishes or submits stores. Only a published one has no ``origin``."""
 
     token: str
     origin: str

@@ -8,6 +8,7 @@ is stored once. The store frees a body when no entry has its key.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
 
@@ -39,6 +40,17 @@ def unpack(packed: list[bytes]) -> list[Entry]:
 def bounds_of(prefix: str) -> tuple[bytes, bytes]:
     """Just the keys that begin so are between these, since no UTF-8 has the byte 255."""
     return prefix.encode(), prefix.encode() + b"\xff"
+
+
+def ranges_of(seqs: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive numbers."""
+    ranges: list[list[int]] = []
+    for seq in seqs:
+        if ranges and ranges[-1][1] == seq - 1:
+            ranges[-1][1] = seq
+        else:
+            ranges.append([seq, seq])
+    return [(first, last) for first, last in ranges]
 
 
 def heartbeat_text(tokens: list[str]) -> str:
@@ -93,7 +105,7 @@ class BufferedTransaction(ABC):
     # For the commit
 
     def changes_only_the_state(self) -> bool:
-        """If even that."""
+        """Whether it has left the entries and notes alone."""
         return not (self.changed or self.changed_notes)
 
     def packed(self) -> bytes | None:

@@ -6,7 +6,7 @@ Its entries travel beside that, as they are. They are written, read and dropped 
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, groupby
 from operator import attrgetter
 from typing import Any
@@ -15,7 +15,7 @@ import msgspec
 
 from ...log.records import Entry
 from ...log.transaction import damaged
-from ..buffered import pack, unpack
+from ..buffered import pack, ranges_of, unpack
 from ..remote.optimistic import (
     ABSENT,
     Change,
@@ -41,17 +41,6 @@ def json_of(value: object) -> Json:
 
 def snapshot_of(version: bytes | None, state: bytes | None) -> Snapshot:
     return Snapshot(version, state) if version else ABSENT
-
-
-def _ranges(seqs: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers."""
-    ranges: list[list[int]] = []
-    for seq in seqs:
-        if ranges and ranges[-1][1] == seq - 1:
-            ranges[-1][1] = seq
-        else:
-            ranges.append([seq, seq])
-    return [(first, last) for first, last in ranges]
 
 
 class PostgresTransaction(RemoteTransaction):
@@ -82,7 +71,7 @@ class PostgresTransaction(RemoteTransaction):
         return unpack(found)
 
     def fetch(self, seqs: list[int]) -> list[Entry]:
-        return self._fetch_entries("entries", _ranges(seqs))
+        return self._fetch_entries("entries", ranges_of(seqs))
 
     def fetch_status(self, status: int, after: int, limit: int) -> list[Entry]:
         if not (self._counts[status] and limit):
@@ -110,7 +99,7 @@ def _written(entries: list[Entry], packed: bytearray) -> list[tuple[object, ...]
     rows: list[tuple[object, ...]] = []
     for (status, expires, body_key), group in groupby(entries, _columns):
         alike = {entry.seq: entry for entry in group}
-        for first, last in _ranges(alike):
+        for first, last in ranges_of(alike):
             values = [pack(alike[seq]) for seq in range(first, last + 1)]
             bounds = ",".join(map(str, accumulate(map(len, values), initial=len(packed))))
             packed += b"".join(values)
@@ -125,7 +114,7 @@ def _encoded(
     parts = {
         "state": after.saved,
         "online_until": change.online_until,
-        "dropped": _ranges([old.seq for old in change.deleted + change.outdated]),
+        "dropped": ranges_of([old.seq for old in change.deleted + change.outdated]),
         "entries": _written(change.written, packed),
         "body_keys": [new.body_key for new in change.written if new.body_key],
         "notes": [(indexable(key), value) for key, value in transaction.changed_notes.items()],

@@ -11,7 +11,7 @@ from sqlite3 import Connection
 
 from ...log.records import STATUSES, Entry
 from ...log.transaction import damaged
-from ..buffered import BufferedTransaction, heartbeat_text, pack, unpack
+from ..buffered import BufferedTransaction, heartbeat_text, pack, ranges_of, unpack
 
 #: A migration runs this too, to add whatever an older file lacks.
 SCHEMA = (
@@ -55,17 +55,6 @@ _FREE_BODY = (
 Indexed = tuple[float, bool]  # a record's ``due`` and ``online``
 
 
-def _runs(seqs: list[int]) -> list[list[int]]:
-    """The first and last of each run of neighbours among these rising numbers."""
-    runs: list[list[int]] = []
-    for seq in seqs:
-        if runs and runs[-1][1] == seq - 1:
-            runs[-1][1] = seq
-        else:
-            runs.append([seq, seq])
-    return runs
-
-
 class SqliteTransaction(BufferedTransaction):
     def __init__(
         self, connection: Connection, key: str, saved: bytes | None = None, indexed: Indexed | None = None
@@ -87,10 +76,10 @@ class SqliteTransaction(BufferedTransaction):
 
     def fetch(self, seqs: list[int]) -> list[Entry]:
         found: list[bytes] = []
-        runs = _runs(seqs)
+        ranges = ranges_of(seqs)
         for status in STATUSES:
             if self._counts[status] and len(found) < len(seqs):
-                for first, last in runs:
+                for first, last in ranges:
                     found += self._column(_BY_NUMBER, self.key, status, first, last)
         return sorted(unpack(found), key=lambda entry: entry.seq)
 
@@ -137,7 +126,7 @@ class SqliteTransaction(BufferedTransaction):
         if deleted:
             for status in {entry.status for entry in deleted}:
                 seqs = sorted([entry.seq for entry in deleted if entry.status == status])
-                run_many(_DELETE, [(key, status, *run) for run in _runs(seqs)])
+                run_many(_DELETE, [(key, status, *each) for each in ranges_of(seqs)])
         if rewritten:
             changes = [
                 (new.status, new.expires, pack(new), key, old.status, old.seq) for old, new in rewritten
