@@ -1,4 +1,4 @@
-"""A short soak, and proof that its checker can fail."""
+"""A short soak, and proof that its checkers can fail."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ import pytest
 from soak.checker import check
 from soak.run import Soak, soak
 from soak.stores import STORES
+from soak.topics import checker as topics
 from support import PATIENCE
 
 
@@ -18,7 +19,10 @@ def test_a_short_soak(tmp_path_factory):
         soaks = {store: pool.submit(soak, tmp_path_factory.mktemp(store), store, **load) for store in STORES}
     for store, future in soaks.items():
         broken, counts = future.result()
-        assert not broken and counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"], store
+        assert not broken, store
+        assert counts["handled"] > 3000 and counts["worker killed"] and counts["Retry"], store
+        assert counts["topic messages to Python"] and counts["topic messages to plain"], store
+        assert counts["jobs: done"] > 10, store
 
 
 @pytest.mark.slow
@@ -115,4 +119,74 @@ NAMED = [["replies name their message", 0, 0], *ARRIVED[:-1]]
 )
 def test_the_checker(events, finding):
     broken, _ = check(map(json.dumps, events))
+    assert [finding in each for each in broken] == [True] * bool(finding)
+
+
+def published(*keys, start=0, at=1):
+    """One message for each key, or for each None."""
+    return [
+        line
+        for number, key in enumerate(keys, start)
+        for line in (["publishing", "short", [number], key, 1, at], ["published", "short", [number], 1, at])
+    ]
+
+
+def plain(count, **options):
+    return published(*[None] * count, **options)
+
+
+def read(*numbers, at=9):
+    """None stands for `missed`."""
+    return [
+        ["missed", "short", "r", 2, at] if n is None else ["got", "short", "r", n, 2, at] for n in numbers
+    ]
+
+
+def holds(**keys):
+    return [["holds", "short", keys, 1, 8]]
+
+
+THREE, KEYED = [*plain(3), *holds()], [*published(None, "k", "k", None), *holds(k=2)]
+SETBACK = [["restored", 2, 4, 0, 5], ["undone", 2, 4, 0, 4]]
+UNDONE = [*plain(1), *plain(1, start=1, at=3), *SETBACK, *plain(1, start=2, at=6), *holds()]
+DROPPED = [*published("k", None), ["dropping", "short", 1, 2], *plain(1, start=2, at=3), *holds()]
+REVIVED = [*published("k"), *published("k", start=1, at=3), *SETBACK, *plain(1, start=2, at=6), *holds(k=0)]
+
+
+@pytest.mark.parametrize(
+    ("events", "finding"),
+    [
+        ([*THREE, *read(0, 1, 2)], None),
+        ([*THREE, *read(0, 1, 1, 2)], "repeated"),
+        ([*THREE, *read(0, 1, 2, 0)], "out of order"),
+        ([*THREE, *read(0, 1, 2, 3)], "never published"),
+        ([*THREE, *read(0, 2)], "1 was skipped"),
+        ([*THREE[:3], *THREE[4:], *read(0, 2)], None),
+        ([*THREE, *read(0, 1)], "was lost"),
+        ([*THREE, ["subscribed", "short", "r", 2, 0]], "was lost"),
+        ([*THREE, *read(0, 1), ["killed", 2, 0, 9]], None),
+        ([*THREE, *read(0, 1, 2), ["refused", "short", "r", 503, 2, 9]], "503"),
+        ([*plain(7), *holds(), *read(*range(2, 7))], None),
+        ([*plain(7), *holds(), *read(*range(3, 7))], "2 was skipped"),
+        ([*plain(7), *holds(), *read(0, *range(2, 7))], "1 was skipped"),
+        ([*THREE, *read(0, None, 0, 1, 2)], "no cause"),
+        ([*plain(22), *holds(), *read(0, None, *range(17, 22))], None),
+        ([*plain(21), *holds(), *read(0, None, *range(16, 21))], "no cause"),
+        ([*plain(22, at=5), *holds(), *read(0, None, at=4), *read(*range(17, 22))], "no cause"),
+        ([*KEYED, *read(0, 2, 3)], None),
+        ([*published(None, "k", "j", None), *holds(j=2), *read(0, 2, 3)], "1 was skipped"),
+        ([*KEYED[:-1], *holds(k=1), *read(0, 2, 3)], "k ended as 2"),
+        ([*UNDONE, *read(0, 2)], None),
+        ([*UNDONE, *read(0, 1, None, 0, 2)], None),
+        ([*UNDONE, *read(0, 1, 2)], "a restore undid 1"),
+        ([*UNDONE, *read(0, 2, None, 0, 2)], "no cause"),
+        ([*UNDONE, *read(0, None, at=3), *read(0, 2)], "no cause"),
+        ([*REVIVED, *read(2)], None),
+        ([*DROPPED, *read(0, 1, None, 2)], None),
+        ([*DROPPED, *read(0, 1, 2)], "k ended as 0"),
+        ([*DROPPED, *read(2, None, 2)], "no cause"),
+    ],
+)
+def test_the_checker_of_topics(events, finding):
+    broken, _ = topics.check(map(json.dumps, events))
     assert [finding in each for each in broken] == [True] * bool(finding)

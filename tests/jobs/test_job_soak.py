@@ -80,3 +80,8 @@ RESTORED, CANCEL = ["restored", 0.5, 2, 0, 3], ["cancelling", "7", 1, 0.5]
 def test_the_checker(events, finding):
     broken, _ = check(map(json.dumps, events))
     assert finding in broken[0] if finding else not broken
+
+
+def test_the_checker_takes_the_servers_offline_after():
+    broken, _ = check(map(json.dumps, [*FIRST, *SILENT, *SECOND]), offline_after=40)
+    assert "no cause" in broken[0]

@@ -111,10 +111,12 @@ class Faults:
     def set_back(self, steps):
         copied = time.time()
         next(steps)
+        has_copy = time.time()
         yield min(2, self.soak.load["seconds"] / 10)
         start = time.time()
         next(steps, None)
         self.note("restored", copied, start)
+        self.note("undone", has_copy, start)
 
     def login_revoked(self):
         user = self.chance.choice([f"u{n}" for n in range(len(self.soak.links)) if f"u{n}" not in self.busy])

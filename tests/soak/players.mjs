@@ -3,10 +3,12 @@ import { openSync, readFileSync, writeSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Client, Reject, Retry } from "../../simpleio/simpleio.js";
 
-const { url, users, count, seconds, leave } = JSON.parse(process.argv[2]);
+const { url, users, count, seconds, leave, topics = [], history } = JSON.parse(process.argv[2]);
 const last = leave && count ? JSON.parse(readFileSync("last-greetings.json", "utf8")) : {};
-const file = openSync("log", "a");
-const log = (...fields) => writeSync(file, JSON.stringify([...fields, process.pid, (Date.now() + 1) / 1000]) + "\n");
+const [log, logTopic] = ["log", "topics.log"].map(name => {
+  const file = openSync(name, "a");
+  return (...fields) => writeSync(file, JSON.stringify([...fields, process.pid, (Date.now() + 1) / 1000]) + "\n");
+});
 
 async function play(user) {
   const client = new Client(url, { headers: { User: user }, clientId: leave ? "visitor" : undefined });
@@ -22,6 +24,12 @@ async function play(user) {
     if (number % 97 === 0) throw new Reject("a multiple of 97");
     return `${sender} ${user} ${number}`;
   });
+  for (const topic of topics) {
+    logTopic("subscribed", topic, "JavaScript");
+    const subscription = client.subscribe(topic, ({ body }) => logTopic("got", topic, "JavaScript", body), { history });
+    subscription.addEventListener("missed", () => logTopic("missed", topic, "JavaScript"));
+    subscription.addEventListener("error", () => {}); // a revoked login
+  }
   const deliveries = [];
   const start = performance.now();
   for (let number = 0; number < count; ) {

@@ -1,11 +1,10 @@
-"""The programs under test. Each appends what it does to one log, a JSON array a line.
+"""The programs under test. Each appends what it does with mailboxes to one log.
 
 A message's body is ``[sender, number]``. Its handler answers with the sender, the receiver and the number,
 or raises if 97 divides the number. A client's name is its user's, and then anything after ``/`` or ``.``.
 """
 
 import json
-import logging
 import multiprocessing
 import os
 import random
@@ -22,11 +21,9 @@ from pathlib import Path
 
 import simpleio
 
-LOG = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-
-
-def log(*fields):
-    os.write(LOG, json.dumps([*fields, os.getpid(), time.time()]).encode() + b"\n")
+from .basics import log, new_client, new_server
+from .jobs import players as jobs
+from .topics import players as topics
 
 
 def handle(receiver, message):
@@ -74,24 +71,11 @@ def produce(sender, receiver, send_many, count, seconds, seed):
         logged.acquire()
 
 
-def authenticate(request):
-    user = request.headers["User"]
-    return None if os.path.exists(f"revoked-{user}") else user
-
-
-def new_server(**options):
-    logging.getLogger("simpleio").setLevel(logging.CRITICAL)
-    return simpleio.Server(os.environ["STORE"], authenticate=authenticate, **options)
-
-
-def new_client(user, **options):
-    logging.getLogger("simpleio").setLevel(logging.CRITICAL)
-    return simpleio.Client(**options, headers={"User": user}, backoff=simpleio.Backoff(0.01, 0.5))
-
-
 def site(max_held=24):
     server = new_server(max_held=max_held)
     server.on()(partial(handle, "server"))
+    server.may_subscribe(lambda user, topic: True)
+    server.may_work(lambda user, queue: True)
     if os.environ.get("SABOTAGE"):
         simpleio.server.inbound.deduplication.Numbered.sort = lambda self, box, peer: ([], self._envelopes)
     return server
@@ -105,14 +89,14 @@ def asgi_worker(descriptor):
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 
-def in_threads(jobs):
-    threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+def in_threads(tasks):
+    threads = [threading.Thread(target=task, daemon=True) for task in tasks]
     for thread in threads:
         thread.start()
     return lambda: any(thread.is_alive() for thread in threads)
 
 
-def pusher(users, ttl, **load):
+def pusher(users, ttl, plain_urls, **load):
     """While the store may yet be restored, messages have a ``ttl``: only that settles the lost ones."""
     server = new_server()
 
@@ -125,8 +109,10 @@ def pusher(users, ttl, **load):
     for user in users:
         server.join(user, "all")
     log("started")
-    jobs = [partial(produce, "server", user, partial(send_many, user), **load) for user in users]
-    finish(in_threads([*jobs, partial(publish, server, users, load["seconds"])]))
+    in_threads(partial(topics.read_plainly, url, name) for name, url in plain_urls.items())
+    tasks = [partial(produce, "server", user, partial(send_many, user), **load) for user in users]
+    tasks += [partial(topics.publish, server, name, load["seconds"], load["seed"]) for name in plain_urls]
+    finish(in_threads([*tasks, partial(publish, server, users, load["seconds"])]))
 
 
 def publish(server, users, seconds):
@@ -208,8 +194,8 @@ def cloner(uri, name, together):
     log("finished")
 
 
-def device(clients, run, **load):
-    """SIGUSR1 asks for a fork."""
+def device(clients, run, readers, runner, **load):
+    """The clients in ``readers`` also subscribe, and ``runner`` takes jobs. SIGUSR1 asks for a fork."""
     forks, children, parent = [], [], os.getpid()
     signal.signal(signal.SIGUSR1, lambda *_: forks.append(None))
     made = {}
@@ -221,6 +207,10 @@ def device(clients, run, **load):
         made[name] = client = new_client(name.partition("/")[0], **options)
         client.on()(lambda message, name=name: handle(named(name), message))
         client.signals.missed.connect(lambda *_, name=name, **__: log("missed", named(name)), client, False)
+        if name in readers:
+            topics.subscribe(client, f"Python {name}.{run}")
+        if name == runner:
+            jobs.work(client)
         client.connect()
     for client in made.values():
         client.wait_connected()

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import sys
@@ -17,13 +18,17 @@ from programs import Programs
 from simpleio.testing import FaultyLink
 
 from .checker import check
-from .faults import MORTAL, Faults
+from .faults import LONG, MORTAL, Faults
+from .jobs import checker as jobs
 from .stores import STORES
+from .topics import checker as topics
 
 DEVICES, EACH = 5, 4
 MODES = [{}, {"protocol": "simpleio"}, {"overlap": False}, {"protocol": "simpleio"}]
 DRAIN = 90  # seconds after the last fault, by which everything must be through
 THREADS = 40
+OFFLINE_AFTER = 40  # the servers' default, so a killed device's jobs wait for a minute
+JOBS = {"rate": 20, "longest": 1, "offline_after": OFFLINE_AFTER}
 
 
 class Stories:
@@ -96,11 +101,19 @@ class Soak(Stories):
         self.started, self.runs = time.monotonic(), Counter()
         self.devices = [self.start_device(number) for number in range(DEVICES)]
         self.await_state([*self.devices, *self.asgi], "started")
-        self.guests = [self.start_node(self.links[-1].url, users[-1:], **self.load)] if self.node else []
+        reading = {"topics": [*topics.KEEP], "history": topics.HISTORY}
+        self.guests = (
+            [self.start_node(self.links[-1].url, users[-1:], **reading, **self.load)] if self.node else []
+        )
         if "store restored" in self.store.faults:
             (folder / "restore-ahead").touch()
-        self.pusher = self.start("pusher", users=users, ttl=max(5, seconds / 3), **self.load)
-        self.await_state([self.pusher], "started")
+        plain_urls = {name: link.url for name, link in zip(topics.KEEP, self.links, strict=False)}
+        self.pusher = self.start(
+            "pusher", users=users, ttl=max(5, seconds / 3), plain_urls=plain_urls, **self.load
+        )
+        submitter = self.start("submitter", module="soak.jobs.players", seconds=seconds, seed=seed, **JOBS)
+        self.guests.append(submitter)
+        self.await_state([self.pusher, submitter], "started")
         self.started = time.monotonic()
 
     def start_workers(self, stack):
@@ -132,11 +145,11 @@ class Soak(Stories):
         self.asgi = [worker if worker.poll() is None else self.start_asgi() for worker in self.asgi]
         return [worker.pid for worker in [*psutil.Process(self.master.pid).children(), *self.asgi]]
 
-    def start(self, role, descriptors=(), **arguments):
+    def start(self, role, descriptors=(), module="soak.players", **arguments):
         return self.programs.start(
             sys.executable,
             "-m",
-            "soak.players",
+            module,
             role,
             json.dumps(arguments),
             env=self.env,
@@ -161,7 +174,12 @@ class Soak(Stories):
             "count": int(self.load["count"] * left) + 1,
             "seconds": self.load["seconds"] * left,
         }
-        return self.start("device", clients=clients, run=self.runs[number], **load)
+        busiest = f"u{number * EACH + number % EACH}"
+        readers = [busiest, *(name for name in clients if "/" in name)]
+        runner = busiest if number >= MORTAL or self.load["seconds"] >= LONG else None
+        return self.start(
+            "device", clients=clients, run=self.runs[number], readers=readers, runner=runner, **load
+        )
 
     def advance(self):
         if any(worker.poll() is not None for worker in self.asgi):
@@ -199,6 +217,21 @@ class Soak(Stories):
         return self.wait(through, drain)
 
 
+def lines_of(path):
+    return path.read_bytes().split(b"\n")[:-1]
+
+
+def check_all(folder):
+    """The checkers of topics and jobs are also given the faults that concern them."""
+    lines = lines_of(folder / "log")
+    faults = [line for line in lines if line.startswith((b'["killed"', b'["restored"', b'["undone"'))]
+    broken, counts = check(lines)
+    of_topics, topic_counts = topics.check(faults + lines_of(folder / "topics.log"))
+    of_jobs, job_counts = jobs.check(faults + lines_of(folder / "jobs.log"), OFFLINE_AFTER)
+    counts.update({**topic_counts, **{f"jobs: {name}": count for name, count in job_counts.items()}})
+    return broken + of_topics + of_jobs, counts
+
+
 def soak(folder, store, messages, faults, seconds, seed, sabotage=False):
     """Gives the broken promises, and counts. A sabotaged run cannot drain, so it is judged at once."""
     with ExitStack() as stack:
@@ -208,8 +241,11 @@ def soak(folder, store, messages, faults, seconds, seed, sabotage=False):
         run.faults["seconds"] = round(time.monotonic() - run.started)
         deadline = time.monotonic() + (30 if drained else 0)
         while True:  # a message that is confirmed on arrival, or by another client, may still be on its way
-            lines = (folder / "log").read_bytes().split(b"\n")[:-1]
-            broken, counts = check(lines)
-            if not broken or not all("lost" in each for each in broken) or time.monotonic() > deadline:
+            broken, counts = check_all(folder)
+            if (
+                not broken
+                or not all(re.search("(was|were) lost", each) for each in broken)
+                or time.monotonic() > deadline
+            ):
                 return broken + ["not everything got through"] * (not drained), counts + run.faults
             time.sleep(1)

@@ -10,7 +10,6 @@ from collections import Counter, defaultdict, namedtuple
 from itertools import pairwise
 
 OFFLINE_AFTER_S = 2
-GRACE_S = OFFLINE_AFTER_S / 2
 SLOTS = 4  # of each worker
 CLOCKS_S = 0.1  # by which a process's guess at the store's clock may be off
 START_S = 1  # between an answer and the start of its job, on a loaded machine
@@ -18,9 +17,9 @@ START_S = 1  # between an answer and the start of its job, on a loaded machine
 Run = namedtuple("Run", "attempt at pid")
 
 
-def check(lines):
+def check(lines, offline_after=OFFLINE_AFTER_S):
     """Gives the broken promises, and counts."""
-    log, counts = _Log(lines), Counter()
+    log, counts = _Log(lines, offline_after), Counter()
     broken = list(_slots(log))
     for id in log.of["offered"].keys() | log.of["began"].keys():
         if id in log.of["offered"]:
@@ -31,7 +30,8 @@ def check(lines):
 
 
 class _Log:
-    def __init__(self, lines):
+    def __init__(self, lines, offline_after):
+        self.offline_after, self.grace = offline_after, offline_after / 2
         self.lines = list(map(json.loads, lines))
         self.events, self.answers = defaultdict(list), defaultdict(list)
         self.of = defaultdict(lambda: defaultdict(list))  # by kind, and then by the first field
@@ -43,13 +43,13 @@ class _Log:
 
     def may_lapse(self, run, by):
         """Whether the claim of ``run`` may have lapsed by that time."""
-        if any(at + GRACE_S - CLOCKS_S < by for _, at in self.of["stopped"][run.pid]):
+        if any(at + self.grace - CLOCKS_S < by for _, at in self.of["stopped"][run.pid]):
             return True
         for (sent, _), (_, next_answer) in pairwise([*sorted(self.answers[run.pid]), (0, math.inf)]):
-            marked = sent + OFFLINE_AFTER_S
+            marked = sent + self.offline_after
             for start, end, _, _ in self.events["hubs away"]:
                 marked = end if start + CLOCKS_S < marked < end else marked
-            if marked + GRACE_S - CLOCKS_S < min(next_answer, by) and next_answer > run.at - START_S:
+            if marked + self.grace - CLOCKS_S < min(next_answer, by) and next_answer > run.at - START_S:
                 return True
         return False
 

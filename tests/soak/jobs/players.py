@@ -1,4 +1,4 @@
-"""The hubs, workers and submitter under test. They write to the log as `soak.players` do.
+"""The hubs, workers and submitter under test. They write what concerns jobs to ``jobs.log``.
 
 A job's id is its number, and its body says what its first attempt is to do. Its result, or its error's text,
 names the run: the id, the attempt and the process.
@@ -17,11 +17,13 @@ from concurrent.futures import CancelledError
 import simpleio
 from simpleio.client.jobs.protocol import WorkerProtocol
 
-from ..players import log, new_client, new_server
+from .. import basics
+from ..basics import new_client, new_server
 from .checker import OFFLINE_AFTER_S, SLOTS
 
-RATE = 60  # jobs a second
 ENDINGS = {simpleio.RemoteError: "failed", simpleio.Expired: "expired", CancelledError: "cancelled"}
+
+log = basics.log_to("jobs.log")
 
 
 def hub(descriptor, is_asgi):
@@ -30,13 +32,13 @@ def hub(descriptor, is_asgi):
     if is_asgi:
         import uvicorn
 
-        log("started")
+        basics.log("started")
         uvicorn.Server(uvicorn.Config(server.asgi, lifespan="off", log_level="critical")).run([listener])
     else:
         import waitress
 
         logging.getLogger("waitress").setLevel(logging.CRITICAL)
-        log("started")
+        basics.log("started")
         waitress.serve(server, sockets=[listener], threads=32)
 
 
@@ -54,7 +56,7 @@ def run_job(job):
     raise simpleio.Retry(0.05) if ending == "put off" else simpleio.Reject(name)
 
 
-def worker(uri):
+def work(client):
     """It logs when each answered request was sent. Silence between those is what lets a claim lapse."""
     succeeded = WorkerProtocol.succeeded
 
@@ -63,10 +65,13 @@ def worker(uri):
         return succeeded(core, call, response, now)
 
     WorkerProtocol.succeeded = log_the_answer
-    client = new_client("runner", uri=uri)
     client.work("q", concurrency=SLOTS)(run_job)
+
+
+def worker(uri):
+    work(client := new_client("runner", uri=uri))
     client.connect()
-    log("started")
+    basics.log("started")
     client.wait_closed()
 
 
@@ -98,8 +103,8 @@ async def cancel(job, after):
         log("ended", job.id, "unknown", None)
 
 
-async def follow(queue, id, chance):
-    [seconds] = chance.choices([0, 0.01, 0.3, 2 * OFFLINE_AFTER_S], [60, 30, 8, 2.5])
+async def follow(queue, id, longest, chance):
+    [seconds] = chance.choices([0, 0.01, 0.3, longest], [60, 30, 8, 2.5])
     [ending] = chance.choices(["done", "failed", "put off"], [8, 1, 1])
     delay, ttl = chance.choice([(0, 600)] * 8 + [(0.5, 600), (0, 0.002)])
     log("offered", id, delay, ttl)
@@ -119,22 +124,23 @@ async def follow(queue, id, chance):
     return job
 
 
-def submitter(seconds, seed):
+def submitter(seconds, seed, rate=60, longest=2 * OFFLINE_AFTER_S, offline_after=OFFLINE_AFTER_S):
     """At the end it asks for each outcome again, to show that none has changed."""
-    queue = new_server(offline_after=OFFLINE_AFTER_S).queue("q")
+    queue = new_server(offline_after=offline_after).queue("q")
 
     async def play():
         start, tasks = time.monotonic(), []
-        for number in range(int(seconds * RATE)):
-            await asyncio.sleep(start + number / RATE - time.monotonic())
-            tasks.append(asyncio.create_task(follow(queue, str(number), random.Random(f"{seed} {number}"))))
+        for number in basics.turns(seconds, rate):
+            await asyncio.sleep(start + number / rate - time.monotonic())
+            chance = random.Random(f"{seed} {number}")
+            tasks.append(asyncio.create_task(follow(queue, str(number), longest, chance)))
         jobs = await asyncio.gather(*tasks)
         for job, outcome in zip(jobs, await asyncio.gather(*map(outcome_of, jobs)), strict=True):
             log("kept", job.id, *outcome)
 
-    log("started")
+    basics.log("started")
     asyncio.run(play())
-    log("finished")
+    basics.log("finished")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from programs import Programs
 
 from simpleio.testing import FaultyLink
 
-from ..run import Stories
+from ..run import Stories, lines_of
 from ..stores import STORES
 from .checker import OFFLINE_AFTER_S, check
 
@@ -161,5 +161,5 @@ def soak(folder, store, seconds, seed):
         run = JobSoak(stack, folder, store, seconds, seed)
         is_through = run.play() and run.submitter.returncode == 0
         run.faults["late copy"] = sum(link.copies for link in run.links)
-    broken, counts = check((folder / "log").read_bytes().split(b"\n")[:-1])
+    broken, counts = check(lines_of(folder / "log") + lines_of(folder / "jobs.log"))
     return broken + ["not everything got through"] * (not is_through), counts + run.faults

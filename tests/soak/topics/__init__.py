@@ -1,0 +1,1 @@
+"""The part of the soak that concerns topics."""
