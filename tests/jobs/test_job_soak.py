@@ -38,6 +38,7 @@ HEARD, SILENT = answers(2, *range(1, 20)), answers(2, 1)
 SECOND = [*run(2, 3, 5), *ends("done", "7 2 3")]
 FAILED = [*submitted(), *HEARD, *run(1, 2, 1, "failed"), ["ended", "7", "failed", "7 1 2", 1, 2]]
 RESTORED, CANCEL = ["restored", 0.5, 2, 0, 3], ["cancelling", "7", 1, 0.5]
+AGAIN = ["restored", 4, 6, 0, 6]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,7 @@ RESTORED, CANCEL = ["restored", 0.5, 2, 0, 3], ["cancelling", "7", 1, 0.5]
         ([*FIRST, *run(1, 3, 5), *ends("done", "7 1 3")], "ran twice"),
         ([*FIRST, RESTORED, *run(1, 3, 5), *ends("done", "7 1 3")], None),
         ([*FIRST, RESTORED, *run(1, 3, 5), *run(1, 4, 6), *ends("done", "7 1 3")], "ran twice"),
+        ([*FIRST, RESTORED, AGAIN, *run(1, 3, 5), *run(1, 4, 7), *ends("done", "7 1 2", at=2)], None),
         ([*FIRST, ["restored", 3, 4, 0, 4], *run(1, 3, 5), *ends("done", "7 1 2", at=2)], "ran twice"),
         ([*submitted(), RESTORED, *ends("unknown")], "nothing explains"),
         ([*submitted(), ["restored", -1, 2, 0, 3], *ends("unknown")], None),

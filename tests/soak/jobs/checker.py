@@ -62,11 +62,10 @@ class _Job:
         self.endings = {(attempt, pid): ending for attempt, ending, pid, _ in self.lines("over")}
         self.outcomes = self.lines("ended")
         latest = max([at for *_, at in self.outcomes + self.lines("retrying")], default=math.inf)
-        self.restores = [
-            copied
-            for copied, _, _, end in log.events["restored"]
-            if self.offered_at < end and latest > copied
-        ]
+        self.restores = []
+        for copied, _, _, end in log.events["restored"]:
+            if self.restores or (self.offered_at < end and latest > copied):  # the first may have reopened it
+                self.restores.append(copied)
 
     def lines(self, kind):
         return self.log.of[kind].get(self.id, [])
