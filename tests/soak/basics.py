@@ -32,10 +32,10 @@ def new_client(user, **options):
 
 
 def turns(seconds, rate):
-    """Numbers for ``rate`` turns a second. The last two seconds' worth come after any restore."""
-    number, end = 0, seconds * rate
-    while number < end:
+    """Numbers for so many seconds, and until two seconds' worth, at ``rate``, have come after any restore."""
+    number, least, end = 0, 2 * rate, time.monotonic() + seconds
+    while number < least or time.monotonic() < end:
         yield number
         number += 1
         if os.path.exists("restore-ahead"):
-            end = max(end, number + 2 * rate)
+            least = number + 2 * rate

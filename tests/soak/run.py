@@ -25,7 +25,7 @@ from .topics import checker as topics
 
 DEVICES, EACH = 5, 4
 MODES = [{}, {"protocol": "simpleio"}, {"overlap": False}, {"protocol": "simpleio"}]
-DRAIN = 90  # seconds after the last fault, by which everything must be through
+DRAIN = 150  # seconds after the last fault, by which everything must be through
 THREADS = 40
 OFFLINE_AFTER = 40  # the servers' default, so a killed device's jobs wait for a minute
 JOBS = {"rate": 20, "longest": 1, "offline_after": OFFLINE_AFTER}

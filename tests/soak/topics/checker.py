@@ -93,7 +93,8 @@ class _Reader:
             return [f"{number} was never published"]
         if number <= last:
             return [f"{number} was repeated, or is out of order"]
-        skipped = [each for each in range(last + 1, number) if not self._may_skip(each, at)]
+        dropped = [first for began, first in topic.drops if began < at] if last < 0 else []
+        skipped = [each for each in range(max([last + 1, *dropped]), number) if not self._may_skip(each, at)]
         self.stretch.append(number)
         self.highest = max(self.highest, number)
         self.has_had_plain |= topic.keys[number] is None
@@ -102,8 +103,6 @@ class _Reader:
     def _may_skip(self, number, at):
         topic, key = self.topic, self.topic.keys[number]
         if number not in topic.confirmed or topic.may_be_undone(number):
-            return True
-        if self.stretch == [-1] and any(began < at and number < first for began, first in topic.drops):
             return True
         if key is None:
             return not self.has_had_plain and topic.later(None, number, at) >= HISTORY
