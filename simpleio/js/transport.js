@@ -153,7 +153,7 @@ async function failureOf(response) {
 /** Yields the text of a plain response, or of each whole event of a stream.
  * @param {Response} response @param {() => void} onProgress */
 async function* textsOf(response, onProgress) {
-  const isStream = response.headers.get("Content-Type")?.startsWith("text/event-stream");
+  const isStream = /^text\/event-stream/i.test(response.headers.get("Content-Type") ?? "");
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   let text = "";
   for (let part; (part = await reader?.read()) && !part.done; ) {
@@ -161,13 +161,13 @@ async function* textsOf(response, onProgress) {
     text += part.value;
     if (text.length > WINDOW_BYTES) throw new TransportError("the response is too large", response.status);
     if (!isStream) continue;
-    const events = text.split(/\r?\n\r?\n/);
+    const events = text.split(/\n\n|\r\r|\n\r/); // a blank line, whether lines end in LF, CR or CRLF
     text = events.pop() ?? "";
     for (const event of events) {
-      const data = event.split("\n").filter(line => line.startsWith("data:"));
+      const data = event.split(/[\r\n]/).filter(line => line.startsWith("data:"));
       if (data.length) yield data.map(line => line.slice(5)).join("\n");
     }
   }
   if (!isStream) yield text;
-  else if (text.trim()) throw new TransportError("the stream was cut in the middle of an event");
+  else if (/^[^:\r\n]/m.test(text)) throw new TransportError("the stream was cut in the middle of an event");
 }

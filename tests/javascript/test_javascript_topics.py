@@ -34,7 +34,16 @@ def node(scenario, url):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["start", "sharing", "errors", "login", "slow", "old", pytest.param("buffered", marks=pytest.mark.slow)],
+    [
+        "start",
+        "sharing",
+        "errors",
+        "login",
+        "slow",
+        "framing",
+        "old",
+        pytest.param("buffered", marks=pytest.mark.slow),
+    ],
 )
 def test_subscriptions(running, scenario):
     node(scenario, running.url + "?site=1")

@@ -146,6 +146,30 @@ const scenarios = {
     }
   },
 
+  async framing() {
+    let sent = 0;
+    const event = end => {
+      const part = { at: 0, position: "p", messages: [{ position: "p", body: sent++ }] };
+      return [": comment", 'data:{"login": "ann",', `data: "parts": [${JSON.stringify(part)}]}`, "", ""].join(end);
+    };
+    const subscription = follow("a", {});
+    const errors = [];
+    client.addEventListener("error", ({ error }) => errors.push(error));
+    network = async (to, request) => {
+      if (sent) return fetch(to, request);
+      const bytes = new TextEncoder().encode(`\ufeff${["\n", "\r", "\r\n"].map(event).join("")}: comment\n`);
+      const body = new ReadableStream({
+        start(control) {
+          for (const byte of bytes) control.enqueue(Uint8Array.of(byte));
+          control.close();
+        },
+      });
+      return new Response(body, { headers: { "Content-Type": "Text/Event-Stream; charset=utf-8" } });
+    };
+    await until(() => requests.length > 1);
+    assert.deepEqual([subscription.got.slice(0, 3), errors], [range(3), []]);
+  },
+
   async old() {
     network = (_, request) => fetch(url, request); // a server with no topics ignores the query
     const subscription = follow("a", { history: 1 });
