@@ -25,7 +25,7 @@ from simpleio.server.http.waiters import Waiters
 from simpleio.server.log.records import Sent
 from simpleio.server.rules import Rules
 from simpleio.server.stores.memory import Data, MemoryStore
-from simpleio.server.topics import feeds, subscribers
+from simpleio.server.topics import feeds, subscribers, trail
 from simpleio.server.topics.topic import Topic, key_of
 from simpleio.server.transactor import CommitFollower, Transactor
 
@@ -58,7 +58,9 @@ class Process(CommitFollower):
 
     def step(self):
         if self.news:
-            self.feeds.note_news(self.news.popleft())
+            self.feeds.note_news(key := self.news.popleft())
+            if key is None:  # as a runtime does when it may have missed news
+                self.waiters.wake_all()
         elif self.due <= self.world.now:
             self.due = math.inf
             self.set(self._ring())
@@ -134,6 +136,9 @@ class View:
         self.world.seen["missed"] += 1
         self.got, self.owed_from = [], math.inf
 
+    def miss_and_move(self, position, published):
+        self.miss(), self.move(position, published)
+
     def move(self, position, published):
         self.world.seen["in a start"] += position.count(".") > 2
         self.position, self.owed_from = position, min(self.owed_from, published)
@@ -156,12 +161,7 @@ class View:
     def check_all(self):
         past = self.world.logs[self.name]
         self._check_up_to(past)
-        ours, topics = self.world.keys(self.name, self.got), self.world.keys(self.name)
-        for key in KEYS:
-            # A known limit: it passed over a replaced value, was cut off short of the replacement, and then
-            # a restore brought the value back. Its position is one that the restored topic has.
-            is_excused = topics.get(key) in self.world.revived and topics[key] not in self.got
-            assert ours.get(key) == topics.get(key) or is_excused, "other keys"
+        assert self.world.keys(self.name, self.got) == self.world.keys(self.name), "other keys"
 
 
 class Client:
@@ -209,7 +209,7 @@ class EventSource(Client):
         [view] = self.views
         for event in SSEParser().feed(data):
             if event.type == MISSED_EVENT:
-                self.inbox.append((view.miss,))
+                self.inbox.append((view.miss_and_move, event.last_event_id, published))
             else:
                 self.inbox.append((view.take, int(event.type), event.last_event_id, published))
         self.inbox.append((view.move, re.findall(r"(?m)^id: (.+)", data.decode())[-1], published))
@@ -249,9 +249,10 @@ class World:
         for module in (feeds, subscribers):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(subscribers, "random", self.random)
+        monkeypatch.setattr(trail, "BLOCK", 4)  # so that a few messages fill some
         self.messages, self.logs, self.seen = [], dict.fromkeys(NAMES, ()), Counter()
         self.processes = [Process(self, origin) for origin in "pq"]
-        self.requests, self.clients, self.revived = [], [], set()
+        self.requests, self.clients = [], []
         self.back_up()
 
     def transact(self, name, action):
@@ -294,10 +295,7 @@ class World:
         records, logs = copy.deepcopy(self._backup)
         self.data.records.clear()
         self.data.records.update(records)
-        for name in NAMES:
-            self.revived |= set(self.keys(name, logs[name]).values()) - set(self.keys(name).values())
         self.logs = logs
-        self.now += 5
         for process in self.processes:
             process.news.append(None)
 

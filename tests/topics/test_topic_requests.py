@@ -178,9 +178,23 @@ def test_a_plain_event_stream(new_site):
     resumed = events(get(site, f"topic=a+b&since={since}", **{"Last-Event-ID": second.last_event_id}))
     assert [next(resumed).data, next(resumed).data] == ["", "4"]
     late = events(get(site, f"topic=a+b&since={since}&history=1"))
-    assert (next(late).type, next(late).data) == ("simpleio:missed", "4")
+    missed = next(late)
+    assert (missed.type, next(late).data) == ("simpleio:missed", "4")
+    cut = events(get(site, f"topic=a+b&since={since}", **{"Last-Event-ID": missed.last_event_id}))
+    assert next(cut).data == "4"
     for query in ("topic=", "topic=a&topic=b", "topic=a&history=-1", "topic=a&since=1"):
         assert get(site, query).status_code == 400
+
+
+def test_a_plain_stream_keeps_a_string_as_it_is_but_for_its_line_breaks(new_site):
+    site, texts = (
+        new_site(),
+        [" space", "\ufeffmark", "a\0b", ":colon", "\n", "end\n", "\u2028\x85\x0b", "😀"],
+    )
+    site.server.topic("t").publish_many([*texts, "a\rb\r\nc", ["\r\n"], None], " an:event")
+    got = events(get(site, "topic=t&history=99"))
+    for text in [*texts, "a\nb\nc", '["\\r\\n"]', "null"]:
+        assert ((event := next(got)).type, event.data) == (" an:event", text)
 
 
 @on_both_drivers
@@ -189,7 +203,7 @@ def test_a_plain_stream_that_carries_nothing_says_where_to_resume(new_site, opti
     site = new_site(**options)
     response = get(site, "topic=t")
     assert response.headers["Content-Type"] == "text/event-stream"
-    assert response.text == f"retry: 1000\n\nid: {site.server.topic('t').position()}\n\n"
+    assert response.text == f"retry: 1000\nid: {site.server.topic('t').position()}\n\n"
 
 
 @on_both_drivers
@@ -202,7 +216,7 @@ def test_an_event_source_is_never_told_503(new_site, monkeypatch):
     monkeypatch.setattr(site.server._runtime().store, "update", fail)
     assert post(site, "t").status_code == 503
     response = get(site, "topic=t")
-    assert (response.status_code, response.text) == (200, "retry: 1000\n\n")
+    assert (response.status_code, response.text) == (200, "retry: 1000\n")  # a blank line would erase its id
 
 
 @on_both_drivers

@@ -18,9 +18,11 @@ import simpleio
 from simpleio.server import stores
 from simpleio.server.log.records import RESERVED, Sent
 from simpleio.server.rules import Rules
+from simpleio.server.topics import trail
 from simpleio.server.topics.topic import MAX_KEYS, Topic, key_of
 from simpleio.server.transactor import Transactor
 
+on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 on_our_clock = pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
 
 
@@ -42,6 +44,21 @@ def site(new_site):
 @pytest.fixture
 def skip(monkeypatch):
     return lambda seconds: monkeypatch.setattr(time, "time", lambda now=time.time: now() + seconds)
+
+
+@pytest.fixture
+def back_up(tmp_path, stack):
+    """Of the SQLite store. It returns the function that restores."""
+
+    def back_up():
+        live, copy = [
+            stack.enter_context(contextlib.closing(sqlite3.connect(path)))
+            for path in (tmp_path / "store.db", ":memory:")
+        ]
+        live.backup(copy)
+        return lambda: copy.backup(live)
+
+    return back_up
 
 
 @on_every_store
@@ -120,24 +137,71 @@ def test_a_long_backlog_comes_in_bounded_steps(new_site):
     assert len(steps) > 3 and [body for step in steps for body in step] == list(range(10, 100))
 
 
-@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-@pytest.mark.parametrize("since_the_restore", [0, 1, 2, 200])
-def test_a_restore_is_missed_although_its_numbers_are_given_out_and_replaced(
-    site, tmp_path, since_the_restore
-):
+@on_sqlite
+@pytest.mark.parametrize("since_the_restore", [0, 1, 2, 100])
+def test_a_restore_is_missed_however_late_the_return(site, back_up, skip, since_the_restore):
     topic, behind, ahead = site.topic("t"), Reader(site), Reader(site)
     topic.publish("kept", key="a")
     assert behind.read() == ["kept"]
-    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as live:
-        live.backup(copy := sqlite3.connect(":memory:"))
-        topic.publish("undone", key="b")
-        assert ahead.read() == ["kept", "undone"]
-        copy.backup(live)
-    time.sleep(since_the_restore / 200)  # a topic forgets a pause that is short for its age
-    for number in range(since_the_restore):
-        topic.publish(number, key="c")
+    restore = back_up()
+    topic.publish("undone", key="b")
+    assert ahead.read() == ["kept", "undone"]
+    restore()
+    for number in range(since_the_restore):  # the undone message's number is given out, and replaced
+        topic.publish(number, key="c"), skip(600)
     latest = [since_the_restore - 1] * bool(since_the_restore)
     assert (behind.read(), ahead.read()) == (latest, ["missed", "kept", *latest])
+
+
+@on_sqlite
+@pytest.mark.parametrize("cut", ["after its start", "in its start"])
+def test_a_restore_that_brings_back_a_value_that_was_passed_over_is_missed(site, back_up, cut):
+    topic, reader = site.topic("t"), Reader(site)
+    topic.publish("a", key="a"), topic.publish("b", key="b")
+    assert reader.read() == ["a", "b"]
+    topic.publish("old", key="k"), topic.publish("c", key="c"), topic.publish("d", key="d")
+    if cut == "in its start":
+        (reader := Reader(site)).read()
+        reader.wanted["since"] = reader.messages[1]["position"]
+    restore = back_up()
+    topic.publish("new", key="k")
+    assert reader.read() == ["c", "d", "new"]
+    after_c = reader.messages[0]
+    assert after_c["id"] == topic.history(3)[0].id
+    assert Reader(site, since=after_c["position"]).read() == ["d", "new"]
+    restore()
+    assert Reader(site, since=after_c["position"]).read() == ["missed", "a", "b", "old", "c", "d"]
+
+
+@on_every_store
+def test_a_return_is_missed_only_once_its_last_message_has_gone_and_so_has_its_stamp(site):
+    topic, stays, goes = site.topic("t", keep=1), Reader(site), Reader(site)
+    topic.publish("stays", key="a")
+    assert stays.read() == ["stays"]
+    topic.publish("replaced", key="b")
+    assert goes.read() == ["stays", "replaced"]
+    since = goes.wanted["since"]
+    for number in range(2 * trail.BLOCK):
+        topic.publish(number, key="b")
+    assert goes.read() == [number]
+
+    def skip_numbers(log):  # in place of that many more replacements
+        state, count = log.state, trail.BLOCK * trail.BLOCKS
+        state.last_block = trail.extended(log.transaction, state.last_block, state.next, count, 1)
+        state.next += count
+
+    site._runtime().transact(key_of("t"), skip_numbers)
+    assert (stays.read(), Reader(site, since=since).read()) == ([number], ["missed", "stays", number])
+
+
+@on_sqlite
+def test_a_topic_that_has_gone_leaves_no_trail(site, skip, tmp_path):
+    site.topic("t").publish_many(range(3 * trail.BLOCK + 1))
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as file:
+        assert file.execute("SELECT count(*) FROM notes").fetchone() == (3,)
+        for _ in range(2):
+            skip(8 * 86_400), site.check()
+        assert site.topics() == [] and file.execute("SELECT count(*) FROM notes").fetchone() == (0,)
 
 
 def test_a_reader_that_follows_lone_messages_does_not_read_the_last_one_again(tmp_path, stack):
@@ -147,7 +211,6 @@ def test_a_reader_that_follows_lone_messages_does_not_read_the_last_one_again(tm
     publish = Sent("token", "", [b"1"], None, 60, keep=10).offer_to
     transact(publish)
     since = transact(Topic.head)
-    time.sleep(0.002)  # a pause, by the topic's measure
     transact(publish)
 
     def read(topic):

@@ -96,10 +96,12 @@ class Feed:
                 latest[item.entry.seq if item.entry.status == PLAIN else item.entry.key] = item
             elif item.entry.status == PLAIN:
                 return None
+        given = []
+        for item in latest.values():
+            position = position.past(item.entry, self.head)
+            given.append(Item(position, item.entry, item.body))
         has_more = end < len(items)
-        return Reading(
-            list(latest.values()), items[end - 1].position if has_more else self.head, now, has_more=has_more
-        )
+        return Reading(given, items[end - 1].position if has_more else self.head, now, has_more=has_more)
 
     def advance(self, reading: Reading) -> None:
         """``reading`` follows the head or, with ``missed``, only says where the head now is."""
@@ -232,4 +234,4 @@ def _read_on(feeds: dict[str, Feed], budget: int, topic: Topic) -> Reading:
     if key == LOGOUTS:
         return topic.read(head, topic.rules.max_mailbox, budget)
     reading = None if head is None else topic.read_on(head, budget)
-    return reading or Reading([], topic.head(), topic.now, missed=True)
+    return reading or Reading([], topic.head(), topic.now, missed=topic.head())

@@ -38,7 +38,9 @@ from .feeds import LOGOUTS, Encode, Feed, Feeds, Piece, logout_key
 from .positions import Position
 from .topic import Item, Reading, Topic, key_of
 
-RETRY = b"retry: 1000\n\n"  # milliseconds before an `EventSource` comes back
+# Milliseconds before an `EventSource` comes back. No blank line follows: by the HTML standard, one that comes
+# before a stream's first `id` erases the id with which the next request would resume.
+RETRY = b"retry: 1000\n"
 
 _decode = msgspec.json.Decoder().decode
 
@@ -216,9 +218,7 @@ class Subscriber:
             if encode is _for_event_source:
                 raise
             self._cursors = [each for each in self._cursors if each is not cursor]
-            return Piece(
-                wire.encode_part(error="the topic's data is damaged", status=503), Position("", 0, 0)
-            )
+            return Piece(wire.encode_part(error="the topic's data is damaged", status=503), positions.NOWHERE)
         if cursor.feed is not None and not reading.has_more and cursor.feed.head not in (None, reading.end):
             self._feeds.note_news(cursor.key)  # which it may never hear otherwise, after a restore
         is_news = reading.end != cursor.position or reading.missed
@@ -240,7 +240,7 @@ def plain_request(query: dict[str, list[str]], last_event_id: str | None) -> wir
 
 def published(item: Item, now: float) -> wire.Published:
     entry, position = item.entry, item.position
-    left = entry.expires - now
+    left, is_own_witness = entry.expires - now, position.witness.seq == entry.seq
     return wire.Published(
         str(position),
         msgspec.Raw(item.body),
@@ -249,13 +249,13 @@ def published(item: Item, now: float) -> wire.Published:
         entry.key or None,
         entry.headers,
         None if left == float("inf") else left * 1000 // 1 / 1000,
-        None if position.start is None else str(positions.after(position.token, entry)),
+        None if is_own_witness else str(positions.after(position.token, entry)),
     )
 
 
 def _for_our_client(reading: Reading) -> bytes:
     messages = [published(item, reading.now) for item in reading.items]
-    return wire.encode_part(missed=reading.missed, position=str(reading.end), messages=messages)
+    return wire.encode_part(missed=bool(reading.missed), position=str(reading.end), messages=messages)
 
 
 def _as_our_event(parts: list[tuple[int, bytes]]) -> bytes:
@@ -263,7 +263,7 @@ def _as_our_event(parts: list[tuple[int, bytes]]) -> bytes:
 
 
 def _for_event_source(reading: Reading) -> bytes:
-    events = [encode_event("missed", wire.MISSED_EVENT)] if reading.missed else []
+    events = [encode_event("missed", wire.MISSED_EVENT, str(reading.missed))] if reading.missed else []
     for item in reading.items:
         data = _decode(item.body) if item.body.startswith(b'"') else item.body.decode()
         events.append(encode_event(data, item.entry.event or "message", str(item.position)))

@@ -18,18 +18,20 @@ Invariant: reading changes nothing but the record's lifetime, and the list of pr
 """
 
 import heapq
+import secrets
 from collections.abc import Iterator
 from itertools import islice
 from urllib.parse import quote
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol.ids import new_token
 from ..log.log import STEP, Log, by_number
 from ..log.records import ALIAS_MARK, RESERVED, Entry, LogState, Sent
 from ..log.transaction import WAKE
-from .positions import Position, Start, after, stamp_of
+from . import trail
+from .positions import Position, Start, Witness, after, stamp_of
 
 PLAIN, KEYED = 0, 1
 
@@ -38,8 +40,6 @@ PREFIX = f"{RESERVED}topic "  # of a topic's key in the store
 MAX_KEYS = 10_000
 KEPT_S = 7 * 86_400.0  # for which the record outlasts its last message, or its last use
 UNUSED_KEPT_S = 3600.0  # the same, if nothing was ever published
-MOST_PAUSES = 24
-SHORTEST_PAUSE = 1000  # microseconds; no restore is quicker
 
 
 def key_of(name: str) -> str:
@@ -47,10 +47,10 @@ def key_of(name: str) -> str:
 
 
 class TopicState(LogState, tag="topic"):
-    stamp: int = 0  # of the latest append
-    pauses: list[tuple[int, int]] = field(default_factory=list)  # between two stamps: see `_is_our_history`
+    published: float | None = None  # the time of the latest append
+    last_block: bytes = b""  # of the trail
     lost: int = 0  # the highest number of a plain entry that has been removed
-    removals: int = 0  # how often that has happened
+    removal: int = 0  # drawn each time that one is; a restore would repeat a count
     keyed_size: int = 0
     kept_until: float = 0.0  # even with no entries; 0 once that has passed
 
@@ -77,12 +77,12 @@ class Item(Struct, gc=False):
 
 
 class Reading(Struct):
-    """One bounded step. With ``missed``, the reader has been taken back to a new start."""
+    """One bounded step. ``missed`` is the new start to which the reader has been taken back, if it has."""
 
     items: list[Item]
     end: Position
     now: float
-    missed: bool = False
+    missed: Position | None = None
     has_more: bool = False
 
 
@@ -102,12 +102,13 @@ class Topic(Log[TopicState]):
                 return 0
         if replaced:
             self.abandon(replaced, "")
-        self._take_stamp()
         if is_keyed:
             first = self.append(sent, [alias], KEYED)
             state.keyed_size += sent.size()
         else:
             first = self.append(sent)
+        state.published, stamp = self.now, stamp_of(self.now)
+        state.last_block = trail.extended(self.transaction, state.last_block, first, len(sent.bodies), stamp)
         self._trim(sent.keep)
         self.use()
         self.tell_listeners(WAKE)
@@ -121,15 +122,6 @@ class Topic(Log[TopicState]):
         needed = len(sent.bodies[-1]) + sent.overhead()
         growth = needed - (replaced[0].size if replaced else 0)
         return growth <= 0 or state.keyed_size + growth <= self.rules.max_mailbox_bytes
-
-    def _take_stamp(self) -> None:
-        """The next append is at a later microsecond than any before it, whatever the clock does."""
-        state, stamp = self.state, max(stamp_of(self.now), self.state.stamp + 1)
-        if stamp - state.stamp > SHORTEST_PAUSE:
-            state.pauses.append((state.stamp, stamp))
-        if len(state.pauses) > MOST_PAUSES:  # the long and the recent ones stay
-            state.pauses.remove(min(state.pauses, key=lambda pair: (pair[1] - pair[0]) / (stamp - pair[0])))
-        state.stamp, self.now = stamp, stamp / 1e6
 
     def _trim(self, keep: int) -> None:
         too_many = self.state.counts[PLAIN] - min(keep, self.rules.max_mailbox)
@@ -147,7 +139,7 @@ class Topic(Log[TopicState]):
     def abandon(self, entries: list[Entry], why: str) -> None:
         state = self.state
         if plain := [entry.seq for entry in entries if entry.status == PLAIN]:
-            state.lost, state.removals = max(state.lost, *plain), state.removals + 1
+            state.lost, state.removal = max(state.lost, *plain), secrets.randbits(32)
         state.keyed_size -= sum([entry.size for entry in entries if entry.status == KEYED])
         self.drop(entries)
         if entries and not state.size:
@@ -185,17 +177,17 @@ class Topic(Log[TopicState]):
 
     def head(self) -> Position:
         self.use()
-        return Position(self.state.token, self.state.next - 1, self.state.stamp)
+        seq = self.state.next - 1
+        return Position(self.state.token, seq, Witness(seq, self._stamp_at(seq)))
 
     def read(self, since: Position | None, history: int, budget: int) -> Reading:
         """About ``budget`` bytes of what follows ``since``, or else of a start with this much ``history``."""
         if since is not None and (reading := self.read_on(since, budget)) is not None:
             return reading
-        head = self.head()
-        start = Start(0, self._cutoff(history, [PLAIN]), self.state.removals)
-        reading = self._read(replace(head, start=start), budget)
+        start = replace(self.head(), start=Start(0, self._cutoff(history, [PLAIN]), self.state.removal))
+        reading = self._read(start, budget)
         assert reading is not None  # nothing is above the head
-        reading.missed = since is not None
+        reading.missed = None if since is None else start
         return reading
 
     def read_on(self, since: Position, budget: int) -> Reading | None:
@@ -204,36 +196,29 @@ class Topic(Log[TopicState]):
 
     def status(self) -> TopicStatus:
         state = self.state
-        return TopicStatus(state.counts[PLAIN], state.counts[KEYED], state.size, state.stamp / 1e6 or None)
+        return TopicStatus(state.counts[PLAIN], state.counts[KEYED], state.size, state.published)
 
     def latest(self, count: int) -> list[Item]:
         """The last ``count`` messages of either kind."""
         entries = self.walk([PLAIN, KEYED], self._cutoff(count, [PLAIN, KEYED]), STEP)
-        current = [entry for entry in entries if entry.expires > self.now]
-        return self._items(current, Position(self.state.token, 0, 0))
+        token = self.state.token
+        return self._items([(after(token, entry), entry) for entry in entries if entry.expires > self.now])
 
     def _is_whole_from(self, since: Position) -> bool:
         state, start = self.state, since.start
-        if start is None or start.removals == state.removals:
-            return state.lost <= since.seq and self._is_our_history(since)
-        return state.lost <= max(start.at, start.cutoff) and self._is_our_history(since)
+        had = since.seq if start is None or start.removal == state.removal else max(start.at, start.cutoff)
+        return since.token == state.token and state.lost <= had and self._has_published(since.witness)
 
-    def _is_our_history(self, position: Position) -> bool:
-        """Whether its message was published here, and not in a past that a restore has undone.
+    def _has_published(self, witness: Witness) -> bool:
+        """False if a restore has undone that message, and also if neither it nor its stamp is kept."""
+        seq, stamp = witness
+        return seq < self.state.next and (
+            self._stamp_at(seq) == stamp
+            or any(stamp_of(entry.sent) == stamp for entry in self.transaction.get([seq]))
+        )
 
-        If that message has been replaced or trimmed, the pauses still show it. An undone message's stamp lies
-        in the pause between the last append that was restored and the first one since.
-        """
-        state, stamp = self.state, position.stamp
-        if position.token != state.token or position.seq >= state.next:
-            return False
-        if position.seq == state.next - 1 or stamp > state.stamp:
-            return stamp == state.stamp
-        if any(stamp in pause for pause in state.pauses):  # it is that of one of our appends
-            return True
-        if any(last < stamp < first for last, first in state.pauses):
-            return False
-        return all(stamp_of(entry.sent) == stamp for entry in self.transaction.get([position.seq]))
+    def _stamp_at(self, seq: int) -> int:
+        return trail.stamp_at(self.transaction, self.state.last_block, seq)
 
     def _cutoff(self, count: int, statuses: list[int]) -> int:
         """The number above which there are ``count`` such entries. Stores read forwards, so this bisects."""
@@ -251,30 +236,21 @@ class Topic(Log[TopicState]):
 
     def _read(self, since: Position, budget: int) -> Reading | None:
         """None if a plain message that the reader was to get has expired."""
-        head, start = self.head(), since.start
-        at = since.seq if start is None else start.at
+        head, start, at = self.head(), since.start, since.at
         step = min(STEP, 1 + budget * sum(self.state.counts) // max(self.state.size, 1)) + 1
         plain = self.walk([PLAIN], at if start is None else max(at, start.cutoff), step)
-        entries: list[Entry] = []
-        has_more, last = False, None
+        found: list[tuple[Position, Entry]] = []
+        has_more, position = False, since
         for entry in heapq.merge(self.walk([KEYED], at, step), plain, key=by_number) if at < head.seq else ():
             if has_more := budget <= 0:
                 break
-            budget, last = budget - entry.size, entry
+            budget, position = budget - entry.size, position.past(entry, head)
             if entry.expires > self.now:
-                entries.append(entry)
+                found.append((position, entry))
             elif entry.status == PLAIN and entry.seq > since.seq:
                 return None
-        end = _after(last, since) if has_more and last is not None else head
-        return Reading(self._items(entries, since), end, self.now, has_more=has_more)
+        return Reading(self._items(found), position if has_more else head, self.now, has_more=has_more)
 
-    def _items(self, entries: list[Entry], since: Position) -> list[Item]:
-        bodies = self.transaction.bodies(entries)
-        return [Item(_after(entry, since), entry, body) for entry, body in zip(entries, bodies, strict=True)]
-
-
-def _after(entry: Entry, since: Position) -> Position:
-    """The position of a reader who came from ``since``, once it has had this entry."""
-    if since.start is not None and entry.seq < since.seq:
-        return replace(since, start=replace(since.start, at=entry.seq))
-    return after(since.token, entry)
+    def _items(self, found: list[tuple[Position, Entry]]) -> list[Item]:
+        bodies = self.transaction.bodies([entry for _, entry in found])
+        return [Item(position, entry, body) for (position, entry), body in zip(found, bodies, strict=True)]
