@@ -32,7 +32,7 @@ from .protocol.bodies.codec import Codec
 from .protocol.messages import EXPIRED, Ack
 from .signals import require_plain
 
-Job = Callable[[], object]
+Action = Callable[[], object]
 
 MAX_FOLLOWED = 10_000  # of a server's latest messages, whose outcome is observed even without their delivery
 
@@ -209,7 +209,7 @@ class Delivery(LazyFuture):
             why += "; this wait is inside a handler, so the other side's handler may be waiting for this one"
         raise Timeout(f"message {self.id} was not confirmed in time: {why}") from cause
 
-    def _settle(self, outcome: str, jobs: list[Job], watched: list["Delivery"]) -> None:
+    def _settle(self, outcome: str, actions: list[Action], watched: list["Delivery"]) -> None:
         """Fix the outcome, and add to what the table has to do for this batch. Needs the table's lock."""
         self._outcome = outcome
         if self._follower is not None:
@@ -218,10 +218,10 @@ class Delivery(LazyFuture):
         if not self._end_if_unwatched(outcome):
             watched.append(self)
             if self._callbacks:  # the dispatch thread may get there before the settling one does
-                jobs.append(self._publish)
+                actions.append(self._publish)
         if self._callbacks:
             # In one step, so that none is queued twice. A method is one object, where `partial` is three.
-            jobs += map(MethodType, self._callbacks, repeat(self))
+            actions += map(MethodType, self._callbacks, repeat(self))
             self._callbacks = ()
 
     def _publish(self) -> None:
@@ -309,7 +309,7 @@ class Deliveries:
     def confirm(self, acks: list[Ack]) -> object:
         """Dropping the result may log, as may dropping that of `fail`."""
         unread = _Unread(self._log_limiter)
-        with self._batch() as (jobs, watched):
+        with self._batch() as (actions, watched):
             for ack, delivery in zip(acks, self._take([ack.id for ack in acks]), strict=True):
                 if delivery is None:
                     if self.followers and (follower := self.followers.pop(ack.id, None)) is not None:
@@ -325,7 +325,7 @@ class Deliveries:
                     except Error as error:
                         why = f"the handler did run, but its reply cannot be read: {error}"
                         _blame(delivery, RemoteError(why), unread)
-                delivery._settle(FINISHED, jobs, watched)
+                delivery._settle(FINISHED, actions, watched)
         return unread
 
     def _failure(self, ack: Ack) -> Error:
@@ -348,9 +348,9 @@ class Deliveries:
     ) -> list[Delivery]:
         """Callers' threads come here, so each step can be repeated, and is after an interrupt."""
         ended: list[Delivery] = []
-        jobs: list[Job] = []
+        actions: list[Action] = []
         watched: list[Delivery] = []
-        unqueued = iter(jobs)
+        unqueued = iter(actions)
 
         def settle() -> None:
             with self.lock:
@@ -359,10 +359,10 @@ class Deliveries:
                         delivery._sent = sent
                         if error is not None:
                             _blame(delivery, error, unread)
-                        delivery._settle(outcome, jobs, watched)
+                        delivery._settle(outcome, actions, watched)
                         del self.pending[id]
                         ended.append(delivery)
-                if jobs:
+                if actions:
                     self.dispatcher.submit_all(unqueued)
 
         try:
@@ -377,17 +377,17 @@ class Deliveries:
         return ended
 
     @contextlib.contextmanager
-    def _batch(self) -> Iterator[tuple[list[Job], list[Delivery]]]:
+    def _batch(self) -> Iterator[tuple[list[Action], list[Delivery]]]:
         """Hold the lock while deliveries are confirmed. Then queue their callbacks, and wake waiters."""
-        jobs: list[Job] = []
+        actions: list[Action] = []
         watched: list[Delivery] = []
         try:
             with self.lock:
                 try:
-                    yield jobs, watched
+                    yield actions, watched
                 finally:
-                    if jobs:
-                        self.dispatcher.submit_all(jobs)
+                    if actions:
+                        self.dispatcher.submit_all(actions)
         finally:
             _publish_all(watched)
 

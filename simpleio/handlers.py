@@ -131,7 +131,7 @@ class Handlers:
         """The message in an envelope or, if its body cannot be decoded, the ack that refuses it.
 
         A refusal is logged and signalled, which runs users' code. A caller that holds a lock passes
-        ``defer``, which gets that job to run later. ``acknowledge`` does the work of `Message.ack`.
+        ``defer``, which gets that action to run later. ``acknowledge`` does the work of `Message.ack`.
         """
         try:
             if envelope.headers:

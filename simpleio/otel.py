@@ -98,14 +98,14 @@ class _Notes:
     """Work that was noted under a lock, and is done outside it."""
 
     def __init__(self) -> None:
-        self._jobs: deque[Callable[[], None]] = deque()
+        self._actions: deque[Callable[[], None]] = deque()
         self._counts: deque[tuple[metrics.Counter, _About, int]] = deque()
         self._dispatcher = Dispatcher()
         self._writing = threading.RLock()
         self._scheduled = False
 
-    def add(self, job: Callable[[], None]) -> None:
-        self._jobs.append(job)
+    def add(self, action: Callable[[], None]) -> None:
+        self._actions.append(action)
         self._schedule()
 
     def count(self, counter: metrics.Counter, about: "_About", amount: int = 1) -> None:
@@ -130,8 +130,8 @@ class _Notes:
                 totals[counter, about] += amount
             for (counter, about), total in totals.items():
                 counter.add(total, about.labels)
-            for job in _drain(self._jobs):
-                job()
+            for action in _drain(self._actions):
+                action()
 
 
 def _drain(queue: deque[T]) -> Iterator[T]:

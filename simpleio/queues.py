@@ -1,6 +1,6 @@
-"""What an operator sees of a queue, which is a user's mailbox or a client's outbox.
+"""What an operator sees of a queue, which is a user's mailbox, a client's outbox or a job queue.
 
-Both have the methods of `Queue`, so one tool serves both directions. Times are Unix times.
+Each has the methods of `Queue`, so one tool serves them all. Times are Unix times.
 """
 
 import sys
@@ -74,7 +74,7 @@ def readable(body: bytes) -> Any:
 
 
 class Queue(ABC):
-    """A mailbox or an outbox. Every method blocks, is safe from any thread, and may raise ``StoreError``."""
+    """Every method blocks, is safe from any thread, and may raise ``StoreError``."""
 
     @abstractmethod
     def status(self) -> QueueStatus:

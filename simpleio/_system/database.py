@@ -67,7 +67,7 @@ class Format:
 
 
 @dataclass(eq=False, slots=True)
-class _Job:
+class _Write:
     action: Callable[[sqlite3.Connection], Any]
     then: Callable[[Any], Any] | None
     grows: bool | Callable[[Any], bool]
@@ -159,7 +159,7 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
         self._turn = Condition()
-        self._jobs: list[_Job] = []
+        self._writes: list[_Write] = []
         self._leader: int | None = None
         self._checkpoint_at = math.inf  # infinite while the file itself has all our commits
         self._alarm = Alarm("checkpoint", self._checkpoint_if_due)
@@ -203,28 +203,28 @@ class Database:
         A write that ``grows`` is rolled back and refused when the disk is nearly full, so that the others
         still work. If only the action can tell, pass a function of its result.
         """
-        job, me = _Job(action, then, grows), threading.get_ident()
+        write, me = _Write(action, then, grows), threading.get_ident()
         if self._leader == me:
             raise self._failure("it was used from a signal handler or finaliser, in the middle of a write")
         try:
             with self._turn:
-                self._jobs.append(job)
-                while self._leader is not None and not job.done:
+                self._writes.append(write)
+                while self._leader is not None and not write.done:
                     self._turn.wait(RETRY_S)  # an interrupted leader may wake nobody
-                if not job.done:
+                if not write.done:
                     self._leader = me
-            while not job.done:
+            while not write.done:
                 self._lead()
         finally:
             with self._turn:
-                if not job.done and job in self._jobs:
-                    self._jobs.remove(job)
+                if not write.done and write in self._writes:
+                    self._writes.remove(write)
                 if self._leader == me:
                     self._leader = None
                     self._turn.notify_all()
-        if job.error is not None:
-            raise job.error
-        return job.result
+        if write.error is not None:
+            raise write.error
+        return write.result
 
     def close(self) -> None:
         """A later use opens it again."""
@@ -261,42 +261,42 @@ class Database:
     def _lead(self) -> None:
         if forks.green():
             time.sleep(0)  # nothing below gives other greenlets a turn to join in
-        jobs: list[_Job] = []
+        writes: list[_Write] = []
         finished = 0
         failure: StoreError | None = None
         try:
             with self._in_use, self._translated():
-                self._commit(jobs)
-            for job in jobs:
-                if job.then is not None and job.error is None:
-                    job.result = job.then(job.result)
+                self._commit(writes)
+            for write in writes:
+                if write.then is not None and write.error is None:
+                    write.result = write.then(write.result)
                 finished += 1
         except StoreError as error:
             failure = error
         finally:
-            for job in jobs[finished:]:
+            for write in writes[finished:]:
                 failure = failure or self._failure("the write was interrupted")
-                job.error = StoreError(str(failure), failure.cause)
-            for job in jobs:
-                job.done = True
+                write.error = StoreError(str(failure), failure.cause)
+            for write in writes:
+                write.done = True
 
-    def _commit(self, jobs: list[_Job]) -> None:
-        """Moves the jobs that share this commit's fate into ``jobs``."""
+    def _commit(self, writes: list[_Write]) -> None:
+        """Moves the writes that share this commit's fate into ``writes``."""
         try:
             connection = self._connected()
             free = self._space.before_write(connection)
             patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
             self._require_format(connection)
         except BaseException:  # they all fail, so that nobody waits twice for a locked file
-            self._take(jobs, None)
+            self._take(writes, None)
             raise
-        self._take(jobs, 1 if free < TIGHT else None)  # so that a refusal takes no removal with it
+        self._take(writes, 1 if free < TIGHT else None)  # so that a refusal takes no removal with it
         changes = connection.total_changes
-        self._run(connection, jobs)
-        if free < PLENTY and any(map(_Job.has_grown, jobs)) and not self._space.allows_growth(connection):
+        self._run(connection, writes)
+        if free < PLENTY and any(map(_Write.has_grown, writes)) and not self._space.allows_growth(connection):
             connection.execute("ROLLBACK")
-            for job in jobs:
-                job.error = self._failure("its disk is full, or nearly", "full")
+            for write in writes:
+                write.error = self._failure("its disk is full, or nearly", "full")
         else:
             connection.execute("COMMIT")
             if connection.total_changes != changes:
@@ -305,24 +305,24 @@ class Database:
                     self._alarm.set(self._checkpoint_at)
         self._space.after_write(connection, free)
 
-    def _take(self, jobs: list[_Job], most: int | None) -> None:
+    def _take(self, writes: list[_Write], most: int | None) -> None:
         with self._turn:
-            jobs += self._jobs[:most]
-            del self._jobs[:most]
+            writes += self._writes[:most]
+            del self._writes[:most]
 
-    def _run(self, connection: sqlite3.Connection, jobs: list[_Job]) -> None:
-        """Jobs beyond `GROUP_BYTES` go back to the head of the queue."""
-        limit = _used(connection) + GROUP_BYTES if len(jobs) > GROUP_STEP else 0
-        for count, job in enumerate(jobs):
+    def _run(self, connection: sqlite3.Connection, writes: list[_Write]) -> None:
+        """Writes beyond `GROUP_BYTES` go back to the head of the queue."""
+        limit = _used(connection) + GROUP_BYTES if len(writes) > GROUP_STEP else 0
+        for count, write in enumerate(writes):
             if count and count % GROUP_STEP == 0 and _used(connection) > limit:
                 with self._turn:
-                    self._jobs[:0] = jobs[count:]
-                    del jobs[count:]
+                    self._writes[:0] = writes[count:]
+                    del writes[count:]
                 return
             try:
-                job.result = job.action(connection)
+                write.result = write.action(connection)
             except Error as error:
-                job.error = error
+                write.error = error
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:

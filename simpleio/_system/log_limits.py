@@ -70,7 +70,7 @@ def kind_of(error: BaseException) -> Hashable:
     return type(error).__name__, trace.tb_frame.f_code.co_filename, trace.tb_lineno
 
 
-#: On a client's network thread, while it makes a request: that client's log_limiter.
+#: On a client's network thread, while it makes a request: that client's limiter.
 requesting: ContextVar[LogLimiter | None] = ContextVar("simpleio.requesting", default=None)
 
 

@@ -2,7 +2,7 @@
 
 Nobody waits on a background thread, so if an exception ended one, its owner would look healthy and do
 nothing. Hence every thread starts through `spawn`, which logs whatever escapes the thread's work and then
-lets the owner recover. A thread that serves many jobs survives the failure of one, and tells `report`.
+lets the owner recover. A thread that serves many actions survives the failure of one, and tells `report`.
 
 Ctrl-C can stop a caller after any call. So a caller wakes a thread first and gives it its work second, in one
 hold of the lock: a thread that is woken for nothing sleeps again, but work that wakes nobody is stranded.
@@ -29,7 +29,7 @@ log = logging.getLogger("simpleio")
 
 HANDLER_WAIT_S = 30.0
 RETRY_S = 1.0  # before background work that failed is tried again
-LINGER_S = 0.25  # for which an idle dispatch thread waits, so that a trickle of jobs does not start one each
+LINGER_S = 0.25  # that an idle dispatch thread waits, so that a trickle of actions does not start one each
 
 
 class running_handlers:
@@ -144,20 +144,20 @@ class Afterwards:
     """Logging that waits until a lock has been released, because a log handler may call `send`."""
 
     def __init__(self) -> None:
-        self._jobs: deque[Callable[[], object]] = deque()
+        self._actions: deque[Callable[[], object]] = deque()
         self._log_limiter = LogLimiter()
 
     def log(self, level: int, text: str, *values: object) -> None:
-        self._jobs.append(partial(self._log_limiter.log, level, text, *values))
+        self._actions.append(partial(self._log_limiter.log, level, text, *values))
 
     def keep(self, value: object) -> None:
         """Keep alive something that may log when it is dropped."""
-        self._jobs.append(lambda: value)
+        self._actions.append(lambda: value)
 
     def run(self) -> None:
-        while self._jobs:
+        while self._actions:
             try:
-                self._jobs.popleft()()
+                self._actions.popleft()()
             except IndexError:  # another thread took the last one
                 pass
             except Exception as error:
@@ -165,11 +165,11 @@ class Afterwards:
 
 
 class Dispatcher:
-    """Runs users' code one job at a time, in order, on a thread that exists only while it is needed."""
+    """Runs users' code one action at a time, in order, on a thread that exists only while it is needed."""
 
     def __init__(self) -> None:
         self._wake = Condition()
-        self._jobs: deque[Callable[[], object]] = deque()
+        self._actions: deque[Callable[[], object]] = deque()
         self._stay = LINGER_S
         self._log_limiter = LogLimiter()
         self.thread: threading.Thread | None = None
@@ -180,22 +180,22 @@ class Dispatcher:
 
     @property
     def backlog(self) -> int:
-        return len(self._jobs)
+        return len(self._actions)
 
-    def submit(self, job: Callable[[], object]) -> None:
-        self.submit_all((job,))
+    def submit(self, action: Callable[[], object]) -> None:
+        self.submit_all((action,))
 
-    def submit_all(self, jobs: Iterable[Callable[[], object]]) -> None:
-        """Queue jobs together. Taking the lock and waking the thread cost far more than a job does."""
+    def submit_all(self, actions: Iterable[Callable[[], object]]) -> None:
+        """Queue actions together. Taking the lock and waking the thread cost far more than one does."""
         with self._wake:
             try:
                 if self.thread is None:
                     self.thread = spawn("dispatch", self._run)
                 self._wake.notify_all()
             except RuntimeError:  # no thread can be started now, so the next one gets them
-                self._jobs.extend(jobs)
+                self._actions.extend(actions)
                 raise
-            self._jobs.extend(jobs)
+            self._actions.extend(actions)
 
     def stay(self, stay: bool) -> None:
         """Say whether the thread is to wait for ever when it runs out of work, or not at all."""
@@ -207,26 +207,26 @@ class Dispatcher:
         with self._wake:
             if not self.is_current:
                 return
-        running_handlers().__enter__()  # for good, so that a child forked in a job still knows as it unwinds
+        running_handlers().__enter__()  # for good, so that a forked child still knows as it unwinds
         generation = forks.generation
-        while self._jobs or self._wait():  # only this thread takes jobs, so that needs no lock
+        while self._actions or self._wait():  # only this thread takes actions, so that needs no lock
             try:
-                self._jobs.popleft()()
+                self._actions.popleft()()
             except BaseException as error:
                 if forked_in_handler():
                     raise
                 report("A callback failed", error, self._log_limiter)
-            if forks.generation != generation:  # the job forked, and this is the child
+            if forks.generation != generation:  # the action forked, and this is the child
                 return
         django_orm.release_connections()
 
     def _wait(self) -> bool:
-        """Wait for a job. False if the thread is to end instead."""
+        """Wait for an action. False if the thread is to end instead."""
         if self._stay == LINGER_S:  # a trickle may keep it for days, and nobody replaces a dead connection
             _attempt(django_orm.release_connections, "A database connection could not be closed")
         idle_since = time.monotonic()
         with self._wake:
-            while not self._jobs:
+            while not self._actions:
                 if time.monotonic() >= idle_since + self._stay:
                     self.thread = None
                     return False

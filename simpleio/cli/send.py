@@ -34,21 +34,21 @@ def run(options: argparse.Namespace) -> int:
     check_message(options.event, None)
     bodies.read_file(options)
     client = arguments.client(options, receive=False, outbox=options.outbox, queue_timeout=1e9)
-    job = _Feed(client, options)
+    feed = _Feed(client, options)
     try:
         with _progress(options) as show:
-            job.follow(show)
+            feed.follow(show)
     except TimeoutError as error:
-        job.cause = str(error)
+        feed.cause = str(error)
     except (KeyboardInterrupt, BrokenPipeError) as error:
-        job.cause = "stdout was closed" if isinstance(error, OSError) else "interrupted"
+        feed.cause = "stdout was closed" if isinstance(error, OSError) else "interrupted"
         raise
     except Exception as error:
-        job.cause = job.cause or str(error)
+        feed.cause = feed.cause or str(error)
         raise
     finally:
-        job.finish()
-    return UNCONFIRMED if job.cause else DONE
+        feed.finish()
+    return UNCONFIRMED if feed.cause else DONE
 
 
 class _Feed:

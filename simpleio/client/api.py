@@ -260,7 +260,7 @@ class Client:
             options.text("since", since, MAX_NAME)
         history = min(options.count("history", history, least=0), MAX_SEQUENCE)
         decode = self._decoder(body)
-        return self._in_use().part(Subscriber).subscribe(topic, handler, since, history, decode)
+        return self._in_use().driver(Subscriber).subscribe(topic, handler, since, history, decode)
 
     def _decoder(self, body: Any) -> Callable[[Any], Any]:
         codec = self._config.codec
@@ -286,10 +286,10 @@ class Client:
             require_plain(handler)
             runtime = self._in_use()
             with runtime.lock:
-                if any(isinstance(part, QueueWorker) and part.queue == queue for part in runtime.parts):
+                if any(isinstance(each, QueueWorker) and each.queue == queue for each in runtime.drivers):
                     runtime.monitor.require_open()
                     raise Error(f"this client already has a handler for queue {queue!r}")
-                runtime.add_part(partial(QueueWorker, queue, concurrency, handler, decode))
+                runtime.add_driver(partial(QueueWorker, queue, concurrency, handler, decode))
             return handler
 
         return register

@@ -11,7 +11,6 @@ the core only inside ``with monitor.lock, monitor.changing``. If that block rais
 again all that follows from the messages that it holds, before another thread can look: see `Runtime._mend`.
 """
 
-import math
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,11 +20,12 @@ from ..errors import Closed, Timeout
 from ..protocol.messages import Response
 from . import clock
 from .http.lanes import Lanes
-from .mailbox.attempts import Attempt, Lane, Report
+from .link.calls import NEVER
+from .mailbox.attempts import Attempt, AttemptReport, Lane
 from .mailbox.protocol import ClientProtocol
 
 T = TypeVar("T")
-MailboxLanes = Lanes[Lane, Attempt, Response, Report]
+MailboxLanes = Lanes[Lane, Attempt, Response, AttemptReport]
 
 CLOSED = "the client is closed: make a new one"
 RESTART_S = 0.1  # before network threads that failed are replaced; the backoff delay applies too
@@ -115,7 +115,7 @@ class Monitor:
     def wait_for(self, find: Callable[[], T | None], timeout: float | None, what: str) -> T:
         """Wait until ``find`` returns something true, and return that. Raises ``Timeout`` or ``Closed``."""
         limit = patience(timeout)
-        deadline = math.inf if limit is None else clock.now() + limit
+        deadline = NEVER if limit is None else clock.now() + limit
         while not (found := find()):
             self.require_open()
             if clock.now() >= deadline:

@@ -6,7 +6,6 @@ so that they can use the client. No thread waits for a message that may not run 
 """
 
 import contextlib
-import math
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from ..errors import Closed, Error, Retry, StoreError
 from ..protocol.messages import NO_BODY, Ack, Envelope, Message
 from . import clock
 from .config import Config
-from .link.calls import NOW
+from .link.calls import NEVER, NOW
 from .mailbox.protocol import ClientProtocol
 from .monitor import TURN_S, Monitor
 from .outbox.writer import OutboxWriter
@@ -54,13 +53,13 @@ class Reception:
         self._passed = self._missed = 0  # likewise
         self._has_received = False  # `receive` has been called
         self._unclaimed_after = config.settings.timings.unclaimed
-        self._unclaimed_at = math.inf
+        self._unclaimed_at = NEVER
         self._status = status
         self.alarm = clock.Alarm("retry", self._ring, config.settings.timings.glance)
 
     def schedule(self) -> None:
         """Have the dispatch thread run handlers, now or when they will have something to do."""
-        if self._scheduled or (at := self._core.inbound.handlers_at()) == math.inf:
+        if self._scheduled or (at := self._core.inbound.handlers_at()) == NEVER:
             return
         if not self._handlers:
             with contextlib.suppress(RuntimeError):  # no thread can be started, as at exit
@@ -87,7 +86,7 @@ class Reception:
     def _ring(self) -> float:
         with self._lock:
             self.schedule()
-        return math.inf
+        return NEVER
 
     def take(self) -> Message | None:
         """The next message for `receive`, acknowledged."""

@@ -17,7 +17,7 @@ from .monitor import Monitor
 
 T = TypeVar("T")
 
-GLANCE_S = 0.05  # between looks for room, because a callback that ends notifies nobody
+LOOK_EVERY_S = 0.05  # between looks for room, because a callback that ends notifies nobody
 
 
 class Room:
@@ -56,7 +56,7 @@ class Room:
                 why, cause = monitor.explain()
                 ahead = f"{len(self._sender.pending)} messages and {self._dispatcher.backlog} callbacks"
                 raise QueueFull(f"no room after {timeout} s, behind {ahead}: {why}") from cause
-            monitor.changed.wait(min(left, GLANCE_S))
+            monitor.changed.wait(min(left, LOOK_EVERY_S))
             monitor.require_open()
 
     def reserve_for(self, count: int, size: int, store: Callable[[], T]) -> T:

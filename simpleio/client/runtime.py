@@ -3,7 +3,7 @@
 The core decides everything, and knows no thread or clock. This module starts, stops and closes the client,
 and passes what the lanes report to the parts: `Sending`, `Reception`, `Status` and the `OutboxWriter`.
 Each has its own fields. All keep the rules of the lock, which are in `monitor`. Other kinds of request than
-the mailbox's are started, stopped and closed along with it: see `parts`.
+the mailbox's are started, stopped and closed along with it: see `drivers`.
 
 Invariant: no thread holds the Client, so a dropped one is collected.
 """
@@ -29,14 +29,14 @@ from ..protocol.wire import Encoded
 from ..queues import Queue
 from . import clock
 from .config import Config
+from .drivers import Driver, Host
 from .http.lanes import Hooks, Lanes
 from .http.transport import Transport
-from .mailbox.attempts import COPY_LANES, Attempt, Lane, Report
+from .mailbox.attempts import COPY_LANES, Attempt, AttemptReport, Lane
 from .mailbox.phases import EXIT_STALL_S, ExitPatience, Phase
 from .mailbox.protocol import ClientProtocol
 from .monitor import CLOSED, MailboxLanes, Monitor
 from .outbox.writer import OutboxWriter
-from .parts import Host, Part
 from .reception import Reception
 from .sending import Sending
 from .status import Status
@@ -44,7 +44,7 @@ from .status import Status
 if TYPE_CHECKING:
     from .outbox.file import Outbox
 
-P = TypeVar("P", bound=Part)
+D = TypeVar("D", bound=Driver)
 
 JOIN_S = 0.2  # that a stop waits for threads; one that is still connecting ends later, by itself
 
@@ -70,7 +70,7 @@ class Runtime:
         self.sending = Sending(core, config, monitor, dispatcher, afterwards, outbox, writer)
         self._status = Status(core.retry, config, dispatcher, afterwards)
         self._reception = Reception(core, config, monitor, dispatcher, self._status, writer)
-        self.parts: tuple[Part, ...] = ()  # those that the program has needed
+        self.drivers: tuple[Driver, ...] = ()  # those that the program has needed
         self._outbox = outbox
         self._birthplace = Birthplace()
         self._left: list[Delivery] = []  # at the close
@@ -130,7 +130,7 @@ class Runtime:
 
     @property
     def _unhandled(self) -> int:
-        return self._core.inbox.unhandled + sum(part.backlog for part in self.parts)
+        return self._core.inbox.unhandled + sum(driver.backlog for driver in self.drivers)
 
     def describe(self) -> str:
         """For ``repr``, which must not wait for the lock."""
@@ -139,20 +139,20 @@ class Runtime:
 
     # Starting and stopping
 
-    def part(self, kind: Callable[[Host], P]) -> P:
-        """The one part of this kind, made and started if need be. Raises ``Closed``."""
+    def driver(self, kind: Callable[[Host], D]) -> D:
+        """The one driver of this kind, made and started if need be. Raises ``Closed``."""
         with self.lock:
             self._require_running()
-            found = [part for part in self.parts if type(part) is kind]
-            return cast(P, found[0]) if found else self.add_part(kind)
+            found = [driver for driver in self.drivers if type(driver) is kind]
+            return cast(D, found[0]) if found else self.add_driver(kind)
 
-    def add_part(self, make: Callable[[Host], P]) -> P:
+    def add_driver(self, make: Callable[[Host], D]) -> D:
         """Raises ``Closed``."""
         with self.lock, self.monitor.changing:
             self._require_running()
             shared = self.config, self.monitor, self._dispatcher, self._afterwards, self._status
             new = make(Host(str(self.id), *shared, self.new_transport, self.sending.log_limiter))
-            self.parts += (new,)
+            self.drivers += (new,)
             if self._core.lifecycle.started:
                 new.start()
             return new
@@ -167,7 +167,7 @@ class Runtime:
         with self.lock:
             self.monitor.require_open()
             core = self._core
-            has_work = any((core.lifecycle.started, core.sender.pending, self.config.handlers, self.parts))
+            has_work = any((core.lifecycle.started, core.sender.pending, self.config.handlers, self.drivers))
             if forks.will_fork_unsafely() and not has_work:
                 self.monitor.start_on_first_use()
                 return
@@ -193,8 +193,8 @@ class Runtime:
             self._core.inbound.want_messages()
         self.monitor.start(self._new_lanes)
         self._dispatcher.stay(True)
-        for part in self.parts:
-            part.start()
+        for driver in self.drivers:
+            driver.start()
         self._reception.schedule()
 
     def _new_lanes(self) -> MailboxLanes:
@@ -226,24 +226,24 @@ class Runtime:
     def _stop_threads(self) -> list[threading.Thread | None]:
         """Returns those that will end soon."""
         threads: list[threading.Thread | None] = [*self.monitor.stop()]
-        for part in self.parts:
-            threads += part.stop()
-            part.hurry()
+        for driver in self.drivers:
+            threads += driver.stop()
+            driver.hurry()
         self._core.stop()
         self._status.announce()
         self._dispatcher.stay(False)
         self.monitor.changed.notify_all()
-        if not (self._core.inbound.handler_running or self._has_busy_part):
+        if not (self._core.inbound.handler_running or self._has_busy_driver):
             threads.append(self._dispatcher.thread)
         return threads
 
     @property
-    def _has_busy_part(self) -> bool:
-        return any(part.busy for part in self.parts)
+    def _has_busy_driver(self) -> bool:
+        return any(driver.busy for driver in self.drivers)
 
-    def _wind_up_parts(self, deadline: float) -> None:
-        for part in self.parts:
-            part.wind_up(deadline)
+    def _wind_up_drivers(self, deadline: float) -> None:
+        for driver in self.drivers:
+            driver.wind_up(deadline)
 
     def _mend(self) -> None:
         """A caller was stopped in the middle of a change. Each step is harmless if it is not needed."""
@@ -271,18 +271,18 @@ class Runtime:
                 if delayed:
                     self._core.retry.delay(clock.now())
                 else:
-                    for part in self.parts:
-                        part.hurry()
+                    for driver in self.drivers:
+                        driver.hurry()
                 lanes.kick()
 
     # Closing. The core says how long to wait, and for what: see `mailbox.phases`.
 
     def close(self, timeout: float) -> list[Delivery]:
-        is_in_handler = self._dispatcher.is_current or any(part.owns_this_thread for part in self.parts)
+        is_in_handler = self._dispatcher.is_current or any(each.owns_this_thread for each in self.drivers)
         if is_in_handler and not self.closed:  # the caller's own ack or report is still to come
             with self.lock:
                 self._core.inbound.handlers_suspended = True
-                self._wind_up_parts(clock.now() + timeout)
+                self._wind_up_drivers(clock.now() + timeout)
             self._dispatcher.submit(partial(self._close, timeout))
             return []
         return self._close(timeout)
@@ -293,21 +293,21 @@ class Runtime:
             with self.lock, self.monitor.changing:
                 if not self.closed:
                     self._core.close(timeout, began)
-                    self._wait_for_parts(began + timeout)
+                    self._wait_for_drivers(began + timeout)
                     self._wait_until_closed()
                     self._warn_of_unfinished_receiving()
         finally:  # Ctrl-C cuts the waiting short, but still closes
             with self.lock, self.monitor.changing:
                 self._left += self.sending.give_up()
-                self._wind_up_parts(clock.now())
+                self._wind_up_drivers(clock.now())
             self._release()
         return [] if was_closed else list(self._left)  # whichever of two callers gave them up
 
-    def _wait_for_parts(self, deadline: float) -> None:
+    def _wait_for_drivers(self, deadline: float) -> None:
         """They come first, since their handlers may still send. The mailbox flushes meanwhile."""
-        self._wind_up_parts(deadline)
+        self._wind_up_drivers(deadline)
         self.monitor.progressed()
-        while self._has_busy_part and not self.closed and clock.now() < deadline:
+        while self._has_busy_driver and not self.closed and clock.now() < deadline:
             clock.sleep_until(self.monitor.changed, deadline)
 
     def _wait_until_closed(self) -> None:
@@ -356,7 +356,7 @@ class Runtime:
 
     def prepare_to_exit(self, deadline: float) -> ExitPatience:
         with self.lock:
-            self._wind_up_parts(min(deadline, clock.now() + EXIT_STALL_S))
+            self._wind_up_drivers(min(deadline, clock.now() + EXIT_STALL_S))
             exit_patience = self._core.prepare_to_exit(deadline, clock.now())
             self.monitor.progressed()
             return exit_patience
@@ -364,7 +364,7 @@ class Runtime:
     def delay_exit(self, exit_patience: ExitPatience) -> None:
         with self.lock:
             while self._core.delays_exit(exit_patience, clock.now()) or any(
-                part.delays_exit for part in self.parts
+                driver.delays_exit for driver in self.drivers
             ):
                 self.monitor.changed.wait(0.1)
 
@@ -392,7 +392,7 @@ class Runtime:
         requesting.set(self.sending.log_limiter)
         self._status.began(attempt)
 
-    def _ended(self, report: Report) -> None:
+    def _ended(self, report: AttemptReport) -> None:
         requesting.set(None)
         self.sending.settle(report)
         if self._writer is not None:

@@ -23,7 +23,7 @@ from ..protocol.ids import new_token
 from ..queues import DROPPED
 from . import clock
 from .config import Config
-from .mailbox.attempts import Report
+from .mailbox.attempts import AttemptReport
 from .mailbox.phases import Phase
 from .mailbox.protocol import ClientProtocol
 from .mailbox.queues import Outgoing
@@ -234,15 +234,15 @@ class Sending:
 
     # Settling
 
-    def settle(self, outcome: Report) -> None:
+    def settle(self, report: AttemptReport) -> None:
         """Settle what a request has confirmed, or what the server will never take. Needs the lock."""
-        if outcome.confirmed:
-            self.refused += len([ack for ack in outcome.confirmed if ack.error is not None])
+        if report.confirmed:
+            self.refused += len([ack for ack in report.confirmed if ack.error is not None])
             if self._writer is not None:
-                self._writer.settle((ack.id, ack.error) for ack in outcome.confirmed)
-            self._afterwards.keep(self._deliveries.confirm(outcome.confirmed))
-        if outcome.refused:
-            self._fail(outcome.refused, keep=True)
+                self._writer.settle((ack.id, ack.error) for ack in report.confirmed)
+            self._afterwards.keep(self._deliveries.confirm(report.confirmed))
+        if report.refused:
+            self._fail(report.refused, keep=True)
 
     def give_up(self) -> list[Delivery]:
         """Fail what a closed client still holds. It stays in the outbox, if there is one. Needs the lock."""

@@ -15,7 +15,7 @@ from ..errors import Error
 from ..signals import Signal
 from .config import Config
 from .link.retry import RetryState
-from .mailbox.attempts import Attempt, Report
+from .mailbox.attempts import Attempt, AttemptReport
 
 
 class Status:
@@ -40,7 +40,7 @@ class Status:
         if multiplex.signals.messages.receivers and (batch := [*attempt.request.acks, *attempt.items]):
             self._dispatcher.submit(partial(multiplex.signals.messages.emit, multiplex, messages=batch))
 
-    def ended(self, report: Report) -> None:
+    def ended(self, report: AttemptReport) -> None:
         if report.error is not None:
             self.count_error(report.error)
         self.announce()

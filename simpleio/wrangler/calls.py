@@ -52,8 +52,8 @@ def app_connect(target: Target, lines: str) -> SSE:
 
 
 @contextlib.contextmanager
-def _call(target: Target, envelope: str, lines: str, timeout: float) -> Iterator[SSE]:
-    sse = _open(target, envelope, lines, timeout)
+def _call(target: Target, purpose: str, lines: str, timeout: float) -> Iterator[SSE]:
+    sse = _open(target, purpose, lines, timeout)
     try:
         yield sse
     finally:
@@ -68,8 +68,8 @@ def _text_of(event: SSEvent) -> str:
     return event.data
 
 
-def _open(target: Target, envelope: str, lines: str, timeout: float) -> SSE:
-    first = encode_event(lines, envelope)
+def _open(target: Target, purpose: str, lines: str, timeout: float) -> SSE:
+    first = encode_event(lines, purpose)
     deadline = time.monotonic() + timeout
     near = _connect(target, timeout)
     forks.keep_from_children(near)  # or the wrangler would not see this process die

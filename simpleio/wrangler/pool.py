@@ -11,46 +11,46 @@ from .._system.threads import Alarm, spawn
 
 IDLE_S = 0.25  # that a thread waits for another client; starting one costs more than a command does
 
-Job = Callable[[], object]
+Action = Callable[[], object]
 
 
 class ThreadPool:
     def __init__(self) -> None:
-        self._idle: dict[queue.SimpleQueue[Job | None], bool] = {}
+        self._idle: dict[queue.SimpleQueue[Action | None], bool] = {}
         self.threads: set[threading.Thread] = set()
         self._dismissed = False
-        self._timers: dict[object, tuple[float, Job]] = {}
+        self._timers: dict[object, tuple[float, Action]] = {}
         self._alarm = Alarm("wrangler-timers", self._ring)
 
-    def run(self, job: Job) -> None:
+    def run(self, action: Action) -> None:
         try:
-            self._idle.popitem()[0].put(job)
+            self._idle.popitem()[0].put(action)
         except KeyError:
-            spawn("wrangler", partial(self._work, [job]))
+            spawn("wrangler", partial(self._work, [action]))
 
-    def _work(self, first: list[Job]) -> None:
+    def _work(self, first: list[Action]) -> None:
         self.threads.add(threading.current_thread())
-        inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        job: Job | None = first.pop()
+        inbox: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
+        action: Action | None = first.pop()
         try:
-            while job is not None:
-                job()
-                job = None  # an idle thread keeps no client alive
-                job = self._next(inbox)
+            while action is not None:
+                action()
+                action = None  # an idle thread keeps no client alive
+                action = self._next(inbox)
         finally:
             self.threads.discard(threading.current_thread())
 
-    def _next(self, inbox: "queue.SimpleQueue[Job | None]") -> Job | None:
+    def _next(self, inbox: "queue.SimpleQueue[Action | None]") -> Action | None:
         self._idle[inbox] = True
         try:
             return inbox.get(timeout=0 if self._dismissed else IDLE_S)
         except queue.Empty:
             return None if self._idle.pop(inbox, False) else inbox.get()  # it may have been taken just now
 
-    def later(self, key: object, seconds: float, job: Job) -> None:
-        """Replace the timer of ``key``. ``job`` must not block."""
+    def later(self, key: object, seconds: float, action: Action) -> None:
+        """Replace the timer of ``key``. ``action`` must not block."""
         now = time.monotonic()
-        self._timers[key] = (now + seconds, job)
+        self._timers[key] = (now + seconds, action)
         self._alarm.set(now + min(seconds, IDLE_S))
 
     def cancel(self, key: object) -> None:
@@ -58,10 +58,10 @@ class ThreadPool:
 
     def _ring(self) -> float:
         now, soonest = time.monotonic(), math.inf
-        for key, (moment, job) in self._timers.copy().items():
+        for key, (moment, action) in self._timers.copy().items():
             if moment <= now:
                 self.cancel(key)
-                job()
+                action()
             else:
                 soonest = min(soonest, moment, now + IDLE_S)  # so that this thread ends soon after its work
         return soonest

@@ -173,12 +173,12 @@ class ClientWrangler:
         ):
             connection.converse()
 
-    def _tell(self, connection: AppConnection, envelope: str, signal: Signal, **arguments: Any) -> bool:
+    def _tell(self, connection: AppConnection, purpose: str, signal: Signal, **arguments: Any) -> bool:
         """Whether the subscribers took it. If not, the client has been told why."""
         failures = signal.offer(self, **arguments)
         if failures is None:
-            self._log_limiter.log(logging.WARNING, "Nobody subscribes to %s", envelope, kind=envelope)
-            connection.refuse(f"nobody subscribes to {envelope}")
+            self._log_limiter.log(logging.WARNING, "Nobody subscribes to %s", purpose, kind=purpose)
+            connection.refuse(f"nobody subscribes to {purpose}")
             return False
         if failures:
             connection.refuse(public_text(failures[0]))

@@ -427,6 +427,6 @@ def test_large_writes_that_wait_together_are_committed_in_groups(statements, tmp
             other.execute("BEGIN IMMEDIATE")
             statements.clear()
             writes = [pool.submit(file.write, insert, order.append) for _ in range(12)]
-            eventually(lambda: len(file._jobs) == 12)
+            eventually(lambda: len(file._writes) == 12)
         assert not any(write.exception(PATIENCE) for write in writes)
     assert order == list(range(1, 13)) and statements.count("COMMIT") == 3

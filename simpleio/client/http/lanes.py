@@ -77,7 +77,7 @@ class Hooks(Generic[C, A, R]):
     recover: Callable[[Error], None]  # a lane has raised. This is the last act of its thread
 
 
-class _Worker:
+class _LaneState:
     def __init__(self, lock: "threading.RLock", transport: Transport) -> None:
         self.transport = transport
         self.asleep_until = NOW  # which means awake
@@ -115,23 +115,23 @@ class Lanes(Generic[L, C, A, R]):
         self._lanes = lanes
         self._watcher = lanes[-1]
         self._stopped = False
-        self._workers: dict[L, _Worker] = {}
+        self._states: dict[L, _LaneState] = {}
         self._unstarted = list(spare)
 
     @property
     def threads(self) -> list[threading.Thread]:
-        return [worker.thread for worker in self._workers.values() if worker.thread is not None]
+        return [state.thread for state in self._states.values() if state.thread is not None]
 
     def start(self) -> None:
         """Start those of the usual lanes that have no thread."""
         for lane in self._lanes:
-            if lane not in self._workers or self._workers[lane].thread is None:
+            if lane not in self._states or self._states[lane].thread is None:
                 self._start(lane)
 
     def _start(self, lane: L) -> None:
-        worker = _Worker(self._lock, self._hooks.connect())
-        self._workers[lane] = worker  # first, so that `stop` finds it
-        worker.thread = spawn(lane.value, partial(self._run, lane, worker), self._recover)
+        state = _LaneState(self._lock, self._hooks.connect())
+        self._states[lane] = state  # first, so that `stop` finds it
+        state.thread = spawn(lane.value, partial(self._run, lane, state), self._recover)
 
     def _recover(self, fault: BaseException) -> None:
         error = Error(f"a network thread failed unexpectedly: {type(fault).__name__}")
@@ -140,58 +140,58 @@ class Lanes(Generic[L, C, A, R]):
 
     def kick(self) -> None:
         """The core's state has changed: wake the lanes that now have something to do sooner."""
-        for lane, worker in self._workers.items():
-            if worker.asleep_until != NOW and self._due(lane) < worker.asleep_until:
-                worker.wake()
+        for lane, state in self._states.items():
+            if state.asleep_until != NOW and self._due(lane) < state.asleep_until:
+                state.wake()
         if self._unstarted and not self._stopped and self._due(self._unstarted[0]) != NEVER:
             with suppress(RuntimeError):  # no thread can be started, as at exit
                 self._start(self._unstarted.pop(0))
 
     def abort(self, lane: L) -> None:
         if (call := self._core.flying.get(lane)) is not None:
-            self._workers[lane].transport.abort()  # first: a request that only we have cut just fails
+            self._states[lane].transport.abort()  # first: a request that only we have cut just fails
             self._core.abort(call, clock.now())
 
     def stop(self) -> None:
         self._stopped = True
-        for lane, worker in self._workers.items():
+        for lane, state in self._states.items():
             self.abort(lane)
-            worker.wake()
+            state.wake()
 
     def _due(self, lane: L) -> float:
         at = self._core.ready_at(lane)
         return min(at, self._core.abort_at()) if lane is self._watcher else at
 
-    def _run(self, lane: L, worker: _Worker) -> None:
+    def _run(self, lane: L, state: _LaneState) -> None:
         with self._lock:
-            if worker.thread is None:  # see `spawn`
+            if state.thread is None:  # see `spawn`
                 return
         try:
-            while (call := self._next(lane, worker)) is not None:
-                end = self._perform(lane, call, worker.transport)
+            while (call := self._next(lane, state)) is not None:
+                end = self._perform(lane, call, state.transport)
                 self._report(end)
                 del call, end  # an idle lane keeps no batch alive
         finally:
-            worker.transport.close()
+            state.transport.close()
 
     def _report(self, tell_core: Callable[[float], R]) -> None:
         with self._lock:
             self._hooks.report(tell_core(clock.now()))
         self._hooks.after_report()
 
-    def _next(self, lane: L, worker: _Worker) -> C | None:
+    def _next(self, lane: L, state: _LaneState) -> C | None:
         with self._lock:
             while not self._stopped:
                 now = clock.now()
                 if (due := self._due(lane)) > now:
-                    worker.sleep(due)
+                    state.sleep(due)
                 elif self._hooks.prepare(now):
                     continue
                 elif self._core.ready_at(lane) > now:
                     self.abort(self._lanes[0])
                     self.kick()
                 else:
-                    worker.transport.arm()
+                    state.transport.arm()
                     call = self._core.begin(lane, now)
                     self._hooks.began(call)
                     self.kick()

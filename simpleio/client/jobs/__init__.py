@@ -1,1 +1,1 @@
-"""Working on job queues: a pure core, and the part of the runtime that drives it."""
+"""Working on job queues: a pure core, and its driver."""

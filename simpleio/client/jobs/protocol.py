@@ -51,7 +51,7 @@ class Claim:
     cancelled: bool = False  # for whatever reason, its handler should stop
 
 
-class Call(HttpCall, frozen=True, eq=False):
+class WorkCall(HttpCall, frozen=True, eq=False):
     lane: Lane
     request: WorkRequest
 
@@ -74,7 +74,7 @@ class WorkerProtocol:
         timings: Timings,
     ) -> None:
         self.retry = retry
-        self.flying: dict[Lane, Call] = {}
+        self.flying: dict[Lane, WorkCall] = {}
         self.ready: deque[Claim] = deque()
         self.claims: dict[str, Claim] = {}  # by token
         self.cancels = 0  # how often a claim's ``cancelled`` has been set
@@ -89,7 +89,7 @@ class WorkerProtocol:
         self._filter = content_filter.ContentFilter()  # its budget bounds a request's reports and progress
         self._offline_after = NEVER  # until the server has said
         self._number = 0
-        self._latest: Call | None = None  # while it is in flight
+        self._latest: WorkCall | None = None  # while it is in flight
         self._ended = NOW  # when that last ended
         self._running: Counter[int] = Counter()  # the slots that are taken, by batch
         self._reports: dict[str, Report] = {}  # by token, until they are confirmed
@@ -199,7 +199,7 @@ class WorkerProtocol:
     def abort_at(self) -> float:
         return self._abort_at if Lane.POLL in self.flying else NEVER
 
-    def begin(self, lane: Lane, now: float) -> Call:
+    def begin(self, lane: Lane, now: float) -> WorkCall:
         self._number += 1
         request = WorkRequest(*self._names, self._number)
         size = self._load(request, now) if lane is Lane.REPORT and not self._filter.probe_due else 0
@@ -213,7 +213,7 @@ class WorkerProtocol:
         wait = self._polling.hold(now, longest_hold) if lane is Lane.POLL and not self.retry.doubtful else 0
         is_renewal = self.claims and not size  # which must be tried again before its claims can lapse
         patience = min(self._ack_timeout, self._renewal * (1 if is_renewal else max(1, self.retry.failures)))
-        call = Call(now, self.retry.round, wait + patience, wait, False, size, lane, request)
+        call = WorkCall(now, self.retry.round, wait + patience, wait, False, size, lane, request)
         if lane is Lane.POLL:
             self._polling.begin(call)
             self._abort_at = NEVER
@@ -241,7 +241,7 @@ class WorkerProtocol:
                 size += weight(token, json, None)
         return size
 
-    def succeeded(self, call: Call, response: WorkResponse, now: float) -> Error | None:
+    def succeeded(self, call: WorkCall, response: WorkResponse, now: float) -> Error | None:
         if not self._end(call, now):
             return None
         request = call.request
@@ -282,7 +282,7 @@ class WorkerProtocol:
         self._reports.pop(token, None)
         self._progress.pop(token, None)
 
-    def failed(self, call: Call, error: Error, now: float, *, left: bool = True) -> Error | None:
+    def failed(self, call: WorkCall, error: Error, now: float, *, left: bool = True) -> Error | None:
         if not self._end(call, now):
             return None
         status = status_of(error)
@@ -306,7 +306,7 @@ class WorkerProtocol:
 
     timed_out = failed
 
-    def _suspect_a_filter(self, call: Call, now: float) -> None:
+    def _suspect_a_filter(self, call: WorkCall, now: float) -> None:
         """A request with no content comes next, which also renews the claims. Progress is not tried again."""
         claims = [report.claim for report in call.request.finished]
         if call.request.progress:
@@ -334,16 +334,16 @@ class WorkerProtocol:
                 return True
         return False
 
-    def streamed(self, call: Call, response: WorkResponse, now: float) -> Error | None:
+    def streamed(self, call: WorkCall, response: WorkResponse, now: float) -> Error | None:
         raise AssertionError("a worker asks for no stream")
 
-    def stream_ended(self, call: Call, now: float) -> Error | None:
+    def stream_ended(self, call: WorkCall, now: float) -> Error | None:
         raise AssertionError("a worker asks for no stream")
 
-    def abort(self, call: Call, now: float) -> None:
+    def abort(self, call: WorkCall, now: float) -> None:
         self._end(call, now)
 
-    def _end(self, call: Call, now: float) -> bool:
+    def _end(self, call: WorkCall, now: float) -> bool:
         """False if it had ended already, or is not the latest."""
         if self.flying.get(call.lane) is call:
             del self.flying[call.lane]

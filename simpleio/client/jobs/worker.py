@@ -24,16 +24,16 @@ from ...protocol.jobs import QUERY, Report, WorkResponse
 from ...protocol.messages import Ack
 from ...protocol.wire import Encoded
 from .. import clock
+from ..drivers import Driver, Host
 from ..link.retry import RetryState
-from ..parts import Host, Part
 from .job import Runner, RunningJob, report_of
-from .protocol import NO_QUEUES, Call, Claim, Lane, WorkerProtocol
+from .protocol import NO_QUEUES, Claim, Lane, WorkCall, WorkerProtocol
 
 _encode = msgspec.json.Encoder().encode
 _responses = msgspec.json.Decoder(WorkResponse)
 
 
-class QueueWorker(Part):
+class QueueWorker(Driver):
     def __init__(
         self,
         queue: str,
@@ -110,10 +110,10 @@ class QueueWorker(Part):
             self._progressed()
         return has_changed
 
-    def _encode(self, call: Call) -> Encoded:
+    def _encode(self, call: WorkCall) -> Encoded:
         return Encoded(_encode(call.request), QUERY)
 
-    def _decode(self, call: Call, data: bytes) -> WorkResponse:
+    def _decode(self, call: WorkCall, data: bytes) -> WorkResponse:
         try:
             response = parse(_responses, data)
         except ProtocolError as error:

@@ -7,10 +7,9 @@ take over for a long while. But an outage fails streams too, and should not cost
 Invariant: a stream is blamed only if the ordinary request after it does not fail as well.
 """
 
-import math
-
 from ...errors import Error, TransportError
 from ..timings import Timings
+from .calls import NOW
 
 
 class StreamFallback:
@@ -19,7 +18,7 @@ class StreamFallback:
     def __init__(self, timings: Timings) -> None:
         self._timings = timings
         self._pause = self._timings.stream_pause
-        self._paused_until = -math.inf
+        self._paused_until = NOW
         self._suspected_at: float | None = None  # a stream failed then, and no request has shown why yet
         self._drops = 0  # since a stream last opened
 
@@ -46,4 +45,4 @@ class StreamFallback:
 
     def request_failed(self) -> None:
         if self._suspected_at is not None:
-            self._paused_until, self._suspected_at = -math.inf, None
+            self._paused_until, self._suspected_at = NOW, None

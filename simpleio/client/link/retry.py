@@ -10,10 +10,9 @@ An outage cuts every client off at the same moment. With equal delays they would
 server in the instant that it is back, so long delays are spread by chance.
 """
 
-import math
-
 from ...errors import Error, TransportError
 from .backoff import Backoff, chance
+from .calls import NOW
 
 MAX_RETRY_AFTER_S = 300.0  # a mistaken header must not silence a client for a day
 EXACT_DELAYS = 5  # 0.1 to 1.6 s by default, as the protocols publish them
@@ -44,8 +43,8 @@ class RetryState:
         self.failures = 0  # in a row
         self.last_error: Error | None = None
         self.round = 0  # requests that began in the same round fail as one
-        self._retry_at = self._send_at = -math.inf
-        self._told_to_wait = -math.inf
+        self._retry_at = self._send_at = NOW
+        self._told_to_wait = NOW
 
     @property
     def retry_at(self) -> float:
@@ -117,7 +116,7 @@ class RetryState:
         self._retry_at = now + spread_delay(self._backoff, self.failures, chance())
 
     def retry_now(self) -> None:
-        self._retry_at = self._send_at = -math.inf
+        self._retry_at = self._send_at = NOW
 
     def stop(self) -> None:
         self.connected = False

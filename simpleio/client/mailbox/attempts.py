@@ -72,7 +72,7 @@ class Attempt(HttpCall, frozen=True):
         yield from (item.id for item in self.items)
 
 
-class Report(Struct):
+class AttemptReport(Struct):
     """What the runtime has to tell the user about an attempt."""
 
     confirmed: list[Ack] = []

@@ -8,8 +8,7 @@ Invariant: a copy owns nothing. Its messages stay in the queue or in the batch, 
 confirm them. A copy that fails or falls short merely makes us do without copies for a while.
 """
 
-import math
-
+from ..link.calls import NEVER, NOW
 from .attempts import COPY_LANES, Attempt
 from .sender import Sender
 
@@ -24,15 +23,15 @@ LONGEST_REST_S = 300.0
 class Copies:
     def __init__(self) -> None:
         self._round_trip = 0.0  # of the last batch
-        self._departed = -math.inf  # the last batch or copy
+        self._departed = NOW  # the last batch or copy
         self._rest = FIRST_REST_S
-        self._resting_until = -math.inf
+        self._resting_until = NOW
 
     def ready_at(self, sender: Sender) -> float:
         """When to send a copy, given that a batch is in flight."""
         worth_it = NEAR_S <= self._round_trip <= FAR_S and sender.size <= MOST_BYTES
         if not worth_it or not sender.has_unsent or sender.streams.replaying:
-            return math.inf
+            return NEVER
         return max(self._departed + self._round_trip / A_ROUND_TRIP, self._resting_until)
 
     def departed(self, now: float) -> None:

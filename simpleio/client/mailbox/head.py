@@ -13,12 +13,11 @@ Invariant: only the head ever runs, and one at a time, so order holds. A suspect
 has its start and all earlier acks. Otherwise a death would go uncounted, or repeat the messages before it.
 """
 
-import math
-
 from msgspec import Struct
 
 from ...errors import Retry
 from ...protocol.messages import DEFERRED, PASSED, STARTED, UNCLAIMED, Ack, Envelope, no_handler
+from ..link.calls import NEVER, NOW
 from .inbox import Inbox
 from .passes import Interest, Passes
 
@@ -29,7 +28,7 @@ NOT_YET = "not handled yet"
 class _Retries(Struct):
     until: float
     count: int = 0
-    next_at: float = -math.inf
+    next_at: float = NOW
 
 
 class HeadOfLine:
@@ -54,11 +53,11 @@ class HeadOfLine:
         """When `take` will have something to do."""
         head = self._inbox.peek()
         if head is None or self.running is not None:
-            return math.inf
+            return NEVER
         if head.id == self._started and self._inbox.awaited:
-            return math.inf
+            return NEVER
         retries = self._retries.get(head.id)
-        return -math.inf if retries is None else retries.next_at
+        return NOW if retries is None else retries.next_at
 
     def take(self, now: float, interest: Interest, remarks: bool) -> Envelope | None:
         """The message to run now. With None it may have queued acks, and `ready_at` says when to go on."""

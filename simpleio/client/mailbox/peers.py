@@ -7,7 +7,6 @@ server as ours would leave requests hanging, and treating ours as plain would lo
 Invariant: only `Remote` chooses the kind. A peer never changes: it is replaced.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -22,6 +21,7 @@ from ...protocol.messages import (
     RequestAdditions,
     ResponseAdditions,
 )
+from ..link.calls import NEVER
 from .answers import Journal
 from .login import LoginWatch
 from .queues import Outgoing
@@ -106,10 +106,10 @@ class Offer(Struct, frozen=True):
 
     def envelopes(self, items: list[Outgoing]) -> list[Envelope]:
         """Our messages, with their deadlines on the server's clock if it has told us the time."""
-        ahead, never = self.clock_ahead, math.inf
+        ahead = self.clock_ahead
         envelopes = [
             Envelope(item.id, item.json, item.event, None, item.headers)
-            if item.deadline == never or ahead is None
+            if item.deadline == NEVER or ahead is None
             else Envelope(item.id, item.json, item.event, None, item.headers, expires=item.deadline + ahead)
             for item in items
         ]

@@ -8,10 +8,10 @@ the server may forget what it has run, so it comes last, when no settled message
 Invariant: the phase changes only by `MOVES`, only forwards, and is CLOSED by the deadline.
 """
 
-import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ..link.calls import NEVER
 from ..timings import Timings
 
 HELD_ACKS_WAIT_S = 1.0  # another implementation may read our last acks and still hold their request
@@ -26,7 +26,7 @@ class Phase(Enum):
     CLOSED = auto()
 
 
-class Event(Enum):
+class Trigger(Enum):
     CLOSE = auto()  # `close` was called
     HALT = auto()  # the program was halted, so nobody is left to take a message
     FLUSHED = auto()  # our messages are confirmed, or half of the time is up
@@ -40,12 +40,16 @@ class Event(Enum):
 # GOODBYE    Sends no more messages. Waits until the outbox has erased what is settled, and ends the session.
 # CLOSED     Makes no request: a later one would tell the server that what we gave up is settled.
 #
-# An event that a phase does not list changes nothing, because any thread may close at any moment.
-MOVES: dict[Phase, dict[Event, Phase]] = {
-    Phase.RUNNING: {Event.CLOSE: Phase.FLUSHING, Event.HALT: Phase.DRAINING, Event.END: Phase.CLOSED},
-    Phase.FLUSHING: {Event.FLUSHED: Phase.DRAINING, Event.HALT: Phase.DRAINING, Event.END: Phase.CLOSED},
-    Phase.DRAINING: {Event.DRAINED: Phase.GOODBYE, Event.END: Phase.CLOSED},
-    Phase.GOODBYE: {Event.END: Phase.CLOSED},
+# A trigger that a phase does not list changes nothing, because any thread may close at any moment.
+MOVES: dict[Phase, dict[Trigger, Phase]] = {
+    Phase.RUNNING: {Trigger.CLOSE: Phase.FLUSHING, Trigger.HALT: Phase.DRAINING, Trigger.END: Phase.CLOSED},
+    Phase.FLUSHING: {
+        Trigger.FLUSHED: Phase.DRAINING,
+        Trigger.HALT: Phase.DRAINING,
+        Trigger.END: Phase.CLOSED,
+    },
+    Phase.DRAINING: {Trigger.DRAINED: Phase.GOODBYE, Trigger.END: Phase.CLOSED},
+    Phase.GOODBYE: {Trigger.END: Phase.CLOSED},
     Phase.CLOSED: {},
 }
 
@@ -81,13 +85,13 @@ class Lifecycle:
         self.closed = False
         self.sends_messages = True
         self.goodbye_due = False
-        self._deadline = math.inf
-        self._flush_until = math.inf
+        self._deadline = NEVER
+        self._flush_until = NEVER
         self._acks_until: float | None = None
-        self._goodbye_until = math.inf
+        self._goodbye_until = NEVER
 
-    def move(self, event: Event) -> None:
-        self.phase = MOVES[self.phase].get(event, self.phase)
+    def move(self, trigger: Trigger) -> None:
+        self.phase = MOVES[self.phase].get(trigger, self.phase)
         self.takes_messages = self.phase in (Phase.RUNNING, Phase.FLUSHING)
         self.closed = self.phase is Phase.CLOSED
         if self.phase is Phase.GOODBYE:
@@ -99,20 +103,20 @@ class Lifecycle:
         """Begin to close. If that has begun already, the earlier deadline holds."""
         self._deadline = min(self._deadline, now + timeout)
         self._flush_until = min(self._flush_until, now + timeout / 2)
-        self.move(Event.CLOSE)
+        self.move(Trigger.CLOSE)
 
     def advance(self, state: ClosingState, now: float) -> ClosingWait | None:
         """After `close`, make every move that is due. Returns what to wait for, or None once closed."""
         if self.phase is Phase.FLUSHING:
             if self._can_flush(state) and now < self._flush_until:
                 return ClosingWait(self._flush_until)
-            self.move(Event.FLUSHED)
+            self.move(Trigger.FLUSHED)
         if self.phase is Phase.DRAINING:
             wait = self._drain(state, now)
             if wait is not None and now < wait.until:
                 return wait
             may_say_goodbye = state.session_alive and not self._can_flush(state)
-            self.move(Event.DRAINED if may_say_goodbye else Event.END)
+            self.move(Trigger.DRAINED if may_say_goodbye else Trigger.END)
             self._goodbye_until = now + self._timings.goodbye
         if self.phase is Phase.GOODBYE:
             if state.outbox_erased and not self.goodbye_due:
@@ -120,7 +124,7 @@ class Lifecycle:
                 self._goodbye_until = now + self._timings.goodbye
             if now < (until := min(self._goodbye_until, self._deadline)):
                 return ClosingWait(until)
-            self.move(Event.END)
+            self.move(Trigger.END)
         return None
 
     def _can_flush(self, state: ClosingState) -> bool:
@@ -138,7 +142,7 @@ class Lifecycle:
                     return ClosingWait(self._deadline, reconnect=True)
             if self._can_flush(state):
                 return ClosingWait(self._deadline)
-            self._acks_until = math.inf if state.acks_get_answered else now + HELD_ACKS_WAIT_S
+            self._acks_until = NEVER if state.acks_get_answered else now + HELD_ACKS_WAIT_S
         if self._can_flush(state):  # a message that was sent meanwhile
             return ClosingWait(self._deadline)
         if state.acks_owed and self.started:

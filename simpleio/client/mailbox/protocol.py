@@ -29,13 +29,13 @@ from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import DEFAULT_TIMINGS, Timings
 from .answers import Journal
-from .attempts import Attempt, Lane, Report
+from .attempts import Attempt, AttemptReport, Lane
 from .batches import Batcher, Load, Refusal
 from .inbound import MANY_ACKS, Inbound
 from .inbox import ConfirmingInbox, Inbox
 from .outbound import Outbound
 from .peers import Remote
-from .phases import ClosingState, ClosingWait, Event, ExitPatience, Lifecycle, Phase
+from .phases import ClosingState, ClosingWait, ExitPatience, Lifecycle, Phase, Trigger
 from .queues import Outgoing, Queues
 from .sender import Sender
 from .timetable import Timetable
@@ -136,7 +136,7 @@ class ClientProtocol:
 
     def halt(self) -> None:
         """Take nothing more in, although `close` has not been called yet."""
-        self.lifecycle.move(Event.HALT)
+        self.lifecycle.move(Trigger.HALT)
 
     def advance(
         self, now: float, *, handlers_can_run: bool, outbox_erased: bool = True
@@ -157,7 +157,7 @@ class ClientProtocol:
 
     def give_up(self) -> list[Outgoing]:
         """Be closed, from any phase. Returns the messages that are left unconfirmed."""
-        self.lifecycle.move(Event.END)
+        self.lifecycle.move(Trigger.END)
         return self.sender.remove(list(self.sender.pending.values()))
 
     def prepare_to_exit(self, deadline: float, now: float) -> ExitPatience:
@@ -255,11 +255,11 @@ class ClientProtocol:
 
     # How a request ends. What comes of an attempt that was aborted meanwhile counts for nothing.
 
-    def succeeded(self, attempt: Attempt, response: Response, now: float) -> Report:
+    def succeeded(self, attempt: Attempt, response: Response, now: float) -> AttemptReport:
         if not self._end(attempt, now):
-            return Report()
+            return AttemptReport()
         if attempt.lane.copies:
-            return Report(self.outbound.settle_copy(attempt, response.acks, now))
+            return AttemptReport(self.outbound.settle_copy(attempt, response.acks, now))
         self.polling.fallback.request_succeeded(attempt.started)
         report, arrived = self._take_in(attempt, response, now)
         if attempt.lane is Lane.POLL:
@@ -273,9 +273,9 @@ class ClientProtocol:
             )
         return report
 
-    def streamed(self, attempt: Attempt, event: Response, now: float) -> Report:
+    def streamed(self, attempt: Attempt, event: Response, now: float) -> AttemptReport:
         if self.flying.get(attempt.lane) is not attempt:
-            return Report()
+            return AttemptReport()
         if not self.inbound.spend_credit(event):
             return self.failed(attempt, ProtocolError("the server streamed more than it was asked for"), now)
         report, arrived = self._take_in(attempt, event, now)
@@ -283,18 +283,18 @@ class ClientProtocol:
         self.polling.event(now, has_news=arrived > 0, pause=event.extra.pause)
         return report
 
-    def stream_ended(self, attempt: Attempt, now: float) -> Report:
+    def stream_ended(self, attempt: Attempt, now: float) -> AttemptReport:
         if self._end(attempt, now):
             self.inbox.poll_answered()
             self.polling.stream_ended(attempt, now)
-        return Report()
+        return AttemptReport()
 
-    def _take_in(self, attempt: Attempt, response: Response, now: float) -> tuple[Report, int]:
+    def _take_in(self, attempt: Attempt, response: Response, now: float) -> tuple[AttemptReport, int]:
         """Act on a whole response or on an event. Also returns how many of its messages were new."""
         self.retry.succeed()
         self._batcher.answered(attempt, now)
         self.remote.answered(attempt.request.extra, response.extra, self.sender.streams.current, now)
-        report = Report(self.outbound.settle(attempt, response, now))
+        report = AttemptReport(self.outbound.settle(attempt, response, now))
         self.inbound.settle(attempt, response)
         if self.remote.names_another_user(response.extra):
             self.inbound.head.rewind(now)
@@ -303,12 +303,12 @@ class ClientProtocol:
         report.missed = response.extra.missed
         return report, self.inbound.take_in(attempt, response, now)
 
-    def failed(self, attempt: Attempt, error: Error, now: float, *, left: bool = True) -> Report:
+    def failed(self, attempt: Attempt, error: Error, now: float, *, left: bool = True) -> AttemptReport:
         if not self._end(attempt, now):
-            return Report()
+            return AttemptReport()
         if attempt.lane.copies:
             self.retry.obey(error, now)
-            return Report(self.outbound.settle_copy(attempt, [], now))
+            return AttemptReport(self.outbound.settle_copy(attempt, [], now))
         self.polling.failed(attempt, error, now, left=left)
         self.retry.note(error)
         is_displaced = status_of(error) == HTTPStatus.CONFLICT
@@ -316,7 +316,7 @@ class ClientProtocol:
             self.inbound.head.rewind(now)
         if not self._batcher.split(attempt, error, now):
             if (refusal := self._batcher.refusal(attempt, error, now)) is not None:
-                return Report(refused=self._refuse(attempt, refusal, now), error=error)
+                return AttemptReport(refused=self._refuse(attempt, refusal, now), error=error)
             only_receives = bool(attempt.request.extra.window) and not attempt.items
             self.retry.fail(
                 error, attempt.round, now, of_download=only_receives and left and may_be_for_size(error)
@@ -327,7 +327,7 @@ class ClientProtocol:
                 self.polling.cut(attempt, now)
         self.sender.put_back(attempt.items, left=left)
         self.queues.put_back([], attempt.request.acks)
-        return Report(error=error)
+        return AttemptReport(error=error)
 
     def _shrink(self, attempt: Attempt, error: Error, now: float) -> None:
         """Either the request or its response may have been too long for the link."""
@@ -340,14 +340,14 @@ class ClientProtocol:
             self.inbox.substitute(ack, Ack(ack.id, error=why, outcome=ack.outcome), now)
         return [(item, refusal.error) for item in self.sender.remove(attempt.items)]
 
-    def timed_out(self, attempt: Attempt, error: Error, now: float) -> Report:
+    def timed_out(self, attempt: Attempt, error: Error, now: float) -> AttemptReport:
         """An ack that is merely overdue is no failure: the handler may be slow."""
         if attempt.timeout >= self._settings.poll_timeout or attempt.lane.copies:
             return self.failed(attempt, error, now)
         if self.flying.get(attempt.lane) is attempt:
             self._shrink(attempt, error, now)
         self.abort(attempt, now, overdue=True)
-        return Report()
+        return AttemptReport()
 
     def abort(self, attempt: Attempt, now: float, *, overdue: bool = False) -> None:
         if self.flying.get(attempt.lane) is attempt and not attempt.lane.copies:
@@ -367,5 +367,5 @@ class ClientProtocol:
         if attempt.lane is Lane.POLL:
             self.polling.end(now)
         if attempt.request.extra.bye:  # answered or not, it is said only once
-            self.lifecycle.move(Event.END)
+            self.lifecycle.move(Trigger.END)
         return True

@@ -6,7 +6,6 @@ Invariant: each queue is oldest first, and a batch that comes back returns to th
 would let later messages overtake it.
 """
 
-import math
 from collections import deque
 from collections.abc import Container, Iterable
 
@@ -14,6 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ...protocol.messages import Ack, ack_weight
+from ..link.calls import NOW
 
 
 class Outgoing(Struct, gc=False):
@@ -41,8 +41,8 @@ class Queues:
     def __init__(self, duration: float = 0) -> None:
         self.messages: deque[Outgoing] = deque()
         self.acks: deque[Ack] = deque()
-        self.due = -math.inf  # when collecting ends
-        self.acks_since = -math.inf  # when the oldest ack was queued
+        self.due = NOW  # when collecting ends
+        self.acks_since = NOW  # when the oldest ack was queued
         self.acks_can_wait = False  # nobody waits for any of them
         self._duration = duration
 
@@ -52,7 +52,7 @@ class Queues:
 
     def hurry(self) -> None:
         """End this period of collecting, and let no queued ack wait for others."""
-        self.due = self.acks_since = -math.inf
+        self.due = self.acks_since = NOW
 
     def put_message(self, item: Outgoing, now: float) -> bool:
         """Returns whether it is the only message in the queue."""

@@ -9,7 +9,6 @@ queue and the heaps may hold settled messages for a while, since taking one from
 """
 
 import heapq
-import math
 from collections.abc import Iterable
 
 from msgspec import Raw
@@ -17,6 +16,7 @@ from msgspec import Raw
 from ...protocol.deadlines import Deadlines
 from ...protocol.headers import are_essential, wire_size
 from ...protocol.messages import Ack, weight
+from ..link.calls import NEVER
 from .queues import Outgoing, Queues
 from .replay import Leftover, Streams
 
@@ -85,7 +85,7 @@ class Sender:
             if are_essential(item.headers):
                 self.needing_headers.add(item.id)
         self.size += item.size
-        if item.deadline != math.inf:
+        if item.deadline != NEVER:
             self._deadlines.add(item.id, item.deadline)
         return first or item.seq == self._copied + 1
 
@@ -107,7 +107,7 @@ class Sender:
 
     def ready_at(self) -> float:
         """When there will be a batch to send."""
-        resend = self._awaiting[0][0] if self._awaiting else math.inf
+        resend = self._awaiting[0][0] if self._awaiting else NEVER
         at = min(self._queues.due, resend) if self._has_queued() else resend
         if self._held_back is not None and self._held_back[0] in self.pending:
             return max(at, self._held_back[1])
@@ -199,7 +199,7 @@ class Sender:
         self.needing_headers = {item.id for item in items if item.headers and are_essential(item.headers)}
         self._deadlines = Deadlines(self.pending)
         for item in items:
-            if item.deadline != math.inf:
+            if item.deadline != NEVER:
                 self._deadlines.add(item.id, item.deadline)
 
     def unsettled(self, items: list[Outgoing]) -> list[Outgoing]:

@@ -1,1 +1,1 @@
-"""Subscriptions to topics: a pure core, and the part of the runtime that drives it."""
+"""Subscriptions to topics: a pure core, and its driver."""

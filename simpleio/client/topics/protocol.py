@@ -49,7 +49,7 @@ class Reader(Generic[T]):
     refusal: str | None = None  # the one that it has been told of, while that lasts
 
 
-class Call(HttpCall, frozen=True, eq=False):
+class SubscribeCall(HttpCall, frozen=True, eq=False):
     readers: tuple[Reader[Any], ...]
     request: SubscribeRequest
 
@@ -79,7 +79,7 @@ class TopicsProtocol(Generic[T]):
         self, run: str, retry: RetryState, poll_timeout: float, event_streams: bool, timings: Timings
     ) -> None:
         self.retry = retry
-        self.flying: dict[Lane, Call] = {}
+        self.flying: dict[Lane, SubscribeCall] = {}
         self.readers: tuple[Reader[T], ...] = ()  # replaced in one step, so an interrupt leaves it whole
         self.inbox: deque[News[T]] = deque()
         self.backlog = 0  # messages in the inbox
@@ -92,7 +92,7 @@ class TopicsProtocol(Generic[T]):
         self._timings = timings
         self._bytes = 0  # in the inbox
         self._login: str | None = None
-        self._outdated: Call | None = None
+        self._outdated: SubscribeCall | None = None
 
     # The program's side
 
@@ -136,19 +136,21 @@ class TopicsProtocol(Generic[T]):
             return NOW if self._polling.opened_at is not None else call.started + self._timings.quick
         return self._polling.late_at
 
-    def begin(self, lane: Lane, now: float) -> Call:
+    def begin(self, lane: Lane, now: float) -> SubscribeCall:
         wanted = [Wanted(each.topic, each.since, each.history, bool(each.refusal)) for each in self.readers]
         wait = 0 if self.retry.doubtful else self._polling.hold(now)
         streams = wait > 0 and self._event_streams and self._polling.fallback.allows(now)
         size = sum(len(each.topic) + len(each.since or "") for each in wanted)
         window = int(self._window.at(now))
         request = SubscribeRequest(wanted, self._run, window if window < BATCH else None)
-        call = Call(now, self.retry.round, self._poll_timeout, wait, streams, size, self.readers, request)
+        call = SubscribeCall(
+            now, self.retry.round, self._poll_timeout, wait, streams, size, self.readers, request
+        )
         self.flying[lane] = call
         self._polling.begin(call)
         return call
 
-    def succeeded(self, call: Call, answer: Answer, now: float) -> Error | None:
+    def succeeded(self, call: SubscribeCall, answer: Answer, now: float) -> Error | None:
         if answer.response.login is None:
             return self._fail(call, ProtocolError(NO_TOPICS), now, left=True, is_refusal=True)
         if self._end(call, now):
@@ -158,7 +160,7 @@ class TopicsProtocol(Generic[T]):
             self._polling.answered(call, now, had_cause=had_cause or not call.wait, is_ours=True, pause=pause)
         return None
 
-    def streamed(self, call: Call, answer: Answer, now: float) -> Error | None:
+    def streamed(self, call: SubscribeCall, answer: Answer, now: float) -> Error | None:
         if self.flying.get(Lane.POLL) is call:
             is_void = self._changes_user(answer.response)
             has_news = is_void or self._take_in(call, answer, now)
@@ -167,12 +169,12 @@ class TopicsProtocol(Generic[T]):
                 self.stream_ended(call, now)
         return None
 
-    def stream_ended(self, call: Call, now: float) -> Error | None:
+    def stream_ended(self, call: SubscribeCall, now: float) -> Error | None:
         if self._end(call, now):
             self._polling.stream_ended(call, now)
         return None
 
-    def failed(self, call: Call, error: Error, now: float, *, left: bool = True) -> Error | None:
+    def failed(self, call: SubscribeCall, error: Error, now: float, *, left: bool = True) -> Error | None:
         status = status_of(error)
         if status == 400:  # we send nothing malformed, so it has taken this for a mailbox's request
             error = ProtocolError(f"{NO_TOPICS} ({error})")
@@ -180,7 +182,9 @@ class TopicsProtocol(Generic[T]):
 
     timed_out = failed
 
-    def _fail(self, call: Call, error: Error, now: float, *, left: bool, is_refusal: bool) -> Error | None:
+    def _fail(
+        self, call: SubscribeCall, error: Error, now: float, *, left: bool, is_refusal: bool
+    ) -> Error | None:
         """An unreadable answer is no refusal: that is also how one looks that was cut in its headers."""
         if not self._end(call, now):
             return None
@@ -196,12 +200,12 @@ class TopicsProtocol(Generic[T]):
                 self._refuse(reader, error)
         return error
 
-    def abort(self, call: Call, now: float) -> None:
+    def abort(self, call: SubscribeCall, now: float) -> None:
         if self.flying.get(Lane.POLL) is call:
             self._polling.abort(now)
             self._end(call, now)
 
-    def _end(self, call: Call, now: float) -> bool:
+    def _end(self, call: SubscribeCall, now: float) -> bool:
         """False if it had ended already."""
         if self.flying.get(Lane.POLL) is not call:
             return False
@@ -224,7 +228,7 @@ class TopicsProtocol(Generic[T]):
                 reader.since = None
         return True
 
-    def _take_in(self, call: Call, answer: Answer, now: float) -> bool:
+    def _take_in(self, call: SubscribeCall, answer: Answer, now: float) -> bool:
         """Returns whether there was news, which a refusal is not."""
         self.retry.succeed()
         self._window.passed()

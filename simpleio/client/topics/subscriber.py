@@ -22,16 +22,16 @@ from ...protocol.messages import TopicMessage
 from ...protocol.topics import QUERY, SubscribeResponse
 from ...protocol.wire import Encoded
 from .. import clock
+from ..drivers import Driver, Host
 from ..link.retry import RetryState
 from ..monitor import CLOSED, TURN_S
-from ..parts import Host, Part
-from .protocol import Answer, Call, Lane, News, Reader, TopicsProtocol
+from .protocol import Answer, Lane, News, Reader, SubscribeCall, TopicsProtocol
 from .subscription import Subscription
 
 _responses = msgspec.json.Decoder(SubscribeResponse)
 
 
-class Subscriber(Part):
+class Subscriber(Driver):
     def __init__(self, host: Host) -> None:
         settings = host.config.settings
         retry = RetryState(settings.backoff, settings.disconnected_after)
@@ -84,10 +84,10 @@ class Subscriber(Part):
 
     # For the lanes
 
-    def _encode(self, call: Call) -> Encoded:
+    def _encode(self, call: SubscribeCall) -> Encoded:
         return Encoded(msgspec.json.encode(call.request), QUERY)
 
-    def _decode(self, call: Call, data: bytes) -> Answer:
+    def _decode(self, call: SubscribeCall, data: bytes) -> Answer:
         try:
             response = parse(_responses, data)
         except ProtocolError as error:

@@ -1,7 +1,7 @@
 """How another kind of request plugs into a runtime, beside the mailbox.
 
-A part is made when the program first needs it, and a forked child's runtime has none. It has a pure core and
-lanes of its own, and shares the runtime's lock, dispatch thread and endpoint.
+A `Driver` is made when the program first needs it, and a forked child's runtime has none. It has a pure core
+and lanes of its own, and shares the runtime's lock, dispatch thread and endpoint.
 
 Invariant: its lanes run only between `start` and `stop`. Each method may be repeated, which is how the
 runtime mends a change that Ctrl-C has cut short: see `monitor`.
@@ -29,7 +29,7 @@ from .status import Status
 
 @dataclass(frozen=True)
 class Host:
-    """What a runtime shares with its parts."""
+    """What a runtime shares with its drivers."""
 
     id: str  # the client's
     config: Config
@@ -41,7 +41,7 @@ class Host:
     log_limiter: LogLimiter  # for what is logged or sent from inside a request
 
 
-class Part(ABC):
+class Driver(ABC):
     """The runtime calls the public methods with the lock. The core reports a request's error, or None."""
 
     def __init__(self, host: Host, core: Core[Any, Any, Any, Error | None], lanes: Sequence[Enum]) -> None:
