@@ -5,19 +5,17 @@ On an anonymous server a user's name is a secret. So names go only to stdout, an
 
 import argparse
 import math
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from .. import StoreError
 from .._system.access import Access
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
-from ..queues import Queue, QueueStatus
-from . import arguments, queues, tables
+from ..queues import Queue
+from . import arguments, inspect_jobs, tables
 from .console import DONE, UNCONFIRMED, say
-from .tables import Columns, Row, age, as_json, duration
+from .tables import Columns, Row, age, as_json
 
 if TYPE_CHECKING:
     from ..server.topics.topic import Item
@@ -63,50 +61,41 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     from .targets import opened  # only now, so that other commands start without SQLite
 
-    acts = options.retry is not None or options.drop is not None
-    is_for_topics = options.topics or options.topic is not None
-    is_for_jobs = options.queues or options.queue is not None
     _check(options)
-    if is_for_topics:
-        _check_for_topics(options)
-    if is_for_jobs:
-        queues.check(options)
+    acts = options.retry is not None or options.drop is not None
     access = Access.CHANGE if acts or options.cancel is not None else Access.LOOK
     with opened(options.target, access, options.ttl) as target:
         if isinstance(target, Queue):
-            if options.user is not None or options.ttl is not None or is_for_topics or is_for_jobs:
+            if _subjects(options) or options.ttl is not None:
                 raise ValueError(
                     "this is an outbox, so it takes no USER and no --ttl, and has no topics and no job queues"
                 )
-            queue = target
-        elif is_for_topics:
+            return _act(target, options, "message") if acts else _look(target, options)
+        if options.user is not None:
+            mailbox = target.mailbox(check_name("USER", options.user, MAX_ID))
+            return _act(mailbox, options, "message") if acts else _look(mailbox, options)
+        if options.queues or options.queue is not None:
+            if acts:
+                return _act(target.queue(options.queue), options, "job")
+            return inspect_jobs.visit(target, options)
+        if options.topics or options.topic is not None:
             _visit_topics(target, options)
-            return DONE
-        elif options.cancel is not None:
-            return queues.cancel(target.queue(options.queue), options.cancel)
-        elif is_for_jobs:
-            return _act(target.queue(options.queue), options, "job") if acts else queues.look(target, options)
-        elif options.user is not None:
-            queue = target.mailbox(check_name("USER", options.user, MAX_ID))
         elif acts or options.peek or options.failed:
             raise ValueError("say whose messages: give USER after the store, --topic NAME or --queue NAME")
         else:
-            _show_users(target.statuses())
-            return DONE
-        if acts:
-            return _act(queue, options, "message")
-        if options.peek:
-            tables.show_first(queue.peek, options.limit, _MESSAGES, "nothing is waiting")
-        elif options.failed:
-            tables.show_first(queue.failed, options.limit, _MESSAGES, "nothing has failed")
-        else:
-            _show_status(queue, options.user)
+            tables.show(
+                (tables.row("user", *each) for each in target.statuses()), _USERS, "the store has no users"
+            )
     return DONE
 
 
+def _subjects(options: argparse.Namespace) -> int:
+    given = [options.user, options.topic, options.topics or None, options.queue, options.queues or None]
+    return sum(each is not None for each in given)
+
+
 def _check(options: argparse.Namespace) -> None:
-    subjects = [options.user, options.topic, options.topics or None, options.queue, options.queues or None]
-    if sum(each is not None for each in subjects) > 1:
+    if _subjects(options) > 1:
         raise ValueError("give only one of USER, --topic, --topics, --queue and --queues")
     if options.queue is None and (options.running or options.job is not None or options.cancel is not None):
         raise ValueError("--running, --job and --cancel need --queue NAME")
@@ -117,6 +106,29 @@ def _check(options: argparse.Namespace) -> None:
             else "job, even a running one, and every result"
         )
         raise ValueError(f"--drop with no ID removes every {noun}: add --yes to do that")
+    if options.topics or options.topic is not None:
+        if options.failed or options.retry is not None or options.ttl is not None:
+            raise ValueError("a topic's messages never fail, so it takes no --failed, --retry or --ttl")
+        if options.drop not in (None, ALL):
+            raise ValueError("a topic is dropped as a whole: give --drop --yes, with no ID")
+    for option, name in (("--topic", options.topic), ("--queue", options.queue)):
+        if name is not None:
+            check_name(option, name, MAX_ID)
+    if (options.queues or options.queue is not None) and options.ttl is not None:
+        raise ValueError("a retried job has the ttl that it was submitted with, so it takes no --ttl")
+
+
+def _look(queue: Queue, options: argparse.Namespace) -> int:
+    """At a mailbox or an outbox."""
+    if options.peek:
+        tables.show_first(queue.peek, options.limit, _MESSAGES, "nothing is waiting")
+    elif options.failed:
+        tables.show_first(queue.failed, options.limit, _MESSAGES, "nothing has failed")
+    elif options.user is None:
+        tables.show([msgspec.to_builtins(queue.status())], _DEPTH, "")
+    else:
+        tables.show_with_peers(tables.row("user", options.user, queue.status()), _USERS, "clients", _CLIENTS)
+    return DONE
 
 
 def _act(queue: Queue, options: argparse.Namespace, noun: str) -> int:
@@ -130,15 +142,6 @@ def _act(queue: Queue, options: argparse.Namespace, noun: str) -> int:
         return UNCONFIRMED
     say(f"{done} {count} {noun}(s)")
     return DONE
-
-
-def _check_for_topics(options: argparse.Namespace) -> None:
-    if options.failed or options.retry is not None or options.ttl is not None:
-        raise ValueError("a topic's messages never fail, so it takes no --failed, --retry or --ttl")
-    if options.drop not in (None, ALL):
-        raise ValueError("a topic is dropped as a whole: give --drop --yes, with no ID")
-    if options.topic is not None:
-        check_name("--topic", options.topic, MAX_ID)
 
 
 def _visit_topics(visitor: "Visitor", options: argparse.Namespace) -> None:
@@ -167,54 +170,32 @@ def _published(item: "Item") -> Row:
     }
 
 
-def _show_users(statuses: Iterable[tuple[str, QueueStatus | StoreError]]) -> None:
-    tables.show((tables.row("user", *each) for each in statuses), _USERS, "the store has no users")
-
-
-def _show_status(queue: Queue, user: str | None) -> None:
-    if user is None:
-        tables.show([msgspec.to_builtins(queue.status())], _DEPTH, "")
-        return
-    row = tables.row("user", user, queue.status())
-    tables.show([row], _USERS, "")
-    tables.add(row["clients"], _CLIENTS)
-
-
-_DEPTH: Columns = {
-    "WAITING": lambda row: row.get("waiting"),
-    "FAILED": lambda row: row.get("failed"),
-    "BYTES": lambda row: row.get("size"),
-    "OLDEST": lambda row: duration(row.get("oldest")),
-}
+_DEPTH: Columns = {"WAITING": "waiting", "FAILED": "failed", **tables.BACKLOG}
 _USERS: Columns = {
-    "USER": lambda row: row["user"],
+    "USER": "user",
     **_DEPTH,
     "CLIENTS": lambda row: tables.live(row.get("clients")),
     "LAST SEEN": lambda row: age(max((each["last_seen"] for each in row.get("clients", ())), default=None)),
 }
-_CLIENTS: Columns = {
-    "CLIENT": lambda row: row["id"],
-    "LIVE": lambda row: "yes" if row["live"] else "no",
-    "LAST SEEN": lambda row: age(row["last_seen"]),
-}
+_CLIENTS: Columns = {"CLIENT": "id", **tables.PRESENCE}
 _MESSAGES: Columns = {
-    "ID": lambda row: row["id"],
+    "ID": "id",
     "AGE": lambda row: age(row["time"]),
-    "EVENT": lambda row: row["event"],
-    "ERROR": lambda row: row["error"],
+    "EVENT": "event",
+    "ERROR": "error",
     "BODY": as_json("body"),
 }
 _TOPICS: Columns = {
-    "TOPIC": lambda row: row["topic"],
+    "TOPIC": "topic",
     "MESSAGES": lambda row: row.get("messages", "damaged"),
-    "KEYS": lambda row: row.get("keys"),
-    "BYTES": lambda row: row.get("size"),
+    "KEYS": "keys",
+    "BYTES": "size",
     "LAST PUBLISH": lambda row: age(row.get("published")),
 }
 _PUBLISHED: Columns = {
-    "POSITION": lambda row: row["position"],
+    "POSITION": "position",
     "AGE": lambda row: age(row["time"]),
-    "EVENT": lambda row: row["event"],
-    "KEY": lambda row: row["key"],
+    "EVENT": "event",
+    "KEY": "key",
     "BODY": as_json("body"),
 }

@@ -10,7 +10,7 @@ from .. import QueueFull, Server, StoreError
 from ..options import message as check_message
 from ..options import name as check_name
 from ..protocol.limits import MAX_ID
-from . import arguments, bodies, submit
+from . import arguments, bodies, push_jobs
 from .console import DONE, UNCONFIRMED, say, write
 
 REPLY_TIMEOUT_S = 30
@@ -54,7 +54,6 @@ def run(options: argparse.Namespace) -> int:
 
     check_message(options.event, None)
     _check_recipient(options)
-    stored = 0
     arguments.require_shared(options.store)
     bodies.read_file(options)
     path = file_of(options.store) if "://" in options.store else None
@@ -62,22 +61,22 @@ def run(options: argparse.Namespace) -> int:
         say(f"{path} does not exist yet, so no server is using it")
     with contextlib.closing(Server(options.store, authenticate=lambda request: None)) as server:
         if options.queue is not None:
-            return submit.run(server, options)
-        replies = _Replies(options)
+            return push_jobs.run(server, options)
+        stored = failed = 0
         send_many = _sender(server, options)
         try:
             for batch in bodies.send_all(options, send_many):
                 stored += len(batch)
                 if options.wait:
-                    replies.wait_for(batch)
+                    failed += _print_replies(batch, options)
         except (QueueFull, StoreError, TimeoutError) as error:
             say(str(error))
             return UNCONFIRMED
         finally:
             say(f"stored {stored} message(s)")
-    if replies.failed:
-        say(f"{replies.failed} of {stored} not confirmed")
-    return UNCONFIRMED if replies.failed else DONE
+    if failed:
+        say(f"{failed} of {stored} not confirmed")
+    return UNCONFIRMED if failed else DONE
 
 
 def _check_recipient(options: argparse.Namespace) -> None:
@@ -122,22 +121,19 @@ def _sender(server: Server, options: argparse.Namespace) -> Callable[[list[Any]]
     return publish
 
 
-class _Replies:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self._options = options
-        self.failed = 0
-
-    def wait_for(self, batch: bodies.SentLines) -> None:
-        """Print each reply as it comes, in order. Raises TimeoutError when one takes too long."""
-        for number, delivery in batch:
-            place = bodies.where(number, self._options)
-            try:
-                error = delivery.exception(self._options.timeout or REPLY_TIMEOUT_S)
-            except TimeoutError as late:
-                left = sum(not each.done() for _, each in batch)
-                raise TimeoutError(f"{left} not confirmed, and still queued: {place}: {late}") from None
-            if error is not None:
-                self.failed += 1
-                say(f"{place}: {error}")
-            elif (reply := delivery.result()) is not None:
-                write([reply])
+def _print_replies(batch: bodies.SentLines, options: argparse.Namespace) -> int:
+    """Each as it comes, in order. Returns how many failed. Raises TimeoutError when one takes too long."""
+    failed = 0
+    for number, delivery in batch:
+        place = bodies.where(number, options)
+        try:
+            error = delivery.exception(options.timeout or REPLY_TIMEOUT_S)
+        except TimeoutError as late:
+            left = sum(not each.done() for _, each in batch)
+            raise TimeoutError(f"{left} not confirmed, and still queued: {place}: {late}") from None
+        if error is not None:
+            failed += 1
+            say(f"{place}: {error}")
+        elif (reply := delivery.result()) is not None:
+            write([reply])
+    return failed

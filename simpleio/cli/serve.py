@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,14 +77,8 @@ def _ready(options: argparse.Namespace, service: Service) -> Server:
     server = Server(
         options.store or STORE, authenticate=_tokens(options.tokens) if options.tokens else anonymous
     )
-
-    @server.may_subscribe
-    def may_subscribe(user: str | None, topic: str) -> bool:
-        return any(fnmatchcase(topic, pattern) for pattern in options.topics or ())
-
-    @server.may_work
-    def may_work(user: str | None, queue: str) -> bool:
-        return any(fnmatchcase(queue, pattern) for pattern in options.queues or ())
+    server.may_subscribe(partial(_matches, options.topics or []))
+    server.may_work(partial(_matches, options.queues or []))
 
     @server.on()
     def show(message: Message) -> None:
@@ -94,6 +89,10 @@ def _ready(options: argparse.Namespace, service: Service) -> Server:
             raise Stop from None  # any other exception would answer the message
 
     return server
+
+
+def _matches(patterns: list[str], user: str | None, name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _is_loopback(host: str) -> bool:

@@ -13,7 +13,7 @@ from .. import StoreError
 from .console import escaped, say, write, write_text
 
 Row = dict[str, Any]
-Columns = Mapping[str, Callable[[Row], object]]  # each heading, and what gives its cell
+Columns = Mapping[str, str | Callable[[Row], object]]  # each heading, and its field or what gives its cell
 
 ROWS_A_WRITE = 500
 JSON_SHOWN = 200  # characters in a cell
@@ -46,13 +46,15 @@ def show_first(
         say(f"these are the first {limit}: raise --limit for more")
 
 
-def add(rows: list[Row], columns: Columns) -> None:
-    """A second table, for details that JSON Lines already have."""
-    if rows and os.isatty(1):
-        write_text(f"\n{_table(rows, columns)}")
+def show_with_peers(status: Row, columns: Columns, field: str, peer_columns: Columns) -> None:
+    """One status, and a second table of its clients or workers, which JSON Lines already have."""
+    show([status], columns, "")
+    if status[field] and os.isatty(1):
+        write_text(f"\n{_table(status[field], peer_columns)}")
 
 
-def _text(value: object) -> str:
+def _text(row: Row, cell: str | Callable[[Row], object]) -> str:
+    value = row.get(cell) if isinstance(cell, str) else cell(row)
     return "-" if value is None else escaped(str(value))
 
 
@@ -69,7 +71,7 @@ def cut(text: str, width: int) -> str:
 
 
 def _table(rows: list[Row], columns: Columns) -> str:
-    lines = [list(columns), *([_text(cell(row)) for cell in columns.values()] for row in rows)]
+    lines = [list(columns), *([_text(row, cell) for cell in columns.values()] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
 
     def padded(line: list[str]) -> str:
@@ -104,3 +106,10 @@ def duration(seconds: float | None) -> str | None:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+BACKLOG: Columns = {"BYTES": "size", "OLDEST": lambda row: duration(row.get("oldest"))}
+PRESENCE: Columns = {
+    "LIVE": lambda row: "yes" if row["live"] else "no",
+    "LAST SEEN": lambda row: age(row["last_seen"]),
+}
