@@ -29,7 +29,7 @@ log = logging.getLogger("simpleio")
 
 HANDLER_WAIT_S = 30.0
 RETRY_S = 1.0  # before background work that failed is tried again
-LINGER_S = 0.25  # that an idle dispatch thread waits, so that a trickle of actions does not start one each
+IDLE_S = 0.25  # that an idle thread waits for more work, so that a trickle does not start one each time
 
 
 class running_handlers:
@@ -170,7 +170,7 @@ class Dispatcher:
     def __init__(self) -> None:
         self._wake = Condition()
         self._actions: deque[Callable[[], object]] = deque()
-        self._stay = LINGER_S
+        self._stay = IDLE_S
         self._log_limiter = LogLimiter()
         self.thread: threading.Thread | None = None
 
@@ -222,7 +222,7 @@ class Dispatcher:
 
     def _wait(self) -> bool:
         """Wait for an action. False if the thread is to end instead."""
-        if self._stay == LINGER_S:  # a trickle may keep it for days, and nobody replaces a dead connection
+        if self._stay == IDLE_S:  # a trickle may keep it for days, and nobody replaces a dead connection
             _attempt(django_orm.release_connections, "A database connection could not be closed")
         idle_since = time.monotonic()
         with self._wake:

@@ -56,10 +56,10 @@ class Status:
 
     def count_error(self, error: Error) -> None:
         self.errors += 1
-        self._emit(self._signals.error, error=error)
+        self.signal_error(error)
 
-    def handler_failed(self, error: BaseException) -> None:
-        """For a handler that is not on the dispatch thread. It needs no lock."""
+    def signal_error(self, error: BaseException) -> None:
+        """It needs no lock, so a job's thread may call it."""
         self._emit(self._signals.error, error=error)
 
     def announce(self) -> None:

@@ -7,9 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from .._system.threads import Alarm, spawn
-
-IDLE_S = 0.25  # that a thread waits for another client; starting one costs more than a command does
+from .._system.threads import IDLE_S, Alarm, spawn
 
 Action = Callable[[], object]
 

@@ -56,7 +56,7 @@ class QueueWorker(Driver):
             codec=host.config.codec,
             progress=self._progress,
             sleep=self._sleep,
-            failed=host.status.handler_failed,
+            failed=host.status.signal_error,
         )
         self._lock = host.monitor.lock
         self._threads: set[threading.Thread] = set()

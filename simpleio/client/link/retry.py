@@ -79,10 +79,6 @@ class RetryState:
             state = "retrying"
         return f"{state}, last error: {self.last_error}", self.last_error
 
-    def note(self, error: Error) -> None:
-        """Remember an error, without counting it against the connection."""
-        self.last_error = error
-
     def break_down(self, error: Error, now: float) -> None:
         """A failure of our own, which ends every request at once."""
         self.fail(error, self.round, now)

@@ -55,9 +55,6 @@ class Journal:
         self.login = login  # stands for the user as whom the outbox's messages are sent
         self.changes: dict[str, Ack | None] = {}  # None for one to erase
 
-    def note_login(self, login: str | None) -> None:
-        self.login = login
-
     def owed(self, ack: Ack) -> None:
         self.changes[ack.id] = ack
 

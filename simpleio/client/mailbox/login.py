@@ -33,4 +33,4 @@ class LoginWatch:
 
     def _keep(self) -> None:
         if self._journal is not None and not self.has_strays:
-            self._journal.note_login(self._token)
+            self._journal.login = self._token

@@ -310,7 +310,7 @@ class ClientProtocol:
             self.retry.obey(error, now)
             return AttemptReport(self.outbound.settle_copy(attempt, [], now))
         self.polling.failed(attempt, error, now, left=left)
-        self.retry.note(error)
+        self.retry.last_error = error  # even one that does not count against the connection
         is_displaced = status_of(error) == HTTPStatus.CONFLICT
         if is_displaced and self.remote.peer.session is not None:
             self.inbound.head.rewind(now)
