@@ -131,13 +131,10 @@ class View:
             self.position = str(world.transact(name, Topic.head))
             self.got, self.owed_from = sorted(world.keys(name).values()), len(world.messages)
 
-    def miss(self):
+    def miss(self, position):
         assert self.world.losses, "missed, though nothing is ever lost"
         self.world.seen["missed"] += 1
-        self.got, self.owed_from = [], math.inf
-
-    def miss_and_move(self, position, published):
-        self.miss(), self.move(position, published)
+        self.position, self.got, self.owed_from = position, [], math.inf
 
     def move(self, position, published):
         self.world.seen["in a start"] += position.count(".") > 2
@@ -209,7 +206,7 @@ class EventSource(Client):
         [view] = self.views
         for event in SSEParser().feed(data):
             if event.type == MISSED_EVENT:
-                self.inbox.append((view.miss_and_move, event.last_event_id, published))
+                self.inbox.append((view.miss, event.last_event_id))
             else:
                 self.inbox.append((view.take, int(event.type), event.last_event_id, published))
         self.inbox.append((view.move, re.findall(r"(?m)^id: (.+)", data.decode())[-1], published))
@@ -237,7 +234,7 @@ class OurClient(Client):
         while self._core.inbox:
             news = self._core.inbox[0]
             view = news.reader.owner
-            self.inbox += [(view.miss,), (setattr, view, "position", None)] * news.missed
+            self.inbox += [(view.miss, None)] * news.missed
             self.inbox += [(view.take, int(each.event), each.position, published) for each in news.messages]
             self.inbox.append((view.move, news.position, published))
             self._core.handed_over()

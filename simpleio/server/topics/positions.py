@@ -9,7 +9,6 @@ the replacement, which is further on. Until it gets there, its witness is the to
 """
 
 import re
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from ..log.records import Entry
 _FORM = re.compile(r"([\w-]{12})\.(#)(?:-(#))?\.(#)(?:\.(#)\.(#)\.(#))?".replace("#", r"\d{1,16}"), re.ASCII)
 
 
-class Witness(NamedTuple):
+class Witness(Struct, frozen=True, gc=False):
     seq: int
     stamp: int
 
@@ -41,7 +40,7 @@ class Position(Struct, frozen=True, gc=False):
     start: Start | None = None
 
     def __str__(self) -> str:
-        (seq, stamp), start = self.witness, self.start
+        seq, stamp, start = self.witness.seq, self.witness.stamp, self.start
         text = f"{self.token}.{seq}.{stamp}" if seq == self.seq else f"{self.token}.{self.seq}-{seq}.{stamp}"
         return text if start is None else f"{text}.{start.at}.{start.cutoff}.{start.removal}"
 

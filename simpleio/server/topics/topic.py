@@ -211,7 +211,7 @@ class Topic(Log[TopicState]):
 
     def _has_published(self, witness: Witness) -> bool:
         """False if a restore has undone that message, and also if neither it nor its stamp is kept."""
-        seq, stamp = witness
+        seq, stamp = witness.seq, witness.stamp
         return seq < self.state.next and (
             self._stamp_at(seq) == stamp
             or any(stamp_of(entry.sent) == stamp for entry in self.transaction.get([seq]))
