@@ -27,7 +27,7 @@ HELD_ON_THREADS = 1000
 HELD_ON_GREENLETS = 10_000
 HELD_SHARE = 0.75  # of the requests that a process can run at once
 FEWEST_THREADS = 2  # in a server that says only that it has several
-CHECK_EVERY_S = 0.2  # seconds between looks at a `Worker`, while it has requests held
+CHECK_EVERY_S = 0.2  # seconds between looks at a `WebWorker`, while it has requests held
 
 _ALWAYS_CLAIM_MULTIPROCESS = ("a2wsgi", "asgiref", "django.test", "starlette", "uvicorn")
 _THREAD_STARTERS = ("threading", "gevent.thread", "gevent.threading")
@@ -35,7 +35,7 @@ _SERVERS_WITH_WORKERS = ("gunicorn", "hypercorn", "uvicorn")
 _LOOP_RUNNERS = ("asyncio.runners", "uvloop", "uvicorn._compat")
 
 
-class Worker:
+class WebWorker:
     """The web server that runs this thread or the main one, or else one of ``coroutines``.
 
     A retiring worker takes no new connections, and is not replaced until its open requests have ended. Its

@@ -90,7 +90,9 @@ class Outbox:
         except sqlite3.Error as error:
             lock.close()
             raise InUse(
-                f"the outbox {self.path} is in use by another client: give each its own", "locked"
+                f"the outbox {self.path} is in use by another client: give each its own. "
+                "Under a reloader, make the client only in the process that serves",
+                "locked",
             ) from error
         return lock
 

@@ -140,7 +140,7 @@ class Subscriber(Driver):
         if news.error is not None:
             subscription._refused(news.error)
         if news.missed:
-            news.missed = False
+            news.missed, subscription.position = False, None
             subscription._missed()
         handle, received = subscription._handle, news.received
         for at in range(news.handled, len(messages)):

@@ -27,7 +27,8 @@ class Subscription:
     """What `Client.subscribe` returns. It lasts until `close`, whether or not you keep it.
 
     ``position`` is just after the last message that was handled, for a later ``since=``. Without ``since``
-    it is None until the subscription has started. ``signals`` has ``missed`` and ``error``.
+    it is None until the subscription has started, and so it is after ``missed``. ``signals`` has ``missed``
+    and ``error``.
     """
 
     def __init__(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ..._foreign.web_servers import CHECK_EVERY_S, Worker
+from ..._foreign.web_servers import CHECK_EVERY_S, WebWorker
 from ..._system.loops import bridge_to
 from ..steps import Woke
 from .auth import CHECKS_AT_ONCE, LOGINS_AT_ONCE
@@ -86,7 +86,7 @@ class LoopHost:
         self.logins = asyncio.Semaphore(LOGINS_AT_ONCE)
         self.groups = groups
         self._waiters = waiters
-        self._worker = Worker([task.get_coro() for task in asyncio.all_tasks()])
+        self._worker = WebWorker([task.get_coro() for task in asyncio.all_tasks()])
         self._worker.before_loop_stops(self._finish)
         self.outflows = Outflows(self._worker, stall)
         self.finishing = False  # the loop is about to stop, so no more handlers may start

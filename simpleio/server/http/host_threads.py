@@ -8,7 +8,7 @@ needs a free thread to take that answer. Every `Server` in a process counts here
 import math
 import time
 
-from ..._foreign.web_servers import CHECK_EVERY_S, Worker
+from ..._foreign.web_servers import CHECK_EVERY_S, WebWorker
 from ..._system.process import PerProcess
 from ..._system.threads import Alarm
 from .waiters import ThreadWaiter
@@ -20,7 +20,7 @@ class HostThreads:
     """Make it on the thread of a request. It takes no lock, and a count that is off lasts for one check."""
 
     def __init__(self) -> None:
-        self.worker = Worker()
+        self.worker = WebWorker()
         self.held: dict[ThreadWaiter, None] = {}  # oldest first
         self.handling: dict[object, float] = {}  # the requests that have run handlers, and since when
         self._capacity = math.inf

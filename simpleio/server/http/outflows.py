@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..._foreign.web_servers import Worker
+from ..._foreign.web_servers import WebWorker
 
 WATCH_FROM = 16_384  # bytes; a socket takes a smaller response whether or not it is read
 RELEASE_GRACE_S = 0.3  # seconds for a released response to be read
@@ -38,7 +38,7 @@ class Outflow:
 class Outflows:
     """``stall`` is `Timings.stall`."""
 
-    def __init__(self, worker: Worker, stall: float) -> None:
+    def __init__(self, worker: WebWorker, stall: float) -> None:
         self._stall = stall
         self.open: set[Outflow] = set()
         self._worker = worker

@@ -19,13 +19,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..._system.threads import RETRY_S, Alarm, join
+from ..._system.threads import Alarm, join
 from ...errors import StoreError
 from ...protocol.ids import new_token
 from ...protocol.limits import BATCH, MAX_QUEUE
 from ..http.waiters import Waiters
 from ..log.log import LISTENING_S
 from ..log.records import RESERVED, Sent
+from ..stores.contract import ASK_AGAIN_S
 from ..transactor import Transactor
 from .positions import Position
 from .topic import PLAIN, Item, Reading, Topic
@@ -170,7 +171,7 @@ class Feeds:
             readings = self._transactor.transact_each(list(feeds), partial(_read_on, feeds, self.budget))
         except StoreError:
             self._stale.update(feeds)
-            return time.monotonic() + RETRY_S / 2
+            return time.monotonic() + ASK_AGAIN_S
         for (key, feed), reading in zip(feeds.items(), readings, strict=True):
             if not isinstance(reading, StoreError):
                 self._pass_on(key, feed, reading)

@@ -78,8 +78,7 @@ class TopicHandle:
         headers: Mapping[str, str] | None = None,
     ) -> None:
         """`publish`, without blocking the event loop. If it is cancelled, the message may still be stored."""
-        publish, runtime = partial(self.publish, body, event, ttl, key=key, headers=headers), self._runtime()
-        await runtime.pools.store(publish) if runtime.store.shared else publish()
+        await self._runtime().use_store(partial(self.publish, body, event, ttl, key=key, headers=headers))
 
     def _publish(
         self,
