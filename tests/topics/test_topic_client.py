@@ -423,3 +423,16 @@ def test_subscriptions_outlast_a_time_when_no_thread_can_start(site, new_client,
         refused.wait(1), topic.publish(2), refused.wait(2)
     topic.publish(3)
     assert seen.wait(3) == [1, 2, 3]
+
+
+def test_a_position_from_before_missed_cannot_be_saved_after_it(new_site, new_client):
+    """It could come to fit again after a restore, and the keys that were forgotten would not follow."""
+    running, positions = new_site(), Seen()
+    topic = running.server.topic("t")
+    topic.publish(1)
+    subscription = new_client(running.url).connect().subscribe("t", lambda message: None)
+    subscription.signals.missed.connect(lambda each: positions.add(each.position), weak=False)
+    eventually(lambda: subscription.position)
+    topic.publish(2)
+    topic.drop()
+    assert positions.wait(1) == [None]
