@@ -14,7 +14,7 @@ from support import PATIENCE
 @pytest.mark.slow
 def test_a_short_soak(tmp_path_factory):
     """The stores go side by side, because each soak spends most of its time waiting for a lease or a ttl."""
-    load = {"messages": 3000, "faults": 150, "seconds": 3, "seed": 1}
+    load = {"messages": 3000, "faults": 200, "seconds": 4, "seed": 1}
     with ThreadPoolExecutor(len(STORES)) as pool:
         soaks = {store: pool.submit(soak, tmp_path_factory.mktemp(store), store, **load) for store in STORES}
     for store, future in soaks.items():

@@ -112,6 +112,7 @@ def pusher(users, ttl, plain_urls, **load):
     in_threads(partial(topics.read_plainly, url, name) for name, url in plain_urls.items())
     tasks = [partial(produce, "server", user, partial(send_many, user), **load) for user in users]
     tasks += [partial(topics.publish, server, name, load["seconds"], load["seed"]) for name in plain_urls]
+    tasks.append(partial(jobs.submit, server, load["seconds"], load["seed"], rate=20, longest=1))
     finish(in_threads([*tasks, partial(publish, server, users, load["seconds"])]))
 
 

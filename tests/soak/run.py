@@ -28,7 +28,6 @@ MODES = [{}, {"protocol": "simpleio"}, {"overlap": False}, {"protocol": "simplei
 DRAIN = 150  # seconds after the last fault, by which everything must be through
 THREADS = 40
 OFFLINE_AFTER = 40  # the servers' default, so a killed device's jobs wait for a minute
-JOBS = {"rate": 20, "longest": 1, "offline_after": OFFLINE_AFTER}
 
 
 class Stories:
@@ -111,9 +110,7 @@ class Soak(Stories):
         self.pusher = self.start(
             "pusher", users=users, ttl=max(5, seconds / 3), plain_urls=plain_urls, **self.load
         )
-        submitter = self.start("submitter", module="soak.jobs.players", seconds=seconds, seed=seed, **JOBS)
-        self.guests.append(submitter)
-        self.await_state([self.pusher, submitter], "started")
+        self.await_state([self.pusher], "started")
         self.started = time.monotonic()
 
     def start_workers(self, stack):
@@ -145,11 +142,11 @@ class Soak(Stories):
         self.asgi = [worker if worker.poll() is None else self.start_asgi() for worker in self.asgi]
         return [worker.pid for worker in [*psutil.Process(self.master.pid).children(), *self.asgi]]
 
-    def start(self, role, descriptors=(), module="soak.players", **arguments):
+    def start(self, role, descriptors=(), **arguments):
         return self.programs.start(
             sys.executable,
             "-m",
-            module,
+            "soak.players",
             role,
             json.dumps(arguments),
             env=self.env,

@@ -12,7 +12,7 @@ import random
 import socket
 import sys
 import time
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import simpleio
 from simpleio.client.jobs.protocol import WorkerProtocol
@@ -124,11 +124,12 @@ async def follow(queue, id, longest, chance):
     return job
 
 
-def submitter(seconds, seed, rate=60, longest=2 * OFFLINE_AFTER_S, offline_after=OFFLINE_AFTER_S):
+def submit(server, seconds, seed, rate, longest):
     """At the end it asks for each outcome again, to show that none has changed."""
-    queue = new_server(offline_after=offline_after).queue("q")
+    queue = server.queue("q")
 
     async def play():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(6))  # the same on any machine
         start, tasks = time.monotonic(), []
         for number in basics.turns(seconds, rate):
             await asyncio.sleep(start + number / rate - time.monotonic())
@@ -138,8 +139,13 @@ def submitter(seconds, seed, rate=60, longest=2 * OFFLINE_AFTER_S, offline_after
         for job, outcome in zip(jobs, await asyncio.gather(*map(outcome_of, jobs)), strict=True):
             log("kept", job.id, *outcome)
 
-    basics.log("started")
     asyncio.run(play())
+
+
+def submitter(seconds, seed):
+    server = new_server(offline_after=OFFLINE_AFTER_S)
+    basics.log("started")
+    submit(server, seconds, seed, rate=60, longest=2 * OFFLINE_AFTER_S)
     basics.log("finished")
 
 
