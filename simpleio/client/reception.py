@@ -193,9 +193,8 @@ class Reception:
         head, later = self._core.inbound.head, self._dispatcher.submit
         for event in head.passes.take_news():
             later(partial(log.warning, "No handler for event %r: its messages stay on the server", event))
-        self._expired = head.expired
-        if head.missed != self._missed:
-            self._missed = head.missed
+        if head.expired != self._expired:
+            self._expired = head.expired
             self._status.missed()
         self._progressed()
 

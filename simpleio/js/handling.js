@@ -66,7 +66,7 @@ export class Handling {
     const inbox = this.#inbox;
     const answers = this.#answers;
     const { clock } = runtime;
-    const { deadline, size, published, ...message } = incoming;
+    const { deadline, size, ...message } = incoming;
     const { id } = message;
     const isSuspect = message.attempt > 1;
     const remark = (/** @type {string} */ outcome) => {
@@ -106,10 +106,10 @@ export class Handling {
     }
   }
 
-  /** No sender hears that a published message has expired, so that is `missed`. */
+  /** Another client may have confirmed an expired message to its sender, so it is `missed`. */
   #dropExpired() {
     const expired = this.#inbox.removeExpired();
-    if (expired.some(message => message.published && this.#handlerOf(message))) this.#runtime.emit("missed");
+    if (expired.some(message => this.#handlerOf(message))) this.#runtime.emit("missed");
   }
 
   /** @param {Handler} handler @param {Message} message @returns {Promise<Encoded | Retry>} */

@@ -11,7 +11,7 @@ import { WINDOW, WINDOW_BYTES, encode } from "./messages.js";
 /** @import { Answer, Message } from "./messages.js" */
 /** @import { Runtime } from "./runtime.js" */
 
-/** @typedef {Message & {deadline: number, size: number, published: boolean}} Incoming */
+/** @typedef {Message & {deadline: number, size: number}} Incoming */
 
 export class Inbox {
   /** Oldest first. @type {Map<string, Incoming>} */ #messages = new Map();
@@ -59,10 +59,10 @@ export class Inbox {
   take(answer, asked) {
     const size = answer.size / answer.messages.length; // only the total matters
     for (const each of answer.messages) {
-      const { type, id, event = null, body = null, date = null, attempt = 1, ttl, headers, published = false } = each;
+      const { type, id, event = null, body = null, date = null, attempt = 1, ttl, headers } = each;
       if (type !== "user" || this.#messages.has(id) || this.#answers.repeat(id)) continue;
       const deadline = asked + (ttl ?? Infinity);
-      this.#messages.set(id, { id, event, body, date, attempt, headers: headers ?? {}, deadline, size, published });
+      this.#messages.set(id, { id, event, body, date, attempt, headers: headers ?? {}, deadline, size });
     }
     const isNewLoss = answer.missed && answer.cursor !== this.#cursor;
     this.#cursor = answer.cursor ?? this.#cursor;

@@ -1,7 +1,7 @@
-"""Holds a soak's log against docs/guarantees.rst. It imports nothing of simpleio.
+"""Holds a soak's log against docs/guarantees.rst and rare-cases.rst. It imports nothing of simpleio.
 
 A line is a kind, its fields, a process id and a time. A repeat or a loss passes only if the log shows a
-fault for which that page allows it.
+fault for which those pages allow it.
 """
 
 import json

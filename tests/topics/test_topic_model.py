@@ -136,6 +136,9 @@ class View:
         self.world.seen["missed"] += 1
         self.position, self.got, self.owed_from = position, [], math.inf
 
+    def miss_and_move(self, position, published):
+        self.miss(position), self.move(position, published)
+
     def move(self, position, published):
         self.world.seen["in a start"] += position.count(".") > 2
         self.position, self.owed_from = position, min(self.owed_from, published)
@@ -206,7 +209,7 @@ class EventSource(Client):
         [view] = self.views
         for event in SSEParser().feed(data):
             if event.type == MISSED_EVENT:
-                self.inbox.append((view.miss, event.last_event_id))
+                self.inbox.append((view.miss_and_move, event.last_event_id, published))
             else:
                 self.inbox.append((view.take, int(event.type), event.last_event_id, published))
         self.inbox.append((view.move, re.findall(r"(?m)^id: (.+)", data.decode())[-1], published))

@@ -1,6 +1,6 @@
 """Decides what becomes of the message at the head of the inbox, and when.
 
-- One that has expired is dropped. Its sender has been told so, or is about to be, or else it is `missed`.
+- One that has expired is dropped. That is `missed`, since another client may have confirmed it to its sender.
 - One that no handler takes is passed, and the server keeps it. When a handler for it appears we *rewind*:
   drop what waits, let the running handler finish and every ack be confirmed, then poll with no cursor.
   We also rewind when a newer client takes our id, since it is given all that we have not answered, when
@@ -44,7 +44,6 @@ class HeadOfLine:
         self.rewinding = False
         self.rewinds = 0  # so far
         self.expired = 0  # messages dropped so far
-        self.missed = 0  # those of them that were published or acknowledged, so that no sender is told
         self._has_unclaimed = False
         self._started: str | None = None  # the suspect whose start the server is told of
         self._retries: dict[str, _Retries] = {}  # the head's, and those of heads that a rewind dropped
@@ -109,8 +108,6 @@ class HeadOfLine:
             if head.expires is not None and head.expires <= now:
                 self._leave(head, now)
                 self.expired += 1
-                if head.published or inbox.is_acknowledged(head):
-                    self.missed += 1
                 inbox.drop(inbox.take())
             elif interest is not None and head.event not in interest:
                 self._pass(inbox.take(), now, outcome)

@@ -116,7 +116,7 @@ class JobQueue(Log[QueueState]):
         for kept in self.jobs([sent.key]) if sent.key else ():
             return kept.seq
         aliases = [_alias_of(sent.key)] if sent.key else sent.aliases() if sent.staged else ()
-        status, facts = DELAYED if sent.delay else WAITING, JobFacts(sent.ttl)
+        status, facts = DELAYED if sent.delay else WAITING, JobFacts(float(sent.ttl))
         timed = replace(sent, ttl=sent.delay or sent.ttl)
         first = self.append(timed, aliases, status, True, facts)
         if not first and (self.make_room(len(sent.bodies), sent.size()) or promised):
@@ -307,9 +307,9 @@ class JobQueue(Log[QueueState]):
         """When it is to be marked or, if it has been, when its claims lapse."""
         return worker.seen + self.rules.offline_after if worker.lapses_at == math.inf else worker.lapses_at
 
-    def _judge_the_silent(self, witness: Worker) -> None:
+    def _judge_the_silent(self, asker: Worker) -> None:
         for worker in self.state.workers.values():
-            if worker.claims and worker is not witness and self._judged_at(worker) <= self.now:
+            if worker.claims and worker is not asker and self._judged_at(worker) <= self.now:
                 if worker.lapses_at == math.inf:
                     worker.lapses_at = self.now + self.rules.offline_after / 2
                 else:

@@ -4,8 +4,8 @@ After a restore, a topic gives out its numbers again. So a position names a *wit
 the subscriber relies on, by its number and the *stamp* of its time. While the topic's past has that message,
 it has all the earlier ones too.
 
-The witness is usually the subscriber's last message. But one that has passed over a replaced value relies on
-the replacement, which is further on. Until it gets there, its witness is the topic's head.
+The witness is usually the subscriber's last message. One that skips a number may rely on a replacement
+further on. Until it gets there, its witness is the topic's head as it was at that read.
 """
 
 import re

@@ -230,8 +230,8 @@ def plain_request(query: dict[str, list[str]], last_event_id: str | None) -> wir
     if len(query["topic"]) > 1:
         raise ProtocolError("a plain event stream has one `topic`")
     history = query.get("history", [""])[-1].strip() or "0"
-    if not (history.isascii() and history.isdecimal() and len(history) < 16):
-        raise ProtocolError("`history` must be a whole number, 0 or more")
+    if not (history.isascii() and history.isdecimal() and len(history) <= 16):
+        raise ProtocolError("`history` must be a whole number, 0 or more, of up to 16 digits")
     return wire.Wanted(query["topic"][0], last_event_id or query.get("since", [""])[-1] or None, int(history))
 
 
@@ -248,7 +248,7 @@ def published(item: Item, now: float) -> wire.Published:
         entry.event,
         entry.key or None,
         entry.headers,
-        None if left == float("inf") else left * 1000 // 1 / 1000,
+        None if left * 1000 == float("inf") else left * 1000 // 1 / 1000,
         None if is_own_witness else str(positions.after(position.token, entry)),
     )
 

@@ -207,9 +207,9 @@ class Topic(Log[TopicState]):
     def _is_whole_from(self, since: Position) -> bool:
         state, start = self.state, since.start
         had = since.seq if start is None or start.removal == state.removal else max(start.at, start.cutoff)
-        return since.token == state.token and state.lost <= had and self._has_published(since.witness)
+        return since.token == state.token and state.lost <= had and self._can_vouch_for(since.witness)
 
-    def _has_published(self, witness: Witness) -> bool:
+    def _can_vouch_for(self, witness: Witness) -> bool:
         """False if a restore has undone that message, and also if neither it nor its stamp is kept."""
         seq, stamp = witness.seq, witness.stamp
         return seq < self.state.next and (

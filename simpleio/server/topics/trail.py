@@ -1,7 +1,7 @@
 """The stamps of a topic's latest messages, which vouch for a position after its witness has been replaced.
 
 They come in blocks. The last is in the topic's state, and the earlier ones are a ring of notes, which goes
-with the record. So the trail has half a megabyte at most, and one publish in `BLOCK` writes a note.
+with the record. So the trail has half a megabyte at most, and one message in `BLOCK` writes a note.
 """
 
 from ..log.transaction import Transaction
