@@ -92,7 +92,7 @@ class Queue(ABC):
         """Queue the failed message ``id`` again, or all failed ones. Returns how many.
 
         Each becomes a new message at the end of the queue, with a new id and a fresh ttl, in the commit
-        that removes the failure. A running client's full outbox raises ``QueueFull``.
+        that removes the failure. A job keeps its id. A running client's full outbox raises ``QueueFull``.
         """
         return self._retry(_checked(id))
 

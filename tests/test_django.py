@@ -88,6 +88,12 @@ def test_a_projects_tests_pass_and_never_touch_its_store(programs, database, run
         assert not query(database, f"SELECT FROM pg_database WHERE datname LIKE 'test_{database['NAME']}%'")
 
 
+def test_a_server_that_is_made_at_import_leaves_its_store_to_the_site(programs):
+    tests = "bank.tests.InATransaction", "bank.tests.WithAClient"
+    assert "Ran 7 tests" in Project(programs, SQLITE).run("manage.py", "test", *tests)
+    assert not list(programs.folder.glob("*simpleio*"))
+
+
 def test_the_store_is_a_file_beside_a_sqlite_database(programs, new_server):
     Project(programs, SQLITE).script("server.send(7, 'kept')")
     mailbox = new_server(f"sqlite:///{programs.folder}/site.simpleio.sqlite3").mailbox(7)

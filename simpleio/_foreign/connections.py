@@ -159,7 +159,10 @@ class _AlchemySession(_Alchemy):
         try:
             return {self._connection.get_bind()}
         except Exception:  # it chooses by model, and a subclass may say so in any way
-            return set(getattr(self._connection, "binds", {}).values())
+            fields = vars(self._connection)  # the name is private before SQLAlchemy 2.1
+            return set(
+                (getattr(self._connection, "binds", None) or fields.get("_Session__binds", {})).values()
+            )
 
     def _core_of(self, bind: Any) -> Any:
         return self._connection.connection(bind_arguments={"bind": _require_usable(bind)})

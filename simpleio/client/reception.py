@@ -50,7 +50,7 @@ class Reception:
         self._birthplace = Birthplace()
         self._scheduled = False
         self._expired = 0  # of the core's count, those that have been seen here
-        self._passed = self._missed = 0  # likewise
+        self._passed = 0  # likewise
         self._has_received = False  # `receive` has been called
         self._unclaimed_after = config.settings.timings.unclaimed
         self._unclaimed_at = NEVER

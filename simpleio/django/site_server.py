@@ -6,6 +6,8 @@ use, as the ORM's database is, and the site's own is not opened until it is need
 
 import inspect
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -41,22 +43,30 @@ def _logged_in_user(request: Any) -> Any:
     return request.user.pk
 
 
+class _SiteOrTests(PerProcess[ServerRuntime]):
+    """A thread that outlives the tests still gets their store."""
+
+    def __init__(self, for_site: Callable[[], ServerRuntime], for_tests: Callable[[], ServerRuntime]) -> None:
+        super().__init__(for_site)
+        self._tests = PerProcess(for_tests)
+
+    def get(self) -> ServerRuntime:
+        return self._tests.get() if django_is_testing() else self._tests.peek() or super().get()
+
+    def peek(self) -> ServerRuntime | None:
+        return self._tests.peek() or super().peek()
+
+
 class SiteServer(Server):
     def __init__(self, store: str, **options: Any) -> None:
-        super().__init__(MEMORY, **options)
-        self._scheme = stores.scheme_of(store)
-        if self._scheme != "sqlite":  # which would make its file
-            stores.opener(store)  # so that a bad URL or a missing extra shows now
-        self._runtimes = PerProcess(
-            lambda: self._new_runtime(stores.opener(store, timings=self._rules.timings))
-        )
-        self._test_runtimes = PerProcess(self._new_test_runtime)
+        super().__init__(store, **options)
         user_logged_out.connect(self._log_out)
 
-    def _here(self) -> ServerRuntime:
-        """A thread that outlives the tests still gets their store."""
-        is_testing = django_is_testing() or self._test_runtimes.peek() is not None
-        return (self._test_runtimes if is_testing else self._runtimes).get()
+    def _runtimes_on(self, store: str) -> PerProcess[ServerRuntime]:
+        opener = partial(stores.opener, store, timings=self._rules.timings)
+        if stores.scheme_of(store) != "sqlite":  # which would make its file
+            opener()  # so that a bad URL or a missing extra shows now
+        return _SiteOrTests(lambda: self._new_runtime(opener()), self._new_test_runtime)
 
     def _new_test_runtime(self) -> ServerRuntime:
         runtime = self._new_runtime(stores.opener(MEMORY))

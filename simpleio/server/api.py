@@ -91,10 +91,10 @@ class Server:
         self.signals = PeerSignals()
         self._codec = Codec(max_message_size, json_default)
         self._handlers = Handlers(self.signals, self._codec, takes_async=True)
-        self._runtimes = PerProcess(partial(self._new_runtime, stores.opener(store, timings=timings)))
+        self._runtimes = self._runtimes_on(store)
         self._scheme = stores.scheme_of(store)  # the rest may hold a password
         self._birthplace = Birthplace()
-        self._gateway = Gateway(self._here, authenticate, max_held, browsers)
+        self._gateway = Gateway(self._runtimes.get, authenticate, max_held, browsers)
 
     def __repr__(self) -> str:
         runtime = self._runtimes.peek()
@@ -102,12 +102,11 @@ class Server:
             f"<Server on {self._scheme}://, {'closed' if runtime is not None and runtime.closed else 'open'}>"
         )
 
+    def _runtimes_on(self, store: str) -> PerProcess[ServerRuntime]:
+        return PerProcess(partial(self._new_runtime, stores.opener(store, timings=self._rules.timings)))
+
     def _new_runtime(self, opener: Opener) -> ServerRuntime:
         return ServerRuntime(self, opener, self._rules, self.signals, self._handlers, self._codec)
-
-    def _here(self) -> ServerRuntime:
-        """This process's runtime, which may not have been started."""
-        return self._runtimes.get()
 
     def _runtime(self) -> ServerRuntime:
         runtime = self._runtimes.get()
@@ -428,13 +427,13 @@ class Server:
 
     def stats(self) -> dict[str, int]:
         """This process's counters, the polls that it holds, and its unsettled deliveries."""
-        runtime = self._here()
+        runtime = self._runtimes.get()
         counts = {name: runtime.counts[name] for name in ("requests", "refused", "handled", "expired")}
         return {**counts, "held": runtime.waiters.count, "pending": len(runtime.sender.deliveries.pending)}
 
     def close(self) -> None:
         """Release held polls, answer 503 from now on, and fail unsettled deliveries with ``Closed``."""
-        self._here().close()
+        self._runtimes.get().close()
 
 
 def _store(

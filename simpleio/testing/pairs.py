@@ -29,7 +29,7 @@ def pair(
     with ExitStack() as stack:
         if server is None:
             server = stack.enter_context(closing(Server("memory://", authenticate=anonymous)))
-        server._here().staging.keep_first_times_here()
+        server._runtimes.get().staging.keep_first_times_here()
         extras = {
             AUTHENTICATE_KEY: None if user is None else lambda request: user,
             AWAIT_KEY: stack.enter_context(_event_loop()),

@@ -358,7 +358,7 @@ const scenarios = {
 
   async ttl() {
     const got = [];
-    client.addEventListener("missed", () => got.push("missed")); // never, since the sender is told
+    client.addEventListener("missed", () => got.push("missed"));
     client.on(async ({ body }) => {
       got.push(body);
       if (body === "slow") await pushed.then(() => sleep(400));
@@ -366,7 +366,7 @@ const scenarios = {
     const pushed = Promise.all([push("any", "slow"), push("any", "brief", 0.3), push("any", "last")]);
     const [, brief, last] = await pushed;
     await outcome(last);
-    assert.deepEqual(got, ["slow", "last"]);
+    assert.deepEqual(got, ["slow", "missed", "last"]);
     assert.equal((await outcome(brief))[0], "Expired");
     await assert.rejects(client.send("for ever", { event: "retry", ttl: 0.2 }), simpleio.Expired);
     assert.equal(await client.send(1, { event: "echo" }), 1);

@@ -222,8 +222,13 @@ def test_pydantics_checks_outside_a_model_are_refused(kind):
 
 def test_an_attribute_that_is_never_sent_is_refused():
     attrs = pytest.importorskip("attrs")
+
+    @attrs.define
+    class Private:
+        _count: int = 0
+
     with pytest.raises(TypeError, match="private"):
-        types.decoder(attrs.make_class("Private", {"_count": attrs.field(default=0)}))
+        types.decoder(Private)
 
 
 def test_a_sqlmodel_table_can_be_sent_and_is_no_type_for_a_body():

@@ -364,7 +364,8 @@ def growth(early, late):
 
     def limit(name):
         if "bytes" in name:
-            return early[name] * 1.05 + 100
+            stamps = 512 if name[0].startswith("record") else 0  # the last block of two topics' trails
+            return early[name] * 1.05 + 100 + stamps
         return 1 if "heartbeat" in name[0] else early[name]  # the server's own comes and goes
 
     return {name: (early[name], late[name]) for name in late if late[name] > limit(name)}
