@@ -342,7 +342,7 @@ def use_queues(server, url, week):
 
 
 def cost_of_a_message(store, url):
-    """The least of several, since the sweep has traffic of its own."""
+    """The least of several, since the sweep has traffic of its own. The first has no ack to forget."""
     traffic, costs = Counter(), []
     with store.metered(url, traffic) as metered_url, site(metered_url) as server:
         run = Run(server, "alice")
@@ -356,7 +356,7 @@ def cost_of_a_message(store, url):
             server.queue("pool").submit(number).cancel()
             costs.append(traffic - before)
         run.close()
-    return {unit: min(cost[unit] for cost in costs) for unit in ("trips", "bytes")}
+    return {unit: min(cost[unit] for cost in costs[1:]) for unit in ("trips", "bytes")}
 
 
 def growth(early, late):
