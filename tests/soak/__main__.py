@@ -9,7 +9,7 @@ from .stores import STORES
 
 parser = argparse.ArgumentParser("python -m soak")
 parser.add_argument("--store", choices=STORES, help="default: each in turn")
-for name, default in {"messages": 1_000_000, "faults": 10_000, "seconds": 240, "seed": 1}.items():
+for name, default in {"messages": 1_000_000, "faults": 10_000, "seconds": 480, "seed": 1}.items():
     parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
 parser.add_argument("--sabotage", action="store_true", help="break deduplication, to see the checker fail")
 options = vars(parser.parse_args())

@@ -183,7 +183,10 @@ def _logins(log):
 
 
 def _growth(samples):
-    """The least that a process held in its last quarter, against the most in its first."""
+    """The least that a process held in its last quarter, against the most in its first.
+
+    A backlog counts as growth too. So a machine that cannot keep up with the messages needs more seconds.
+    """
     by_process = defaultdict(list)
     for pid, sizes, _, _ in samples:
         by_process[pid].append(sizes)
