@@ -193,6 +193,8 @@ def test_two_workers_go_on_across_a_restart_of_the_database(programs, new_client
     news.wait(1, 3 * PATIENCE)
     programs.stop_postgres(postgres)
     during = [client.send(amount, "deposit") for amount in range(2, 12)]
+    for _ in range(8):  # at any status but 200, an EventSource would stop for good
+        assert alice.get(f"{url}messages?topic=alice", timeout=PATIENCE).text == "retry: 1000\n"
     programs.postgres(postgres.args[postgres.args.index("-D") + 1], postgres.port)
     assert [each.result(3 * PATIENCE) for each in during] == list(range(2, 12))
     use_both_workers()

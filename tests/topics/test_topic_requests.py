@@ -220,6 +220,20 @@ def test_an_event_source_is_never_told_503(new_site, monkeypatch):
 
 
 @on_both_drivers
+@pytest.mark.parametrize("outage", [sqlite3.OperationalError("locked"), simpleio.StoreError("away")])
+def test_an_outage_inside_a_hook_does_not_stop_an_event_source(serve, outage, caplog):
+    def fail(*_):
+        raise outage
+
+    at_login, at_access = serve(authenticate=fail), serve(authenticate=by_header)
+    at_access.server.may_subscribe(fail)
+    for site, hook in (at_login, "authenticate"), (at_access, "may_subscribe"):
+        refusal, plain = post(site, "t"), get(site, "topic=t")
+        assert refusal.status_code == 503 and hook in refusal.text and f"{hook} failed" in caplog.text
+        assert (plain.status_code, plain.text) == (200, "retry: 1000\n")
+
+
+@on_both_drivers
 def test_a_subscriber_that_has_stopped_reading_holds_up_nobody(new_site):
     site = new_site()
     topic = site.server.topic("t")

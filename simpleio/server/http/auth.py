@@ -22,6 +22,9 @@ log = logging.getLogger("simpleio")
 CHECKS_AT_ONCE = 4  # a publish wakes every held poll, and each check may take a database connection
 LOGINS_AT_ONCE = 16  # then each of those clients acks, and polls again
 
+#: What database and network libraries call an outage. Each has classes of its own with these names.
+OUTAGES = frozenset({"OperationalError", "InterfaceError", "ConnectionError", "TimeoutError", "StoreError"})
+
 #: In an environ or a scope: what a test uses in place of the real one.
 AUTHENTICATE_KEY = "simpleio.authenticate"
 
@@ -86,10 +89,16 @@ def permitted(
         return f"the server has no {name} function, so it lets nobody in"
     try:
         is_allowed = yield Ask(hook, (user, subject))
-    except Exception:
-        log.exception("%s failed", name)
-        raise TransportError(f"the server's {name} function failed", 500) from None
+    except Exception as error:
+        raise _hook_failed(name, error) from None
     return None if is_allowed else f"the server's {name} function has refused it"
+
+
+def _hook_failed(name: str, error: Exception) -> TransportError:
+    """Logs it. An outage is a 503, as the store's is, so that every kind of client waits it out."""
+    log.error("%s failed", name, exc_info=error)
+    is_outage = any(kind.__name__ in OUTAGES for kind in type(error).__mro__)
+    return TransportError(f"the server's {name} function failed", 503 if is_outage else 500)
 
 
 class RequestLogin:
@@ -106,9 +115,8 @@ class RequestLogin:
     def identify(self, request: object) -> Steps[None]:
         try:
             self.user = self._name((yield Ask(self._authenticate, (request,))))
-        except Exception:
-            log.exception("authenticate failed")
-            raise TransportError("the server's authenticate function failed", 500) from None
+        except Exception as error:
+            raise _hook_failed("authenticate", error) from None
 
     @property
     def named_user(self) -> str | None:
