@@ -1,6 +1,6 @@
 """Checks for the values that callers pass in. Each error names the option."""
 
-import math
+import sys
 from uuid import UUID
 
 from .protocol.limits import MAX_EVENT
@@ -9,7 +9,7 @@ from .protocol.limits import MAX_EVENT
 def seconds(name: str, value: float, *, zero: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+    if not 0 <= value <= sys.float_info.max or (value == 0 and not zero):
         raise ValueError(f"{name} must be finite and {'0 or more' if zero else 'above 0'}, not {value!r}")
     return value
 

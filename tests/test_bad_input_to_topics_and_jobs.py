@@ -282,6 +282,8 @@ def test_a_huge_delay_ttl_keep_or_history_holds_up_nothing(new_server):
     for seconds in (1e12, 2**63, 1e300):
         queue.submit(ttl=seconds, delay=seconds)
         topic.publish(1, ttl=seconds)
+    with pytest.raises(ValueError, match="delay must be finite"):
+        queue.submit(delay=10**400)  # which no float can hold
     due = queue.submit()
     body = json.dumps({"queue": "q", "worker": "w", "run": "r", "number": 1, "free": 9}).encode()
     assert [job["id"] for job in ask(server, body, QUERY_STRING="simpleio=work")[1]["jobs"]] == [due.id]
