@@ -44,7 +44,7 @@ class Unfinished(Exception):
         self.envelope = envelope
         self.replies = replies
         self.attempt = attempt
-        self.observed: observer.Run | None = None
+        self.observed: observer.ObservedRun | None = None
 
 
 class Handlers:
@@ -300,7 +300,7 @@ def _check_headers(headers: dict[str, str]) -> None:
         raise ProtocolError(str(error)) from None
 
 
-def _observe(run: observer.Run, handle: Callable[[], Ack | Retry]) -> Ack | Retry:
+def _observe(run: observer.ObservedRun, handle: Callable[[], Ack | Retry]) -> Ack | Retry:
     try:
         with run.active():
             result = handle()

@@ -21,7 +21,7 @@ Headers = dict[str, str] | None
 Follower = Callable[[str], None]
 
 
-class Run(Protocol):
+class ObservedRun(Protocol):
     """One attempt to handle one message. An async handler's starts on one thread and ends on another."""
 
     def active(self) -> AbstractContextManager[object]:
@@ -41,10 +41,10 @@ class Observer(Protocol):
     def restored(self, event: str | None, headers: Headers) -> Follower:
         """An outbox holds this message from an earlier run. Locks may be held."""
 
-    def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> Run:
+    def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> ObservedRun:
         """Without ``has_handler``, the event's name is whatever the peer chose."""
 
-    def work(self, queue: str, headers: Headers, waited: float) -> Run:
+    def work(self, queue: str, headers: Headers, waited: float) -> ObservedRun:
         """A job is about to run, which ``waited`` this many seconds for a worker."""
 
     def passed(self, count: int) -> None:

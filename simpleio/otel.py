@@ -251,16 +251,16 @@ class _Telemetry:
                 _mark_failed(span, outcome)
             span.end(ended)
 
-    def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> "_Run":
+    def handle(self, side: Side, event: str | None, has_handler: bool, headers: Headers) -> "_ObservedRun":
         label, parent = self._handled_events.label(event, has_handler), _context_of(headers)
         request = trace.get_current_span().get_span_context()  # the web framework's span, if there is one
         links = [trace.Link(request)] if request.is_valid else []
         about = _about(side, label, "process")
         span = self._start(about, trace.SpanKind.CONSUMER, parent, time.time_ns(), links)
         inside = trace.set_span_in_context(span, parent)
-        return _Run(inside, partial(self._handled, span, inside, side, label))
+        return _ObservedRun(inside, partial(self._handled, span, inside, side, label))
 
-    def work(self, queue: str, headers: Headers, waited: float) -> "_Run":
+    def work(self, queue: str, headers: Headers, waited: float) -> "_ObservedRun":
         self._waiting.record(waited, _about("client", self._handled_events.label(queue), "").labels)
         return self.handle("client", queue, True, headers)
 
@@ -313,8 +313,8 @@ class _Telemetry:
         return self._tracer.start_span(about.name, parent, kind, about.attributes, links, start)
 
 
-class _Run:
-    """The `observer.Run`."""
+class _ObservedRun:
+    """The `observer.ObservedRun`."""
 
     def __init__(self, inside: context.Context, report: Callable[[Ack | Retry | None, float], None]) -> None:
         self._inside = inside

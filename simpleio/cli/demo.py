@@ -15,8 +15,8 @@ from ..server import anonymous
 from ..testing import FaultyLink
 
 STUCK_S = 30.0  # with no message confirmed, after which the rest count as lost
-STEP = 100  # lines in flight at once: few, so that there are many requests to cut
-STEP_BYTES = 20_000
+LINES_IN_FLIGHT = 100  # few, so that there are many requests to cut
+BYTES_IN_FLIGHT = 20_000
 
 
 def add_to(commands: Any) -> None:
@@ -71,12 +71,12 @@ def _send(client: Client, link: FaultyLink, lines: list[str], echoes: list[Deliv
     size = 0
     for number, line in enumerate(lines):
         size += len(json.dumps(line))
-        link.cut_after = (1, 3 * (size + STEP * 200))  # about half of the connections can carry this step
+        link.cut_after = (1, 3 * (size + LINES_IN_FLIGHT * 200))  # about half of the connections can carry it
         try:
             client.send([number, line])
         except MessageTooLarge as error:
             raise MessageTooLarge(f"non-blank line {number + 1}: {error}") from None
-        if size > STEP_BYTES or (number + 1) % STEP == 0 or number + 1 == len(lines):
+        if size > BYTES_IN_FLIGHT or (number + 1) % LINES_IN_FLIGHT == 0 or number + 1 == len(lines):
             if not client.flush(STUCK_S) or wait(echoes, STUCK_S).not_done:
                 return
             echoes.clear()

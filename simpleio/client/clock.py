@@ -32,7 +32,7 @@ def sleep_until(condition: threading.Condition, moment: float) -> None:
     condition.wait(None if moment == math.inf else min(moment - now(), threading.TIMEOUT_MAX))
 
 
-class Alarm(threads.Alarm):
+class ClockAlarm(threads.Alarm):
     """An alarm whose moments are those of `now`. It may ring early, and ``ring`` then names one again."""
 
     def __init__(self, name: str, ring: Callable[[], float], glance: float) -> None:

@@ -55,7 +55,7 @@ class Reception:
         self._unclaimed_after = config.settings.timings.unclaimed
         self._unclaimed_at = NEVER
         self._status = status
-        self.alarm = clock.Alarm("retry", self._ring, config.settings.timings.glance)
+        self.alarm = clock.ClockAlarm("retry", self._ring, config.settings.timings.glance)
 
     def schedule(self) -> None:
         """Have the dispatch thread run handlers, now or when they will have something to do."""

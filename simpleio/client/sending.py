@@ -52,7 +52,7 @@ class Sending:
     ) -> None:
         self.refused = 0  # messages whose handler failed
         self.failed = 0  # messages that were given up
-        self.alarm = clock.Alarm("expiry", self._expire, config.settings.timings.glance)
+        self.alarm = clock.ClockAlarm("expiry", self._expire, config.settings.timings.glance)
         self.log_limiter = LogLimiter()  # of what is sent from inside a request
         self._core = core
         self._config = config

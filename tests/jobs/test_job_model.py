@@ -17,7 +17,7 @@ import pytest
 from msgspec import Raw
 from support import on_shared_stores
 
-from simpleio.client.jobs.protocol import Lane, WorkerProtocol
+from simpleio.client.jobs.protocol import WorkerProtocol, WorkLane
 from simpleio.client.link import retry
 from simpleio.client.link.backoff import Backoff
 from simpleio.client.timings import Timings
@@ -274,7 +274,7 @@ class Worker:
         if self.stopped_until > self.world.now:
             return self.stopped_until
         timeouts = [call.started + call.timeout for call in self.calls]
-        lanes = [self.core.ready_at(lane) for lane in Lane if lane not in self.core.flying]
+        lanes = [self.core.ready_at(lane) for lane in WorkLane if lane not in self.core.flying]
         return min([*timeouts, *lanes, self.core.abort_at()])
 
     def step(self):
@@ -295,11 +295,11 @@ class Worker:
         elif late := [call for call in self.calls if call.started + call.timeout <= now]:
             del self.calls[late[0]]
             core.timed_out(late[0], TransportError("silence"), now)
-        elif due := [lane for lane in Lane if lane not in core.flying and core.ready_at(lane) <= now]:
+        elif due := [lane for lane in WorkLane if lane not in core.flying and core.ready_at(lane) <= now]:
             self._send(core.begin(due[0], now))
         elif core.abort_at() <= now:
-            del self.calls[core.flying[Lane.POLL]]
-            core.abort(core.flying[Lane.POLL], now)
+            del self.calls[core.flying[WorkLane.POLL]]
+            core.abort(core.flying[WorkLane.POLL], now)
         else:
             return False
         return True

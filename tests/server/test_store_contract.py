@@ -12,7 +12,7 @@ from support import Seen, on_every_store, on_shared_stores
 
 from simpleio.server import stores
 from simpleio.server.log.records import RESERVED, STATUSES, Entry
-from simpleio.server.mailbox.records import Client, Place, Run
+from simpleio.server.mailbox.records import KnownClient, Place, Run
 from simpleio.server.rules import Timings
 from simpleio.server.stores.contract import Skipped
 
@@ -199,7 +199,9 @@ def test_the_indexes_follow_the_state(open_store):
         def action(transaction):
             state, now = transaction.state, transaction.now
             state.clients = (
-                {} if live is None else {"c": Client("c", 1, Run(""), Place(0, 0), live_until=now + live)}
+                {}
+                if live is None
+                else {"c": KnownClient("c", 1, Run(""), Place(0, 0), live_until=now + live)}
             )
             state.online, state.due = live is not None, now + due
 

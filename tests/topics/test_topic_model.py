@@ -17,7 +17,7 @@ import pytest
 from simpleio.client.link.backoff import Backoff
 from simpleio.client.link.retry import RetryState
 from simpleio.client.timings import Timings
-from simpleio.client.topics.protocol import Answer, Lane, Reader, TopicsProtocol
+from simpleio.client.topics.protocol import Answer, Reader, TopicLane, TopicsProtocol
 from simpleio.protocol.sse import SSEParser
 from simpleio.protocol.topics import MISSED_EVENT, SubscribeRequest, SubscribeResponse, Wanted
 from simpleio.server import kinds, steps
@@ -74,7 +74,7 @@ class Request:
 
     def __init__(self, world, kind, run, wanted):
         self.world, self.process, self.output = world, world.random.choice(world.processes), deque()
-        subscriber = subscribers.Subscriber(self.process.feeds, RULES, "ann", False, RULES.hold)
+        subscriber = subscribers.SubscriberExchange(self.process.feeds, RULES, "ann", False, RULES.hold)
         if kind == "plain":
             self._steps = subscriber.answer_plainly(wanted[0], GATE, True)
         else:
@@ -227,7 +227,7 @@ class OurClient(Client):
     def ask(self):
         if self._call:
             self._core.abort(self._call, self.world.now)
-        self._call = self._core.begin(Lane.POLL, self.world.now)
+        self._call = self._core.begin(TopicLane.POLL, self.world.now)
         return self._call.request.subscribe
 
     def read(self, data, published):

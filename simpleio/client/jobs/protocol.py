@@ -30,7 +30,7 @@ from ...protocol.jobs import Assignment, Report, WorkRequest, WorkResponse
 from ...protocol.messages import weight
 from ..link import content_filter
 from ..link.calls import NEVER, NOW, HttpCall
-from ..link.failures import REFUSALS, may_be_for_size, status_of
+from ..link.failures import LASTING_STATUSES, may_be_for_size, status_of
 from ..link.polling import Polling
 from ..link.retry import RetryState
 from ..timings import Timings
@@ -38,7 +38,7 @@ from ..timings import Timings
 NO_QUEUES = "the server may be too old for job queues, or may not be simpleio's"
 
 
-class Lane(Enum):
+class WorkLane(Enum):
     POLL = "work"
     TIMER = "work-timer"  # it makes no request, and only calls `advance`
     REPORT = "work-report"
@@ -52,7 +52,7 @@ class Claim:
 
 
 class WorkCall(HttpCall, frozen=True, eq=False):
-    lane: Lane
+    lane: WorkLane
     request: WorkRequest
 
 
@@ -74,7 +74,7 @@ class WorkerProtocol:
         timings: Timings,
     ) -> None:
         self.retry = retry
-        self.flying: dict[Lane, WorkCall] = {}
+        self.flying: dict[WorkLane, WorkCall] = {}
         self.ready: deque[Claim] = deque()
         self.claims: dict[str, Claim] = {}  # by token
         self.cancels = 0  # how often a claim's ``cancelled`` has been set
@@ -150,7 +150,7 @@ class WorkerProtocol:
 
     def advance(self, now: float) -> bool:
         """After `close`, cancel the jobs whose time is up. Returns whether anything has changed."""
-        if now < self.ready_at(Lane.TIMER):
+        if now < self.ready_at(WorkLane.TIMER):
             return False
         if now >= self._cut_off_at and not self._is_cut_off:
             for claim in self.claims.values():
@@ -174,12 +174,12 @@ class WorkerProtocol:
         """The longest of each wait between two requests: a hold, the patience for its end, and a delay."""
         return self._offline_after / 4
 
-    def ready_at(self, lane: Lane) -> float:
-        if lane is Lane.TIMER:
+    def ready_at(self, lane: WorkLane) -> float:
+        if lane is WorkLane.TIMER:
             return min(
                 NEVER if self._is_cut_off else self._cut_off_at, NEVER if self._is_done else self._done_at
             )
-        if self._has_left or Lane.REPORT in self.flying:
+        if self._has_left or WorkLane.REPORT in self.flying:
             return NEVER
         news_at = self._report_at
         if self._is_leaving:  # handlers that have been cancelled get half of the goodbye's time to stop
@@ -188,7 +188,7 @@ class WorkerProtocol:
             )
         elif self._reports and news_at == NEVER:  # they did not fit, or their request failed
             news_at = NOW
-        if lane is Lane.REPORT:
+        if lane is WorkLane.REPORT:
             at = min(news_at, self._progress_at) if self._progress and not self._is_leaving else news_at
         elif self.flying or news_at != NEVER:
             return NEVER
@@ -197,12 +197,12 @@ class WorkerProtocol:
         return max(at, min(self.retry.retry_at, self._ended + self._renewal / 2))
 
     def abort_at(self) -> float:
-        return self._abort_at if Lane.POLL in self.flying else NEVER
+        return self._abort_at if WorkLane.POLL in self.flying else NEVER
 
-    def begin(self, lane: Lane, now: float) -> WorkCall:
+    def begin(self, lane: WorkLane, now: float) -> WorkCall:
         self._number += 1
         request = WorkRequest(*self._names, self._number)
-        size = self._load(request, now) if lane is Lane.REPORT and not self._filter.probe_due else 0
+        size = self._load(request, now) if lane is WorkLane.REPORT and not self._filter.probe_due else 0
         reported = {report.claim for report in request.finished}
         request.holding = [token for token in self.claims if token not in reported]
         request.cancelled = [token for token in request.holding if self.claims[token].cancelled]
@@ -210,11 +210,12 @@ class WorkerProtocol:
         request.free = 0 if self.is_closing else self._concurrency - self._running.total() - unreported
         request.bye = self._is_leaving and not unreported
         longest_hold = self._renewal * (1 if self.claims else 3)
-        wait = self._polling.hold(now, longest_hold) if lane is Lane.POLL and not self.retry.doubtful else 0
+        is_held = lane is WorkLane.POLL and not self.retry.doubtful
+        wait = self._polling.hold(now, longest_hold) if is_held else 0
         is_renewal = self.claims and not size  # which must be tried again before its claims can lapse
         patience = min(self._ack_timeout, self._renewal * (1 if is_renewal else max(1, self.retry.failures)))
         call = WorkCall(now, self.retry.round, wait + patience, wait, False, size, lane, request)
-        if lane is Lane.POLL:
+        if lane is WorkLane.POLL:
             self._polling.begin(call)
             self._abort_at = NEVER
         else:  # the server ends the poll, unless that is stuck on the way
@@ -263,7 +264,7 @@ class WorkerProtocol:
             self._forget(token)
         if response.jobs and not self.is_closing:  # or else the next request gives them back
             self._take(response.jobs[: request.free], request, now)
-        if call.lane is Lane.POLL:
+        if call.lane is WorkLane.POLL:
             had_cause = bool(response.jobs or response.cancel or response.gone) or not call.wait
             self._polling.answered(call, now, had_cause=had_cause, is_ours=True, pause=response.pause)
         return None
@@ -290,7 +291,7 @@ class WorkerProtocol:
             self._filter.budget.failed(call.size, now)
         if status == 413 and self._make_smaller(call.request, error):
             return None
-        if status in content_filter.STATUSES:
+        if status in content_filter.FILTER_STATUSES:
             self._suspect_a_filter(call, now)
         if left and call.wait:
             self._polling.cut(call, now)
@@ -298,7 +299,7 @@ class WorkerProtocol:
             error = ProtocolError(f"{error} ({NO_QUEUES})")
         self.retry.fail(error, call.round, now)
         self._has_left = self.is_closing and not self.claims
-        if status in (*REFUSALS, 413, 429):
+        if status in (*LASTING_STATUSES, 413, 429):
             if self.refusal == str(error):
                 return None
             self.refusal = str(error)
@@ -347,7 +348,7 @@ class WorkerProtocol:
         """False if it had ended already, or is not the latest."""
         if self.flying.get(call.lane) is call:
             del self.flying[call.lane]
-            if call.lane is Lane.POLL:
+            if call.lane is WorkLane.POLL:
                 self._polling.end(now)
         if call is not self._latest:
             return False

@@ -27,7 +27,7 @@ from .. import clock
 from ..drivers import Driver, Host
 from ..link.retry import RetryState
 from .job import Runner, RunningJob, report_of
-from .protocol import NO_QUEUES, Claim, Lane, WorkCall, WorkerProtocol
+from .protocol import NO_QUEUES, Claim, WorkCall, WorkerProtocol, WorkLane
 
 _encode = msgspec.json.Encoder().encode
 _responses = msgspec.json.Decoder(WorkResponse)
@@ -46,7 +46,7 @@ class QueueWorker(Driver):
         retry = RetryState(settings.backoff, settings.disconnected_after)
         times = settings.poll_timeout, settings.ack_timeout, settings.timings
         self._core = WorkerProtocol(queue, host.id, new_token(), concurrency, retry, *times)
-        super().__init__(host, self._core, list(Lane))
+        super().__init__(host, self._core, list(WorkLane))
         self.queue = queue
         self._concurrency = concurrency
         self._runner = Runner(

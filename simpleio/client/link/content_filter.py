@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from ...protocol.limits import BATCH
 from .limits import Limit
 
-STATUSES = (403, 406)  # ModSecurity is often set to answer 406
+FILTER_STATUSES = (403, 406)  # ModSecurity is often set to answer 406
 STRIKES = 3  # refusals of one body
 IN_A_ROW = 3  # bodies given up
 SUSPECTS = 8  # whose refusals are remembered: one that expires meanwhile never comes again

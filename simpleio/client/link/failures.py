@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from ...errors import Error, TransportError
 
-REFUSALS = (400, 401, 403, 404, 405, 500)  # statuses that waiting will hardly mend, so each is told once
+LASTING_STATUSES = (400, 401, 403, 404, 405, 500)  # waiting will hardly mend them, so each is told once
 
 
 def status_of(error: Error) -> int | None:

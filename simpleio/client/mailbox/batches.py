@@ -118,7 +118,7 @@ class Batcher:
             if attempt.items or any(ack.body or ack.data for ack in attempt.request.acks):
                 too_large = MessageTooLarge(f"the message was refused for its size: {error}")
                 return Refusal(too_large, "its reply is too large")
-        elif status in content_filter.STATUSES:
+        elif status in content_filter.FILTER_STATUSES:
             if not attempt.has_bodies:
                 self._filter.empty_refused()
             elif self._filter.refused(list(attempt.ids()), attempt.size, now):

@@ -22,8 +22,8 @@ from ...queues import KEEP_FAILED_S, Queue, QueuedMessage, QueueStatus, readable
 from .file import FailedMessage, InUse, Outbox, kept_since
 from .format import FORMAT
 
-STEP = 200  # failures that one commit retries, at most
-STEP_BYTES = 1_000_000
+RETRIES_A_COMMIT = 200  # failures that one commit retries, at most
+BYTES_A_COMMIT = 1_000_000
 
 _STATUS = """SELECT
     (SELECT count(*) FROM messages),
@@ -148,7 +148,7 @@ def _steps(failures: list[tuple[int, str, int]]) -> Iterator[dict[int, str]]:
     step: dict[int, str] = {}
     total = 0
     for number, id, size in failures:
-        if step and (len(step) == STEP or total + size > STEP_BYTES):
+        if step and (len(step) == RETRIES_A_COMMIT or total + size > BYTES_A_COMMIT):
             yield step
             step, total = {}, 0
         step[number] = id

@@ -19,7 +19,7 @@ from ...protocol.limits import BATCH, WINDOW_BYTES
 from ...protocol.topics import MAX_SUBSCRIPTIONS, Published, SubscribeRequest, SubscribeResponse, Wanted
 from ..link.batch_size import LEAST
 from ..link.calls import NEVER, NOW, HttpCall
-from ..link.failures import REFUSALS, may_be_for_size, status_of
+from ..link.failures import LASTING_STATUSES, may_be_for_size, status_of
 from ..link.limits import answer_limit
 from ..link.polling import Polling
 from ..link.retry import RetryState
@@ -33,7 +33,7 @@ MAX_NAME = 4096  # characters in a topic's name or a position, so that one canno
 NO_TOPICS = "the server has no topics: it is too old, or is not simpleio's"
 
 
-class Lane(Enum):
+class TopicLane(Enum):
     POLL = "subscribe"
     WATCH = "subscribe-watch"  # it only aborts the other's request
 
@@ -79,7 +79,7 @@ class TopicsProtocol(Generic[T]):
         self, run: str, retry: RetryState, poll_timeout: float, event_streams: bool, timings: Timings
     ) -> None:
         self.retry = retry
-        self.flying: dict[Lane, SubscribeCall] = {}
+        self.flying: dict[TopicLane, SubscribeCall] = {}
         self.readers: tuple[Reader[T], ...] = ()  # replaced in one step, so an interrupt leaves it whole
         self.inbox: deque[News[T]] = deque()
         self.backlog = 0  # messages in the inbox
@@ -108,7 +108,7 @@ class TopicsProtocol(Generic[T]):
 
     def hurry(self) -> None:
         """Give up the request in flight, and drop every delay that is ours to drop."""
-        self._outdated = self.flying.get(Lane.POLL)
+        self._outdated = self.flying.get(TopicLane.POLL)
         self.retry.retry_now()
         self._polling.hurry()
 
@@ -120,14 +120,14 @@ class TopicsProtocol(Generic[T]):
 
     # Requests
 
-    def ready_at(self, lane: Lane) -> float:
-        is_wanted = lane is Lane.POLL and self.readers and not self.is_over
+    def ready_at(self, lane: TopicLane) -> float:
+        is_wanted = lane is TopicLane.POLL and self.readers and not self.is_over
         if not is_wanted or self.flying or self._bytes > INBOX_BYTES // 2:
             return NEVER
         return max(self.retry.retry_at, self._polling.next_at)
 
     def abort_at(self) -> float:
-        if (call := self.flying.get(Lane.POLL)) is None:
+        if (call := self.flying.get(TopicLane.POLL)) is None:
             return NEVER
         if self.is_over or call is self._outdated:
             return NOW
@@ -136,7 +136,7 @@ class TopicsProtocol(Generic[T]):
             return NOW if self._polling.opened_at is not None else call.started + self._timings.quick
         return self._polling.late_at
 
-    def begin(self, lane: Lane, now: float) -> SubscribeCall:
+    def begin(self, lane: TopicLane, now: float) -> SubscribeCall:
         wanted = [Wanted(each.topic, each.since, each.history, bool(each.refusal)) for each in self.readers]
         wait = 0 if self.retry.doubtful else self._polling.hold(now)
         streams = wait > 0 and self._event_streams and self._polling.fallback.allows(now)
@@ -161,7 +161,7 @@ class TopicsProtocol(Generic[T]):
         return None
 
     def streamed(self, call: SubscribeCall, answer: Answer, now: float) -> Error | None:
-        if self.flying.get(Lane.POLL) is call:
+        if self.flying.get(TopicLane.POLL) is call:
             is_void = self._changes_user(answer.response)
             has_news = is_void or self._take_in(call, answer, now)
             self._polling.event(now, has_news=has_news, pause=answer.response.pause)
@@ -178,7 +178,7 @@ class TopicsProtocol(Generic[T]):
         status = status_of(error)
         if status == 400:  # we send nothing malformed, so it has taken this for a mailbox's request
             error = ProtocolError(f"{NO_TOPICS} ({error})")
-        return self._fail(call, error, now, left=left, is_refusal=status in REFUSALS)
+        return self._fail(call, error, now, left=left, is_refusal=status in LASTING_STATUSES)
 
     timed_out = failed
 
@@ -201,16 +201,16 @@ class TopicsProtocol(Generic[T]):
         return error
 
     def abort(self, call: SubscribeCall, now: float) -> None:
-        if self.flying.get(Lane.POLL) is call:
+        if self.flying.get(TopicLane.POLL) is call:
             self._polling.abort(now)
             self._end(call, now)
 
     def _end(self, call: SubscribeCall, now: float) -> bool:
         """False if it had ended already."""
-        if self.flying.get(Lane.POLL) is not call:
+        if self.flying.get(TopicLane.POLL) is not call:
             return False
         self._polling.end(now)
-        del self.flying[Lane.POLL]
+        del self.flying[TopicLane.POLL]
         return True
 
     # What has come

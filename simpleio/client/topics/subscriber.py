@@ -25,7 +25,7 @@ from .. import clock
 from ..drivers import Driver, Host
 from ..link.retry import RetryState
 from ..monitor import CLOSED, TURN_S
-from .protocol import Answer, Lane, News, Reader, SubscribeCall, TopicsProtocol
+from .protocol import Answer, News, Reader, SubscribeCall, TopicLane, TopicsProtocol
 from .subscription import Subscription
 
 _responses = msgspec.json.Decoder(SubscribeResponse)
@@ -38,7 +38,7 @@ class Subscriber(Driver):
         self._core = TopicsProtocol[Subscription](
             new_token(), retry, settings.poll_timeout, settings.event_streams, settings.timings
         )
-        super().__init__(host, self._core, list(Lane))
+        super().__init__(host, self._core, list(TopicLane))
         self._scheduled = self._in_turn = False
 
     def subscribe(

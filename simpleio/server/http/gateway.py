@@ -21,7 +21,7 @@ from ..log.records import RESERVED
 from ..mailbox.exchange import Exchange
 from ..runtime import ServerRuntime
 from ..steps import ReadBody, Steps, TooLateToRefuse, UseStore
-from ..topics.subscribers import RETRY, Gate, Subscriber, plain_request
+from ..topics.subscribers import RETRY, Gate, SubscriberExchange, plain_request
 from . import replies
 from .auth import CLIENT_ID, Authenticate, RequestLogin
 from .browsers import Browsers
@@ -109,8 +109,8 @@ def _subscriber(
 ) -> Steps[Steps[bytes | None]]:
     if not gate.public:
         login.require_user()
-    rules = runtime.rules
-    subscriber = Subscriber(runtime.feeds, rules, login.named_user, not login.user, _hold(runtime, incoming))
+    rules, hold = runtime.rules, _hold(runtime, incoming)
+    subscriber = SubscriberExchange(runtime.feeds, rules, login.named_user, not login.user, hold)
     if _is_plain_stream(incoming):
         query = parse_qs(incoming.query, keep_blank_values=True)
         wanted = plain_request(query, incoming.headers.get("Last-Event-ID"))

@@ -14,7 +14,7 @@ from functools import partial
 
 from ..._system.threads import Alarm, join
 from ...errors import Closed, StoreError
-from ..log.log import LISTENING_S, STEP
+from ..log.log import ENTRIES_A_STEP, LISTENING_S
 from ..log.records import Entry
 from ..log.transaction import Damaged
 from ..stores.contract import ASK_AGAIN_S
@@ -100,8 +100,8 @@ class Results:
             work = {key: list(self._waiting.get(key, {}).items()) for key in self._stale}
             self._stale, self._rest_until = set(), now + REST_S * sum(map(len, work.values()))
         for key, waiting in work.items():
-            for start in range(0, len(waiting), STEP):
-                if not self._settle(key, dict(waiting[start : start + STEP])):
+            for start in range(0, len(waiting), ENTRIES_A_STEP):
+                if not self._settle(key, dict(waiting[start : start + ENTRIES_A_STEP])):
                     with self._lock:
                         self._stale.update(work)
                     return time.monotonic() + ASK_AGAIN_S

@@ -22,7 +22,7 @@ from ..rules import Rules
 from .records import ALIAS_MARK, Entry, JobFacts, LogState, Sent
 from .transaction import Transaction, damaged, decode
 
-STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
+ENTRIES_A_STEP = 2000  # entries that one transaction tidies away, so that nobody else waits long
 EXPIRY_SLACK_S = 3600.0  # at most, for which expired entries that nobody waits for gather before they go
 LISTENING_S = 300.0  # for which a process that has noted itself is told of a log's news
 
@@ -251,15 +251,15 @@ class Log(Generic[S]):
 
     def expire(self) -> bool:
         """Remove one step of expired entries. Returns whether there may be more."""
-        expired = self.transaction.expired(STEP) if self.state.size else []
+        expired = self.transaction.expired(ENTRIES_A_STEP) if self.state.size else []
         self.abandon(expired, TOO_LATE)
         self.state.expiry = math.inf
-        if len(expired) == STEP:
+        if len(expired) == ENTRIES_A_STEP:
             self.state.expiry = self.now
             self.tidy_at(self.now)
         elif self.state.size and (entry := self.transaction.next_to_expire()) is not None:
             self._expire_after(entry)
-        return len(expired) == STEP
+        return len(expired) == ENTRIES_A_STEP
 
     def _expire_after(self, entry: Entry) -> None:
         """Nobody waits for a published message, and to remove many at once costs far less than one by one."""

@@ -9,7 +9,7 @@ from typing import Any
 from ...protocol.messages import Ack
 from .log import Log
 from .records import Uncollected
-from .transaction import OUTCOMES, load_acks, save_acks
+from .transaction import COLLECT, load_acks, save_acks
 
 UNCOLLECTED_KEPT_S = 600.0
 MAX_ORIGINS = 256  # processes for which one log's outcomes are kept
@@ -29,7 +29,7 @@ def report(log: Log[Any], outcomes: list[tuple[str, Ack]]) -> None:
         save_acks(log.transaction, f"outcomes {origin} {left.count}", acks)
         left.count += 1
         log.tidy_at(left.since + UNCOLLECTED_KEPT_S)
-        log.transaction.announce(origin, OUTCOMES)
+        log.transaction.announce(origin, COLLECT)
 
 
 def collect(log: Log[Any]) -> None:

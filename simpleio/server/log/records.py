@@ -53,7 +53,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     headers: dict[str, str] | None = None
     client: str = ""  # the one client id that it is for
     status: Annotated[int, Meta(ge=0, lt=len(STATUSES))] = 0
-    # What receivers have said of it. A mailbox names them by their `Client.number` or `Run.token`.
+    # What receivers have said of it. A mailbox names them by their `KnownClient.number` or `Run.token`.
     answered: tuple[int, ...] = ()  # by these clients, besides those whose floor covers it
     passed: tuple[str, ...] = ()  # see `Run.passer`
     births: int | None = None  # once it has been answered: later clients than this are not given it

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 # What one process can announce to another about a record.
 WAKE = "polls"  # the requests that it holds should look again
-OUTCOMES = "outcomes"  # it has outcomes to collect
+COLLECT = "outcomes"  # it has outcomes to collect
 CANCELS = "cancels"  # with a run after it: that worker should look again, though it has no free slot
 RESULTS = "results"  # a job has ended
 

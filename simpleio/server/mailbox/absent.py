@@ -13,13 +13,13 @@ from msgspec import Struct
 
 from ..log.log import Log
 from ..log.transaction import damaged, decode
-from .records import Absent, Client, MailboxState, Place, Run
+from .records import Absent, KnownClient, MailboxState, Place, Run
 
 _NOTE = "absent clients"
 
 
 class Roster(Struct, array_like=True):
-    clients: dict[str, Client] = {}  # with the keys of `MailboxState.clients`
+    clients: dict[str, KnownClient] = {}  # with the keys of `MailboxState.clients`
     due: float = 0.0  # when one of them next needs tidying
     forgotten: set[int] = set()  # the `fingerprint` of each chosen id that has lost its place
 
@@ -51,7 +51,7 @@ def save(box: Log[MailboxState], roster: Roster) -> None:
     if receivers := [client for client in roster.clients.values() if client.receives]:
         places = [client.place for client in receivers]
         last = min(receivers, key=lambda client: client.place.floor)
-        summary.last = Client("", last.number, Run(""), Place(last.place.floor, last.place.floor))
+        summary.last = KnownClient("", last.number, Run(""), Place(last.place.floor, last.place.floor))
         summary.handed = max([place.handed for place in places if place.handed > place.floor], default=0)
         untold = [client.place.floor for client in receivers if not client.losses.while_absent]
         summary.untold = min(untold, default=None)

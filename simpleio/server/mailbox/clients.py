@@ -17,7 +17,7 @@ from ..inbound import deduplication
 from ..inbound.records import Session
 from . import absent, moves
 from .moves import Mailbox
-from .records import Client, Run
+from .records import KnownClient, Run
 
 REMEMBER_S = 7 * 86_400.0  # for which an absent client's session is kept, unless the ttl is longer
 MAX_ABSENT = 1024  # clients that one user keeps after they have ceased to be live
@@ -47,7 +47,7 @@ def only_for_logins() -> TransportError:
     )
 
 
-def find(box: Mailbox, request: Request) -> tuple[Client | None, Session | None]:
+def find(box: Mailbox, request: Request) -> tuple[KnownClient | None, Session | None]:
     """An absent client leaves the roster, until the next tidying."""
     key, clients = key_of(request), box.state.clients
     if (client := clients.get(key)) is None and (client := box.roster.clients.pop(key, None)) is not None:
@@ -58,7 +58,7 @@ def find(box: Mailbox, request: Request) -> tuple[Client | None, Session | None]
     return client, None if client is None else client.sessions.get(request.extra.stream or "")
 
 
-def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[Client, Session] | None:
+def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[KnownClient, Session] | None:
     """Note that this client is live. None if its session is unknown. Raises TransportError."""
     state, extra, now = box.state, request.extra, box.now
     if extra.session is None:
@@ -104,7 +104,7 @@ def _keep_visitors_out(box: Mailbox, request: Request, anonymous: bool) -> None:
         box.wake()
 
 
-def _require_room(box: Mailbox, newcomer: Client | None) -> None:
+def _require_room(box: Mailbox, newcomer: KnownClient | None) -> None:
     if len(box.state.clients) < min(box.rules.max_clients, MAX_IDLE):
         return
     live = [each for each in box.state.clients.values() if each is not newcomer and each.live_until > box.now]
@@ -116,24 +116,24 @@ def _require_room(box: Mailbox, newcomer: Client | None) -> None:
         raise TransportError(f"this user already has {MAX_IDLE} live clients with no request open", 429)
 
 
-def _has_request_open(client: Client, now: float) -> bool:
+def _has_request_open(client: KnownClient, now: float) -> bool:
     return client.poll_until > now or any(session.lease for session in client.sessions.values())
 
 
-def _is_owed_acks(client: Client) -> bool:
+def _is_owed_acks(client: KnownClient) -> bool:
     return any(session.owed or session.lease for session in client.sessions.values())
 
 
-def _enrol(box: Mailbox, request: Request) -> Client:
+def _enrol(box: Mailbox, request: Request) -> KnownClient:
     had_a_place = request.extra.chosen and absent.fingerprint(request.client) in box.roster.forgotten
     place, losses = moves.first_place(box, had_a_place or request.extra.cursor is not None)
     box.state.births += 1
-    client = Client(request.client, box.state.births, Run(run_of(request)), place, losses, since=box.now)
+    client = KnownClient(request.client, box.state.births, Run(run_of(request)), place, losses, since=box.now)
     box.state.clients[key_of(request)] = client
     return client
 
 
-def _open_session(box: Mailbox, client: Client, stream: str) -> Session:
+def _open_session(box: Mailbox, client: KnownClient, stream: str) -> Session:
     sessions = client.sessions
     if len(sessions) >= MAX_RUNS:
         by_use = sorted(sessions, key=lambda each: sessions[each].seen)[:-2]  # the latest may be in use
@@ -144,7 +144,7 @@ def _open_session(box: Mailbox, client: Client, stream: str) -> Session:
     return session
 
 
-def _take_over(box: Mailbox, client: Client, run: str) -> None:
+def _take_over(box: Mailbox, client: KnownClient, run: str) -> None:
     """Of live clients with one id, the newest wins."""
     box.wake()
     displaced = (*(each for each in client.run.displaced if each != run), client.run.token)
@@ -152,7 +152,7 @@ def _take_over(box: Mailbox, client: Client, run: str) -> None:
     client.poll, client.poll_until = "", 0.0
 
 
-def dismiss(box: Mailbox, client: Client, session: Session) -> None:
+def dismiss(box: Mailbox, client: KnownClient, session: Session) -> None:
     """The client said goodbye."""
     box.wake()
     moves.leave(box, client)
@@ -165,7 +165,7 @@ def dismiss(box: Mailbox, client: Client, session: Session) -> None:
     tidy(box)
 
 
-def _end(box: Mailbox, client: Client) -> None:
+def _end(box: Mailbox, client: KnownClient) -> None:
     """It will not be back, unless to ask for acks that it never got."""
     moves.set_receiving(box, client, False)
     if not _is_owed_acks(client):
@@ -243,7 +243,7 @@ def _tidy_roster(box: Mailbox) -> None:
     box.save_roster()
 
 
-def _age(box: Mailbox, client: Client) -> float | None:
+def _age(box: Mailbox, client: KnownClient) -> float | None:
     """Drop what an absent client no longer needs. Returns when to look again, or None if that was all."""
     due = math.inf
     if not client.run.token:
@@ -266,7 +266,7 @@ def _age(box: Mailbox, client: Client) -> float | None:
     return None
 
 
-def _evict(box: Mailbox, client: Client) -> None:
+def _evict(box: Mailbox, client: KnownClient) -> None:
     """It loses its place, although it may be back. Save the roster afterwards."""
     if client.chosen and client.receives:
         box.roster.forgotten.add(absent.fingerprint(client.id))
@@ -274,7 +274,7 @@ def _evict(box: Mailbox, client: Client) -> None:
     box.effects.is_gone |= client.anonymous
 
 
-def _release(box: Mailbox, client: Client) -> None:
+def _release(box: Mailbox, client: KnownClient) -> None:
     """Remove all that is kept for this client."""
     moves.set_receiving(box, client, False)
     while client.sessions:

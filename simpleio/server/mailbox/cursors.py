@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ...protocol.ids import TOKEN_LENGTH, split
 from ..log.log import Log
-from .records import Client, MailboxState, Place
+from .records import KnownClient, MailboxState, Place
 
 _UNKNOWN = "_" * TOKEN_LENGTH
 
@@ -27,11 +27,11 @@ class Bookmark(Struct, gc=False):
     is_new_misfit: bool = False  # the cursor is from a history that a restore has undone
 
 
-def write(state: MailboxState, client: Client, bookmark: Bookmark) -> str:
+def write(state: MailboxState, client: KnownClient, bookmark: Bookmark) -> str:
     return f"{state.token}{bookmark.token or _UNKNOWN}{client.losses.last or ''}.{bookmark.seq}"
 
 
-def read(box: Log[MailboxState], client: Client, cursor: str | None) -> Bookmark:
+def read(box: Log[MailboxState], client: KnownClient, cursor: str | None) -> Bookmark:
     """Without a cursor that fits, a client starts at the oldest message that it is owed."""
     place, losses = client.place, client.losses
     if cursor is None:

@@ -76,7 +76,7 @@ from ...protocol.limits import BATCH, MAX_ERROR
 from ...protocol.messages import EXPIRED, NO_BODY, Ack, RequestAdditions
 from ...queues import DROPPED, KEEP_FAILED_S
 from ..log import outcomes
-from ..log.log import MADE_ROOM, STEP, TOO_LATE, Log, by_number
+from ..log.log import ENTRIES_A_STEP, MADE_ROOM, TOO_LATE, Log, by_number
 from ..log.records import STATUSES, Entry, Sent
 from ..log.transaction import WAKE
 from . import absent, cursors
@@ -89,7 +89,7 @@ from .records import (
     REFUSED,
     UNSETTLED,
     WAITING,
-    Client,
+    KnownClient,
     Losses,
     MailboxState,
     Place,
@@ -108,7 +108,7 @@ NO_HEADERS = "the message has headers, which the client cannot take: it needs th
 # Questions
 
 
-def is_owed(client: Client, entry: Entry) -> bool:
+def is_owed(client: KnownClient, entry: Entry) -> bool:
     """Whether this client is still to answer this entry. To pass is not to answer."""
     if entry.status == WAITING and not entry.client:  # as nearly all are
         return entry.seq > client.place.floor
@@ -119,12 +119,12 @@ def is_owed(client: Client, entry: Entry) -> bool:
     return not entry.client or entry.client == client.id
 
 
-def awaits(client: Client, entry: Entry) -> bool:
+def awaits(client: KnownClient, entry: Entry) -> bool:
     """Whether this client has neither answered nor passed this entry."""
     return is_owed(client, entry) and client.run.passer not in entry.passed
 
 
-def has_in_hand(client: Client, entry: Entry) -> bool:
+def has_in_hand(client: KnownClient, entry: Entry) -> bool:
     return entry.seq <= client.place.handed and awaits(client, entry)
 
 
@@ -152,14 +152,14 @@ class Mailbox(Log[MailboxState]):
     def save_roster(self) -> None:
         absent.save(self, self.roster)
 
-    def receivers(self) -> list[Client]:
+    def receivers(self) -> list[KnownClient]:
         """Those that are not in the roster."""
         return [client for client in self.state.clients.values() if client.receives]
 
-    def absent_receivers(self) -> list[Client]:
+    def absent_receivers(self) -> list[KnownClient]:
         return [client for client in self.roster.clients.values() if client.receives]
 
-    def holders(self, entries: list[Entry]) -> list[Client]:
+    def holders(self, entries: list[Entry]) -> list[KnownClient]:
         """The clients that have one of these in hand."""
         clients = self.receivers() + (self.absent_receivers() if self.absent_may_hold(entries) else [])
         return [client for client in clients if any(has_in_hand(client, entry) for entry in entries)]
@@ -168,7 +168,7 @@ class Mailbox(Log[MailboxState]):
         summary = self.state.absent
         return summary is not None and any(entry.seq <= summary.handed for entry in entries)
 
-    def is_owed_to_any(self, present: list[Client], entry: Entry) -> bool:
+    def is_owed_to_any(self, present: list[KnownClient], entry: Entry) -> bool:
         """Whether one of these clients is owed it, or an absent one."""
         if any(is_owed(client, entry) for client in present):
             return True
@@ -180,7 +180,7 @@ class Mailbox(Log[MailboxState]):
     def _is_for_one_present(self, entry: Entry) -> bool:
         return bool(entry.client) and entry.client in self.state.clients
 
-    def at_hand_until(self, client: Client) -> float:
+    def at_hand_until(self, client: KnownClient) -> float:
         """Until when its answer is waited for: a little past its last request."""
         return min(client.live_until, max(client.seen, client.poll_until) + self.rules.timings.at_hand)
 
@@ -191,7 +191,7 @@ class Mailbox(Log[MailboxState]):
             for client in self.state.clients.values():
                 self.wake_elsewhere(client)
 
-    def wake_elsewhere(self, client: Client) -> None:
+    def wake_elsewhere(self, client: KnownClient) -> None:
         """Tell the process that holds this client's poll, if it is another."""
         holder = client.poll.rpartition(".")[0]
         if client.poll_until > self.now and holder not in ("", self.origin):
@@ -266,7 +266,7 @@ class Mailbox(Log[MailboxState]):
             self.save_roster()
 
 
-def _note_loss(client: Client, entries: list[Entry]) -> bool:
+def _note_loss(client: KnownClient, entries: list[Entry]) -> bool:
     """Returns whether the removal of these entries, which are in order, concerns this client."""
     losses = client.losses
     before = losses.last, losses.in_hand
@@ -306,7 +306,7 @@ class Selection(Struct):
     unfinished: bool = False  # the search stopped early, and should go on at once
 
 
-def resume(box: Mailbox, client: Client, cursor: str | None, asked: RequestAdditions) -> Bookmark:
+def resume(box: Mailbox, client: KnownClient, cursor: str | None, asked: RequestAdditions) -> Bookmark:
     """Where a poll starts. ``cursor`` is the request's own, or a later one from the same stream."""
     bookmark, place, losses = cursors.read(box, client, cursor), client.place, client.losses
     if cursor is not None and bookmark.is_new_misfit:  # remembered, since `missed` may get lost
@@ -318,7 +318,7 @@ def resume(box: Mailbox, client: Client, cursor: str | None, asked: RequestAddit
     return Bookmark(place.floor) if asked.idle and _store_forgot_acks(box, client, bookmark) else bookmark
 
 
-def _store_forgot_acks(box: Mailbox, client: Client, bookmark: Bookmark) -> bool:
+def _store_forgot_acks(box: Mailbox, client: KnownClient, bookmark: Bookmark) -> bool:
     """The client holds nothing, so a message behind its cursor that awaits it shows that the store went back.
 
     It is given those again. It repeats an answer from memory, and decides afresh whether to pass.
@@ -333,7 +333,7 @@ def _store_forgot_acks(box: Mailbox, client: Client, bookmark: Bookmark) -> bool
     return False
 
 
-def select(box: Mailbox, client: Client, start: Bookmark, count: int) -> Selection:
+def select(box: Mailbox, client: KnownClient, start: Bookmark, count: int) -> Selection:
     """Up to ``count`` entries, as many as fit in a response. This changes nothing."""
     state, selection = box.state, Selection(start, start)
     if start.seq + 1 >= state.next or not count:
@@ -364,7 +364,7 @@ def select(box: Mailbox, client: Client, start: Bookmark, count: int) -> Selecti
     return selection
 
 
-def hand_out(box: Mailbox, client: Client, selection: Selection, takes_headers: bool) -> list[Entry]:
+def hand_out(box: Mailbox, client: KnownClient, selection: Selection, takes_headers: bool) -> list[Entry]:
     """Note that the client may now have these entries, and return those that it is to be sent."""
     place, entries, end = client.place, selection.entries, selection.end
     box.abandon(selection.expired, TOO_LATE)
@@ -377,7 +377,7 @@ def hand_out(box: Mailbox, client: Client, selection: Selection, takes_headers: 
     return entries
 
 
-def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry]) -> list[Entry]:
+def _refuse_those_with_headers(box: Mailbox, client: KnownClient, entries: list[Entry]) -> list[Entry]:
     """In the client's name, so another client of the user may still succeed. Returns the others."""
     refused = [entry for entry in entries if entry.headers and are_essential(entry.headers)]
     if not refused:
@@ -387,12 +387,12 @@ def _refuse_those_with_headers(box: Mailbox, client: Client, entries: list[Entry
     return [entry for entry in entries if not are_essential(entry.headers)]
 
 
-def _refuse_for(box: Mailbox, client: Client, entries: list[Entry], why: str) -> None:
+def _refuse_for(box: Mailbox, client: KnownClient, entries: list[Entry], why: str) -> None:
     client.losses.last = max(client.losses.last, entries[-1].seq)
     answer(box, client, [(entry, Ack(entry.id, error=why)) for entry in entries])
 
 
-def give_up(box: Mailbox, client: Client, entry: Entry) -> None:
+def give_up(box: Mailbox, client: KnownClient, entry: Entry) -> None:
     """All the runs that started this message have died."""
     why = f"the message killed its client's process {len(entry.starts)} times, and is not run again"
     box.effects.fatal.append(entry.event)
@@ -405,7 +405,7 @@ def give_up(box: Mailbox, client: Client, entry: Entry) -> None:
 # Acks
 
 
-def acknowledge(box: Mailbox, client: Client, acks: list[Ack]) -> None:
+def acknowledge(box: Mailbox, client: KnownClient, acks: list[Ack]) -> None:
     """Each ack is an answer, or a remark that leaves its message owed."""
     by_id = {ack.id: ack for ack in acks}
     answers: list[tuple[Entry, Ack]] = []
@@ -439,7 +439,7 @@ def _remark(run: Run, entry: Entry, remark: str, other_runs: Callable[[], set[st
     return replace(entry, starts=starts)
 
 
-def _other_runs(box: Mailbox, client: Client) -> set[str]:
+def _other_runs(box: Mailbox, client: KnownClient) -> set[str]:
     """Those whose passes may still count. One that was displaced can come back."""
     runs = [each.run for each in box.receivers() + box.absent_receivers()]
     return {token for run in runs for token in (run.token, *run.displaced)} - {client.run.token}
@@ -449,7 +449,7 @@ def _without(runs: tuple[str, ...], run: str) -> tuple[str, ...]:
     return tuple(each for each in runs if each != run) if runs else runs
 
 
-def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> None:
+def answer(box: Mailbox, client: KnownClient, answers: list[tuple[Entry, Ack]]) -> None:
     """Record a client's answers to entries that it is owed, in their order."""
     place, last = client.place, answers[-1][0].seq
     place.handed = max(place.handed, last)
@@ -482,7 +482,7 @@ def answer(box: Mailbox, client: Client, answers: list[tuple[Entry, Ack]]) -> No
         _raise_floor(box, client, last, len(answers))
 
 
-def _answered(box: Mailbox, client: Client, entry: Entry, ack: Ack, status: int) -> Entry:
+def _answered(box: Mailbox, client: KnownClient, entry: Entry, ack: Ack, status: int) -> Entry:
     error, data = _kept_of(box, ack) if status == REFUSED else (None, b"")
     return replace(
         _with_data(entry, data),
@@ -510,12 +510,12 @@ def _with_data(entry: Entry, data: bytes) -> Entry:
     return replace(entry, data=data, size=entry.size + len(data) - len(entry.data))
 
 
-def _raise_floor(box: Mailbox, client: Client, last: int, answered: int) -> None:
+def _raise_floor(box: Mailbox, client: KnownClient, last: int, answered: int) -> None:
     """Take the floor past gaps, and past what was answered out of order. This only saves later work."""
     place, counts, most = client.place, box.state.counts, answered + FIRST_FEW
     gap = last - place.floor - answered
-    if gap > STEP and counts[WAITING] + counts[PASSED] > gap / 2:  # a backlog that this client has passed
-        return
+    if gap > ENTRIES_A_STEP and counts[WAITING] + counts[PASSED] > gap / 2:
+        return  # a backlog that this client has passed
     for count, entry in enumerate(box.walk(DELIVERABLE, place.floor, most + 1)):
         if count == most or is_owed(client, entry):
             place.floor = entry.seq - 1
@@ -537,7 +537,7 @@ def settle_refusals(box: Mailbox) -> None:
             box.tidy_at(min(waited_for))
             break
         settled.append(entry)
-        if len(settled) == STEP:
+        if len(settled) == ENTRIES_A_STEP:
             box.tidy_at(box.now)
             break
     _fail(box, [(entry, _text_of_refusal(box, entry)) for entry in settled])
@@ -594,19 +594,19 @@ def first_place(box: Mailbox, was_forgotten: bool) -> tuple[Place, Losses]:
     return Place(floor, floor, handed_to_others=max(handed)), Losses(state.next - 1 if was_forgotten else 0)
 
 
-def come_back(client: Client) -> None:
+def come_back(client: KnownClient) -> None:
     """It is leaving the roster, so each further loss is noted as it happens."""
     client.losses.while_absent = False
 
 
-def take_over(box: Mailbox, client: Client, run: Run) -> None:
+def take_over(box: Mailbox, client: KnownClient, run: Run) -> None:
     """A new run has the id. Any message that the last one had fetched may be what ended it."""
     if not _ended_among_suspects(box, client):
         client.place.handed_before = client.place.handed
     client.run = run
 
 
-def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
+def _ended_among_suspects(box: Mailbox, client: KnownClient) -> bool:
     """Whether the last run had yet to start one of its suspects, and so ran nothing that came after them.
 
     Those would otherwise become suspects too, and with each crash the line would fall further behind.
@@ -618,7 +618,7 @@ def _ended_among_suspects(box: Mailbox, client: Client) -> bool:
     return any(entry.seq <= suspects and awaits(client, entry) for entry in later)
 
 
-def leave(box: Mailbox, client: Client) -> None:
+def leave(box: Mailbox, client: KnownClient) -> None:
     """This run ends in good order: it has answered all that it ran, and nothing killed it."""
     run, place = client.run, client.place
     for entry in box.transaction.get([run.started]) if run.started > place.floor else ():
@@ -627,14 +627,14 @@ def leave(box: Mailbox, client: Client) -> None:
     run.started, place.handed = 0, place.floor
 
 
-def set_receiving(box: Mailbox, client: Client, receives: bool) -> None:
+def set_receiving(box: Mailbox, client: KnownClient, receives: bool) -> None:
     """Nothing is kept for a client while it does not receive."""
     state, floor = box.state, client.place.floor
     if receives == client.receives:
         return
     client.receives = receives
     if receives:
-        if sum(1 for _ in box.walk(STATUSES, floor, STEP)) < state.next - 1 - floor:
+        if sum(1 for _ in box.walk(STATUSES, floor, ENTRIES_A_STEP)) < state.next - 1 - floor:
             client.losses.last = state.next - 1
         return
     if state.counts[CONFIRMED]:
@@ -647,9 +647,10 @@ def release_confirmed(box: Mailbox) -> None:
     """Remove one step of what was kept only for clients that have stopped receiving."""
     state = box.state
     if state.releasing is not None:
-        entries, receivers = list(islice(box.walk([CONFIRMED], state.releasing, STEP), STEP)), box.receivers()
+        entries = list(islice(box.walk([CONFIRMED], state.releasing, ENTRIES_A_STEP), ENTRIES_A_STEP))
+        receivers = box.receivers()
         box.drop([entry for entry in entries if not box.is_owed_to_any(receivers, entry)])
-        state.releasing = entries[-1].seq if len(entries) == STEP else None
+        state.releasing = entries[-1].seq if len(entries) == ENTRIES_A_STEP else None
     if state.releasing is not None:
         box.tidy_at(box.now)
 

@@ -14,7 +14,7 @@ from ...protocol.messages import Envelope, Request, date
 from ..log.records import Entry
 from . import clients, cursors, moves
 from .moves import Mailbox
-from .records import REFUSED, Client
+from .records import REFUSED, KnownClient
 
 ROLL_CALL_PAUSE_S = 1.0  # between looks at whether the clients that started a message are alive
 
@@ -44,7 +44,7 @@ class Poll:
         self._hold = hold
         self._streams = streams
 
-    def begin(self, box: Mailbox, client: Client, held: bool) -> None:
+    def begin(self, box: Mailbox, client: KnownClient, held: bool) -> None:
         box.wake_elsewhere(client)  # so that the older poll is released
         client.poll, client.poll_until = self._token, box.now + (self._hold if held else 0)
 
@@ -76,7 +76,7 @@ class Poll:
         return found
 
     def _read(
-        self, box: Mailbox, client: Client, cursor: str | None, arrived: float, count: int, repeats: bool
+        self, box: Mailbox, client: KnownClient, cursor: str | None, arrived: float, count: int, repeats: bool
     ) -> Found:
         start = moves.resume(box, client, cursor, self._asked)
         selection = moves.select(box, client, start, count)
@@ -105,7 +105,7 @@ class Poll:
             found.worth_waiting = self._hold > 0
 
     def _envelopes(
-        self, box: Mailbox, client: Client, entries: list[Entry], arrived: float
+        self, box: Mailbox, client: KnownClient, entries: list[Entry], arrived: float
     ) -> list[Envelope]:
         envelopes = []
         sent, expires, when, ttl = -1.0, -1.0, "", None
@@ -127,19 +127,19 @@ class Poll:
         return envelopes
 
 
-def _only_repeats(client: Client, selection: moves.Selection) -> bool:
+def _only_repeats(client: KnownClient, selection: moves.Selection) -> bool:
     """For a peer with no cursor, whose acks of these messages are probably on their way."""
     return bool(selection.entries) and selection.end.seq <= client.place.handed
 
 
-def _attempt(box: Mailbox, client: Client, entry: Entry) -> int:
+def _attempt(box: Mailbox, client: KnownClient, entry: Entry) -> int:
     fetched_before = entry.seq <= client.place.handed_before
     if not (fetched_before or entry.starts) and entry.seq <= client.place.handed_to_others:
         fetched_before = any(other is not client for other in box.holders([entry]))
     return 2 + len(entry.starts) if fetched_before or entry.starts else 1
 
 
-def _roll_call(box: Mailbox, client: Client, fatal: Entry, found: Found) -> None:
+def _roll_call(box: Mailbox, client: KnownClient, fatal: Entry, found: Found) -> None:
     """Give up a message whose starters have all died, or else pause: one may still be running it.
 
     A dead client's poll looks open until its hold ends. So their polls are ended, and the living poll again.

@@ -49,7 +49,7 @@ class Run(Struct, array_like=True, gc=False):
         return f"{self.token} {self.rewinds}"
 
 
-class Client(Struct, array_like=True):
+class KnownClient(Struct, array_like=True):
     """One client id."""
 
     id: str
@@ -77,13 +77,13 @@ class Absent(Struct, array_like=True):
 
     count: int
     due: float  # when one of them next needs tidying
-    last: Client | None = None  # the number and the floor of the receiver that is furthest behind
+    last: KnownClient | None = None  # the number and the floor of the receiver that is furthest behind
     handed: int = 0  # none has a message in hand above this number
     untold: int | None = None  # the lowest floor of those that have lost nothing in their absence
 
 
 class MailboxState(LogState, tag="mailbox"):
-    clients: dict[str, Client] = field(default_factory=dict)  # those that were live at the last tidying
+    clients: dict[str, KnownClient] = field(default_factory=dict)  # those that were live at the last tidying
     absent: Absent | None = None
     births: int = 0  # numbers clients and sessions
     disconnected: float = 0.0  # when its polls were last ended by the site

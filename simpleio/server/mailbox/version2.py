@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ..inbound.records import Session
 from ..log.records import Amount, Counts, Uncollected
-from .records import Client, Losses, MailboxState, Place, Run
+from .records import KnownClient, Losses, MailboxState, Place, Run
 
 
 class _Client(Struct, array_like=True):
@@ -66,8 +66,8 @@ def state(saved: bytes) -> MailboxState:
     return MailboxState(**{**fields, "clients": {key: _client(each) for key, each in old.clients.items()}})
 
 
-def _client(old: _Client) -> Client:
-    return Client(
+def _client(old: _Client) -> KnownClient:
+    return KnownClient(
         old.id,
         old.number,
         Run(old.run, old.displaced, old.started, old.rewinds, old.rewinds_due),

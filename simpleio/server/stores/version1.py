@@ -18,7 +18,7 @@ from ..inbound import deduplication
 from ..inbound.records import Session
 from ..log.records import Entry, Uncollected
 from ..log.transaction import damaged, decode
-from ..mailbox.records import CONFIRMED, REFUSED, WAITING, Client, MailboxState, Place, Run
+from ..mailbox.records import CONFIRMED, REFUSED, WAITING, KnownClient, MailboxState, Place, Run
 from .buffered import INLINE, INLINE_PUBLISHED, BufferedTransaction
 
 Spans = list[tuple[int, int]]  # sorted and half-open
@@ -124,7 +124,7 @@ def _add_peer(
 ) -> None:
     """The last run of a client id to have used its session gives the position. Others add only a session."""
     key = peer.client if stream else f"\0{peer.client}"
-    client = new.clients.setdefault(key, Client(peer.client, peer.born, Run(stream), Place(0, 0)))
+    client = new.clients.setdefault(key, KnownClient(peer.client, peer.born, Run(stream), Place(0, 0)))
     seen = min(peer.live_until, transaction.now)
     if client.run.token != stream and peer.proven:
         client.run = Run(stream, (*client.run.displaced, client.run.token))

@@ -33,7 +33,7 @@ from .topic import PLAIN, Item, Reading, Topic
 
 LOGOUTS = f"{RESERVED}logouts"
 RECENT_S = 2.0  # for which a feed keeps what it has read
-RECENT_BYTES = 4 * BATCH
+FEED_BYTES = 4 * BATCH
 ENCODED_S = 0.25  # for which an encoding is used again, since it says how much of each ttl is left
 REFRESH_S = LISTENING_S / 10  # between looks at each topic with no news, which keep the process noted there
 
@@ -121,7 +121,7 @@ class Feed:
         """Returns whether anything is still kept."""
         reads, too_old = self._reads, time.monotonic() - RECENT_S
         with self._lock:
-            while reads and (reads[0][0] < too_old or self._size > RECENT_BYTES):
+            while reads and (reads[0][0] < too_old or self._size > FEED_BYTES):
                 _, count, size, self._base = reads.popleft()
                 del self._items[:count]
                 self._size -= size

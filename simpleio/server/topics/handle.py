@@ -11,7 +11,7 @@ from ...protocol import topics as wire
 from ...protocol.bodies.codec import Codec
 from ...protocol.headers import checked
 from ...protocol.messages import TopicMessage
-from ..log.log import STEP
+from ..log.log import ENTRIES_A_STEP
 from ..log.records import Sent
 from ..runtime import ServerRuntime
 from ..stores.contract import Store
@@ -139,7 +139,7 @@ def topic_names(store: Store) -> list[str]:
 
 def drop(transactor: Transactor, key: str) -> int:
     count, before = 0, transactor.transact(key, lambda topic: topic.state.next)
-    while (dropped := transactor.transact(key, partial(Topic.drop_before, number=before))) == STEP:
+    while (dropped := transactor.transact(key, partial(Topic.drop_before, number=before))) == ENTRIES_A_STEP:
         count += dropped
     return count + dropped
 

@@ -62,7 +62,7 @@ class Cursor:
         self.feed: Feed | None = None  # only while the request is held
 
 
-class Subscriber:
+class SubscriberExchange:
     """``user`` is None for an anonymous caller, and for one with no login, who ``is_public``."""
 
     __slots__ = (

@@ -27,7 +27,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol.ids import new_token
-from ..log.log import STEP, Log, by_number
+from ..log.log import ENTRIES_A_STEP, Log, by_number
 from ..log.records import ALIAS_MARK, RESERVED, Entry, LogState, Sent
 from ..log.transaction import WAKE
 from . import trail
@@ -150,7 +150,7 @@ class Topic(Log[TopicState]):
 
         No position from before fits afterwards, so every reader starts afresh.
         """
-        first = islice(self.walk([PLAIN, KEYED], 0, STEP), STEP)
+        first = islice(self.walk([PLAIN, KEYED], 0, ENTRIES_A_STEP), ENTRIES_A_STEP)
         self.abandon(entries := [entry for entry in first if entry.seq < number], "")
         self.state.token = new_token()
         self.tell_listeners(WAKE)
@@ -200,7 +200,7 @@ class Topic(Log[TopicState]):
 
     def latest(self, count: int) -> list[Item]:
         """The last ``count`` messages of either kind."""
-        entries = self.walk([PLAIN, KEYED], self._cutoff(count, [PLAIN, KEYED]), STEP)
+        entries = self.walk([PLAIN, KEYED], self._cutoff(count, [PLAIN, KEYED]), ENTRIES_A_STEP)
         token = self.state.token
         return self._items([(after(token, entry), entry) for entry in entries if entry.expires > self.now])
 
@@ -237,7 +237,7 @@ class Topic(Log[TopicState]):
     def _read(self, since: Position, budget: int) -> Reading | None:
         """None if a plain message that the reader was to get has expired."""
         head, start, at = self.head(), since.start, since.at
-        step = min(STEP, 1 + budget * sum(self.state.counts) // max(self.state.size, 1)) + 1
+        step = min(ENTRIES_A_STEP, 1 + budget * sum(self.state.counts) // max(self.state.size, 1)) + 1
         plain = self.walk([PLAIN], at if start is None else max(at, start.cutoff), step)
         found: list[tuple[Position, Entry]] = []
         has_more, position = False, since
