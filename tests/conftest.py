@@ -104,10 +104,14 @@ def driver(request):
 
 @pytest.fixture
 def serve(stack, store, driver):
-    def serve(port=0, **options):
-        """A client may outlive its server, so the port must not then pass to another test."""
+    def serve(port=0, prepare=lambda server: None, **options):
+        """A client may outlive its server, so the port must not then pass to another test.
+
+        One that is retrying comes as soon as the port is open, so ``prepare`` adds hooks before that.
+        """
         options.setdefault("authenticate", simpleio.server.anonymous)
-        return stack.enter_context(driver(simpleio.Server(store, **options), port=port or free_port()))
+        prepare(server := simpleio.Server(store, **options))
+        return stack.enter_context(driver(server, port=port or free_port()))
 
     return serve
 

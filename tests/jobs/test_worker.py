@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import requests
@@ -19,12 +20,7 @@ on_both_drivers = pytest.mark.parametrize("driver", ["wsgi", "asgi"], indirect=T
 
 @pytest.fixture
 def new_site(serve):
-    def new_site(**options):
-        running = serve(**options)
-        running.server.may_work(lambda user, queue: queue != "secret")
-        return running
-
-    return new_site
+    return partial(serve, prepare=lambda server: server.may_work(lambda user, queue: queue != "secret"))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from peers import by_header
@@ -20,12 +21,7 @@ streamed_or_not = pytest.mark.parametrize("stream", [True, False])
 
 @pytest.fixture
 def new_site(serve):
-    def new_site(**options):
-        running = serve(**options)
-        running.server.may_subscribe(lambda user, topic: topic != "secret")
-        return running
-
-    return new_site
+    return partial(serve, prepare=lambda server: server.may_subscribe(lambda user, topic: topic != "secret"))
 
 
 @pytest.fixture
