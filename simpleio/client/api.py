@@ -20,6 +20,7 @@ from ..protocol.limits import MAX_MESSAGE, MAX_QUEUE, MAX_QUEUE_BYTES, MAX_REQUE
 from ..protocol.messages import Message, TopicMessage
 from ..queues import Queue
 from ..signals import require_plain
+from . import exits
 from .config import ClientSignals, Config
 from .http.endpoint import Endpoint
 from .jobs.job import RunningJob
@@ -284,6 +285,7 @@ class Client:
 
         def register(handler: J) -> J:
             require_plain(handler)
+            exits.watch_the_program()
             runtime = self._in_use()
             with runtime.lock:
                 if any(isinstance(each, QueueWorker) and each.queue == queue for each in runtime.drivers):

@@ -8,8 +8,11 @@ The invariant: in a process that has called `watch`, the functions given to `at_
 of these ways, and it still ends as it would have. SIGTERM is caught only while nobody else handles it, and
 the process dies of it within ``SIGTERM_FLUSH_S + SIGTERM_GRACE_S``, whatever those functions are waiting for.
 
-This module knows nothing of clients. Its interface is `at_end`, `watch`, `catch_sigterm` and
-`release_sigterm`.
+``atexit`` is too late for code that is still running on our threads. By then Python has shut its executors
+down, and may have removed temporary folders. So `watch_the_program` adds an earlier call.
+
+This module knows nothing of clients. Its interface is `at_end`, `watch`, `watch_the_program`,
+`catch_sigterm` and `release_sigterm`.
 """
 
 import _thread
@@ -21,12 +24,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from .._foreign import child_processes
+from .._foreign import child_processes, interpreter_exit
 from .._system import forks
 from .._system.process import PerProcess
 from .._system.threads import join, spawn
@@ -36,10 +40,12 @@ log = logging.getLogger("simpleio")
 SIGTERM_FLUSH_S = 5.0  # that the functions may take after SIGTERM
 SIGTERM_GRACE_S = 1.0  # after that, for them to log what is left
 
+_WAITER = "simpleio-exit"  # the name of a thread that waits for the program's
 _LOCK_HOLDERS = {"simpleio", "concurrent", "logging", "threading"}  # packages whose locks a flush needs
 
 
 class Ending(Enum):
+    PROGRAM = "program"  # its own threads have ended, and Python has yet to take anything down
     EXIT = "exit"
     SIGTERM = "SIGTERM"
 
@@ -58,6 +64,18 @@ def at_end(function: Callable[[Ending], None]) -> None:
 def watch() -> None:
     """Hook into whatever runs this process. Call it in each process that has something to lose."""
     _hooks.get()
+
+
+@cache
+def watch_the_program() -> None:
+    """Add `Ending.PROGRAM`, in this process and those that are forked from it."""
+
+    def main_thread_ended() -> None:
+        with contextlib.suppress(RuntimeError):  # no thread can be started, so `Ending.EXIT` has to do
+            _after_threads(partial(_exit, Ending.PROGRAM), but=interpreter_exit.executor_threads())
+
+    with contextlib.suppress(RuntimeError):  # likewise
+        interpreter_exit.before_executors_stop(main_thread_ended)
 
 
 def catch_sigterm() -> None:
@@ -90,7 +108,7 @@ class _Hooks:
     def __init__(self) -> None:
         self.terminating = threading.Lock()  # taken at SIGTERM, and never released
         self._overhearing = False
-        child_processes.at_child_exit(self, _exit_after_threads)
+        child_processes.at_child_exit(self, partial(_after_threads, _exit))
         if (celery := sys.modules.get("celery.signals")) is not None:
             # Move behind the program's own receivers, so that they can still send.
             celery.worker_process_shutdown.disconnect(_on_celery_shutdown)
@@ -135,10 +153,10 @@ def _run(ending: Ending) -> None:
         function(ending)
 
 
-def _exit() -> None:
+def _exit(ending: Ending = Ending.EXIT) -> None:
     if (hooks := _hooks.peek()) is not None:
         if not hooks.terminating.locked():
-            _run(Ending.EXIT)
+            _run(ending)
         if hooks.terminating.locked():
             _await_death()
 
@@ -147,20 +165,23 @@ def _on_celery_shutdown(**_: object) -> None:
     _exit()
 
 
-def _exit_after_threads() -> None:
-    """multiprocessing may run its finalisers before it waits for the child's other threads."""
-    own = (threading.current_thread(), threading.main_thread())
-    others = [thread for thread in threading.enumerate() if not thread.daemon and thread not in own]
+def _after_threads(function: Callable[[], None], but: Iterable[threading.Thread] = ()) -> None:
+    """A program goes on after its main thread, for as long as it has others that are not daemons."""
+    passed_over = {threading.current_thread(), threading.main_thread(), *but}
+
+    def others() -> list[threading.Thread]:
+        threads = set(threading.enumerate()) - passed_over
+        return [each for each in threads if each.is_alive() and not each.daemon and each.name != _WAITER]
 
     def finish() -> None:
-        for thread in others:
-            thread.join()
-        _exit()
+        while threads := others():
+            threads[0].join()
+        function()
 
-    if others:
-        threading.Thread(target=finish, name="simpleio-exit", daemon=False).start()
+    if others():
+        threading.Thread(target=finish, name=_WAITER, daemon=False).start()
     else:
-        _exit()
+        function()
 
 
 # SIGTERM

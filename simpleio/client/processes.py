@@ -114,7 +114,13 @@ def _flushing_on_sigterm() -> list[Runtime]:
 
 
 def _close_all(ending: exits.Ending) -> None:
-    if ending is exits.Ending.SIGTERM:
+    if ending is exits.Ending.PROGRAM:  # the mailbox stays open, since exit functions may still send
+        runtimes = _open_runtimes()
+        for runtime in runtimes:
+            runtime.wind_up_for_exit(clock.now() + EXIT_FLUSH_S)
+        for runtime in runtimes:
+            runtime.delay_exit()
+    elif ending is exits.Ending.SIGTERM:
         runtimes = _flushing_on_sigterm()
         for runtime in runtimes:
             runtime.halt()

@@ -354,16 +354,21 @@ class Runtime:
             if not self.config.handlers:
                 self._core.halt()
 
-    def prepare_to_exit(self, deadline: float) -> ExitPatience:
+    def wind_up_for_exit(self, deadline: float) -> None:
         with self.lock:
             self._wind_up_drivers(min(deadline, clock.now() + EXIT_STALL_S))
+
+    def prepare_to_exit(self, deadline: float) -> ExitPatience:
+        with self.lock:
+            self.wind_up_for_exit(deadline)
             exit_patience = self._core.prepare_to_exit(deadline, clock.now())
             self.monitor.progressed()
             return exit_patience
 
-    def delay_exit(self, exit_patience: ExitPatience) -> None:
+    def delay_exit(self, exit_patience: ExitPatience | None = None) -> None:
+        """Wait for the drivers and, with ``exit_patience``, for the mailbox."""
         with self.lock:
-            while self._core.delays_exit(exit_patience, clock.now()) or any(
+            while (exit_patience and self._core.delays_exit(exit_patience, clock.now())) or any(
                 driver.delays_exit for driver in self.drivers
             ):
                 self.monitor.changed.wait(0.1)

@@ -86,6 +86,63 @@ def test_an_exit_waits_for_a_job(start):
     assert job.status().state == "done"
 
 
+ENDINGS = {
+    "Ctrl-C": "sys.stdin.readline(); raise KeyboardInterrupt",
+    "an idle executor": "(pool := ThreadPoolExecutor()).submit(int); sys.stdin.readline()",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_jobs_end_before_an_exit_takes_down_what_they_use(site, programs, ending):
+    code = f"""
+    import os, sys, tempfile, time, simpleio
+    from concurrent.futures import ThreadPoolExecutor
+    client = simpleio.Client(sys.argv[1])
+
+    @client.work("q")
+    def run(job):
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            print("started", flush=True)
+            time.sleep(1.5)
+            return pool.submit(os.path.exists, folder).result()
+
+    client.connect()
+    {ENDINGS[ending]}
+    """
+    first, second = site.server.queue("q").submit_many([1, 2])
+    process = programs.python(code, site.url)
+    assert process.stdout.readline() == "started\n"
+    process.communicate("\n", PATIENCE)
+    assert first.result(PATIENCE) is True and second.status().state in ("waiting", "done")
+
+
+def test_a_worker_outlives_the_main_thread_until_the_last_other_one_ends(site, programs):
+    code = """
+    import os, sys, tempfile, threading, time, simpleio
+    client = simpleio.Client(sys.argv[1])
+
+    @client.work("q")
+    def run(job):
+        with tempfile.TemporaryDirectory() as folder:
+            print("started", flush=True)
+            time.sleep(1)
+            return os.path.exists(folder)
+
+    def go_on():
+        threading.main_thread().join()
+        print("alone", flush=True)
+        sys.stdin.readline()
+
+    client.connect().wait_connected()
+    threading.Thread(target=go_on).start()
+    """
+    process = programs.python(code, site.url)
+    assert process.stdout.readline() == "alone\n"
+    job = site.server.queue("q").submit()
+    assert process.stdout.readline() == "started\n"
+    assert process.communicate("\n", PATIENCE) == ("", "") and job.result(PATIENCE) is True
+
+
 @pytest.mark.slow
 def test_an_exit_that_can_start_no_thread_still_cancels_and_says_goodbye(site, programs):
     code = WORKER + NO_MORE_THREADS
