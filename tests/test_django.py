@@ -203,6 +203,28 @@ def test_two_workers_go_on_across_a_restart_of_the_database(programs, new_client
     assert query(database, "SELECT count(*) FROM bank_deposit") == [(11,)]
 
 
+def test_a_clients_handlers_replace_a_dead_connection(programs, postgres_server):
+    out = Project(programs, on_postgres(postgres_server)).script("""
+import contextlib, simpleio.testing
+from django.db import OperationalError, connection
+
+def use_and_kill(_):
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT 1")
+        with contextlib.suppress(OperationalError):
+            cursor.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+    return "worked"
+
+with simpleio.testing.pair(user="ann") as (hub, client):
+    hub.may_work(lambda user, queue: True)
+    client.work("q")(use_and_kill)
+    client.on(retry_on=(OperationalError,))(use_and_kill)
+    print(*[job.result(20) for job in hub.queue("q").submit_many(range(3))])
+    print(*[hub.send("ann").result(20) for _ in range(3)])
+""")
+    assert out.split() == ["worked"] * 6
+
+
 def test_asgi_refuses_its_arguments_in_another_order(new_server):
     with pytest.raises(TypeError, match="get_asgi_application"):
         simpleio.django.asgi("/messages", new_server(), print)

@@ -132,6 +132,11 @@ def _attempt(work: Callable[[], object], complaint: str) -> BaseException | None
     return None
 
 
+def release_orm_connections() -> None:
+    """After users' code. A thread of ours may last for days, and nobody would replace a dead connection."""
+    _attempt(django_orm.release_connections, "A database connection could not be closed")
+
+
 def join(threads: list[threading.Thread | None], timeout: float) -> None:
     """Give other threads ``timeout`` seconds, in all, to end."""
     deadline = time.monotonic() + timeout
@@ -218,12 +223,10 @@ class Dispatcher:
                 report("A callback failed", error, self._log_limiter)
             if forks.generation != generation:  # the action forked, and this is the child
                 return
-        django_orm.release_connections()
 
     def _wait(self) -> bool:
         """Wait for an action. False if the thread is to end instead."""
-        if self._stay == IDLE_S:  # a trickle may keep it for days, and nobody replaces a dead connection
-            _attempt(django_orm.release_connections, "A database connection could not be closed")
+        release_orm_connections()
         idle_since = time.monotonic()
         with self._wake:
             while not self._actions:

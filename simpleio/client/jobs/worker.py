@@ -16,7 +16,7 @@ from msgspec import Raw
 
 from ... import observer
 from ..._system import forks
-from ..._system.threads import Condition, report, spawn
+from ..._system.threads import Condition, release_orm_connections, report, spawn
 from ...errors import Error, ProtocolError, Retry
 from ...protocol.bodies.codec import parse
 from ...protocol.ids import new_token
@@ -163,6 +163,7 @@ class QueueWorker(Driver):
                 outcome = Report(claim.job.claim, error=f"the worker failed: {type(error).__name__}")
             if forks.generation != generation:  # the handler forked, and this is the child
                 return
+            release_orm_connections()
             with self._lock:
                 self._core.finish(claim, outcome, clock.now())
                 self._idle += 1
