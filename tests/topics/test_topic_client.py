@@ -161,6 +161,15 @@ def test_a_message_that_fails_fires_error_and_the_next_one_runs(site, new_client
     assert list(map(type, errors)) == [KeyError, simpleio.Retry, SystemExit, simpleio.ProtocolError]
 
 
+def test_a_typed_subscription_hears_that_a_key_has_ended(site, new_client):
+    topic = site.server.topic("t")
+    _, seen = follow(new_client(site.url), "t", body=int)
+    topic.publish(1, key="k")
+    seen.wait(1)
+    topic.publish(None, key="k"), topic.publish(None)
+    assert seen.wait(3)[:2] == [1, None] and isinstance(seen[2], simpleio.ProtocolError)
+
+
 def test_the_fields_and_that_ttl_is_what_is_left(monkeypatch):
     with pair(user="alice") as (server, client):
         server.may_subscribe(lambda user, topic: user == "alice")

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Raw
+
 from ... import observer
 from ..._system.log_limits import LogLimiter, kind_of
 from ..._system.process import Birthplace
@@ -15,6 +17,8 @@ from ...errors import Error
 from ...protocol.messages import Ack, Failure, TopicMessage
 from ...protocol.topics import Published, message_of
 from ...signals import Signal
+
+_NULL = Raw(b"null")
 
 
 class SubscriptionSignals:
@@ -65,7 +69,8 @@ class Subscription:
     def _handle(self, each: Published, waited: float) -> Ack | None:
         """Returns the failure, if there was one."""
         try:
-            message = message_of(self.topic, each, self._decode(each.body))
+            ends_a_key = each.key is not None and each.body == _NULL  # whatever type the bodies have
+            message = message_of(self.topic, each, None if ends_a_key else self._decode(each.body))
             if message.ttl is not None:
                 message.ttl = message.ttl - waited if message.ttl > waited else 0.0
             self._handler(message)
