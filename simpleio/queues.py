@@ -114,4 +114,4 @@ class Queue(ABC):
 
 
 def _checked(id: str | None) -> str | None:
-    return None if id is None else options.text("id", id, sys.maxsize)
+    return None if id is None else options.name("id", id, sys.maxsize)

@@ -403,7 +403,7 @@ class Server:
         runtime.tidy()
 
     def disconnect(self, user: str | int | UUID) -> None:
-        """End the user's held requests, on every worker. Their clients' next ones are authenticated afresh.
+        """End the user's held polls and subscriptions, on every worker. The next are authenticated afresh.
 
         Call it at a logout that only clears a cookie. Raises ``StoreError`` and ``Closed``.
         """

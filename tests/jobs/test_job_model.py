@@ -231,6 +231,8 @@ class Request:
         match self._step:
             case steps.Ask(hook, arguments):
                 result = hook(*arguments)
+            case steps.AskAgain(hook):
+                result = hook(None)
             case steps.Listen(name, keys, seconds, line=line):
                 limit = 1000 * bool(seconds)
                 self._name, result = name, self.process.waiters.enter(name, keys, self, limit, line)

@@ -71,6 +71,25 @@ def test_a_held_worker_gets_a_job_and_its_submitter_the_result(new_hub):
     assert (job.status().state, hub.server.queues(), hub.server.users()) == ("done", ["q"], [])
 
 
+@pytest.mark.parametrize("driver", ["wsgi", "asgi"], indirect=True)
+def test_a_held_worker_whose_right_is_revoked_gets_no_job(new_hub):
+    hub = new_hub()
+    allowed, queue = {"runner"}, hub.server.queue("q")
+    hub.server.may_work(lambda user, queue: user in allowed)
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(Worker(hub).take, wait=15)
+        is_held(queue)
+        allowed.clear()
+        job = queue.submit()
+        assert held.result(PATIENCE) == [] and job.status().attempt == 0
+
+
+def test_a_number_stands_for_an_id_in_every_method(new_server):
+    queue = new_server().queue("q")
+    queue.submit("body", id=7)
+    assert (queue.job(7).id, queue.read(7).body, queue.retry(7), queue.drop(7)) == ("7", "body", 0, 1)
+
+
 class IdlePool:
     """Workers that are held in order. One that is woken shows in ``logins``, as it is checked again."""
 

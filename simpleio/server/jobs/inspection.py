@@ -1,5 +1,6 @@
 """An operator's view of a job queue, which needs only the store. Looking changes nothing."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -125,6 +126,7 @@ class JobQueueInspector(LogHandle):
 
     def read(self, id: str) -> QueuedJob:
         """A copy of one job, whatever its state. Raises KeyError."""
+        id = options.name("id", id, sys.maxsize)
 
         def read(queue: JobQueue) -> list[tuple[Entry, bytes]]:
             entries = list(look_up([id], queue).values())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from ...protocol.jobs import WorkRequest, WorkResponse
 from ..http.auth import permitted
 from ..log.records import RESERVED
 from ..rules import Rules
-from ..steps import UNHELD_PAUSE_S, Listen, Steps, TooLateToRefuse, Transact, WaitForNews, Woke
+from ..steps import UNHELD_PAUSE_S, AskAgain, Listen, Steps, TooLateToRefuse, Transact, WaitForNews, Woke
 from .queue import JobQueue, cancels_for, key_of
 
 TIMER_SLACK_S = 0.005  # so that the store's clock has surely reached the moment that was waited for
@@ -53,6 +54,13 @@ def answer(
     def look_again(queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
         return queue.look_again(request, user), queue.now, queue.next_move_at()
 
+    def may_still_work() -> Steps[bool]:
+        """Its login or its right may have been revoked. If the hook fails, the next request reports that."""
+        with suppress(Exception):
+            if may_work is not None and (yield from is_still_valid()):
+                return bool((yield AskAgain(lambda _: may_work(user, request.queue))))
+        return False
+
     response: WorkResponse | None
     response, nothing, arrived, next_move = yield Transact(key, hear)
     try:
@@ -60,7 +68,7 @@ def answer(
             until = min(hold, next_move - arrived + TIMER_SLACK_S) if request.free else hold
             woke = yield WaitForNews(until)
             is_worth_a_look = woke is Woke.NEWS or (woke is Woke.TIMEOUT and until < hold)
-            if not (is_worth_a_look and (yield from is_still_valid())):
+            if not (is_worth_a_look and (yield from may_still_work())):
                 break
             response, now, next_move = yield Transact(key, look_again)
             if woke is Woke.TIMEOUT:  # it is at least this old, so it may have arrived before it was heard
