@@ -25,7 +25,7 @@ from msgspec.structs import replace
 from .._foreign.connections import Caller, caller_of
 from .._system.threads import Alarm, join
 from ..delivery import Delivery
-from ..errors import Closed, Error, Expired, QueueFull, StoreError
+from ..errors import Closed, Error, QueueFull, StoreError
 from ..protocol.messages import Message
 from .kinds import KINDS
 from .log.log import Log
@@ -234,8 +234,6 @@ class Staging:
             try:
                 if self._sender.closed:
                     raise Closed("the server is closed")
-                if sent.ttl <= 0:
-                    raise Expired("its ttl ended before its transaction committed")
                 store()
             except Exception as error:
                 self._lost(sent, error)
@@ -260,7 +258,7 @@ class Staging:
 
     def _lost(self, sent: Sent, cause: Exception) -> None:
         error = cause if isinstance(cause, Error) else StoreError(f"the message was not stored: {cause!r}")
-        may_be_stored = not isinstance(error, QueueFull | Expired | Closed)
+        may_be_stored = not isinstance(error, QueueFull | Closed)
         if not self._sender.deliveries.fail([(id, may_be_stored, error) for id in _ids(sent)]):
             log.error("A message could not be sent after its transaction committed: %s", error)
 

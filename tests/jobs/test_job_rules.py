@@ -9,8 +9,9 @@ import pytest
 from msgspec import Raw
 from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
-from support import eventually, on_every_store
+from support import PATIENCE, eventually, on_every_store
 
+import simpleio
 from simpleio.protocol.jobs import Report, WorkRequest
 from simpleio.server import kinds, steps, stores
 from simpleio.server.jobs import inspection, workers
@@ -266,7 +267,10 @@ def test_submits_in_any_other_transaction(new_server):
         first = queue.submit("first", id="x", transaction=session)
         queue.submit("second", id="x", transaction=session)
         later = queue.submit("later", delay=600, transaction=session)
+        brief = queue.submit("brief", ttl=1e-6, transaction=session)
         assert queue.peek() == []
         session.commit()
+    with pytest.raises(simpleio.Expired):
+        brief.result(PATIENCE)
     assert first.status().state == later.status().state == "waiting"
     assert [each.body for each in queue.peek()] == ["first", "later"] and queue.status().delayed == 1

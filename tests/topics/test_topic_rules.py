@@ -297,6 +297,10 @@ def test_a_publish_in_a_postgres_transaction(site, postgres_server):
         assert reader.read() == []
     topic.publish("after the commit")
     assert reader.read() == ["state", 1, 2, "after the commit"]
+    with psycopg.connect(postgres_server.url) as connection:
+        topic.publish("just committed", key="other", transaction=connection)
+        time.sleep(0.3)  # so that the sender looks for the commit only now and then
+    assert topic.drop() == 5 and topic.history() == []
 
 
 def test_a_publish_in_any_other_transaction_may_pass_the_limits(new_site):

@@ -138,6 +138,7 @@ def topic_names(store: Store) -> list[str]:
 
 
 def drop(transactor: Transactor, key: str) -> int:
+    transactor.transact(key, Topic.accept_staged)
     count, before = 0, transactor.transact(key, lambda topic: topic.state.next)
     while (dropped := transactor.transact(key, partial(Topic.drop_before, number=before))) == ENTRIES_A_STEP:
         count += dropped
