@@ -51,6 +51,8 @@ first_time("s.1")
 with connection.transaction():
     ids["staged"] = server.send("staged", "staged", transaction=connection).id
     server.publish("news", "staged", transaction=connection)
+    server.send("ann", "staged later", transaction=connection)
+    server.send("bob", "staged later", transaction=connection)
     server.close()  # so that nobody moves them
 print(json.dumps(ids), flush=True)
 os._exit(0)
@@ -120,7 +122,7 @@ def test_it_opens_whole_after_a_tool_a_kill_and_a_race(programs, released, store
     sql(store, "CREATE PUBLICATION everything FOR ALL TABLES")
     sql(store, "CREATE FUNCTION simpleio.of_the_operator() RETURNS int LANGUAGE sql AS 'SELECT 1'")
     before = contents(store)
-    assert len(before["staged"]) == 3
+    assert len(before["staged"]) == 5
     for access in (Access.LOOK, Access.CHANGE):
         with (
             contextlib.closing(Visitor(store, access)) as tool,
@@ -144,7 +146,7 @@ def test_it_opens_whole_after_a_tool_a_kill_and_a_race(programs, released, store
     eventually(lambda: not sql(store, "SELECT 1 FROM simpleio.staged"))
     assert fetch(url, "staged") == [(ids["staged"], "staged")]
     for name in ("ann", "bob"):
-        assert [body for _, body in fetch(url, name)] == ["x" * 5000, "staged"]
+        assert [body for _, body in fetch(url, name)] == ["x" * 5000, "staged", "staged later"]
     with psycopg.connect(store) as connection:
         assert not server.first_time(simpleio.Message("s.1", None, None), connection)
     assert sql(store, "SELECT simpleio.of_the_operator()") == [(1,)]
@@ -174,7 +176,7 @@ def test_a_worker_of_this_format_fails_at_once_after_the_next_migration(store, n
     servers = [new_server() for _ in actions]
     for server in servers:
         server.online()
-    functions = "SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = 'simpleio'::regnamespace"
+    functions = "SELECT oid::regprocedure::text FROM pg_proc WHERE proname ~ '^v[0-9]+_'"
     drop = "DROP FUNCTION " + ", ".join(name for (name,) in sql(store, functions))
     sql(store, f"{drop}; UPDATE simpleio.simpleio_format SET version = 99")
     with psycopg.connect(store) as connection:

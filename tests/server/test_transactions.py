@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psycopg
 import pytest
@@ -315,6 +316,92 @@ def test_a_transaction_that_commits_after_a_later_one_is_not_skipped(alice, conn
     assert eventually(lambda: server._runtime().transact("alice", lambda box: box.state.aliased == 0))
 
 
+def bodies(server, user):
+    """A send moves what is staged first."""
+    server.send(user, "end")
+    return [message.body for message in server.mailbox(user).peek()][:-1]
+
+
+def test_a_key_ends_as_the_row_does_when_its_publisher_waited_for_the_row(new_server, connection, database):
+    connection.execute("CREATE TABLE orders AS SELECT 'new' AS status")
+    with psycopg.connect(database) as holder, psycopg.connect(database) as waiter:
+        with contextlib.closing(new_server()) as server:  # so that both are left for one move
+            holder.execute("UPDATE orders SET status = 'paid'")
+            server.topic("order").publish("shipped", key="status", transaction=waiter)
+            server.topic("order").publish("paid", key="status", transaction=holder)
+        with ThreadPoolExecutor(1) as pool:
+            update = pool.submit(waiter.execute, "UPDATE orders SET status = 'shipped'")
+            holder.commit()
+            update.result(PATIENCE)
+    history = eventually(new_server().topic("order").history)
+    assert [history[-1].body] == column(connection, "SELECT status FROM orders") == ["shipped"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+        "SET CONSTRAINTS ALL IMMEDIATE",
+    ],
+)
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_what_is_moved_together_is_in_order_of_commits_and_then_of_calls(
+    programs, new_server, database, setting, is_pooled
+):
+    url = programs.pgbouncer(database).url if is_pooled else database
+    connect = partial(psycopg.connect, url, prepare_threshold=None)
+    with connect() as last, connect() as first, contextlib.closing(new_server()) as server:
+        server.join("alice", "news")
+        server.join("bob", "news")
+        for connection, n in (last, 3), (first, 0):
+            connection.execute(setting)
+            server.send("alice", n, transaction=connection)
+            with connection.transaction(force_rollback=True):
+                server.send("alice", "rolled back", transaction=connection)
+            with connection.transaction():
+                server.publish("news", n + 1, transaction=connection)
+            server.send("alice", n + 2, transaction=connection)
+    reader = new_server()
+    assert (bodies(reader, "alice"), bodies(reader, "bob")) == ([0, 1, 2, 3, 4, 5], [1, 4])
+
+
+def test_calls_keep_their_order_when_constraints_are_checked_between_them(new_server, database):
+    with psycopg.connect(database) as connection, contextlib.closing(new_server()) as server:
+        for n in range(4):
+            server.send("alice", n, transaction=connection)
+            if n == 1:
+                connection.execute("SET CONSTRAINTS ALL IMMEDIATE")
+    assert bodies(new_server(), "alice") == [0, 1, 2, 3]
+
+
+def test_serializable_transactions_that_send_to_different_users_both_commit(new_server, database):
+    server = new_server()
+    with psycopg.connect(database) as one, psycopg.connect(database) as other:
+        one.isolation_level = other.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        for n in range(90):  # more than fit in a page
+            server.send("alice", n, transaction=one)
+        server.send("bob", 0, transaction=other)
+    assert (bodies(server, "alice"), bodies(server, "bob")) == (list(range(90)), [0])
+
+
+def test_a_caller_needs_no_right_to_update_or_to_the_ranks(new_server, connection, database):
+    server, role = new_server(), database.rpartition("/")[2]
+    server.join("alice", "news")
+    server.join("bob", "news")
+    connection.execute(f"""
+        CREATE ROLE {role}; GRANT USAGE ON SCHEMA simpleio TO {role}; SET search_path = simpleio;
+        GRANT SELECT ON records, entries, notes, members, staged TO {role};
+        GRANT INSERT ON staged, staged_for_many, first_times TO {role};
+        GRANT USAGE ON staged_numbers TO {role}; RESET search_path; SET ROLE {role}
+    """)
+    server.send("alice", 0, transaction=connection)
+    with connection.transaction():
+        assert server.first_time(MESSAGE, connection)
+        server.publish("news", 1, transaction=connection)
+    assert bodies(server, "alice") == [0, 1]
+
+
 def test_limits_are_checked_at_staging_and_the_move_never_refuses(serve, new_client, connection):
     running, seen = serve(max_mailbox=3, **ALICE), Seen()
     server = running.server
@@ -408,11 +495,13 @@ def test_old_records_and_published_bodies_are_pruned(alice, connection):
         connection.execute("UPDATE simpleio.first_times SET at = at - interval '31 days'")
         server.first_time(new, connection)
         server.publish("news", 1, transaction=connection)
-    assert seen.wait(1) == [1]
+        server.send("alice", 2, transaction=connection)
+    assert seen.wait(2) == [1, 2]
     eventually(lambda: not column(connection, "SELECT number FROM simpleio.staged"))
     server._runtime().store.stage.prune()
     left = "SELECT (SELECT count(*) FROM simpleio.staged_for_many) a, count(*) b FROM simpleio.first_times"
     eventually(lambda: column(connection, left) == [0, 1])  # it skips the rows that the sweep is pruning
+    assert column(connection, "SELECT number FROM simpleio.staged_ranks") == []
     with connection.transaction():
         assert (server.first_time(old, connection), server.first_time(new, connection)) == (True, False)
 

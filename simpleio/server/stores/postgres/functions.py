@@ -128,7 +128,11 @@ BEGIN
             -- The version does not show that another has moved them, if the record has been forgotten since.
             accepted := cardinality(taken)
                 = (SELECT count(*) FROM {schema}.staged WHERE owner = who AND number = ANY (taken));
-            DELETE FROM {schema}.staged WHERE accepted AND owner = who AND number = ANY (taken);
+            WITH gone AS (
+                DELETE FROM {schema}.staged WHERE accepted AND owner = who AND number = ANY (taken)
+                RETURNING number, sent IS NULL AS is_shared
+            ) DELETE FROM {schema}.staged_ranks
+            WHERE number = ANY (ARRAY(SELECT number FROM gone WHERE NOT is_shared));
         END IF;
 
         IF NOT accepted OR change IS NULL THEN
@@ -283,6 +287,7 @@ RETURNS TABLE (whole bigint, part bigint) {plpgsql} AS $$
 DECLARE
     place bigint := nextval('{schema}.staged_numbers');
 BEGIN
+    SET CONSTRAINTS {schema}.draw_rank DEFERRED;  -- the caller may have made all constraints immediate
     IF jsonb_array_length(owners) > 1 THEN
         INSERT INTO {schema}.staged_for_many VALUES (place, packed);
         packed := NULL;
@@ -310,12 +315,14 @@ BEGIN
     ) total;
 END $$;
 
+-- A row has no rank if it was staged in format 1, or with triggers off. Its number is from the same sequence.
 CREATE FUNCTION {prefix}staged_of(who bytea)
 RETURNS TABLE (place bigint, moment float8, packed bytea) {plpgsql} AS $$
 BEGIN
     RETURN QUERY SELECT number, made,
         coalesce(sent, (SELECT many.sent FROM {schema}.staged_for_many many WHERE many.number = s.number))
-    FROM {schema}.staged s WHERE owner = who ORDER BY number;
+    FROM {schema}.staged s WHERE owner = who
+    ORDER BY coalesce((SELECT rank FROM {schema}.staged_ranks r WHERE r.number = s.number), number);
 END $$;
 
 CREATE FUNCTION {prefix}staged_keys(most bigint) RETURNS SETOF bytea {plpgsql} AS $$
@@ -330,11 +337,13 @@ BEGIN
         SELECT key FROM {schema}.first_times WHERE at < now() - make_interval(secs => kept)
         LIMIT 50000 FOR UPDATE SKIP LOCKED
     ));
-    DELETE FROM {schema}.staged_for_many WHERE number = ANY (ARRAY(
-        SELECT number FROM {schema}.staged_for_many many
-        WHERE NOT EXISTS (SELECT FROM {schema}.staged s WHERE s.number = many.number AND s.sent IS NULL)
-        ORDER BY number LIMIT 50000 FOR UPDATE SKIP LOCKED
-    ));
+    WITH gone AS (
+        DELETE FROM {schema}.staged_for_many WHERE number = ANY (ARRAY(
+            SELECT number FROM {schema}.staged_for_many many
+            WHERE NOT EXISTS (SELECT FROM {schema}.staged s WHERE s.number = many.number AND s.sent IS NULL)
+            ORDER BY number LIMIT 50000 FOR UPDATE SKIP LOCKED
+        )) RETURNING number
+    ) DELETE FROM {schema}.staged_ranks WHERE number = ANY (ARRAY(SELECT number FROM gone));
 END $$;
 
 -- The announcements committed since a snapshot, and in a last row the snapshot to ask with next time.

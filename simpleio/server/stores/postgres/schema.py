@@ -61,6 +61,8 @@ CREATE INDEX ON {schema}.handled (at);
 
 # Workers of format 1 write to two tables without a function, so those get new names.
 # Where a publication covers a table, no row can be changed or deleted without a key or a replica identity.
+# The triggers give each staged call its rank: see `staging`. Their function has no number, so it stays with
+# them through a migration. It runs as its owner, so that callers need no right to `staged_ranks`.
 _FORMAT_2 = """
 ALTER TABLE {schema}.mailboxes RENAME TO records;
 ALTER TABLE {schema}.handled RENAME TO first_times;
@@ -69,6 +71,18 @@ CREATE INDEX ON {schema}.members (owner);
 ALTER TABLE {schema}.news REPLICA IDENTITY FULL;
 ALTER TABLE {schema}.simpleio_format REPLICA IDENTITY FULL;
 CREATE TABLE {schema}.heartbeats (origin text PRIMARY KEY, made float8 NOT NULL, requests jsonb NOT NULL);
+CREATE TABLE {schema}.staged_ranks (number bigint PRIMARY KEY, rank bigint NOT NULL);
+CREATE FUNCTION {schema}.draw_rank() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO {schema}.staged_ranks VALUES (NEW.number, nextval('{schema}.staged_numbers'));
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER draw_rank AFTER INSERT ON {schema}.staged INITIALLY DEFERRED
+FOR EACH ROW WHEN (NEW.sent IS NOT NULL) EXECUTE FUNCTION {schema}.draw_rank();
+CREATE CONSTRAINT TRIGGER draw_rank AFTER INSERT ON {schema}.staged_for_many INITIALLY DEFERRED
+FOR EACH ROW EXECUTE FUNCTION {schema}.draw_rank();
+REVOKE ALL ON FUNCTION {schema}.draw_rank() FROM PUBLIC;
 """
 
 #: Each makes its format's tables from those of the one before. A step that has been released never changes.

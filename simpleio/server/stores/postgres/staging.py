@@ -4,6 +4,10 @@ A staged row is only inserted, and nobody else sees it before its commit, so it 
 need. The store's ``commit`` deletes it in the step that appends its messages, and refuses any other append
 that would overtake it. Rows are always looked for afresh, because their numbers become visible out of order.
 
+Rows are moved in the order of their ranks. A deferred trigger draws one for each call as its transaction
+commits, while that still holds its locks, so a transaction that waited for one of them draws later. Ranks
+have a table that no caller reads, because an update of the staged row could fail serializable transactions.
+
 A publish stages its message once, and a small row for each member, so that members are kept in order and
 moved one by one, just as the users of a send are.
 
