@@ -11,7 +11,8 @@ changes needs. What they write before they come to the fence is never read.
    ordinary commit on that mark, so it happens once and whole. A damaged user keeps the mark, which reads as
    damage, and the old hash, for the operator.
 3. Each channel's set becomes a sorted set, which older workers cannot use. Its members are copied, and
-   then it is fenced.
+   then it is fenced. A channel with no members has no key to fence, so it stays empty to an older worker,
+   whoever joins it, until that worker next checks the format.
 """
 
 from collections.abc import Iterator, Sequence
