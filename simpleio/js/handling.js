@@ -7,6 +7,7 @@
 
 import { MessageTooLarge, Reject, Retry } from "./errors.js";
 import { encode, refusal } from "./messages.js";
+import { isNoReply } from "./values.js";
 /** @import { Answers } from "./answers.js" */
 /** @import { Inbox, Incoming } from "./inbox.js" */
 /** @import { Encoded, Message } from "./messages.js" */
@@ -131,9 +132,9 @@ export class Handling {
     }
     try {
       if (reply instanceof Reject) return refusal(id, reply.message, reply.data);
-      return encode({ type: "ack", id }, "body", reply);
+      return encode({ type: "ack", id }, "body", isNoReply(reply) ? null : reply);
     } catch (error) {
-      const fault = error instanceof MessageTooLarge ? "too large" : "not JSON";
+      const fault = error instanceof MessageTooLarge ? "too large" : "not JSON: return plain data, or nothing";
       return fail(`the handler ran, but its reply is ${fault}`, error);
     }
   }

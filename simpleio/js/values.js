@@ -79,6 +79,14 @@ function checkObject(value) {
   if (hidesData) throw new TypeError(`a ${value.constructor?.name} is not JSON: send its data, or give it toJSON`);
 }
 
+/** Whether a handler returned this only because it is an arrow, as `m => list.appendChild(item)` does: a Response,
+ * or an EventTarget of any frame. One with `toJSON`, or the application's own with fields, may be meant as data.
+ * @param {any} value */
+export function isNoReply(value) {
+  if (!(value?.dispatchEvent || value instanceof Response) || value.toJSON) return false;
+  return !Object.keys(value).length || !/\b(Object|EventTarget)\]/.test(Object.prototype.toString.call(value));
+}
+
 /** JSON.parse, except that an integer past Number.MAX_SAFE_INTEGER is a BigInt. @param {string} json */
 export function fromJson(json) {
   if (!MAY_HAVE_LARGE_INTEGER.test(json)) return JSON.parse(json);

@@ -117,6 +117,27 @@ def has(tab, bodies):
     return tab.js("got") == list(bodies)
 
 
+def test_an_arrow_that_returns_a_part_of_the_page_gives_no_reply(new_site, new_tab):
+    site = new_site()
+    tab = connected(new_tab(site.url + "login"))
+
+    def reply_of(expression):
+        tab.js(f"void client.on('arrow', () => {expression})")
+        return site.server.send("alice", event="arrow").result(PATIENCE)
+
+    for expression in [
+        "document.body.appendChild(document.createElement('li'))",
+        "Object.assign(document.createElement('li'), { expando: 1 })",
+        "document.body.appendChild(document.createElement('iframe')).contentDocument.body",
+        "document.body.animate([{ opacity: 0 }, { opacity: 1 }], 10)",
+        "fetch('/plain')",
+    ]:
+        assert reply_of(expression) is None
+    for expression in "new FormData()", "new File([], 'name')", "[document.body]":
+        with pytest.raises(simpleio.RemoteError, match="return plain data, or nothing"):
+            reply_of(expression)
+
+
 @pytest.mark.parametrize("stream", [True, False], ids=["streams", "polls"])
 def test_a_reload_in_mid_flow_loses_nothing(new_site, new_tab, stream):
     site = new_site(stream)

@@ -119,6 +119,27 @@ const scenarios = {
     assert.deepEqual(await client.send(whole, { event: "echo" }), expected);
   },
 
+  async incidentalReplies() {
+    let value;
+    client.on("reply", async () => value);
+    client.on("reject", () => Promise.reject(new Reject("no", { data: value })));
+    const failureOf = async event => outcome(await push(event));
+    const refused = ["RemoteError", "the handler ran, but its reply is not JSON: return plain data, or nothing", null];
+    for (const incidental of [new EventTarget(), AbortSignal.abort(), client, new Response("text")]) {
+      value = incidental;
+      assert.equal(await failureOf("reply"), null);
+      assert.deepEqual(await failureOf("reject"), refused);
+      await assert.rejects(client.send(incidental, { event: "echo" }), TypeError);
+      value = { incidental };
+      assert.deepEqual(await failureOf("reply"), refused);
+    }
+    value = new (class extends EventTarget { total = 7; })();
+    assert.deepEqual(await failureOf("reply"), refused);
+    for (value of [{ dispatchEvent: 1 }, new (class extends EventTarget { toJSON() { return 2; } })()]) {
+      await failureOf("reply");
+    }
+  },
+
   async largeIntegers() {
     const id = 1234567890123456789n;
     const large = [id, -id, 2n ** 53n, 10n ** 400n];

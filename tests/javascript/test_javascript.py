@@ -286,6 +286,12 @@ def test_large_integers_stay_exact(site):
     assert site.deliveries[0].result(PATIENCE) == id + 1
 
 
+def test_an_event_target_or_a_response_is_no_reply_unless_it_may_be_data(site):
+    node("incidentalReplies", site.url)
+    replies = [each.result() for each in site.deliveries if not each.exception(PATIENCE)]
+    assert replies == [None, None, None, None, {"dispatchEvent": 1}, 2]
+
+
 @pytest.mark.slow
 def test_published_messages_that_expire_in_the_inbox_are_missed_once(site):
     @site.server.on("publish")
