@@ -116,6 +116,18 @@ def kill_in_mid_migration(programs, url):
 
 
 @from_release
+def test_a_workers_account_keeps_its_rights(programs, released, store, new_server):
+    programs.run(PRELUDE + "server.send('u'); os._exit(0)", store, env=released)
+    role = f"Worker of {store.rpartition('/')[2]}"
+    sql(store, f'CREATE ROLE "{role}"; GRANT ALL ON ALL TABLES IN SCHEMA simpleio TO "{role}"')
+    new_server().check()
+    lacking = f"""SELECT tablename, what FROM pg_tables,
+    unnest(ARRAY['select', 'insert', 'update', 'delete']) what
+    WHERE schemaname = 'simpleio' AND NOT has_table_privilege('{role}', 'simpleio.' || tablename, what)"""
+    assert "heartbeats" in contents(store) and sql(store, lacking) == []
+
+
+@from_release
 @pytest.mark.slow
 def test_it_opens_whole_after_a_tool_a_kill_and_a_race(programs, released, store, serve, new_server):
     ids = json.loads(programs.run(PRELUDE + EVERY_STATE, store, env=released)[0])
