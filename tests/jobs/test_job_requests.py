@@ -113,6 +113,15 @@ class IdlePool:
         return [job["body"] for job in self.held[name].result(5)]
 
 
+def test_a_worker_that_fails_its_second_check_stays_in_line_once_no_job_is_left(serve, stack):
+    pool = IdlePool(serve, stack, "abc")
+    pool.revoked.update("bc")
+    job = pool.queue.submit(1)
+    assert pool.bodies("a") == [1] and eventually(lambda: "b" in pool.logins)
+    time.sleep(0.2)
+    assert not (pool.held["b"].done() or pool.held["c"].done()) and job.status().worker == "a"
+
+
 def test_a_submit_or_a_cancel_does_not_wake_the_whole_pool(serve, stack):
     pool = IdlePool(serve, stack, "abcde")
     job = pool.queue.submit(1)

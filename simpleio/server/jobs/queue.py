@@ -174,12 +174,21 @@ class JobQueue(Log[QueueState]):
         worker.held_until = 0.0
         return response or self.nothing()
 
-    def look_again(self, request: WorkRequest, user: str | None) -> WorkResponse | None:
-        """For a request that is being held. It renews nothing, since its worker may have died meanwhile."""
+    def look_again(
+        self, request: WorkRequest, user: str | None, may_take: bool = True
+    ) -> WorkResponse | None:
+        """For a request that is being held. It renews nothing, since its worker may have died meanwhile.
+
+        One that may not take jobs ends only if some are waiting. Its end wakes the next in line, so a line of
+        workers that fail only this second check would otherwise go round for ever.
+        """
         worker = self.state.workers.get(_name_of(request, user))
         if worker is None or worker.number != request.number or worker.held_until <= self.now:
             return self.nothing()
-        if (response := self._answer(worker, request)) is not None:
+        response = self._answer(worker, request if may_take else replace(request, free=0))
+        if not may_take and request.free and self.state.counts[WAITING]:
+            response = response or self.nothing()
+        if response is not None:
             worker.held_until = 0.0
         return response
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -51,8 +52,8 @@ def answer(
         response = queue.hear(request, user, hold if is_held else 0)
         return response, queue.nothing(), queue.now, math.inf if response else queue.next_move_at()
 
-    def look_again(queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
-        return queue.look_again(request, user), queue.now, queue.next_move_at()
+    def look_again(may_take: bool, queue: JobQueue) -> tuple[WorkResponse | None, float, float]:
+        return queue.look_again(request, user, may_take), queue.now, queue.next_move_at()
 
     def may_still_work() -> Steps[bool]:
         """Its login or its right may have been revoked. If the hook fails, the next request reports that."""
@@ -67,10 +68,10 @@ def answer(
         while response is None:
             until = min(hold, next_move - arrived + TIMER_SLACK_S) if request.free else hold
             woke = yield WaitForNews(until)
-            is_worth_a_look = woke is Woke.NEWS or (woke is Woke.TIMEOUT and until < hold)
-            if not (is_worth_a_look and (yield from may_still_work())):
+            if not (woke is Woke.NEWS or (woke is Woke.TIMEOUT and until < hold)):
                 break
-            response, now, next_move = yield Transact(key, look_again)
+            may_take = yield from may_still_work()
+            response, now, next_move = yield Transact(key, partial(look_again, may_take))
             if woke is Woke.TIMEOUT:  # it is at least this old, so it may have arrived before it was heard
                 arrived = min(arrived, now - until)
     except TooLateToRefuse:
