@@ -63,7 +63,7 @@ CREATE INDEX ON {schema}.handled (at);
 # Where a publication covers a table, no row can be changed or deleted without a key or a replica identity.
 # The triggers give each staged call its rank: see `staging`. Their function has no number, so it stays with
 # them through a migration. It runs as its owner, so that callers need no right to `staged_ranks`.
-# The new tables get the grants of `records`, for workers whose account is not the owner.
+# The new tables get the grants of `records`, for workers with another account than the one that migrates.
 _FORMAT_2 = """
 ALTER TABLE {schema}.mailboxes RENAME TO records;
 ALTER TABLE {schema}.handled RENAME TO first_times;
@@ -85,8 +85,8 @@ CREATE CONSTRAINT TRIGGER draw_rank AFTER INSERT ON {schema}.staged_for_many INI
 FOR EACH ROW EXECUTE FUNCTION {schema}.draw_rank();
 REVOKE ALL ON FUNCTION {schema}.draw_rank() FROM PUBLIC;
 DECLARE granted record; BEGIN
-    FOR granted IN SELECT privilege_type, grantee FROM pg_catalog.pg_class, aclexplode(relacl)
-    WHERE oid = '{schema}.records'::regclass LOOP
+    FOR granted IN SELECT privilege_type, grantee FROM pg_catalog.pg_class,
+    aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = '{schema}.records'::regclass LOOP
         EXECUTE concat('GRANT ', granted.privilege_type, ' ON {schema}.heartbeats, {schema}.staged_ranks TO ',
             CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END);
     END LOOP;
