@@ -24,6 +24,12 @@ def release_connections() -> None:
         connection.close()
 
 
+def recycle_connections() -> None:
+    """As Django does after a request: close those that have failed, or are older than ``CONN_MAX_AGE``."""
+    for connection in _idle_connections():
+        connection.close_if_unusable_or_obsolete()
+
+
 async def release_async_connections() -> None:
     """Likewise for the thread of the async ORM."""
     await _on_its_thread(release_connections)

@@ -132,9 +132,9 @@ def _attempt(work: Callable[[], object], complaint: str) -> BaseException | None
     return None
 
 
-def release_orm_connections() -> None:
+def recycle_orm_connections() -> None:
     """After users' code. A thread of ours may last for days, and nobody would replace a dead connection."""
-    _attempt(django_orm.release_connections, "A database connection could not be closed")
+    _attempt(django_orm.recycle_connections, "A database connection could not be closed")
 
 
 def join(threads: list[threading.Thread | None], timeout: float) -> None:
@@ -223,10 +223,11 @@ class Dispatcher:
                 report("A callback failed", error, self._log_limiter)
             if forks.generation != generation:  # the action forked, and this is the child
                 return
+        django_orm.release_connections()
 
     def _wait(self) -> bool:
         """Wait for an action. False if the thread is to end instead."""
-        release_orm_connections()
+        recycle_orm_connections()
         idle_since = time.monotonic()
         with self._wake:
             while not self._actions:

@@ -26,6 +26,7 @@ from .http.endpoint import Endpoint
 from .jobs.job import RunningJob
 from .jobs.worker import QueueWorker
 from .link.backoff import Backoff
+from .mailbox.phases import INTERRUPTED_CLOSE_S
 from .mailbox.protocol import Settings
 from .multiplexer import Multiplexer
 from .processes import Runtimes
@@ -360,7 +361,7 @@ class Client:
         return self.connect()
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self.close(1 if kind is KeyboardInterrupt else 5)
+        self.close(INTERRUPTED_CLOSE_S if kind is KeyboardInterrupt else 5)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Client cannot be pickled or copied: make one in each process, or at import")

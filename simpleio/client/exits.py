@@ -8,8 +8,8 @@ The invariant: in a process that has called `watch`, the functions given to `at_
 of these ways, and it still ends as it would have. SIGTERM is caught only while nobody else handles it, and
 the process dies of it within ``SIGTERM_FLUSH_S + SIGTERM_GRACE_S``, whatever those functions are waiting for.
 
-``atexit`` is too late for code that is still running on our threads. By then Python has shut its executors
-down, and may have removed temporary folders. So `watch_the_program` adds an earlier call.
+Our ``atexit`` function runs late, so that the program's own can still send. By then Python has shut its
+executors down, and has removed temporary folders. `watch_the_program` adds an earlier call, for jobs.
 
 This module knows nothing of clients. Its interface is `at_end`, `watch`, `watch_the_program`,
 `catch_sigterm` and `release_sigterm`.
@@ -24,9 +24,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum
-from functools import cache, partial
+from functools import cache
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -40,12 +40,11 @@ log = logging.getLogger("simpleio")
 SIGTERM_FLUSH_S = 5.0  # that the functions may take after SIGTERM
 SIGTERM_GRACE_S = 1.0  # after that, for them to log what is left
 
-_WAITER = "simpleio-exit"  # the name of a thread that waits for the program's
 _LOCK_HOLDERS = {"simpleio", "concurrent", "logging", "threading"}  # packages whose locks a flush needs
 
 
 class Ending(Enum):
-    PROGRAM = "program"  # its own threads have ended, and Python has yet to take anything down
+    PROGRAM = "program"  # its own threads have ended, and no exit function has run yet
     EXIT = "exit"
     SIGTERM = "SIGTERM"
 
@@ -69,13 +68,8 @@ def watch() -> None:
 @cache
 def watch_the_program() -> None:
     """Add `Ending.PROGRAM`, in this process and those that are forked from it."""
-
-    def main_thread_ended() -> None:
-        with contextlib.suppress(RuntimeError):  # no thread can be started, so `Ending.EXIT` has to do
-            _after_threads(partial(_exit, Ending.PROGRAM), but=interpreter_exit.executor_threads())
-
-    with contextlib.suppress(RuntimeError):  # likewise
-        interpreter_exit.before_executors_stop(main_thread_ended)
+    with contextlib.suppress(RuntimeError):  # the main thread has ended already
+        interpreter_exit.before_executors_stop(_main_thread_ended)
 
 
 def catch_sigterm() -> None:
@@ -108,7 +102,7 @@ class _Hooks:
     def __init__(self) -> None:
         self.terminating = threading.Lock()  # taken at SIGTERM, and never released
         self._overhearing = False
-        child_processes.at_child_exit(self, partial(_after_threads, _exit))
+        child_processes.at_child_exit(self, _exit_after_threads)
         if (celery := sys.modules.get("celery.signals")) is not None:
             # Move behind the program's own receivers, so that they can still send.
             celery.worker_process_shutdown.disconnect(_on_celery_shutdown)
@@ -161,27 +155,37 @@ def _exit(ending: Ending = Ending.EXIT) -> None:
             _await_death()
 
 
+def _main_thread_ended() -> None:
+    if set(_other_threads()) - interpreter_exit.executor_threads():  # the program goes on in those
+        atexit.register(_exit, Ending.PROGRAM)  # the last to be added is the first to run
+    else:
+        with contextlib.suppress(KeyboardInterrupt):  # or Python would wait for executors it never stops
+            _exit(Ending.PROGRAM)
+
+
+def _other_threads() -> list[threading.Thread]:
+    """Those that Python waits for."""
+    own = (threading.current_thread(), threading.main_thread())
+    return [thread for thread in threading.enumerate() if not thread.daemon and thread not in own]
+
+
 def _on_celery_shutdown(**_: object) -> None:
     _exit()
 
 
-def _after_threads(function: Callable[[], None], but: Iterable[threading.Thread] = ()) -> None:
-    """A program goes on after its main thread, for as long as it has others that are not daemons."""
-    passed_over = {threading.current_thread(), threading.main_thread(), *but}
-
-    def others() -> list[threading.Thread]:
-        threads = set(threading.enumerate()) - passed_over
-        return [each for each in threads if each.is_alive() and not each.daemon and each.name != _WAITER]
+def _exit_after_threads() -> None:
+    """multiprocessing may run its finalisers before it waits for the child's other threads."""
+    others = _other_threads()
 
     def finish() -> None:
-        while threads := others():
-            threads[0].join()
-        function()
+        for thread in others:
+            thread.join()
+        _exit()
 
-    if others():
-        threading.Thread(target=finish, name=_WAITER, daemon=False).start()
+    if others:
+        threading.Thread(target=finish, name="simpleio-exit", daemon=False).start()
     else:
-        function()
+        _exit()
 
 
 # SIGTERM

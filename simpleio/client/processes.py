@@ -19,6 +19,7 @@ from .._system.threads import log, spawn
 from ..delivery import Delivery
 from . import clock, exits
 from .config import Config
+from .mailbox.phases import EXIT_STALL_S, INTERRUPTED_CLOSE_S
 from .runtime import Runtime
 from .sending import Sending
 
@@ -114,12 +115,8 @@ def _flushing_on_sigterm() -> list[Runtime]:
 
 
 def _close_all(ending: exits.Ending) -> None:
-    if ending is exits.Ending.PROGRAM:  # the mailbox stays open, since exit functions may still send
-        runtimes = _open_runtimes()
-        for runtime in runtimes:
-            runtime.wind_up_for_exit(clock.now() + EXIT_FLUSH_S)
-        for runtime in runtimes:
-            runtime.delay_exit()
+    if ending is exits.Ending.PROGRAM:
+        _end_jobs(_open_runtimes())
     elif ending is exits.Ending.SIGTERM:
         runtimes = _flushing_on_sigterm()
         for runtime in runtimes:
@@ -127,6 +124,18 @@ def _close_all(ending: exits.Ending) -> None:
         _close_together(runtimes, exits.SIGTERM_FLUSH_S)
     else:
         _close_together(_open_runtimes(), EXIT_FLUSH_S)
+
+
+def _end_jobs(runtimes: list[Runtime]) -> None:
+    """All else stays open, since exit functions may still use it."""
+    try:
+        for runtime in runtimes:
+            runtime.end_jobs_within(EXIT_STALL_S)
+        for runtime in runtimes:
+            runtime.delay_exit()
+    finally:  # Ctrl-C cuts the waiting short
+        for runtime in runtimes:
+            runtime.end_jobs_within(INTERRUPTED_CLOSE_S)
 
 
 def _close_together(runtimes: list[Runtime], limit: float) -> None:

@@ -32,6 +32,7 @@ from .config import Config
 from .drivers import Driver, Host
 from .http.lanes import Hooks, Lanes
 from .http.transport import Transport
+from .jobs.worker import QueueWorker
 from .mailbox.attempts import COPY_LANES, Attempt, AttemptReport, Lane
 from .mailbox.phases import EXIT_STALL_S, ExitPatience, Phase
 from .mailbox.protocol import ClientProtocol
@@ -354,13 +355,15 @@ class Runtime:
             if not self.config.handlers:
                 self._core.halt()
 
-    def wind_up_for_exit(self, deadline: float) -> None:
+    def end_jobs_within(self, seconds: float) -> None:
         with self.lock:
-            self._wind_up_drivers(min(deadline, clock.now() + EXIT_STALL_S))
+            for driver in self.drivers:
+                if isinstance(driver, QueueWorker):
+                    driver.wind_up(clock.now() + seconds)
 
     def prepare_to_exit(self, deadline: float) -> ExitPatience:
         with self.lock:
-            self.wind_up_for_exit(deadline)
+            self._wind_up_drivers(min(deadline, clock.now() + EXIT_STALL_S))
             exit_patience = self._core.prepare_to_exit(deadline, clock.now())
             self.monitor.progressed()
             return exit_patience

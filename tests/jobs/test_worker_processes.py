@@ -116,6 +116,24 @@ def test_jobs_end_before_an_exit_takes_down_what_they_use(site, programs, ending
     assert first.result(PATIENCE) is True and second.status().state in ("waiting", "done")
 
 
+def test_ctrl_c_cuts_short_an_exit_that_waits_for_a_job(site, programs):
+    code = f"""{WORKER}
+    import signal
+    from concurrent.futures import ProcessPoolExecutor
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    (pool := ProcessPoolExecutor(1)).submit(int).result()
+    print("ending", flush=True)
+    """
+    job = site.server.queue("q").submit({"how": "sleep", "seconds": 60})
+    process = programs.python(code, site.url)
+    assert process.stdout.readline() == "started\n"
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "ending\n"
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=PATIENCE)[0] == "cancelled\n" and job.status().state == "waiting"
+
+
 def test_a_worker_outlives_the_main_thread_until_the_last_other_one_ends(site, programs):
     code = """
     import os, sys, tempfile, threading, time, simpleio

@@ -15,8 +15,9 @@ import msgspec
 from msgspec import Raw
 
 from ... import observer
+from ..._foreign import django_orm
 from ..._system import forks
-from ..._system.threads import Condition, release_orm_connections, report, spawn
+from ..._system.threads import Condition, recycle_orm_connections, report, spawn
 from ...errors import Error, ProtocolError, Retry
 from ...protocol.bodies.codec import parse
 from ...protocol.ids import new_token
@@ -163,13 +164,14 @@ class QueueWorker(Driver):
                 outcome = Report(claim.job.claim, error=f"the worker failed: {type(error).__name__}")
             if forks.generation != generation:  # the handler forked, and this is the child
                 return
-            release_orm_connections()
+            recycle_orm_connections()
             with self._lock:
                 self._core.finish(claim, outcome, clock.now())
                 self._idle += 1
                 del claim, outcome  # an idle thread keeps no body or result alive
                 self._progressed()
                 claim = self._next()
+        django_orm.release_connections()
 
     def _next(self) -> Claim | None:
         """Wait for a job. None if this thread is to end."""

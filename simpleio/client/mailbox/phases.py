@@ -16,6 +16,7 @@ from ..timings import Timings
 
 HELD_ACKS_WAIT_S = 1.0  # another implementation may read our last acks and still hold their request
 EXIT_STALL_S = 5.0  # that an exit waits for a server that is reachable and confirms nothing
+INTERRUPTED_CLOSE_S = 1.0  # that closing may take after Ctrl-C
 
 
 class Phase(Enum):
