@@ -11,7 +11,6 @@ own Condition, which ``concurrent.futures.wait`` takes before the table's lock, 
 import contextlib
 import contextvars
 import logging
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -25,7 +24,7 @@ from typing import Any, Protocol
 from ._foreign.futures import CANCELLED, FINISHED, PENDING, LazyFuture, wakes_a_loop
 from ._system.log_limits import LogLimiter
 from ._system.process import Birthplace
-from ._system.threads import Dispatcher, in_handler, patience
+from ._system.threads import Dispatcher, in_handler, new_lock, patience
 from .errors import Closed, Error, Expired, RemoteError, Timeout
 from .observer import Follower
 from .protocol.bodies.codec import Codec
@@ -270,7 +269,7 @@ class Deliveries:
         self.source = source
         self.before_wait = before_wait  # called with no lock held
         self.dispatcher = dispatcher
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.birthplace = Birthplace()
         self.pending: dict[str, Any] = {}  # by id; only this module knows the values
         self.followers: OrderedDict[str, Follower] = OrderedDict()  # by id: these outlive their deliveries

@@ -29,7 +29,7 @@ from . import forks
 from .access import Access, needs_migrating
 from .disk_space import LOG_KEPT, LOG_PAGES, PLENTY, TIGHT, DiskSpace, empty_log, pages
 from .process import PerProcess
-from .threads import RETRY_S, Alarm, Condition, join
+from .threads import RETRY_S, Alarm, Condition, join, new_lock
 
 T = TypeVar("T")
 
@@ -157,7 +157,7 @@ class Database:
         self._space = DiskSpace(path)
         self._pid = os.getpid()
         self._connection: sqlite3.Connection | None = None
-        self._in_use = threading.RLock()
+        self._in_use = new_lock()
         self._turn = Condition()
         self._writes: list[_Write] = []
         self._leader: int | None = None
@@ -216,11 +216,12 @@ class Database:
             while not write.done:
                 self._lead()
         finally:
+            if has_led := self._leader == me:
+                self._leader = None  # first, because an interrupt can land while the lock is being taken
             with self._turn:
                 if not write.done and write in self._writes:
                     self._writes.remove(write)
-                if self._leader == me:
-                    self._leader = None
+                if has_led:
                     self._turn.notify_all()
         if write.error is not None:
             raise write.error
@@ -430,7 +431,7 @@ class Database:
 # A connection that is open across a fork can lose committed rows, even if the child opens its own. So all
 # are closed first, and stay closed until the fork is over.
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
-_gate = PerProcess(threading.RLock)
+_gate = PerProcess(new_lock)
 _held = threading.local()
 
 

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from .._foreign.conditions import new_lock
+
 T = TypeVar("T")
 
 
@@ -40,7 +42,7 @@ class PerProcess(Generic[T]):
         except KeyError:
             pass
         pid = os.getpid()
-        with self._locks.setdefault(pid, threading.RLock()):
+        with self._locks.setdefault(pid, new_lock()):
             if pid not in self._values:
                 self._inherited += self._values.values()
                 self._locks, self._values = {pid: self._locks[pid]}, {}  # an ancestor's id can come again

@@ -22,6 +22,7 @@ from functools import partial
 
 from .._foreign import django_orm
 from .._foreign.conditions import Condition as Condition
+from .._foreign.conditions import new_lock as new_lock
 from . import forks
 from .log_limits import LogLimiter, kind_of
 

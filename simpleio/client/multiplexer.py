@@ -1,10 +1,10 @@
 """The user's view of the queues in which a client's messages and acks wait."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from .. import options
+from .._system.threads import new_lock
 from ..signals import Signal
 
 
@@ -34,7 +34,7 @@ class Multiplexer:
 
     def __init__(self, duration: float = 0) -> None:
         self.signals = MultiplexerSignals()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._items: list[Any] = []  # while it serves no client
         self._client: Callable[[], Holder] | None = None
         self.duration = duration

@@ -20,7 +20,7 @@ from .. import observer
 from .._system import forks
 from .._system.log_limits import limit_request_lines, requesting
 from .._system.process import Birthplace
-from .._system.threads import Afterwards, Condition, Dispatcher, join
+from .._system.threads import Afterwards, Condition, Dispatcher, join, new_lock
 from ..delivery import Delivery
 from ..errors import Closed, Error, ProtocolError
 from ..protocol.ids import new_token
@@ -58,7 +58,7 @@ class Runtime:
     ) -> None:
         self.config = config
         self.id = id
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         changed = Condition(self.lock)
         writer = self._writer = None if outbox is None else OutboxWriter(outbox, changed)
         journal = None if writer is None else writer.journal

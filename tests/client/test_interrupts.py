@@ -15,10 +15,12 @@ import pytest
 from support import PATIENCE, Seen, eventually
 
 import simpleio
+from simpleio._system.threads import new_lock
 
 FOLLOWED = (simpleio.__path__[0], threading.__file__)
 # Finalisers swallow exceptions. `closed` only reads, and each close asks it of every client made so far.
 PASSED_OVER = ("__del__", "_remove", "closed")
+TAKING_A_LOCK = getattr(type(new_lock()).__enter__, "__code__", None)  # where that is Python code
 KEPT = []  # as a REPL keeps the last traceback, so that no finaliser tidies up
 
 
@@ -28,6 +30,8 @@ def is_followed(frame, event):
         return False
     if frame.f_code is threading.Thread.start.__code__ and event == "c_return":
         return False
+    if frame.f_code is TAKING_A_LOCK and event == "return":
+        return False  # no signal is handled here, as system/test_locks.py shows with real ones
     while (frame := frame.f_back).f_code is not interrupt.__code__:
         if frame.f_code in (threading.Thread.start.__code__, weakref.finalize.__call__.__code__):
             return False

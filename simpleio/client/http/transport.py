@@ -11,7 +11,6 @@ import math
 import socket
 import ssl
 import struct
-import threading
 import time
 from collections.abc import Generator, Iterable
 from functools import partial
@@ -28,6 +27,7 @@ from urllib3.util import ssl_
 
 from ..._system import forks
 from ..._system.process import Birthplace
+from ..._system.threads import new_lock
 from ...errors import Error, ProtocolError, TransportError
 from ...protocol.bodies.codec import require_shallow
 from ...protocol.sse import EVENT_STREAM
@@ -87,7 +87,7 @@ class _Line:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._socket: socket.socket | None = None
         self._connection: Any = None
         self._birthplace = Birthplace()

@@ -8,7 +8,6 @@ import contextlib
 import json
 import math
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from itertools import groupby
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 
 from ..._system.access import Access
 from ..._system.database import Database
+from ..._system.threads import new_lock
 from ...protocol.formats import WIRES
 from ...queues import KEEP_FAILED_S, Queue, QueuedMessage, QueueStatus, readable
 from .file import FailedMessage, InUse, Outbox, kept_since
@@ -59,7 +59,7 @@ class OutboxHandle(Queue):
     def __init__(self, path: Path, owner: Owner | None = None) -> None:
         self._path = path
         self._owner = owner
-        self._changing = threading.RLock()  # or two threads would both retry one failure
+        self._changing = new_lock()  # or two threads would both retry one failure
 
     def __repr__(self) -> str:
         return f"<Outbox {self._path}>"

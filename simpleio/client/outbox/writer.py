@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..._system.threads import RETRY_S, Alarm, join, log
+from ..._system.threads import RETRY_S, Alarm, join, log, new_lock
 from ...errors import StoreError
 from ..mailbox.answers import Journal
 
@@ -31,7 +31,7 @@ class OutboxWriter:
         self._outbox = outbox
         self._changed = changed
         self._settled: dict[str, str | None] = {}  # and still in the file; with the error of one to keep
-        self._writing = threading.RLock()  # so that changes reach the file in their order
+        self._writing = new_lock()  # so that changes reach the file in their order
         self._alarm = Alarm("outbox", self._ring)
 
     @property
