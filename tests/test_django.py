@@ -225,6 +225,24 @@ with simpleio.testing.pair(user="ann") as (hub, client):
     assert out.split() == ["worked"] * 6
 
 
+def test_a_clients_handler_leaves_no_transaction_open(programs, postgres_server):
+    out = Project(programs, on_postgres(postgres_server)).script("""
+import simpleio.testing
+from django.db import connection
+
+def lock_and_leave(_):
+    connection.set_autocommit(False)
+    connection.cursor().execute("SELECT pg_advisory_xact_lock(1)")
+
+with simpleio.testing.pair(user="ann") as (hub, client):
+    client.on()(lock_and_leave)
+    hub.send("ann").result(20)
+    connection.cursor().execute("SET lock_timeout = '20s'; SELECT pg_advisory_xact_lock(1)")
+    print("locked")
+""")
+    assert out == "locked\n"
+
+
 def test_asgi_refuses_its_arguments_in_another_order(new_server):
     with pytest.raises(TypeError, match="get_asgi_application"):
         simpleio.django.asgi("/messages", new_server(), print)

@@ -25,9 +25,16 @@ def release_connections() -> None:
 
 
 def recycle_connections() -> None:
-    """As Django does after a request: close those that have failed, or are older than ``CONN_MAX_AGE``."""
-    for connection in _idle_connections():
-        connection.close_if_unusable_or_obsolete()
+    """As Django does after a request, for a thread of ours that has run handlers.
+
+    A connection that was left out of autocommit would keep its locks for good. pytest-django leaves one so,
+    if a test ends while it is being opened.
+    """
+    for connection in _open_connections():
+        if connection.autocommit and connection.settings_dict["CONN_MAX_AGE"] != 0:
+            connection.close_if_unusable_or_obsolete()
+        elif not connection.in_atomic_block:
+            connection.close()
 
 
 async def release_async_connections() -> None:
@@ -65,6 +72,10 @@ def _drop_dead_connections() -> None:
 
 
 def _idle_connections() -> Iterator[Any]:
+    return (connection for connection in _open_connections() if connection.autocommit)
+
+
+def _open_connections() -> Iterator[Any]:
     for connection in sys.modules["django.db"].connections.all(initialized_only=True) if is_loaded() else ():
-        if connection.connection is not None and connection.autocommit:
+        if connection.connection is not None:
             yield connection
