@@ -118,10 +118,10 @@ def test_jobs_end_before_an_exit_takes_down_what_they_use(site, programs, ending
 
 def test_ctrl_c_cuts_short_an_exit_that_waits_for_a_job(site, programs):
     code = f"""{WORKER}
-    import signal
+    import multiprocessing, signal
     from concurrent.futures import ProcessPoolExecutor
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    (pool := ProcessPoolExecutor(1)).submit(int).result()
+    (pool := ProcessPoolExecutor(1, multiprocessing.get_context("fork"))).submit(int).result()
     print("ending", flush=True)
     """
     job = site.server.queue("q").submit({"how": "sleep", "seconds": 60})
