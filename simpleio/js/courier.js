@@ -1,8 +1,9 @@
 /**
  * Sends the messages that other pages have left: in the outbox, or in a handover that no client here has taken.
  *
- * It speaks as the client that wrote them, with its id, its run and its stream. So the server runs none twice, and
- * nobody is displaced, even if that page is alive after all or several tabs do this at once. It needs no lock.
+ * It speaks as the client that wrote them, with its id, its run and its stream. So the server runs none twice,
+ * even if that page is alive after all or several tabs do this at once. It needs no lock. But a run that the server
+ * has never heard of counts as the newest, and so can displace a later page that has taken over the id.
  */
 
 import { load, since, store } from "./browser.js";

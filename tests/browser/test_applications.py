@@ -65,12 +65,14 @@ const clients = [0, 1].map(which => {
   });
   client.addEventListener("login", () => (isStale = true));
   client.addEventListener("connected", () => (client.knowsItsUser = true));
+  // Another tab's courier can close it, as rare-cases.rst says. Its later sends are refused at once.
+  client.addEventListener("error", ({ error }) => (client.isDisplaced ||= error.status === 409));
   client.connect();
   return client;
 });
-window.isReady = () => clients.every(client => client.connected);
+window.isReady = () => clients.every(client => client.connected || client.isDisplaced);
 window.write = () => clients.flatMap((client, which) => {
-  if (isStale || !client.knowsItsUser) return [];
+  if (isStale || !client.knowsItsUser || client.isDisplaced) return [];
   const body = [document.title, `${page} ${which}`, count++];
   client.send(body, { event: "up" });
   return [body];
