@@ -73,7 +73,7 @@ export class Client extends /** @type {new () => Events} */ (EventTarget) {
     /** @type {Session} */
     const session = new Session(runtime, transport, options.clientId, {
       stream: () => sender.stream,
-      position: () => ({ ...sender.position, ...inbox.position }),
+      fields: () => ({ ...sender.position, ...inbox.position }),
       onResponse: () => {
         this.#page?.hideLast();
         this.#page?.outbox.changed();

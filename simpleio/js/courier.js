@@ -1,9 +1,9 @@
 /**
  * Sends the messages that other pages have left: in the outbox, or in a handover that no client here has taken.
  *
- * It speaks as the client that wrote them, with its id, its run and its stream. So the server runs none twice,
- * even if that page is alive after all or several tabs do this at once. It needs no lock. But a run that the server
- * has never heard of counts as the newest, and so can displace a later page that has taken over the id.
+ * It speaks as the client that wrote them, with its id, its run and its stream. So the server runs none twice, even
+ * if that page is alive after all or several tabs do this at once. It needs no lock. Its requests say `courier`, so
+ * they never take the id from a later page, and its goodbye is not taken for that page's.
  */
 
 import { load, since, store } from "./browser.js";
@@ -13,7 +13,6 @@ import { Runtime } from "./runtime.js";
 import { Sender, leftBehind } from "./sender.js";
 import { Session } from "./session.js";
 /** @import { Area } from "./browser.js" */
-/** @import { TransportError } from "./errors.js" */
 /** @import { Handover, Saved } from "./handover.js" */
 /** @import { Login } from "./login.js" */
 /** @import { Outbox } from "./outbox.js" */
@@ -34,9 +33,10 @@ export class Courier {
 
   async step() {
     const { runtime, handover, outbox } = this.#parts;
-    for (const key of outbox.due) await this.#deliver("localStorage", key);
+    const { due } = outbox;
+    for (const key of due) await this.#deliver("localStorage", key);
     for (const key of handover.leftovers) await this.#deliver("sessionStorage", key);
-    await runtime.pause(LOOK_EVERY_S);
+    if (outbox.due.every(key => due.includes(key))) await runtime.pause(LOOK_EVERY_S);
   }
 
   /** @param {Area} area @param {string} key */
@@ -61,7 +61,7 @@ export class Courier {
     let isSameUser = true;
     /** @type {Session} */
     const session = new Session(runtime, transport, own.chosenId, {
-      position: () => sender.position,
+      fields: () => ({ ...sender.position, courier: true }),
       stream: () => sender.stream,
       onLogin: name => (isSameUser = name === account),
     });
@@ -88,8 +88,6 @@ export class Courier {
       if (!session.isOpen) await session.request({}, [], {});
       const mayReturn = isSameUser && (sender.size || age <= KNOWN_FOR_S);
       await session.request({ bye: true, ...(mayReturn && session.leaving(sender.size > 0)) }, [], {});
-    } catch (error) {
-      if (/** @type {TransportError} */ (error).status !== 409) throw error; // or a newer page has taken them over
     } finally {
       events.removeEventListener("error", report); // the rest stay in their record, and this only ends their timers
       sender.failAll(leftBehind);

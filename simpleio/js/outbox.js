@@ -3,7 +3,7 @@
  *
  * Each stream has a record, which is rewritten after every change and every response. So a record is due for
  * sending once it is marked as left, or has not been rewritten for a while. A stream is written only once the server
- * has said whose it is.
+ * has said whose it is. Its record names the stream that it comes `after`, and is not due until that one is sent.
  */
 
 import { keysIn, load, since, store } from "./browser.js";
@@ -36,7 +36,7 @@ export class Outbox {
   get due() {
     return keysIn("localStorage", this.#prefix).filter(key => {
       const record = load("localStorage", key);
-      return record && (record.isLeft || since(record.at) > SILENT_FOR_S);
+      return record && (record.isLeft || since(record.at) > SILENT_FOR_S) && !this.#queueOf(record.after).length;
     });
   }
 
@@ -59,10 +59,12 @@ export class Outbox {
     this.#isFull = false;
     this.#writtenAt = Date.now();
     this.#written = sender.save().filter(each => each.login === sender.login);
-    for (const stream of this.#written) {
-      const record = { id: session.clientId, run: session.run, at: this.#writtenAt, isLeft, streams: [stream] };
-      if (!stream.queue.length) this.erase([stream]);
-      else if (!storeWhatFits("localStorage", this.#prefix + stream.stream, record)) this.#isFull = true;
+    this.erase(this.#written.filter(each => !each.queue.length));
+    let after = "";
+    for (const stream of this.#written.filter(each => each.queue.length)) {
+      const record = { id: session.clientId, run: session.run, at: this.#writtenAt, isLeft, after, streams: [stream] };
+      if (!storeWhatFits("localStorage", this.#prefix + stream.stream, record)) this.#isFull = true;
+      after = stream.stream;
     }
     if (this.#isFull && !wasFull) {
       runtime.emit("error", new QueueFull("storage is full or blocked, so some messages will not outlive this tab"));
@@ -72,9 +74,7 @@ export class Outbox {
   /** Lets go of what another page has settled while this one was away, whose outcomes are unknown here. */
   catchUp() {
     for (const { stream, queue } of this.#written.splice(0)) {
-      /** @type {SavedStream["queue"]} */
-      const left = load("localStorage", this.#prefix + stream)?.streams[0].queue ?? [];
-      const kept = new Set(left.map(each => each.id));
+      const kept = new Set(this.#queueOf(stream).map(each => each.id));
       for (const { id } of queue) if (!kept.has(id)) this.#parts.sender.abandon(id);
     }
   }
@@ -83,4 +83,7 @@ export class Outbox {
   erase(streams) {
     for (const { stream } of streams) store("localStorage", this.#prefix + stream, null);
   }
+
+  /** @param {string} stream @returns {SavedStream["queue"]} */
+  #queueOf(stream) { return load("localStorage", this.#prefix + stream)?.streams[0].queue ?? []; }
 }

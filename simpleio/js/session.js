@@ -17,7 +17,7 @@ import { token } from "./values.js";
 /**
  * @typedef {object} SessionHooks What every request needs of the other parts, and what any answer may tell them.
  * @property {() => string} stream
- * @property {() => {floor: number, cursor?: string, rewinds?: number}} position
+ * @property {() => {floor: number, cursor?: string, rewinds?: number, courier?: boolean}} fields
  * @property {(name: string, alias: string) => void} onLogin
  * @property {() => void} [onResponse]
  * @property {(latest: number) => void} [onLatest] The number of the mailbox's latest message.
@@ -73,7 +73,7 @@ export class Session {
       run: this.run,
       stream: this.#hooks.stream(),
       session: this.#id,
-      ...this.#hooks.position(),
+      ...this.#hooks.fields(),
       chosen: this.chosenId !== undefined,
       poll: false,
       ...fields,

@@ -65,14 +65,12 @@ const clients = [0, 1].map(which => {
   });
   client.addEventListener("login", () => (isStale = true));
   client.addEventListener("connected", () => (client.knowsItsUser = true));
-  // Another tab's courier can close it, as rare-cases.rst says. Its later sends are refused at once.
-  client.addEventListener("error", ({ error }) => (client.isDisplaced ||= error.status === 409));
   client.connect();
   return client;
 });
-window.isReady = () => clients.every(client => client.connected || client.isDisplaced);
+window.isReady = () => clients.every(client => client.connected);
 window.write = () => clients.flatMap((client, which) => {
-  if (isStale || !client.knowsItsUser || client.isDisplaced) return [];
+  if (isStale || !client.knowsItsUser) return [];
   const body = [document.title, `${page} ${which}`, count++];
   client.send(body, { event: "up" });
   return [body];
@@ -274,6 +272,45 @@ def test_an_outbox_waits_for_its_own_user_and_is_then_erased(site, new_tab, opti
     eventually(lambda: not outbox_of(tab))
     assert site.got == alices("ran", "waited") and ids == [id]
     assert tab.js("client.send(null, { event: 'who' })") == "alice"
+
+
+def leave_and_return(tab):
+    """As through the back/forward cache, which browsers use when they like. A run and a stream begin."""
+    tab.js("['pagehide', 'pageshow'].forEach(type => dispatchEvent(new Event(type)))")
+
+
+def test_a_tab_that_sends_what_a_page_left_does_not_close_the_page_that_has_its_id_now(site, new_tab):
+    tab = loaded(new_tab(site.url))
+    id = tab.js("start({ outbox: true })")
+    site.outage = "requests"
+    leave_and_return(tab)  # so the server never hears of this run
+    send(tab, "left")
+    left = reload(tab).js("Object.entries(localStorage).find(([key]) => key.startsWith('simpleio outbox'))")
+    site.outage = None
+    assert tab.js("start({ outbox: true })") == id
+
+    other = loaded(new_tab(site.url))
+    other.js("localStorage.setItem(...arguments)", *left)  # it read the record before the new page erased it
+    other.js("start()")
+    eventually(lambda: not outbox_of(other))
+    tab.js("client.send('later', { event: 'up' })")
+    site.server.send("alice", 1, "n")
+    eventually(lambda: tab.js("got") == [1])
+    assert site.got == alices("left", "later") and tab.js("events") == []
+
+
+@in_both
+def test_what_a_closed_tab_wrote_between_its_returns_arrives_in_order(site, new_tab):
+    tab = loaded(new_tab(site.url))
+    tab.js("start({ outbox: true })")
+    site.outage = "requests"
+    for number in range(8):
+        send(tab, number)
+        leave_and_return(tab)
+    tab.driver.close()
+    site.outage = None
+    loaded(new_tab(site.url)).js("start()")
+    assert site.got.wait(8) == alices(*range(8))
 
 
 @in_both

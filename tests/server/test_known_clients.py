@@ -146,6 +146,32 @@ def test_a_page_with_a_chosen_id_stays_online_as_others_do_and_keeps_its_place(s
 
 
 @on_every_store
+@pytest.mark.parametrize("is_known", [True, False], ids=["a displaced run", "a run never heard of"])
+def test_a_courier_has_its_messages_run_and_leaves_the_id_to_the_run_that_has_it(site, is_known):
+    ran = []
+    site.on()(lambda message: ran.append(message.body))
+    earlier = Peer(site, id="page", chosen=False).fields["run"]
+    page = Peer(site, id="page", chosen=False)
+    run = earlier if is_known else "unheard"
+    courier = Peer(site, id="page", chosen=False, stream=run, run=run, courier=True)
+    for _ in range(2):
+        courier.post({"type": "user", "id": f"{run}.1", "body": "left"}, poll=False)
+    courier.close()
+    site.send("alice", "mail")
+    assert site.online() == ["alice"] and page.drain() == ["mail"] and not page.missed and ran == ["left"]
+
+
+@on_our_clock
+def test_a_courier_does_not_displace_a_page_that_is_in_an_outage(site, skip):
+    page = Peer(site, id="page", chosen=False)
+    skip(60, site)
+    courier = Peer(site, id="page", chosen=False, courier=True)
+    assert "session" in courier.greeting and site.online() == []
+    site.send("alice", "mail")
+    assert page.drain() == ["mail"] and not page.missed
+
+
+@on_every_store
 def test_forget_removes_a_client_or_a_user(site):
     phone, _ = Peer(site, id="phone"), Peer(site, id="laptop").close()
     site.join("alice", "room"), site.join("bob", "room")

@@ -59,7 +59,10 @@ def find(box: Mailbox, request: Request) -> tuple[KnownClient | None, Session | 
 
 
 def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[KnownClient, Session] | None:
-    """Note that this client is live. None if its session is unknown. Raises TransportError."""
+    """Note that this client is live. None if its session is unknown. Raises TransportError.
+
+    A courier speaks for a run that has left. If another run has the id, the courier only gets its session.
+    """
     state, extra, now = box.state, request.extra, box.now
     if extra.session is None:
         _keep_visitors_out(box, request, anonymous)
@@ -67,7 +70,7 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[KnownClient,
     if extra.session is not None and (session is None or session.token != extra.session):
         return None
     live = client is not None and client.live_until > now
-    if client is not None and live and run_of(request) in client.run.displaced:
+    if client is not None and live and run_of(request) in client.run.displaced and not extra.courier:
         raise TransportError("displaced: a newer live client has the same client id; give each its own", 409)
     if not live:
         _require_room(box, client)
@@ -75,7 +78,8 @@ def admit(box: Mailbox, request: Request, anonymous: bool) -> tuple[KnownClient,
     session = session or _open_session(box, client, extra.stream or "")
     session.seen, client.anonymous = now, anonymous
     if client.run.token != run_of(request):
-        if live and extra.session is None:  # it may be a late copy, so it must first use its session
+        may_be_late_copy = live and extra.session is None  # so it must first use its session
+        if may_be_late_copy or extra.courier:
             return client, session
         _take_over(box, client, run_of(request))
     moves.set_receiving(box, client, extra.receive)

@@ -228,13 +228,14 @@ class Exchange:
             return turn
         client, session = admitted
         turn.session = session.token if request.extra.stream else None
+        has_the_id = client.run.token == clients.run_of(request)
         if not self._greets:
             if request.acks:
                 moves.acknowledge(box, client, request.acks)
             turn.progress = self._batch.begin(box, session, isolated)
-            if request.extra.bye:
+            if request.extra.bye and has_the_id:
                 clients.dismiss(box, client, session)
-        if self.polls and client.run.token == clients.run_of(request):
+        if self.polls and has_the_id:
             self._poll.begin(box, client, held)
             if turn.progress.next is None and not turn.progress.needs_isolation:
                 return self._look(turn, False, box)
