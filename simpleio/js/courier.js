@@ -84,6 +84,7 @@ export class Courier {
         await (session.isReady ? sender.post() : session.request({}, [], {}));
       }
       note();
+      if (sender.size && !isStillLeft()) return; // a goodbye's floor would erase replies that its page is owed
       if (isOurId || runtime.clock.offset === null || !this.hasWork() || ours.isAway) return;
       if (!session.isOpen) await session.request({}, [], {});
       const mayReturn = isSameUser && (sender.size || age <= KNOWN_FOR_S);

@@ -132,7 +132,10 @@ export class Page {
       inbox.forget();
       this.handover.resume();
     }
-    if (wasAway) this.outbox.catchUp();
+    if (wasAway) {
+      this.outbox.catchUp();
+      this.outbox.write(false); // so that a courier stops, and settles nothing more that we are waiting for
+    }
     runtime.wake();
   }
 }

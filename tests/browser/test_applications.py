@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import threading
 import time
 from collections import Counter, defaultdict
 
@@ -297,6 +298,33 @@ def test_a_tab_that_sends_what_a_page_left_does_not_close_the_page_that_has_its_
     site.server.send("alice", 1, "n")
     eventually(lambda: tab.js("got") == [1])
     assert site.got == alices("left", "later") and tab.js("events") == []
+
+
+@pytest.mark.parametrize("is_online", [True, False], ids=["online", "offline"])
+def test_a_page_that_returns_while_another_tab_sends_for_it_learns_the_real_outcome(site, new_tab, is_online):
+    began, may_end = threading.Event(), threading.Event()
+
+    @site.server.on("pay")
+    def pay(message):
+        began.set()
+        may_end.wait(PATIENCE)
+        raise simpleio.Reject("declined")
+
+    tab = loaded(new_tab(site.url))
+    tab.js("start({ outbox: true })")
+    tab.js("void (window.online = fetch, window.fetch = () => Promise.reject(new TypeError('offline')))")
+    tab.js("void (window.outcome = client.send(1, { event: 'pay' }).catch(error => error.name))")
+    send(tab, "behind it")
+    tab.js("dispatchEvent(new Event('pagehide'))")
+    other = loaded(new_tab(site.url))
+    other.js("void make().connect()")
+    assert began.wait(PATIENCE)
+    tab.js("(arguments[0] && (window.fetch = online), dispatchEvent(new Event('pageshow')))", is_online)
+    time.sleep(1.2)  # so the answer to the other tab ends at this message
+    may_end.set()
+    time.sleep(0.5)  # for whatever that tab says next
+    tab.js("(window.fetch = online, dispatchEvent(new Event('online')))")
+    assert tab.js("outcome") == "RemoteError" and site.got.wait(1) == alices("behind it")
 
 
 @in_both
