@@ -175,15 +175,18 @@ def _on_celery_shutdown(**_: object) -> None:
 
 def _exit_after_threads() -> None:
     """multiprocessing may run its finalisers before it waits for the child's other threads."""
-    others = _other_threads()
+    name = "simpleio-exit"
+
+    def running() -> list[threading.Thread]:
+        return [thread for thread in _other_threads() if thread.is_alive() and thread.name != name]
 
     def finish() -> None:
-        for thread in others:
-            thread.join()
+        while threads := running():  # each may start others
+            threads[0].join()
         _exit()
 
-    if others:
-        threading.Thread(target=finish, name="simpleio-exit", daemon=False).start()
+    if running():
+        threading.Thread(target=finish, name=name, daemon=False).start()
     else:
         _exit()
 

@@ -213,6 +213,18 @@ assert before == [signal.getsignal(number) for number in (signal.SIGINT, signal.
     assert bodies(got) == [1]
 
 
+def test_a_child_sends_from_a_thread_that_starts_after_its_target_has_returned(programs, got, env):
+    code = """
+def child():
+    client.connect()
+    threading.Timer(0.3, threading.Timer(0.5, client.send, [1]).start).start()
+process = multiprocessing.get_context("fork").Process(target=child)
+process.start(), process.join()
+"""
+    programs.run(PRELUDE + code, env=env)
+    assert bodies(got) == [1]
+
+
 def test_a_dropped_client_warns_delivers_and_ends(running, got, protocol):
     before = our_threads()
     with pytest.warns(ResourceWarning, match="unclosed client"):
