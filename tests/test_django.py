@@ -225,6 +225,27 @@ with simpleio.testing.pair(user="ann") as (hub, client):
     assert out.split() == ["worked"] * 6
 
 
+def test_a_clients_handlers_replace_a_connection_that_grew_old_while_they_were_idle(
+    programs, postgres_server
+):
+    out = Project(programs, on_postgres(postgres_server, CONN_MAX_AGE=1)).script("""
+import time, simpleio.testing
+from django.db import connection
+
+def backend(_):
+    return connection.cursor().execute("SELECT pg_backend_pid()").fetchone()[0]
+
+with simpleio.testing.pair(user="ann") as (hub, client):
+    hub.may_work(lambda user, queue: True)
+    client.work("q")(backend)
+    client.on()(backend)
+    before = hub.queue("q").submit(1).result(20), hub.send("ann").result(20)
+    time.sleep(1.2)
+    print(hub.queue("q").submit(1).result(20) in before, hub.send("ann").result(20) in before)
+""")
+    assert out == "False False\n"
+
+
 def test_a_clients_handler_leaves_no_transaction_open(programs, postgres_server):
     out = Project(programs, on_postgres(postgres_server)).script("""
 import simpleio.testing

@@ -25,7 +25,7 @@ def release_connections() -> None:
 
 
 def recycle_connections() -> None:
-    """As Django does after a request, for a thread of ours that has run handlers.
+    """As Django does before and after a request, for a thread of ours that runs handlers.
 
     A connection that was left out of autocommit would keep its locks for good. pytest-django leaves one so,
     if a test ends while it is being opened.

@@ -134,7 +134,7 @@ def _attempt(work: Callable[[], object], complaint: str) -> BaseException | None
 
 
 def recycle_orm_connections() -> None:
-    """After users' code. A thread of ours may last for days, and nobody would replace a dead connection."""
+    """Around users' code. A thread of ours may last for days, and nobody would replace a dead connection."""
     _attempt(django_orm.recycle_connections, "A database connection could not be closed")
 
 
@@ -236,7 +236,8 @@ class Dispatcher:
                     self.thread = None
                     return False
                 sleep_until(self._wake, idle_since + self._stay)
-            return True
+        recycle_orm_connections()  # they may have grown old meanwhile
+        return True
 
 
 class Alarm:

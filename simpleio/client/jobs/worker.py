@@ -155,6 +155,7 @@ class QueueWorker(Driver):
         with self._lock:
             claim = self._next() if self.owns_this_thread else None  # see `spawn`
         while claim is not None:
+            recycle_orm_connections()
             try:
                 outcome = report_of(claim, self._run(claim))
             except Exception as error:  # of logging or telemetry, say. The slot must not be lost
