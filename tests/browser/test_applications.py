@@ -139,6 +139,14 @@ def outbox_of(tab):
     ]
 
 
+def age_what_was_not_left(tab):
+    """As two minutes do. Firefox may end a closing tab before it has marked its records, like a crash."""
+    tab.js("""Object.keys(localStorage).filter(key => key.startsWith("simpleio outbox")).forEach(key => {
+      const record = JSON.parse(localStorage[key]);
+      if (!record.isLeft) localStorage[key] = JSON.stringify({ ...record, at: record.at - 121_000 });
+    })""")
+
+
 def send(tab, *bodies, client="client"):
     tab.js(f"arguments[0].forEach(body => {client}.send(body, {{ event: 'up' }}))", bodies)
 
@@ -337,7 +345,8 @@ def test_what_a_closed_tab_wrote_between_its_returns_arrives_in_order(site, new_
         leave_and_return(tab)
     tab.driver.close()
     site.outage = None
-    loaded(new_tab(site.url)).js("start()")
+    age_what_was_not_left(tab := loaded(new_tab(site.url)))
+    tab.js("start()")
     assert site.got.wait(8) == alices(*range(8))
 
 
@@ -491,6 +500,7 @@ def test_a_random_walk_loses_repeats_and_leaks_nothing(site, new_tab, seed):
         walk.close(tab)
     site.outage = None
     plain = new_tab(site.url + "plain")
+    age_what_was_not_left(plain)
 
     def shown():
         return plain.js(
