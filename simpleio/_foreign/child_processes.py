@@ -4,21 +4,40 @@ They are looked up, not imported: one that is not loaded does not run us.
 """
 
 import sys
+import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 
+from . import interpreter_exit
+
 
 def at_child_exit(owner: object, function: Callable[[], None]) -> None:
-    """A child skips ``atexit``, and forgets the finalisers of its own imports. ``owner`` must stay alive."""
+    """Have it called once a child's own threads have ended. ``owner`` must stay alive.
+
+    A child skips ``atexit``, and forgets the finalisers of its own imports. Before Python 3.13 it may run its
+    finalisers first and wait for its threads afterwards, so such a thread can come too late to add one.
+    """
     if (util := sys.modules.get("multiprocessing.util")) is None:
         return
 
+    def finalise() -> None:
+        interpreter_exit.wait_for_threads()
+        function()
+
     def add_finaliser(_: object) -> None:
-        util.Finalize(None, function, exitpriority=-100)
+        util.Finalize(None, finalise, exitpriority=-100)
+
+    def outlast_the_others() -> None:
+        while interpreter_exit.other_threads():
+            time.sleep(0.05)  # a thread's own `join` may do more than wait
+        function()
 
     util.register_after_fork(owner, add_finaliser)
     if util.process.parent_process() is not None:
         add_finaliser(owner)
+        if util.is_exiting() and threading.current_thread() is not threading.main_thread():
+            threading.Thread(target=outlast_the_others, name="simpleio-exit", daemon=False).start()
 
 
 def is_pool_worker() -> bool:

@@ -22,6 +22,17 @@ def before_executors_stop(function: Callable[[], None]) -> None:
     threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
+def wait_for_threads() -> None:
+    """Take that step now, on the main thread. Python then skips it."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def other_threads() -> set[threading.Thread]:
+    """Those that Python waits for, besides this one."""
+    waited_for = {thread for thread in threading.enumerate() if not thread.daemon}
+    return waited_for - {threading.current_thread(), threading.main_thread()}
+
+
 def executor_threads() -> set[threading.Thread]:
     """Python waits for these at its exit, but also tells them to end."""
     on_threads, on_processes = _executors()

@@ -102,7 +102,7 @@ class _Hooks:
     def __init__(self) -> None:
         self.terminating = threading.Lock()  # taken at SIGTERM, and never released
         self._overhearing = False
-        child_processes.at_child_exit(self, _exit_after_threads)
+        child_processes.at_child_exit(self, _exit)
         if (celery := sys.modules.get("celery.signals")) is not None:
             # Move behind the program's own receivers, so that they can still send.
             celery.worker_process_shutdown.disconnect(_on_celery_shutdown)
@@ -156,39 +156,15 @@ def _exit(ending: Ending = Ending.EXIT) -> None:
 
 
 def _main_thread_ended() -> None:
-    if set(_other_threads()) - interpreter_exit.executor_threads():  # the program goes on in those
+    if interpreter_exit.other_threads() - interpreter_exit.executor_threads():  # the program goes on in those
         atexit.register(_exit, Ending.PROGRAM)  # the last to be added is the first to run
     else:
         with contextlib.suppress(KeyboardInterrupt):  # or Python would wait for executors it never stops
             _exit(Ending.PROGRAM)
 
 
-def _other_threads() -> list[threading.Thread]:
-    """Those that Python waits for."""
-    own = (threading.current_thread(), threading.main_thread())
-    return [thread for thread in threading.enumerate() if not thread.daemon and thread not in own]
-
-
 def _on_celery_shutdown(**_: object) -> None:
     _exit()
-
-
-def _exit_after_threads() -> None:
-    """multiprocessing may run its finalisers before it waits for the child's other threads."""
-    name = "simpleio-exit"
-
-    def running() -> list[threading.Thread]:
-        return [thread for thread in _other_threads() if thread.is_alive() and thread.name != name]
-
-    def finish() -> None:
-        while threads := running():  # each may start others
-            threads[0].join()
-        _exit()
-
-    if running():
-        threading.Thread(target=finish, name=name, daemon=False).start()
-    else:
-        _exit()
 
 
 # SIGTERM

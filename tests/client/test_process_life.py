@@ -225,6 +225,39 @@ process.start(), process.join()
     assert bodies(got) == [1]
 
 
+def test_a_child_sends_from_a_client_that_it_makes_after_its_target_has_returned(programs, got, env):
+    code = """
+import multiprocessing, os, threading
+import simpleio
+def work():
+    global client
+    client = simpleio.Client(os.environ["URL"], protocol=os.environ["PROTOCOL"]).connect()
+    threading.Timer(0.2, client.send, [1]).start()
+process = multiprocessing.get_context("fork").Process(target=lambda: threading.Timer(0.2, work).start())
+process.start(), process.join()
+"""
+    programs.run(code, env=env)
+    assert bodies(got) == [1]
+
+
+def test_a_childs_exit_calls_no_join_of_the_programs_and_adds_no_thread_to_wait_for(programs, got, env):
+    code = """
+class Last(threading.Thread):
+    def join(self, timeout=None):
+        os._exit(3)
+    def run(self):
+        time.sleep(0.3)
+        for thread in set(threading.enumerate()) - {self, threading.main_thread()}:
+            thread.daemon or thread.join()
+        client.send(1)
+process = multiprocessing.get_context("fork").Process(target=lambda: (client.connect(), Last().start()))
+process.start(), process.join()
+sys.exit(process.exitcode)
+"""
+    programs.run(PRELUDE + code, env=env)
+    assert bodies(got) == [1]
+
+
 def test_a_dropped_client_warns_delivers_and_ends(running, got, protocol):
     before = our_threads()
     with pytest.warns(ResourceWarning, match="unclosed client"):
