@@ -17,7 +17,7 @@ import { checkHeaders, checkName, token } from "./values.js";
 
 /**
  * @typedef {{resolve: (reply: any) => void, reject: (error: Error) => void}} Promised
- * @typedef {{id: string, login?: string, size: number}} Stream
+ * @typedef {{id: string, login?: string, size: number, isTakenOver?: boolean}} Stream
  * @typedef {Encoded & {stream: Stream, deadline: number, doubt: number, timer?: any, promised?: Promised}} Outgoing
  * @typedef {{stream: string, login?: string, queue: (Encoded & {ttl: number | null})[]}} SavedStream
  */
@@ -57,13 +57,15 @@ export class Sender {
   get login() { return this.#login; }
 
   /** The one that requests speak in. */
-  get stream() { return (this.#streams.find(each => each.size) ?? this.#own).id; }
+  get stream() { return this.#current.id; }
 
-  /** No message below `floor` will be sent again. */
+  /** No message below `floor` will be sent again. An `author` is told if another page has taken an outcome. */
   get position() {
     const [oldest] = this.#queue.keys();
-    return { floor: oldest ? numberOf(oldest) : this.#nextNumber };
+    return { floor: oldest ? numberOf(oldest) : this.#nextNumber, author: !this.#current.isTakenOver };
   }
+
+  get #current() { return this.#streams.find(each => each.size) ?? this.#own; }
 
   get #own() { return this.#streams[this.#streams.length - 1]; }
 
@@ -182,7 +184,7 @@ export class Sender {
     for (const { id } of own) this.#queue.delete(id);
     for (const { stream: id, login, queue } of saved) {
       if (this.#streams.some(each => each.id === id)) continue;
-      const stream = { id, login, size: 0 };
+      const stream = { id, login, size: 0, isTakenOver: true };
       this.#streams.splice(-1, 0, stream);
       for (const message of queue) this.#enqueue(message, stream, (message.ttl ?? Infinity) - away);
     }

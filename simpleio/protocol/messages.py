@@ -131,6 +131,7 @@ class RequestAdditions(Struct, kw_only=True, omit_defaults=True):
     stream: Token | None = None
     run: Token | None = None
     chosen: bool = False
+    author: bool = False
     courier: bool = False
     session: Token | None = None
     floor: Count = 0

@@ -335,6 +335,27 @@ def test_a_page_that_returns_while_another_tab_sends_for_it_learns_the_real_outc
     assert tab.js("outcome") == "RemoteError" and site.got.wait(1) == alices("behind it")
 
 
+def test_a_page_that_returns_to_a_stale_record_takes_no_refusal_for_a_success(site, new_tab):
+    @site.server.on("pay")
+    def pay(message):
+        time.sleep(1.2)  # so the next message takes another request, after which this reply is forgotten
+        raise simpleio.Reject("declined")
+
+    tab = loaded(new_tab(site.url))
+    tab.js("start({ outbox: true })")
+    tab.js("void (window.online = fetch, window.fetch = () => Promise.reject(new TypeError('offline')))")
+    tab.js("void (window.outcome = client.send(1, { event: 'pay' }).catch(error => error.message))")
+    send(tab, "behind it")
+    tab.js("dispatchEvent(new Event('pagehide'))")
+    other = loaded(new_tab(site.url))
+    other.js("void (window.stale = { ...localStorage }, (window.client = make()).connect())")
+    eventually(lambda: not outbox_of(other))
+    # As a second courier does that read the record before the first had settled it.
+    other.js("client.close().then(() => void Object.assign(localStorage, stale))")
+    tab.js("(window.fetch = online, dispatchEvent(new Event('pageshow')))")
+    assert "unknown" in (tab.js("outcome") or "a success") and site.got == alices("behind it")
+
+
 @in_both
 def test_what_a_closed_tab_wrote_between_its_returns_arrives_in_order(site, new_tab):
     tab = loaded(new_tab(site.url))

@@ -161,6 +161,29 @@ def test_a_courier_has_its_messages_run_and_leaves_the_id_to_the_run_that_has_it
     assert site.online() == ["alice"] and page.drain() == ["mail"] and not page.missed and ran == ["left"]
 
 
+@on_every_store
+@pytest.mark.parametrize(
+    "ran_first", [[1], [1, 2]], ids=["all that ran is settled", "a later batch overlaps"]
+)
+def test_a_streams_author_is_told_when_a_courier_has_taken_an_outcome(site, ran_first):
+    def outcomes(peer, *numbers):
+        messages = ({"type": "user", "id": f"s.{number}", "body": number} for number in numbers)
+        return [ack.get("error") for ack in peer.post(*messages, floor=numbers[0], poll=False)["messages"]]
+
+    @site.on()
+    def decline_the_first(message):
+        if message.body == 1:
+            raise simpleio.Reject("declined")
+
+    page = Peer(site, id="page", chosen=False, stream="s", author=True)
+    courier = Peer(site, id="page", chosen=False, stream="s", run=page.fields["run"], courier=True)
+    assert outcomes(courier, *ran_first)[0] == "declined" == outcomes(page, *ran_first)[0]
+    assert outcomes(courier, 2, 3) == [None, None]
+    first, *rest = outcomes(page, 1, 2, 3)
+    assert "unknown" in first and rest == [None, None]
+    assert outcomes(courier, 1) == [None]  # nobody waits for that outcome there
+
+
 @on_our_clock
 def test_a_courier_does_not_displace_a_page_that_is_in_an_outage(site, skip):
     page = Peer(site, id="page", chosen=False)

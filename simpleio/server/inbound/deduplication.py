@@ -28,7 +28,8 @@ class Numbered:
         self._envelopes = request.envelopes
         self._floor = request.extra.floor
         stream = request.extra.stream or ""
-        self._is_senders = request.extra.run == stream  # and not a later run that replays an outbox
+        # The author waits for outcomes, unlike a later run that replays an outbox.
+        self._is_authors = request.extra.author or request.extra.run == stream
         self._seqs = [sequence(envelope.id, stream) for envelope in request.envelopes]
         if self._seqs and any(map(int.__ge__, [0, *self._seqs], self._seqs)):
             raise ProtocolError("each `id` in `messages` must be <stream>.<number>, in rising order")
@@ -40,9 +41,9 @@ class Numbered:
         if not self._seqs or self._seqs[0] > session.done:
             return [], self._envelopes
         replies = {ack.id: ack for ack in _load(transaction, replies_key(session))}
-        # An outbox may hold what its own earlier run settled. But if the sender itself asks, then a copy of
+        # An outbox may hold what its own earlier run settled. But if the author asks, then a copy of
         # its outbox has taken the outcome, and a plain ack could report a success that never was.
-        unknown = session.settled if self._is_senders else 0
+        unknown = session.settled if self._is_authors else 0
         recorded = [
             replies.get(each.id) or Ack(each.id, error=TAKEN if seq <= unknown else None)
             for seq, each in zip(self._seqs, self._envelopes, strict=True)
@@ -51,7 +52,8 @@ class Numbered:
         return recorded, self._envelopes[len(recorded) :]
 
     def record(self, transaction: Transaction, session: Session, acks: list[Ack], new: int) -> None:
-        if not self._is_senders:  # it has given up the messages in any gap, so those never ran
+        session.settled = max(session.settled, self._seqs[0] - 1)  # earlier replies are overwritten below
+        if not self._is_authors:  # it has given up the messages in any gap, so those never ran
             for before, seq in pairwise([session.done, *self._seqs[len(acks) - new : len(acks)]]):
                 if seq > before + 1:
                     session.settled = max(session.settled, seq - 1)
