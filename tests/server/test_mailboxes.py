@@ -88,26 +88,19 @@ def test_a_refusal_is_told_although_the_answer_to_its_commit_is_lost(
     server, device = alice()
     phone, sender = device(), new_server() if elsewhere else server
     runtime, lost = sender._runtime(), Seen()
-    store, act, update = runtime.store, runtime.transactor._run, runtime.store.update
-    refused = threading.local()
-
-    def note_refusal(latest, action, transaction):
-        result = act(latest, action, transaction)
-        refused.here = bool(latest[transaction.key].outcomes)
-        return result
+    update = runtime.store.update
 
     def lose_answer(user, action):
-        refused.here = False
         result = update(user, action)
-        if refused.here:
+        effects = action.args[0][user]  # not by a thread's own variable: SQLite runs it on any thread
+        if effects.outcomes:
             lost.add(user)
             raise simpleio.StoreError("the answer was lost")
         return result
 
+    monkeypatch.setattr(runtime.store, "update", lose_answer)
     sent = sender.send("alice", 1)
     assert phone.fetch() == [1]
-    monkeypatch.setattr(runtime.transactor, "_run", note_refusal)
-    monkeypatch.setattr(store, "update", lose_answer)
     with contextlib.suppress(requests.HTTPError):
         phone.ack(sent, error="no", data=[1])
     assert sent.exception(PATIENCE).data == [1] and lost == ["alice"]
