@@ -5,7 +5,6 @@ They are looked up, not imported: one that is not loaded does not run us.
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from types import FrameType
 
@@ -22,22 +21,19 @@ def at_child_exit(owner: object, function: Callable[[], None]) -> None:
         return
 
     def finalise() -> None:
-        interpreter_exit.wait_for_threads()
-        function()
+        if interpreter_exit.other_threads():
+            interpreter_exit.after_all_threads(function)
+        else:
+            function()
 
     def add_finaliser(_: object) -> None:
         util.Finalize(None, finalise, exitpriority=-100)
-
-    def outlast_the_others() -> None:
-        while interpreter_exit.other_threads():
-            time.sleep(0.05)  # a thread's own `join` may do more than wait
-        function()
 
     util.register_after_fork(owner, add_finaliser)
     if util.process.parent_process() is not None:
         add_finaliser(owner)
         if util.is_exiting() and threading.current_thread() is not threading.main_thread():
-            threading.Thread(target=outlast_the_others, name="simpleio-exit", daemon=False).start()
+            interpreter_exit.after_all_threads(function)
 
 
 def is_pool_worker() -> bool:

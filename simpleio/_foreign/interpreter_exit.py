@@ -6,6 +6,7 @@ reverse of the order in which they were added.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -22,9 +23,18 @@ def before_executors_stop(function: Callable[[], None]) -> None:
     threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
-def wait_for_threads() -> None:
-    """Take that step now, on the main thread. Python then skips it."""
-    threading._shutdown()  # type: ignore[attr-defined]
+def after_all_threads(function: Callable[[], None]) -> None:
+    """Have it called once the main thread and the program's others have ended, and make Python wait for it."""
+
+    def outlast_them() -> None:
+        while threading.main_thread().is_alive() or other_threads():
+            time.sleep(0.05)  # a thread's own `join` may do more than wait
+        function()
+
+    waiter = threading.Thread(target=outlast_them, name="simpleio-exit", daemon=False)
+    waiter.start()
+    # Python has noted by now that it must wait. Any other thread that waits for all must pass over this one.
+    waiter._daemonic = True  # type: ignore[attr-defined]
 
 
 def other_threads() -> set[threading.Thread]:

@@ -258,6 +258,38 @@ sys.exit(process.exitcode)
     assert bodies(got) == [1]
 
 
+def test_a_child_that_an_executors_thread_forked_flushes(programs, got, env):
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+def fork():
+    process = multiprocessing.get_context("fork").Process(target=lambda: client.connect().send(1))
+    process.start(), process.join()
+with ThreadPoolExecutor() as executor:
+    executor.submit(fork).result()
+"""
+    programs.run(PRELUDE + code, env=env)
+    assert bodies(got) == [1]
+
+
+def test_a_child_that_fails_shows_its_traceback_while_its_thread_goes_on(programs, got, env):
+    code = """
+import io
+def send_when_shown():
+    while "ZeroDivisionError" not in sys.stderr.getvalue():
+        time.sleep(0.01)
+    client.send(1)
+def child():
+    sys.stderr = io.StringIO()
+    client.connect()
+    threading.Thread(target=send_when_shown).start()
+    1 / 0
+process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+process.start(), process.join(10)
+"""
+    programs.run(PRELUDE + code, env=env)
+    assert bodies(got) == [1]
+
+
 def test_a_dropped_client_warns_delivers_and_ends(running, got, protocol):
     before = our_threads()
     with pytest.warns(ResourceWarning, match="unclosed client"):
