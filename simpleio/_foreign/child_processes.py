@@ -4,36 +4,28 @@ They are looked up, not imported: one that is not loaded does not run us.
 """
 
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 
-from . import interpreter_exit
-
 
 def at_child_exit(owner: object, function: Callable[[], None]) -> None:
-    """Have it called once a child's own threads have ended. ``owner`` must stay alive.
-
-    A child skips ``atexit``, and forgets the finalisers of its own imports. Before Python 3.13 it may run its
-    finalisers first and wait for its threads afterwards, so such a thread can come too late to add one.
-    """
+    """A child skips ``atexit``, and forgets the finalisers of its own imports. ``owner`` must stay alive."""
     if (util := sys.modules.get("multiprocessing.util")) is None:
         return
 
-    def finalise() -> None:
-        if interpreter_exit.other_threads():
-            interpreter_exit.after_all_threads(function)
-        else:
-            function()
-
     def add_finaliser(_: object) -> None:
-        util.Finalize(None, finalise, exitpriority=-100)
+        util.Finalize(None, function, exitpriority=-100)
 
     util.register_after_fork(owner, add_finaliser)
     if util.process.parent_process() is not None:
         add_finaliser(owner)
-        if util.is_exiting() and threading.current_thread() is not threading.main_thread():
-            interpreter_exit.after_all_threads(function)
+
+
+def is_ending() -> bool:
+    """Whether it is too late for `at_child_exit`. Before Python 3.13 a child's threads may still run then."""
+    if (util := sys.modules.get("multiprocessing.util")) is None:
+        return False
+    return util.process.parent_process() is not None and bool(util.is_exiting())
 
 
 def is_pool_worker() -> bool:

@@ -24,7 +24,7 @@ def before_executors_stop(function: Callable[[], None]) -> None:
 
 
 def after_all_threads(function: Callable[[], None]) -> None:
-    """Have it called once the main thread and the program's others have ended, and make Python wait for it."""
+    """Have it called once all other threads have ended, the main one too, and make Python wait for it."""
 
     def outlast_them() -> None:
         while threading.main_thread().is_alive() or other_threads():
@@ -39,8 +39,10 @@ def after_all_threads(function: Callable[[], None]) -> None:
 
 def other_threads() -> set[threading.Thread]:
     """Those that Python waits for, besides this one."""
+    # gevent leaves some on the list. It is read again, since one may have started another as it ended.
+    ended = {thread for thread in threading.enumerate() if thread.ident and not thread.is_alive()}
     waited_for = {thread for thread in threading.enumerate() if not thread.daemon}
-    return waited_for - {threading.current_thread(), threading.main_thread()}
+    return waited_for - ended - {threading.current_thread(), threading.main_thread()}
 
 
 def executor_threads() -> set[threading.Thread]:

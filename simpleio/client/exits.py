@@ -44,6 +44,7 @@ _LOCK_HOLDERS = {"simpleio", "concurrent", "logging", "threading"}  # packages w
 
 
 class Ending(Enum):
+    TARGET = "target"  # a child's has returned, but other threads go on, and may never be waited for
     PROGRAM = "program"  # its own threads have ended, and no exit function has run yet
     EXIT = "exit"
     SIGTERM = "SIGTERM"
@@ -102,7 +103,9 @@ class _Hooks:
     def __init__(self) -> None:
         self.terminating = threading.Lock()  # taken at SIGTERM, and never released
         self._overhearing = False
-        child_processes.at_child_exit(self, _exit)
+        child_processes.at_child_exit(self, _target_returned)
+        if child_processes.is_ending() and threading.current_thread() is not threading.main_thread():
+            interpreter_exit.after_all_threads(_exit)
         if (celery := sys.modules.get("celery.signals")) is not None:
             # Move behind the program's own receivers, so that they can still send.
             celery.worker_process_shutdown.disconnect(_on_celery_shutdown)
@@ -161,6 +164,14 @@ def _main_thread_ended() -> None:
     else:
         with contextlib.suppress(KeyboardInterrupt):  # or Python would wait for executors it never stops
             _exit(Ending.PROGRAM)
+
+
+def _target_returned() -> None:
+    if interpreter_exit.other_threads():
+        interpreter_exit.after_all_threads(_exit)
+        _exit(Ending.TARGET)
+    else:
+        _exit()
 
 
 def _on_celery_shutdown(**_: object) -> None:

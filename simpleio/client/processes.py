@@ -115,7 +115,11 @@ def _flushing_on_sigterm() -> list[Runtime]:
 
 
 def _close_all(ending: exits.Ending) -> None:
-    if ending is exits.Ending.PROGRAM:
+    if ending is exits.Ending.TARGET:
+        deadline = clock.now() + EXIT_FLUSH_S
+        for runtime in _open_runtimes():
+            runtime.flush_and_stay_open(deadline)
+    elif ending is exits.Ending.PROGRAM:
         _end_jobs(_open_runtimes())
     elif ending is exits.Ending.SIGTERM:
         runtimes = _flushing_on_sigterm()

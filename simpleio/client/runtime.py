@@ -361,6 +361,13 @@ class Runtime:
                 if isinstance(driver, QueueWorker):
                     driver.wind_up(clock.now() + seconds)
 
+    def flush_and_stay_open(self, deadline: float) -> None:
+        """Wait for what was sent so far, as patiently as an exit does."""
+        with self.lock:
+            exit_patience = self._core.exit_patience(deadline, clock.now())
+            while self._core.delays_exit(exit_patience, clock.now()):
+                self.monitor.changed.wait(0.1)
+
     def prepare_to_exit(self, deadline: float) -> ExitPatience:
         with self.lock:
             self._wind_up_drivers(min(deadline, clock.now() + EXIT_STALL_S))

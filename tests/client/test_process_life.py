@@ -258,16 +258,36 @@ sys.exit(process.exitcode)
     assert bodies(got) == [1]
 
 
-def test_a_child_that_an_executors_thread_forked_flushes(programs, got, env):
+@pytest.mark.parametrize(
+    "start",
+    [
+        "ThreadPoolExecutor().submit(run, send).result()",
+        "ThreadPoolExecutor().submit(run, lambda: (idle_thread(), send())).result()",
+        "run(lambda: (patch_beside_a_thread(), send()))",
+    ],
+    ids=["by an executor", "with an executor", "patched late"],
+)
+def test_a_child_flushes_and_ends_however_it_was_started(programs, got, env, start):
     code = """
 from concurrent.futures import ThreadPoolExecutor
-def fork():
-    process = multiprocessing.get_context("fork").Process(target=lambda: client.connect().send(1))
+kept = []
+def run(target):
+    process = multiprocessing.get_context("fork").Process(target=target)
     process.start(), process.join()
-with ThreadPoolExecutor() as executor:
-    executor.submit(fork).result()
+def idle_thread():
+    kept.append(ThreadPoolExecutor())
+    kept[0].submit(int).result()
+def patch_beside_a_thread():
+    from gevent import monkey
+    sys.unraisablehook = lambda _: None  # gevent makes that thread end with a KeyError
+    with (gate := threading.Lock()):
+        threading.Thread(target=gate.acquire).start()
+        monkey.patch_all()
+    time.sleep(0.2)
+def send():
+    client.connect().send(1)
 """
-    programs.run(PRELUDE + code, env=env)
+    programs.run(PRELUDE + code + start, env=env)
     assert bodies(got) == [1]
 
 

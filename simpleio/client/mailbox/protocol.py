@@ -162,6 +162,9 @@ class ClientProtocol:
 
     def prepare_to_exit(self, deadline: float, now: float) -> ExitPatience:
         self._wind_up(now)
+        return self.exit_patience(deadline, now)
+
+    def exit_patience(self, deadline: float, now: float) -> ExitPatience:
         outage = self._settings.timings.exit_outage
         return ExitPatience(self.sender.next_seq, self.sender.confirmed, now, deadline, outage)
 
