@@ -117,13 +117,14 @@ def pusher(users, ttl, plain_urls, **load):
 
 
 def publish(server, users, seconds):
+    start = time.monotonic()
     for number in range(int(seconds * 4)):
         for user in users:
             log("offered", "channel", user, number, number + 1)
         with suppress(simpleio.StoreError):
             for user in {*users} - {*server.publish("all", ["channel", number])}:
                 log("posted", "channel", user, number, number + 1)
-        time.sleep(0.2)
+        time.sleep(max(0, start + (number + 1) / 4 - time.monotonic()))
 
 
 def greeter(users):
